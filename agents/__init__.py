@@ -1,0 +1,1 @@
+"""The searchers. Each is a function from a `Problem` to proposed plans."""

@@ -1,0 +1,1 @@
+"""The Gymnasium environments. Importing `vitprune` registers their IDs."""

@@ -1,0 +1,1 @@
+"""Predictions of a plan's accuracy, latency and size, fitted to a profile."""

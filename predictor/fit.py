@@ -1,0 +1,80 @@
+"""From a profile to the problem that searchers solve."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vitprune.core.errors import InputError
+from vitprune.core.plan import Floats, Masks, Plan
+from vitprune.core.problem import Problem
+from vitprune.core.profile import Profile, Sample
+from vitprune.core.target import Target
+from vitprune.predictor.costs import PlanCosts, leanest_mask
+from vitprune.predictor.polynomial import Polynomial, fit_map, removed_counts
+from vitprune.predictor.sites import fit_sites
+
+
+def build_problem(profile: Profile, target: Target) -> Problem:
+    return Problem(
+        predictor=fit_sites(
+            _masks(profile), smoothed_accuracy(profile.samples), _dense(profile.samples).accuracy
+        ),
+        count_predictor=fit_profile_map(profile),
+        costs=PlanCosts(profile.layout, profile.latency),
+        target=target,
+    )
+
+
+def fit_profile_map(profile: Profile) -> Polynomial:
+    """MAP, fitted to the three walks as published."""
+    walked = np.array([sample.origin == "walk" or sample.plan == Plan() for sample in profile.samples])
+    accuracy = smoothed_accuracy(profile.samples)[walked]
+    return fit_map(*removed_counts(_masks(profile)[walked]), accuracy, profile.layout.depth)
+
+
+def smoothed_accuracy(samples: Sequence[Sample]) -> Floats:
+    """Each sample's accuracy as its divergence from the dense model implies it.
+
+    On a few hundred images, accuracy moves by chance more than one site moves it. Divergence is
+    far steadier, and the drop grows in step with it, so all samples together set one exchange rate.
+    """
+    dense_accuracy = _dense(samples).accuracy
+    accuracy = np.array([sample.accuracy for sample in samples], dtype=float)
+    divergence = np.array([sample.divergence for sample in samples], dtype=float)
+    if not divergence.sum() > 0:
+        return accuracy
+    # Should no drop show at all, plans must still be ranked by their divergence.
+    points_per_nat = max((dense_accuracy - accuracy).sum() / divergence.sum(), 1.0)
+    return dense_accuracy - points_per_nat * divergence
+
+
+def check_reachable(costs: PlanCosts, target: Target) -> None:
+    """Refuses a target that no plan can meet, and names the most that is possible."""
+    leanest = leanest_mask(costs.depth)
+    if target.budget is not None and target.budget > leanest.sum():
+        raise InputError(
+            f"--budget {target.budget} is out of reach: at most {leanest.sum()} sites can go, "
+            "since one attention layer must stay."
+        )
+    if target.speedup is not None and target.speedup > (greatest := costs.speedup(leanest)):
+        raise InputError(
+            f"--speedup {target.speedup:g} is out of reach: the greatest possible speed-up here is "
+            f"{np.floor(greatest * 100) / 100:.2f}x (predicted from measured layer costs), with every site "
+            "removed but one attention layer. Ask for less."
+        )
+    if target.max_size_mb is not None and target.max_size_mb < (least := costs.size_mb(leanest)):
+        raise InputError(
+            f"--max-size-mb {target.max_size_mb:g} is out of reach: the smallest possible model has "
+            f"{np.ceil(least * 100) / 100:.2f} MB. Allow more."
+        )
+
+
+def _masks(profile: Profile) -> Masks:
+    return np.array([sample.plan.mask(profile.layout.depth) for sample in profile.samples])
+
+
+def _dense(samples: Sequence[Sample]) -> Sample:
+    for sample in samples:
+        if sample.plan == Plan():
+            return sample
+    raise InputError("The profile has no sample of the dense model (the empty plan). Make the profile again.")

@@ -1,0 +1,1 @@
+"""Everything that touches weights: cutting, fusing, repairing, scoring and distilling."""

@@ -1,0 +1,90 @@
+"""Surgery: from a dense model and a plan to a smaller model."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from vitprune.core.errors import InputError
+from vitprune.core.plan import Plan
+from vitprune.pruning.blocks import ConstantBranch, PrunedBlock
+from vitprune.pruning.families import vit
+from vitprune.pruning.fuse import linear_from
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """What takes the place of one block's attention layer, and of its FFN, when they are removed."""
+
+    attention_offset: Tensor
+    linear_ffn: nn.Linear | None
+
+
+class Surgeon:
+    """Cuts any number of plans from one dense model, which it leaves as it is.
+
+    With `drop_dead_tokens`, a model whose head reads only the class token computes no other token after
+    its last attention layer. The logits stay the same, but the patch features are gone.
+    """
+
+    def __init__(self, dense: nn.Module, drop_dead_tokens: bool = False) -> None:
+        self.dense = vit.supported(dense)
+        self.blocks = [vit.open_block(block).eval() for block in self.dense.blocks]
+        self.live_tokens = vit.live_tokens(self.dense) if drop_dead_tokens else None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.dense.parameters()).device
+
+    def cut(self, plan: Plan, stand_ins: Sequence[StandIn]) -> vit.Model:
+        return copy.deepcopy(self.view(plan, stand_ins)).requires_grad_().eval()
+
+    def view(self, plan: Plan, stand_ins: Sequence[StandIn]) -> vit.Model:
+        """The pruned model, sharing its weights with all other views. It must not be changed."""
+        plan.check_fits(len(self.blocks))
+        blocks = (self._cut_block(index, plan, stand_in) for index, stand_in in enumerate(stand_ins))
+        return vit.with_blocks(self.dense, blocks).eval()
+
+    def first_change(self, plan: Plan) -> int:
+        """How many leading blocks compute just what the dense model's do."""
+        narrowed = self._narrowed_block(plan)
+        return min(
+            *plan.attention, *plan.gelu, len(self.blocks), len(self.blocks) if narrowed is None else narrowed
+        )
+
+    def identity_stand_ins(self) -> list[StandIn]:
+        """The published surgery: attention leaves nothing, and the identity replaces the GELU."""
+        return [StandIn(self._zeros(), vit.fused_ffn(block.mlp)) for block in self.blocks]
+
+    def blank_stand_ins(self) -> list[StandIn]:
+        """The right shapes, for timing a model or for loading weights into it."""
+        width = self.dense.embed_dim
+        return [StandIn(self._zeros(), linear_from(self._zeros(width), self._zeros())) for _ in self.blocks]
+
+    def _zeros(self, *rows: int) -> Tensor:
+        return next(self.dense.parameters()).new_zeros(*rows, self.dense.embed_dim)
+
+    def _narrowed_block(self, plan: Plan) -> int | None:
+        kept = set(range(len(self.blocks))) - set(plan.attention)
+        return max(kept) if kept and self.live_tokens else None
+
+    def _cut_block(self, index: int, plan: Plan, stand_in: StandIn) -> PrunedBlock:
+        dense = self.blocks[index]
+        block = PrunedBlock(dense.norm1, dense.attn, dense.norm2, dense.mlp, dense.post_norm)
+        if index in plan.attention:
+            block.norm1, block.attn = nn.Identity(), ConstantBranch(stand_in.attention_offset)
+        elif self.live_tokens and index == self._narrowed_block(plan):
+            block.attn, block.live_tokens = (
+                vit.narrowed_attention(dense.attn, self.live_tokens),
+                self.live_tokens,
+            )
+        if index in plan.gelu:
+            if stand_in.linear_ffn is None:
+                raise InputError(
+                    f"Block {index} has a gated or normalised FFN, which cannot be fused. "
+                    "Pass images, and a linear layer is fitted in its place."
+                )
+            block.mlp = stand_in.linear_ffn
+        return block

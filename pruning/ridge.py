@@ -1,0 +1,73 @@
+"""Ridge regression over batches of tokens, with its strength chosen by held-out error."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+HELD_OUT_EVERY = 5
+
+
+class Ridge:
+    """Regresses targets on inputs, both shaped (images, tokens, channels).
+
+    `strengths` are relative to the inputs' mean variance. Every fifth image is held out to choose
+    among them, and then joins the fit. The bias is free.
+    """
+
+    def __init__(self, strengths: Sequence[float], intercept: bool = True) -> None:
+        self._strengths, self._intercept = strengths, intercept
+        self._folds = (_Moments(), _Moments())
+        self._images = 0
+
+    def add(self, inputs: Tensor, targets: Tensor, token_weights: Tensor | None = None) -> None:
+        if self._intercept:
+            inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
+        if token_weights is not None:
+            root = token_weights.sqrt()[..., None]
+            inputs, targets = inputs * root, targets * root
+        numbers = torch.arange(self._images, self._images + len(inputs), device=inputs.device)
+        self._images += len(inputs)
+        held_out = (numbers % HELD_OUT_EVERY == 1) & (len(self._strengths) > 1)
+        for fold, chosen in zip(self._folds, (~held_out, held_out), strict=True):
+            if chosen.any():
+                fold.add(inputs[chosen].flatten(0, 1), targets[chosen].flatten(0, 1))
+
+    def solve(self) -> tuple[Tensor, Tensor]:
+        """The weight and the bias, laid out as in `nn.Linear`."""
+        fitted, held_out = self._folds
+        strength = max(self._strengths)
+        if held_out.rows:
+            strength = min(self._strengths, key=lambda each: held_out.error(self._fit(fitted, each)))
+            fitted.gram, fitted.cross = fitted.gram + held_out.gram, fitted.cross + held_out.cross
+        solution = self._fit(fitted, strength).T.float()
+        if self._intercept:
+            return solution[:, :-1], solution[:, -1]
+        return solution, solution.new_zeros(len(solution))
+
+    def _fit(self, moments: "_Moments", strength: float) -> Tensor:
+        gram = moments.gram.clone()
+        diagonal = gram.diagonal()[:-1] if self._intercept else gram.diagonal()
+        spread = diagonal - gram[-1, :-1].square() / gram[-1, -1] if self._intercept else diagonal
+        # The floor keeps the system solvable when the inputs do not vary at all.
+        diagonal += strength * spread.mean() + 1e-6 * diagonal.mean() + 1e-12
+        factor, failed = torch.linalg.cholesky_ex(gram)
+        return (
+            torch.linalg.solve(gram, moments.cross) if failed else torch.cholesky_solve(moments.cross, factor)
+        )
+
+
+class _Moments:
+    def __init__(self) -> None:
+        self.rows = 0
+        self.gram = self.cross = torch.zeros((), dtype=torch.float64)
+
+    def add(self, inputs: Tensor, targets: Tensor) -> None:
+        # Accumulate in float64: a few outlier channels dwarf the rest.
+        self.gram = self.gram + (inputs.T @ inputs).double()
+        self.cross = self.cross + (inputs.T @ targets).double()
+        self.rows += len(inputs)
+
+    def error(self, solution: Tensor) -> float:
+        """The squared error, less a constant."""
+        return float((solution * (self.gram @ solution - 2 * self.cross)).sum())

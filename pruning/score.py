@@ -1,0 +1,86 @@
+"""How well a model's logits do, against the labels and against the dense model."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset, Subset
+
+from vitprune.core.plan import Masks
+from vitprune.core.progress import SILENT, Progress
+
+Images = Dataset[tuple[Tensor, int]]
+IMAGES_PER_BATCH = 16
+
+
+@dataclass(frozen=True)
+class Score:
+    """`divergence` is the mean KL divergence from the dense model's predictions, in nats."""
+
+    correct: Masks
+    agreement: float
+    divergence: float
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * float(self.correct.mean())
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Greater is better. Of two equally accurate models, the more faithful wins."""
+        return self.accuracy, -self.divergence
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The dense model's logits on some images, and their labels. A negative label means the dense model's pick."""
+
+    dense_logits: Tensor
+    labels: Tensor
+
+    @property
+    def answers(self) -> Tensor:
+        return torch.where(self.labels < 0, self.dense_logits.argmax(dim=1), self.labels)
+
+    def score(self, logits: Tensor) -> Score:
+        picks = logits.cpu().argmax(dim=1)
+        agreement = 100 * float((picks == self.dense_logits.argmax(dim=1)).double().mean())
+        divergence = max(float(kl_divergence(logits.cpu(), self.dense_logits)), 0.0)
+        return Score((picks == self.answers).numpy(), agreement, divergence)
+
+
+def kl_divergence(logits: Tensor, dense_logits: Tensor) -> Tensor:
+    return functional.kl_div(
+        logits.log_softmax(1), dense_logits.log_softmax(1), reduction="batchmean", log_target=True
+    )
+
+
+def first(images: Images, count: int) -> Images:
+    return Subset(images, range(min(count, size(images))))
+
+
+def size(images: Images) -> int:
+    return len(images)  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def run_over(
+    function: Callable[[Tensor], Tensor],
+    images: Images,
+    device: torch.device | str,
+    progress: Progress = SILENT,
+    title: str = "",
+    batch_size: int = IMAGES_PER_BATCH,
+) -> tuple[Tensor, Tensor]:
+    """The function's outputs for all the images, and their labels, both on the CPU."""
+    outputs, labels = [], []
+    loader: Iterable[tuple[Tensor, Tensor]] = DataLoader(images, batch_size)
+    with progress.task(title, size(images)) as advance:
+        for batch, batch_labels in loader:
+            # A copy, or a class token would keep all its batch's other tokens alive.
+            outputs.append(function(batch.to(device)).to("cpu", copy=True))
+            labels.append(batch_labels)
+            advance(len(batch))
+    return torch.cat(outputs), torch.cat(labels)

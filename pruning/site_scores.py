@@ -1,0 +1,60 @@
+"""BoundaryDPT's step 2: which sites go, learned through straight-through masks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Floats
+from vitprune.core.progress import Deadline, Progress
+from vitprune.pruning.cut import StandIn, Surgeon
+from vitprune.pruning.families import vit
+
+STEPS = 48
+IMAGES_PER_STEP = 8
+
+
+def learn_site_scores(
+    surgeon: Surgeon,
+    stand_ins: Sequence[StandIn],
+    tokens: Tensor,
+    answers: Tensor,
+    counts: tuple[int, int],
+    seed: int,
+    progress: Progress,
+    deadline: Deadline,
+) -> Floats:
+    """A score for each site, lowest for those to remove. `counts` is how many of each kind must go.
+
+    The weights stay frozen. A masked site is replaced by its fitted stand-in, so that it is judged
+    after recovery, as it is for the other searchers. The masks close one by one over the first half.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    scores = tokens.new_zeros(2 * len(surgeon.blocks))
+    total = torch.zeros_like(scores)
+    for step in progress.track("Learning site scores", range(STEPS)):
+        keep = torch.ones_like(scores)
+        # Gradients at the two kinds differ by orders of magnitude, so each kind is ranked apart.
+        for kind, count in zip((ATTENTION_SITES, GELU_SITES), counts, strict=True):
+            keep[kind][scores[kind].argsort(stable=True)[: min(count, 2 * (count + 1) * step // STEPS)]] = 0
+        batch = torch.randperm(len(tokens), generator=generator)[:IMAGES_PER_STEP]
+        logits = _masked_logits(surgeon, stand_ins, tokens[batch], keep.requires_grad_())
+        scores -= torch.autograd.grad(
+            functional.cross_entropy(logits, answers[batch].to(logits.device)), keep
+        )[0]
+        # A site near the threshold flips in and out, so the last scores alone would be a coin toss.
+        total += step * scores
+        if deadline.passed:
+            break
+    return total.cpu().double().numpy()
+
+
+def _masked_logits(surgeon: Surgeon, stand_ins: Sequence[StandIn], tokens: Tensor, keep: Tensor) -> Tensor:
+    for block, stand_in, (attention, gelu) in zip(surgeon.blocks, stand_ins, keep.view(-1, 2), strict=True):
+        assert stand_in.linear_ffn is not None
+        tokens = tokens + torch.lerp(stand_in.attention_offset, block.attention_branch(tokens), attention)
+        tokens = tokens + torch.lerp(
+            block.ffn_branch(tokens, stand_in.linear_ffn), block.ffn_branch(tokens), gelu
+        )
+    return vit.classify(surgeon.dense, tokens)

@@ -1,0 +1,27 @@
+"""Make a trained vision transformer faster, and measure what that gains and costs."""
+
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+from vitprune.core.errors import InputError, VitpruneError
+from vitprune.core.plan import Plan
+from vitprune.core.progress import Progress
+from vitprune.core.result import Result
+from vitprune.core.target import Target
+
+if TYPE_CHECKING:
+    from vitprune.api import apply, compress, load
+
+__all__ = ["InputError", "Plan", "Progress", "Result", "Target", "VitpruneError", "apply", "compress", "load"]
+
+gymnasium.register("ViTPrune-v0", entry_point="vitprune.envs.vit_prune:ViTPruneEnv")
+
+
+def __getattr__(name: str) -> Any:
+    # These need torch, which takes seconds to import.
+    if name in ("apply", "compress", "load"):
+        from vitprune import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'vitprune' has no attribute {name!r}")

@@ -1,0 +1,86 @@
+"""The functions that `import vitprune` offers."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from vitprune.core.config import Config
+from vitprune.core.errors import InputError, first_line
+from vitprune.core.plan import Plan
+from vitprune.core.progress import SILENT, Progress
+from vitprune.core.result import Result
+from vitprune.core.storage import coerce
+from vitprune.pruning.cut import Surgeon
+from vitprune.pruning.families import vit
+from vitprune.pruning.repair import RepairOptions, dense_trace, fit_stand_ins, repair
+from vitprune.stages.saved import read_model
+
+PathLike = str | os.PathLike[str]
+
+
+def compress(
+    model: nn.Module | PathLike, data: Dataset[Any] | PathLike, *, progress: Progress = SILENT, **options: Any
+) -> Result:
+    """Searches, prunes, finetunes and verifies, and writes a run folder, which `result.folder` names.
+
+    `model` is a timm model, which is left as it is, or anything that `--model` takes. `data` is a folder,
+    or a Dataset of (image, class index) whose images are PIL images or preprocessed tensors. `options` are
+    the flags of `vitprune run`, such as `speedup=1.5` or `batch_size=1`.
+
+    Bad input raises `InputError`. A missed target does not raise: check `result.target_met`.
+    """
+    from vitprune import pipeline
+
+    module = dataset = None
+    if isinstance(model, str | os.PathLike):
+        options["model"] = os.fspath(model)
+    else:
+        module = vit.supported(model)
+    if isinstance(data, str | os.PathLike):
+        options["data"] = data
+    elif data is None:
+        raise InputError("The data must be a path or a Dataset, not None.")
+    else:
+        dataset, options["in_memory_data"] = data, True
+    return pipeline.run(coerce(Config, options), progress, module, dataset)
+
+
+def load(run: PathLike) -> nn.Module:
+    """The model that a run delivered, on the CPU and in eval mode."""
+    return read_model(Path(run))
+
+
+@torch.no_grad()
+def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None) -> nn.Module:
+    """A copy of a timm ViT with the plan cut and fused, in eval mode. It keeps all its tokens.
+
+    Given `images`, a preprocessed batch of a few hundred, the copy is repaired in closed form. Without
+    them the identity replaces each removed GELU, and the model needs finetuning before it is of use.
+    """
+    model = copy.deepcopy(vit.supported(dense)).eval()
+    if plan == Plan():
+        return model
+    surgeon = Surgeon(model)
+    if images is None:
+        return surgeon.cut(plan, surgeon.identity_stand_ins())
+    plan.check_fits(len(surgeon.blocks))
+    tokens = _embed(model, images)
+    pruned = surgeon.cut(plan, fit_stand_ins(surgeon, tokens))
+    repair(pruned, model, dense_trace(surgeon, tokens), surgeon.first_change(plan), RepairOptions())
+    return pruned
+
+
+def _embed(model: vit.Model, images: Tensor) -> Tensor:
+    if not (torch.is_tensor(images) and images.ndim == 4 and images.is_floating_point() and len(images)):
+        raise InputError("images must be a float tensor of shape (images, channels, height, width).")
+    try:
+        return vit.embed(model, images.to(next(model.parameters())))
+    except (AssertionError, RuntimeError) as error:
+        raise InputError(
+            f"The model does not take images of shape {tuple(images.shape)}: {first_line(error)}."
+        ) from error

@@ -1,0 +1,196 @@
+"""The command line: its flags and its exit statuses. `commands` does the work."""
+
+import argparse
+import ast
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vitprune import commands
+from vitprune.core.config import CHOICES, DEFAULT_MODEL, DEFAULT_SPEEDUP, Config
+from vitprune.core.errors import InputError, VitpruneError
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = vars(build_parser().parse_args(argv))
+        return arguments.pop("command")(**arguments)
+    except VitpruneError as error:
+        print(f"vitprune: error: {error}", file=sys.stderr)
+        return BAD_INPUT if isinstance(error, InputError) else FAILED
+    except KeyboardInterrupt:
+        print("vitprune: interrupted.", file=sys.stderr)
+        return INTERRUPTED
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="vitprune", description="Make a trained vision transformer faster, and measure the result."
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: Any, summary: str, **options: Any) -> argparse.ArgumentParser:
+        subparser = subparsers.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False, **options
+        )
+        subparser.set_defaults(command=function)
+        subparser.add_argument(
+            "--json", dest="as_json", action="store_true", default=False, help="print JSON"
+        )
+        return subparser
+
+    # Flags that are not given stay out, so that `Config` alone holds the defaults.
+    run = command(
+        "run", commands.run, "Search, prune, finetune and verify.", argument_default=argparse.SUPPRESS
+    )
+    run.epilog = "Exit status: 0 when the target is met, 2 for bad input, 3 when the target is missed."
+    _add_input_flags(run)
+    _add_target_flags(run)
+    _add_search_flags(run)
+    _add_run_flags(run)
+
+    predict = command("predict", commands.predict, "Classify images with a run's model.")
+    predict.add_argument("run", type=Path, metavar="RUN")
+    predict.add_argument("images", type=Path, nargs="+", metavar="IMAGE")
+
+    evaluate = command("eval", commands.evaluate, "Measure the accuracy and latency of a run's model here.")
+    evaluate.add_argument("run", type=Path, metavar="RUN")
+    evaluate.add_argument(
+        "--data", type=Path, help="image folder; its test split if it has one (default: the run's)"
+    )
+    _add_deployment_flags(evaluate, "Deployment (default: the run's)")
+
+    fit = command(
+        "map", commands.fit_table, "Fit MAP to a table of samples, and print the best split of a budget."
+    )
+    fit.add_argument(
+        "table", type=Path, metavar="TABLE.csv", help="columns: attention_removed,gelu_removed,accuracy"
+    )
+    fit.add_argument("--layers", type=int, required=True, help="blocks in the model")
+    fit.add_argument("--budget", type=int, required=True, help="sites to remove")
+    return parser
+
+
+def _add_input_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Model and data").add_argument
+    add("--model", help=f"timm name, hf-hub:ID, or a folder (default: {DEFAULT_MODEL})")
+    add("--checkpoint", type=Path, metavar="FILE", help="weights for --model, as safetensors or a state dict")
+    add("--model-kwargs", nargs="+", action=_Pairs, metavar="K=V", help="arguments for timm.create_model")
+    add("--img-size", type=int, metavar="N", help="image side in pixels (default: the model's)")
+    add("--crop-pct", type=float, metavar="SHARE", help="centre crop (default: the model's)")
+    add("--mean", type=float, nargs="+", help="normalisation mean (default: the model's)")
+    add("--std", type=float, nargs="+", help="normalisation deviation (default: the model's)")
+    add("--data", type=Path, metavar="DIR", help="image folder (default: scikit-learn's digits)")
+
+
+def _add_target_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        f"Target (default: --speedup {DEFAULT_SPEEDUP}; all that are given must hold)"
+    ).add_argument
+    add("--speedup", type=float, metavar="RATIO", help="least measured speed-up")
+    add(
+        "--max-drop",
+        type=float,
+        metavar="POINTS",
+        help="greatest loss of accuracy; alone, it asks for the fastest",
+    )
+    add("--budget", type=int, metavar="K", help="number of sites to remove")
+    add("--max-size-mb", type=float, metavar="MB", help="greatest size of the weights")
+    add("--plan", type=Path, metavar="FILE", help="apply this plan, and skip the search")
+    _add_deployment_flags(parser, f"Deployment (default: cpu, torch, batch {Config.batch_size}, every core)")
+
+
+def _add_deployment_flags(parser: argparse.ArgumentParser, title: str) -> None:
+    add = parser.add_argument_group(title).add_argument
+    add("--device", help="cpu, cuda or cuda:N")
+    add("--runtime", choices=CHOICES["runtime"], help="what runs the model when it is timed and tested")
+    add("-b", "--batch-size", type=int, metavar="N", help="images in one timed call")
+    add("--num-threads", type=int, metavar="N", help="CPU threads")
+
+
+def _add_search_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Search").add_argument
+    add("--env", choices=CHOICES["env"], help="the environment")
+    add("--algo", help=f"the lead searcher: ppo, map or tpe (default: {Config.algo})")
+    add(
+        "--compare",
+        type=_names,
+        metavar="A,B",
+        help=f"searchers beside it, or none (default: {','.join(Config.compare)})",
+    )
+    add(
+        "--search-space",
+        choices=CHOICES["search_space"],
+        help="which sites go, or only how many (default: sites)",
+    )
+    add("-n", "--n-timesteps", type=int, metavar="N", help=f"PPO's steps (default: {Config.n_timesteps})")
+    add("--n-trials", type=int, metavar="N", help=f"TPE's trials (default: {Config.n_trials})")
+    add(
+        "--evaluations",
+        type=int,
+        metavar="N",
+        help=f"real evaluations for each searcher (default: {Config.evaluations})",
+    )
+    add("--profile", type=Path, metavar="FILE", help="search this profile.json, and measure no new one")
+    add(
+        "--hyperparams", nargs="+", action=_Pairs, metavar="K=V", help="arguments for Stable-Baselines3's PPO"
+    )
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Recovery and run").add_argument
+    add(
+        "--epochs",
+        type=float,
+        metavar="N",
+        help="finetuning epochs (default: 3, or all that --time-limit leaves)",
+    )
+    add("--time-limit", type=float, metavar="MINUTES", help="fit the whole run into this time")
+    add("--seed", type=int, help=f"(default: {Config.seed})")
+    add(
+        "-f",
+        "--log-folder",
+        type=Path,
+        metavar="DIR",
+        help=f"where run folders go (default: {Config.log_folder})",
+    )
+    add("--out", type=Path, metavar="DIR", help="this run's folder")
+    add(
+        "-tb",
+        "--tensorboard-log",
+        type=Path,
+        metavar="DIR",
+        help="TensorBoard's folder (default: inside the run's)",
+    )
+    add("--stop-after", choices=CHOICES["stop_after"], help="end the run after this stage")
+    add("--resume", action="store_true", help="continue the run in --out, or start it")
+    add("-P", "--progress", action="store_true", help="redraw the bars live even when not on a terminal")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+class _Pairs(argparse.Action):
+    """`key=value` as in timm, or `key:value` as in RL Baselines3 Zoo. A value is a literal, and is never run."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None
+    ) -> None:
+        pairs = vars(namespace).setdefault(self.dest, {})
+        for pair in values:
+            key, separator, text = pair.partition("=" if "=" in pair else ":")
+            if not separator:
+                parser.error(f"{option_string} takes key=value, not {pair}")
+            try:
+                pairs[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+            except (ValueError, SyntaxError):
+                pairs[key] = text
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name for name in map(str.strip, text.lower().split(",")) if name not in ("", "none"))

@@ -1,0 +1,81 @@
+"""What each command does and prints. Imports wait until they are needed, so that `--help` is quick."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from vitprune.core.config import Config
+from vitprune.core.errors import InputError
+from vitprune.core.storage import coerce, to_json
+
+DONE, TARGET_MISSED = 0, 3
+
+
+def run(as_json: bool, progress: bool = False, **flags: Any) -> int:
+    config = coerce(Config, flags)
+    from vitprune import pipeline
+    from vitprune.outputs.terminal import TerminalProgress, print_result
+
+    result = pipeline.run(config, TerminalProgress(always_live=progress))
+    if as_json:
+        print(to_json(result), end="")
+    else:
+        print_result(result)
+    return TARGET_MISSED if result.target_met is False else DONE
+
+
+def predict(run: Path, images: list[Path], as_json: bool) -> int:
+    from vitprune.stages.inference import classify_files
+
+    predictions = classify_files(run, images)
+    lines = [f"{each.image}\t{each.label}\t{each.probability:.1%}" for each in predictions]
+    print(json.dumps([asdict(each) for each in predictions], indent=1) if as_json else "\n".join(lines))
+    return DONE
+
+
+def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: Any) -> int:
+    from vitprune.outputs.terminal import TerminalProgress
+    from vitprune.stages.inference import evaluate_run
+
+    given = {name: value for name, value in deployment_flags.items() if value is not None}
+    measured = evaluate_run(run, data, given, TerminalProgress())
+    if as_json:
+        print(to_json(measured), end="")
+        return DONE
+    accuracy = "none, for lack of labels" if measured.accuracy is None else f"{measured.accuracy:.2f}%"
+    print(f"Measured top-1 accuracy: {accuracy} ({measured.images} images, {measured.split})")
+    print(f"Measured latency: {measured.latency_ms:.2f} ms ({measured.deployment})")
+    return DONE
+
+
+def fit_table(table: Path, layers: int, budget: int, as_json: bool) -> int:
+    from vitprune.inputs.map_table import read_map_table
+    from vitprune.predictor.polynomial import MIN_SAMPLES_TO_VALIDATE, fit_map
+
+    if layers < 1:
+        raise InputError(f"--layers must be 1 or more, not {layers}.")
+    samples = read_map_table(table, layers)
+    if len(samples.accuracy) < MIN_SAMPLES_TO_VALIDATE or not (
+        any(samples.attention_removed) and any(samples.gelu_removed)
+    ):
+        raise InputError(
+            f"{table} needs {MIN_SAMPLES_TO_VALIDATE} samples or more, with removals of both kinds among them."
+        )
+    polynomial = fit_map(samples.attention_removed, samples.gelu_removed, samples.accuracy, layers)
+    split = polynomial.best_split(budget)
+    if as_json:
+        fit = {
+            "coefficients": polynomial.coefficients.tolist(),
+            "cross_validation": list(map(asdict, polynomial.validation)),
+        }
+        print(json.dumps({"degree": polynomial.degree, **asdict(split), **fit}, indent=1))
+        return DONE
+    print(f"Leave-two-out errors over {len(samples.accuracy)} samples, in points:")
+    for errors in polynomial.validation:
+        chosen = "  (chosen)" if errors.degree == polynomial.degree else ""
+        print(f"  degree {errors.degree}: MAE {errors.mae:.4f}, RMSE {errors.rmse:.4f}{chosen}")
+    print(
+        f"Remove {split.attention} attention layers and {split.gelu} GELUs: predicted accuracy {split.predicted_accuracy:.2f}"
+    )
+    return DONE

@@ -1,0 +1,1 @@
+"""The values that the layers exchange, and the errors that they raise."""

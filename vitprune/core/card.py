@@ -1,0 +1,49 @@
+"""What `model.json` holds: all that rebuilds a model and feeds it, apart from its weights."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from vitprune.core.errors import InputError
+from vitprune.core.plan import Plan
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The arguments of `timm.create_model` that give the dense model, and its LayerNorm epsilon if not timm's."""
+
+    name: str
+    arguments: dict[str, Any]
+    norm_eps: float | None = None
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """timm's evaluation transform. `input_size` is channels, height and width."""
+
+    input_size: tuple[int, int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop_pct: float = 1.0
+    crop_mode: Literal["center", "squash", "border"] = "center"
+    interpolation: str = "bicubic"
+
+    def __post_init__(self) -> None:
+        channels = self.input_size[0]
+        if channels not in (1, 3):
+            raise InputError(f"The model takes {channels} channels; vitprune reads grey and RGB images only.")
+        if len(self.mean) != channels or len(self.std) != channels or min(self.std) <= 0:
+            raise InputError(f"--mean and --std need 1 or {channels} values each, and --std must be above 0.")
+        if not self.crop_pct > 0:
+            raise InputError(f"--crop-pct is a share above 0, such as 0.875, not {self.crop_pct}.")
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """`class_ids` are folder names, in the order of the logits; `labels` are the names to show."""
+
+    architecture: Architecture
+    plan: Plan
+    drops_dead_tokens: bool
+    preprocessing: Preprocessing
+    class_ids: tuple[str, ...]
+    labels: tuple[str, ...]

@@ -1,0 +1,111 @@
+"""What `config.json` holds: a run's settings, under the names of their flags."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from vitprune.core.errors import InputError
+from vitprune.core.profile import Runtime
+from vitprune.core.target import Target
+
+ENVIRONMENTS = ("ViTPrune-v0",)
+DEFAULT_MODEL = "facebook/dinov2-small"
+DEFAULT_SPEEDUP = 1.5
+
+SearchSpace = Literal["sites", "lattice"]
+Stage = Literal["profile", "search"]
+
+CHOICES = {
+    "env": ENVIRONMENTS,
+    "runtime": get_args(Runtime),
+    "search_space": get_args(SearchSpace),
+    "stop_after": get_args(Stage),
+}
+LEAST = {
+    "img_size": 1,
+    "batch_size": 1,
+    "num_threads": 1,
+    "n_timesteps": 1,
+    "n_trials": 1,
+    "evaluations": 1,
+    "epochs": 0,
+    "time_limit": 0.01,
+    "seed": 0,
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    """`vitprune run --help` describes the fields. `in_memory_data` records that a Dataset stood in for `data`."""
+
+    model: str | None = None
+    checkpoint: Path | None = None
+    model_kwargs: dict[str, Any] = field(default_factory=dict)
+    img_size: int | None = None
+    crop_pct: float | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    data: Path | None = None
+    in_memory_data: bool = False
+
+    speedup: float | None = None
+    max_drop: float | None = None
+    budget: int | None = None
+    max_size_mb: float | None = None
+    plan: Path | None = None
+
+    device: str = "cpu"
+    runtime: Runtime = "torch"
+    batch_size: int = 8
+    num_threads: int | None = None
+
+    env: str = ENVIRONMENTS[0]
+    algo: str = "ppo"
+    compare: tuple[str, ...] = ("map", "tpe")
+    search_space: SearchSpace = "sites"
+    n_timesteps: int = 100_000
+    n_trials: int = 300
+    evaluations: int = 6
+    profile: Path | None = None
+    hyperparams: dict[str, Any] = field(default_factory=dict)
+
+    epochs: float | None = None
+    time_limit: float | None = None
+
+    seed: int = 0
+    log_folder: Path = Path("runs")
+    out: Path | None = None
+    tensorboard_log: Path | None = None
+    stop_after: Stage | None = None
+    resume: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise InputError(f"{flag(name)} is one of {', '.join(choices)}, not {getattr(self, name)}.")
+        for name, least in LEAST.items():
+            if getattr(self, name) is not None and not least <= getattr(self, name) < math.inf:
+                raise InputError(f"{flag(name)} must be {least} or more, not {getattr(self, name)}.")
+        if self.seed >= 2**31:
+            raise InputError(f"--seed must be below {2**31}.")
+        if self.checkpoint and not self.model:
+            raise InputError("--checkpoint holds only weights. Name their architecture with --model.")
+        if self.plan and (self.stop_after or self.profile):
+            raise InputError("--plan skips the profile and the search. Leave out --profile and --stop-after.")
+        if self.resume and not self.out:
+            raise InputError("--resume continues the run in --out. Name that folder.")
+        _ = self.target
+
+    @property
+    def target(self) -> Target:
+        target = Target(self.speedup, self.max_drop, self.budget, self.max_size_mb)
+        return Target(speedup=DEFAULT_SPEEDUP) if target == Target() and not self.plan else target
+
+    @property
+    def searchers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.algo, *self.compare)))
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

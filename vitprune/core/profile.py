@@ -1,0 +1,108 @@
+"""What was measured of one model, on one data set and one deployment."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from vitprune.core.errors import InputError
+from vitprune.core.plan import Plan
+
+Runtime = Literal["torch", "onnx"]
+Operation = Literal["stem", "attention", "class_attention", "ffn", "linear"]
+
+
+@dataclass(frozen=True)
+class Deployment:
+    device: str
+    runtime: Runtime
+    batch_size: int
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{self.device}, {self.runtime}, batch {self.batch_size}, {self.threads} threads"
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    """One block's sizes, and the bytes that removing each of its two sites saves."""
+
+    tokens: int
+    width: int
+    hidden: int
+    attention_bytes: int
+    gelu_bytes: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A model as the cost model sees it.
+
+    `live_tokens` is how many leading tokens the head reads, or None when it reads them all.
+    """
+
+    blocks: tuple[BlockShape, ...]
+    size_bytes: int
+    live_tokens: int | None = None
+
+    @property
+    def depth(self) -> int:
+        return len(self.blocks)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The key of a cost. The stem is all that lies outside the blocks: the embedding and the head."""
+
+    operation: Operation
+    tokens: int
+    widths: tuple[int, ...]
+    precision: str = "float32"
+
+
+@dataclass(frozen=True)
+class Cost:
+    layer: Layer
+    latency_ms: float
+
+
+@dataclass(frozen=True)
+class LatencyTable:
+    """Measured costs, and their median error on whole models that they were not fitted to."""
+
+    costs: tuple[Cost, ...]
+    check_error_percent: float | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One plan, really cut, recovered and scored on selection images.
+
+    `divergence` is the mean KL divergence from the dense model's predictions, in nats.
+    `origin` tells MAP's walks from single-site probes and from the searchers' proposals.
+    """
+
+    plan: Plan
+    accuracy: float
+    divergence: float | None = None
+    origin: Literal["walk", "site", "search"] = "walk"
+    recovery: str = ""
+    fingerprint: str = ""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """All that a search needs. `fingerprint` identifies the dense weights."""
+
+    model: str
+    fingerprint: str
+    data: str
+    metric: str
+    deployment: Deployment
+    layout: Layout
+    latency: LatencyTable
+    samples: tuple[Sample, ...]
+
+    def __post_init__(self) -> None:
+        if not self.layout.blocks:
+            raise InputError("A profile's layout needs at least one block.")
+        for sample in self.samples:
+            sample.plan.check_fits(self.layout.depth)

@@ -1,0 +1,98 @@
+"""What `result.json` holds. Accuracies are percentages."""
+
+from dataclasses import dataclass
+
+from vitprune.core.plan import Plan
+from vitprune.core.profile import Deployment
+from vitprune.core.target import Target
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A measurement with its 95% interval, beside what the search had predicted."""
+
+    measured: float
+    low: float
+    high: float
+    predicted: float | None = None
+
+
+@dataclass(frozen=True)
+class ModelFigures:
+    """All measured. `agreement` is how often the model picks the dense model's class."""
+
+    accuracy: float
+    agreement: float
+    latency_ms: float
+    latency_p95_ms: float
+    params: int
+    macs: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class ImageCounts:
+    calibration: int
+    selection: int
+    test: int
+    skipped: int
+
+
+@dataclass(frozen=True)
+class SearcherResult:
+    """A searcher's best plan. `speedup` is predicted; the other two are None when no weights were at hand."""
+
+    name: str
+    plan: Plan
+    predicted_accuracy: float
+    selection_accuracy: float | None
+    speedup: float
+    evaluations: int
+    seconds: float
+    measured_speedup: float | None = None
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """The delivered plan's measured accuracy on the selection split, step by step."""
+
+    dense: float
+    cut: float | None
+    repaired: float
+    finetuned: float
+    epochs: float
+
+
+@dataclass(frozen=True)
+class Seconds:
+    load: float = 0.0
+    profile: float = 0.0
+    search: float = 0.0
+    compress: float = 0.0
+    verify: float = 0.0
+    total: float = 0.0
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run that stops early leaves the fields of its later stages as None."""
+
+    env: str
+    metric: str
+    target: Target
+    deployment: Deployment
+    target_met: bool | None = None
+    plan: Plan | None = None
+    found_by: str | None = None
+    verified_file: str | None = None
+    dense: ModelFigures | None = None
+    pruned: ModelFigures | None = None
+    speedup: Estimate | None = None
+    drop_points: Estimate | None = None
+    images: ImageCounts | None = None
+    searchers: tuple[SearcherResult, ...] = ()
+    comparison: str | None = None
+    recovery: Recovery | None = None
+    seconds: Seconds = Seconds()
+    notes: tuple[str, ...] = ()
+    folder: str | None = None

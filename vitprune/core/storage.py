@@ -1,0 +1,89 @@
+"""Versioned JSON files, and writes that appear whole or not at all."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from vitprune.core.errors import InputError, VitpruneError, first_line
+
+FORMAT_VERSION = 1
+
+T = TypeVar("T")
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """A scratch path that is renamed to `path` when the block ends without an error."""
+    try:
+        with TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
+            yield Path(folder, path.name)
+            # A very large ONNX model brings a second file, which must be there first.
+            for written in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
+                written.replace(path.with_name(written.name))
+    except OSError as error:
+        raise VitpruneError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space, or choose another --out."
+        ) from error
+
+
+def to_json(value: Any) -> str:
+    """A dataclass as a versioned JSON document."""
+    fields = TypeAdapter(type(value)).dump_python(value, mode="json", exclude_none=True)
+    return json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=1, ensure_ascii=False) + "\n"
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_text(to_json(value), encoding="utf-8")
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Any JSON file that holds an object."""
+    try:
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {first_line(error)}.") from error
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} must hold a JSON object, between braces.")
+    return fields
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    """The dataclass that `write_json` stored. An unknown field or a wrong type is an error."""
+    fields = read_object(path)
+    check_version(path, fields.pop("format_version", None))
+    try:
+        return TypeAdapter(kind).validate_json(json.dumps(fields), strict=True, extra="forbid")
+    except ValidationError as error:
+        raise InputError(f"{path} is not a valid {kind.__name__}: {_first_fault(error)}.") from None
+
+
+def coerce(kind: type[T], fields: dict[str, Any]) -> T:
+    """A dataclass from a caller's keyword arguments, with strings for paths and lists for tuples allowed."""
+    try:
+        return TypeAdapter(kind).validate_python(fields, extra="forbid")
+    except ValidationError as error:
+        raise InputError(f"{_first_fault(error)}.") from None
+
+
+def check_version(path: Path, version: object) -> None:
+    if type(version) is int and version > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}, from a newer vitprune. Upgrade to open it.")
+    if version != FORMAT_VERSION:
+        raise InputError(f'{path} needs the field "format_version": {FORMAT_VERSION}.')
+
+
+def _first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    field = ".".join(map(str, fault["loc"]))
+    if fault["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
+        return f'"{field}" is an unknown field'
+    message = fault["msg"].removeprefix("Value error, ").rstrip(".")
+    return f"{field}: {message}" if field else message

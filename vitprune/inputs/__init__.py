@@ -1,0 +1,1 @@
+"""What users bring: models, checkpoints, images and tables."""

@@ -1,0 +1,106 @@
+"""Between a timm model and the JSON that rebuilds it."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from vitprune.core.card import Architecture
+from vitprune.core.errors import InputError, first_line
+
+# With every size overridden, this entry point builds any plain ViT.
+PLAIN_VIT = "vit_base_patch16_224"
+
+
+def build(architecture: Architecture) -> Any:
+    """The model, with fresh weights."""
+    if not timm.is_model(architecture.name):
+        raise InputError(f"timm {timm.__version__} has no model {architecture.name}. Upgrade timm.")
+    try:
+        model = timm.create_model(architecture.name, pretrained=False, **architecture.arguments)
+    except (TypeError, ValueError, AssertionError, RuntimeError, KeyError) as error:
+        raise InputError(
+            f"timm cannot build {architecture.name} with {architecture.arguments}: {first_line(error)}. "
+            "Check --model-kwargs."
+        ) from error
+    for module in model.modules():
+        if architecture.norm_eps is not None and isinstance(module, nn.LayerNorm):
+            module.eps = architecture.norm_eps
+    return model.eval()
+
+
+@torch.no_grad()
+def describe(model: Any) -> Architecture:
+    """An architecture that is proven to rebuild `model`, which must be on the CPU and in eval mode."""
+    images = torch.randn(1, *input_size(model), generator=torch.Generator().manual_seed(0))
+    expected = model(images)
+    with suppress(AttributeError):
+        for architecture in _candidates(model):
+            with suppress(InputError, RuntimeError):
+                rebuilt = build(architecture)
+                rebuilt.load_state_dict(model.state_dict())
+                if torch.allclose(rebuilt(images), expected, atol=1e-5):
+                    return architecture
+    raise InputError(
+        "timm cannot rebuild this model from JSON arguments, so it could not be loaded again after pruning. "
+        "Make it with timm.create_model, and replace none of its layers."
+    )
+
+
+def input_size(model: Any) -> tuple[int, int, int]:
+    height, width = model.patch_embed.img_size
+    return model.in_chans, height, width
+
+
+def mlp_ratio(hidden: int, width: int) -> float:
+    """timm rounds `width * ratio` down, so a quotient that falls a hair short would lose a channel."""
+    ratio = hidden / width
+    return ratio if int(width * ratio) == hidden else math.nextafter(ratio, math.inf)
+
+
+def _candidates(model: Any) -> Iterator[Architecture]:
+    norms = [module.eps for module in model.modules() if isinstance(module, nn.LayerNorm)]
+    norm_eps = norms[0] if len(set(norms)) == 1 else None
+    sizes = {
+        "img_size": list(model.patch_embed.img_size),
+        "num_classes": getattr(model.head, "out_features", 0),
+    }
+    if name := getattr(model, "pretrained_cfg", {}).get("architecture"):
+        yield Architecture(name, _json_only(timm.models.get_model_args(model)) | sizes, norm_eps)
+    yield Architecture(PLAIN_VIT, _read_arguments(model) | sizes, norm_eps)
+
+
+def _read_arguments(model: Any) -> dict[str, Any]:
+    """For a model that was made by calling its class, and so has no record of its arguments."""
+    block = model.blocks[0]
+    return {
+        "patch_size": list(model.patch_embed.patch_size),
+        "in_chans": model.in_chans,
+        "global_pool": model.global_pool,
+        "embed_dim": model.embed_dim,
+        "depth": len(model.blocks),
+        "num_heads": block.attn.num_heads,
+        "mlp_ratio": mlp_ratio(block.mlp.fc1.out_features, model.embed_dim),
+        "qkv_bias": block.attn.qkv.bias is not None,
+        "qk_norm": not isinstance(block.attn.q_norm, nn.Identity),
+        "proj_bias": block.attn.proj.bias is not None,
+        "init_values": 0 if isinstance(block.ls1, nn.Identity) else 1.0,
+        "class_token": model.has_class_token,
+        "no_embed_class": model.no_embed_class,
+        "reg_tokens": model.num_reg_tokens,
+        "pre_norm": not isinstance(model.norm_pre, nn.Identity),
+        "fc_norm": not isinstance(model.fc_norm, nn.Identity),
+    }
+
+
+def _json_only(arguments: dict[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for name, argument in arguments.items():
+        with suppress(TypeError):
+            kept[name] = json.loads(json.dumps(argument))
+    return kept

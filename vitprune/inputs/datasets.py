@@ -1,0 +1,57 @@
+"""Images that come as a torch `Dataset`, and scikit-learn's bundled digits."""
+
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from vitprune.core.errors import InputError
+from vitprune.inputs.images import Example
+from vitprune.inputs.splits import Splits, make_splits
+
+DIGITS_WHITE = 16
+
+
+def read_dataset(dataset: Any, name: str = "dataset") -> Splits:
+    """Each item is an image or a tensor, alone or followed by the index of its class."""
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"The data must be a path or a Dataset with a length, not a {type(dataset).__name__}."
+        )
+    labels = [_unpack(dataset[index])[1] for index in range(len(dataset))]
+    known = [label for label in labels if label is not None]
+    if known and (len(known) < len(labels) or min(known) < 0):
+        raise InputError("Either every item of the Dataset has a class index of 0 or more, or none has one.")
+    names, count = getattr(dataset, "classes", ()), max(known, default=-1) + 1
+    class_ids = tuple(map(str, names if known and len(set(names)) == len(names) >= count else range(count)))
+    examples = [
+        Example(partial(_read_item, dataset, index), None if label is None else class_ids[label])
+        for index, label in enumerate(labels)
+    ]
+    calibration, selection, test = make_splits(name, examples)
+    return Splits(name, class_ids, calibration, selection, test)
+
+
+def read_digits() -> Splits:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = [Image.fromarray((pixels * 255 / DIGITS_WHITE).astype(np.uint8)) for pixels in digits.images]
+    return read_dataset(list(zip(images, digits.target, strict=True)), "digits")
+
+
+def _read_item(dataset: Any, index: int) -> Image.Image | Tensor:
+    return _unpack(dataset[index])[0]
+
+
+def _unpack(item: Any) -> tuple[Image.Image | Tensor, int | None]:
+    image, *rest = item if isinstance(item, tuple | list) else (item,)
+    if not isinstance(image, Image.Image | Tensor):
+        raise InputError(f"The Dataset must give PIL images or tensors, not a {type(image).__name__}.")
+    try:
+        return image, operator.index(rest[0]) if rest else None
+    except TypeError:
+        raise InputError(f"The Dataset's labels must be class indices, not {rest[0]!r}.") from None

@@ -1,0 +1,67 @@
+"""Three disjoint splits: calibration to fit on, selection to choose on, and test to report on."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vitprune.core.errors import InputError
+from vitprune.inputs.images import Example
+
+MIN_IMAGES = 5
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Any prefix of a split has the classes in about its own proportions. `skipped` names unreadable files."""
+
+    name: str
+    class_ids: tuple[str, ...]
+    calibration: Sequence[Example]
+    selection: Sequence[Example]
+    test: Sequence[Example]
+    skipped: tuple[str, ...] = ()
+
+
+def make_splits(
+    name: str, train: Sequence[Example], val: Sequence[Example] = (), test: Sequence[Example] = ()
+) -> tuple[Sequence[Example], ...]:
+    """The given splits, with those that are missing carved out of the others.
+
+    The order is the same under every seed, so that runs on the same data can be compared.
+    """
+    if (count := len(train) + len(val) + len(test)) < MIN_IMAGES:
+        raise InputError(
+            f"--data {name} has {count} readable images; three splits need {MIN_IMAGES} at the least."
+        )
+    if train and val and test:
+        splits = [train, val, test]
+    elif train and val:
+        # The model was trained on `train`, so choices are better made on a part of `val`.
+        splits = [train, *_carve(val, [0.5])]
+    elif test and (train or val):
+        splits = [*_carve(train or val, [0.75]), test]
+    else:
+        splits = _carve(train or val or test, [0.6, 0.8])
+    if not all(splits):
+        raise InputError(f"--data {name} has too few images in one split to share it in two. Add images.")
+    return tuple(_stratified(split) for split in splits)
+
+
+def _carve(examples: Sequence[Example], cuts: list[float]) -> list[Sequence[Example]]:
+    ordered = _stratified(examples)
+    ends = [round(cut * len(ordered)) for cut in cuts]
+    return [ordered[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
+
+
+def _stratified(examples: Sequence[Example]) -> list[Example]:
+    """A shuffle that spreads each class evenly from the first place to the last."""
+    rng = np.random.default_rng(0)
+    members = defaultdict(list)
+    for index, example in enumerate(examples):
+        members[example.class_id].append(index)
+    place = np.empty(len(examples))
+    for indices in members.values():
+        place[indices] = (rng.permutation(len(indices)) + rng.random()) / len(indices)
+    return [examples[index] for index in place.argsort()]

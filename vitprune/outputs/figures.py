@@ -1,0 +1,47 @@
+"""Pictures of the MAP surface and of a plan."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+
+from vitprune.core.plan import Floats, Plan
+from vitprune.core.profile import Sample
+
+KEPT_COLOUR, REMOVED_COLOUR = "#2f6f9f", "#e8e8e8"
+
+
+def map_surface(accuracy: Floats, samples: Sequence[Sample]) -> Figure:
+    """`accuracy` is indexed by the number of attention layers removed, then of GELUs."""
+    figure = Figure(figsize=(6, 4.8), layout="constrained")
+    axes = figure.subplots()
+    figure.colorbar(
+        axes.imshow(accuracy, origin="lower"), label="predicted accuracy after a quick repair (%)"
+    )
+    counts = np.array([(len(sample.plan.gelu), len(sample.plan.attention)) for sample in samples])
+    axes.scatter(*counts.T, s=18, c="white", edgecolors="black", label="measured plans")
+    axes.set(title="MAP", xlabel="GELUs removed", ylabel="attention layers removed")
+    axes.legend(loc="upper right")
+    return figure
+
+
+def plan_picture(plan: Plan, depth: int) -> Figure:
+    removed = plan.mask(depth).reshape(depth, 2).T
+    figure = Figure(figsize=(1.6 + 0.6 * depth, 2), layout="constrained")
+    axes = figure.subplots()
+    colours = ListedColormap([KEPT_COLOUR, REMOVED_COLOUR])
+    axes.pcolormesh(range(depth), range(2), removed, cmap=colours, vmin=0, vmax=1, edgecolors="white", lw=3)
+    for (kind, block), gone in np.ndenumerate(removed):
+        axes.text(
+            block, kind, "cut" if gone else "kept", ha="center", va="center", c="black" if gone else "white"
+        )
+    axes.set(
+        title="The delivered plan",
+        xlabel="block",
+        xticks=range(depth),
+        yticks=range(2),
+        yticklabels=("attention", "GELU"),
+    )
+    axes.invert_yaxis()
+    return figure

@@ -1,0 +1,88 @@
+"""A run's folder."""
+
+import itertools
+import os
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from safetensors.numpy import save
+
+from vitprune.core.config import Config, flag
+from vitprune.core.errors import InputError
+from vitprune.core.problem import Policy
+from vitprune.core.storage import FORMAT_VERSION, atomic_path, read_json, write_json
+
+CONFIG, PROFILE, PLAN, RESULT = "config.json", "profile.json", "plan.json", "result.json"
+CARD, WEIGHTS, ONNX, POLICY = "model.json", "model.safetensors", "model.onnx", "policy.safetensors"
+TENSORBOARD = "tensorboard"
+
+# These say where a run is and how far it goes, and so may change when it is resumed.
+FREE_ON_RESUME = ("resume", "stop_after", "out", "log_folder", "tensorboard_log")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def create(cls, config: Config) -> "RunFolder":
+        check_destination(config)
+        folder = cls(config.out or _new_folder(config))
+        folder.path.mkdir(parents=True, exist_ok=True)
+        write_json(folder.path / CONFIG, _as_stored(config))
+        return folder
+
+    def write_bytes(self, name: str, content: bytes) -> None:
+        with atomic_path(self.path / name) as scratch:
+            scratch.write_bytes(content)
+
+    def write_policy(self, policy: Policy) -> None:
+        versions = {
+            "format_version": str(FORMAT_VERSION),
+            "observation_version": str(policy.observation_version),
+        }
+        self.write_bytes(POLICY, save(policy.weights, versions))
+
+
+def check_destination(config: Config) -> None:
+    """Fails now, and not after the work, if the run cannot be written or would overwrite another."""
+    _check_writable(*(("--out", config.out) if config.out else ("--log-folder", config.log_folder)))
+    if config.tensorboard_log:
+        _check_writable("--tensorboard-log", config.tensorboard_log)
+    if not config.out or not config.out.exists() or not any(config.out.iterdir()):
+        return
+    if not (config.resume and (config.out / CONFIG).exists()):
+        raise InputError(
+            f"--out {config.out} is not empty. Choose a new folder, or add --resume if it holds this run."
+        )
+    before, now = asdict(read_json(config.out / CONFIG, Config)), asdict(_as_stored(config))
+    for name in before:
+        if name not in FREE_ON_RESUME and before[name] != now[name]:
+            raise InputError(
+                f"The run in {config.out} has {flag(name)} {before[name]}, not {now[name]}. "
+                "Resume it with its own settings, or choose a new --out."
+            )
+
+
+def _as_stored(config: Config) -> Config:
+    # `vitprune eval` must find the data again from any working directory.
+    return replace(config, data=config.data and config.data.resolve())
+
+
+def _check_writable(flag_name: str, path: Path) -> None:
+    existing = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise InputError(f"{flag_name} {path} cannot be written, for {existing} is not a writable folder.")
+
+
+def _new_folder(config: Config) -> Path:
+    stem = f"{config.env}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in itertools.count(1):
+        path = config.log_folder / (stem if number == 1 else f"{stem}-{number}")
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return path

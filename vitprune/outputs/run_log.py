@@ -1,0 +1,54 @@
+"""The record of a run: its notes, and its curves and pictures in TensorBoard."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from torch.utils.tensorboard import SummaryWriter
+
+from vitprune.core.progress import Progress
+
+FLUSH_SECONDS = 5
+
+
+class RunLog(Progress):
+    """Records what it is told, and passes all of it on to the caller's `Progress`."""
+
+    def __init__(self, caller: Progress) -> None:
+        self.notes: list[str] = []
+        self._caller = caller
+        self._writer: SummaryWriter | None = None
+        self._offset: dict[str, int] = {}
+        self._last_step: dict[str, int] = {}
+
+    def open_tensorboard(self, folder: Path) -> None:
+        self._writer = SummaryWriter(str(folder), flush_secs=FLUSH_SECONDS)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+        self._caller.note(text)
+
+    def task(self, title: str, total: int) -> AbstractContextManager[Callable[[int], object]]:
+        return self._caller.task(title, total)
+
+    def scalar(self, tag: str, value: float, step: int) -> None:
+        # A stage that runs again carries its curves on, where TensorBoard would draw them back over themselves.
+        if step + self._offset.get(tag, 0) < self._last_step.get(tag, 0):
+            self._offset[tag] = self._last_step[tag]
+        self._last_step[tag] = step + self._offset.get(tag, 0)
+        self._caller.scalar(tag, value, self._last_step[tag])
+        if self._writer:
+            self._writer.add_scalar(tag, value, self._last_step[tag])
+
+    def picture(self, tag: str, figure: Figure) -> None:
+        if self._writer:
+            canvas = FigureCanvasAgg(figure)
+            canvas.draw()
+            self._writer.add_image(tag, np.asarray(canvas.buffer_rgba())[..., :3], dataformats="HWC")

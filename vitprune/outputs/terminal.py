@@ -1,0 +1,124 @@
+"""Progress bars on standard error, and the closing tables."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from tqdm import tqdm
+
+from vitprune.core.progress import Progress
+from vitprune.core.result import Estimate, ModelFigures, Result
+from vitprune.core.target import BYTES_PER_MB
+
+BAR_FORMAT = "{desc:<28} {percentage:3.0f}%|{bar:24}| {elapsed} spent, {remaining} left"
+# A bar appears only for a job that takes this long. In a log file, it is redrawn seldom.
+BAR_DELAY_SECONDS = 1.0
+REDRAW_SECONDS, LOGGED_REDRAW_SECONDS = 0.2, 15.0
+LOGGED_WIDTH = 140
+
+
+class TerminalProgress(Progress):
+    def __init__(self, always_live: bool = False) -> None:
+        self._live = always_live or sys.stderr.isatty()
+
+    def note(self, text: str) -> None:
+        tqdm.write(text, file=sys.stderr)
+
+    @contextmanager
+    def task(self, title: str, total: int) -> Iterator[Callable[[int], object]]:
+        redraw = REDRAW_SECONDS if self._live else LOGGED_REDRAW_SECONDS
+        with tqdm(
+            desc=title, total=total, bar_format=BAR_FORMAT, delay=BAR_DELAY_SECONDS, mininterval=redraw
+        ) as bar:
+            yield lambda steps: bar.update(min(steps, total - bar.n))
+
+
+def print_result(result: Result) -> None:
+    console = Console(width=None if sys.stdout.isatty() else LOGGED_WIDTH, markup=False, highlight=False)
+    if result.searchers:
+        console.print(_searcher_table(result))
+    if result.dense and result.pruned:
+        console.print(_model_table(result, result.dense, result.pruned))
+    for line in _closing_lines(result):
+        console.print(line, soft_wrap=True)
+
+
+def _searcher_table(result: Result) -> Table:
+    headers = ("searcher", "plan removes", "predicted\naccuracy", "measured\naccuracy")
+    rows = [
+        (
+            searcher.name,
+            str(searcher.plan),
+            _number(searcher.predicted_accuracy, "%"),
+            _number(searcher.selection_accuracy, "%"),
+            _number(searcher.speedup, "x"),
+            _number(searcher.measured_speedup, "x"),
+            str(searcher.evaluations),
+            f"{searcher.seconds:.0f}",
+        )
+        for searcher in result.searchers
+    ]
+    title = (
+        "Searchers (predicted: after a quick repair; measured: after the full repair, on selection images)"
+    )
+    return _table(
+        title, (*headers, "predicted\nspeed-up", "measured\nspeed-up", "plans\ntried", "seconds"), rows, 2
+    )
+
+
+def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> Table:
+    rows = [
+        (
+            name,
+            _number(model.accuracy, "%"),
+            _number(model.agreement, "%"),
+            _number(model.latency_ms, " ms"),
+            _number(model.params / 1e6, " M"),
+            _number(model.macs / 1e9, " G"),
+            _number(model.size_bytes / BYTES_PER_MB, " MB"),
+        )
+        for name, model in (("dense", dense), ("pruned", pruned))
+    ]
+    title = f"Measured on the test images ({result.deployment})"
+    return _table(title, ("model", "accuracy", "agreement", "latency", "parameters", "MACs", "size"), rows, 1)
+
+
+def _closing_lines(result: Result) -> Iterator[str]:
+    if result.comparison:
+        yield result.comparison
+    if result.plan is not None:
+        yield f"Plan: {result.plan}" + (f" (found by {result.found_by})" if result.found_by else "")
+    if recovery := result.recovery:
+        yield (
+            f"Measured on the selection images: dense {recovery.dense:.1f}%, cut {_number(recovery.cut, '%', 1)}, "
+            f"repaired {recovery.repaired:.1f}%, finetuned {recovery.finetuned:.1f}%"
+        )
+    if result.speedup and result.drop_points:
+        yield f"Speed-up: {_estimate(result.speedup, 'x')}"
+        yield f"Points lost ({result.metric}; below 0 is a gain): {_estimate(result.drop_points, '')}"
+    if result.target_met is not None:
+        basis = "" if result.verified_file else " (predicted; no model was made)"
+        yield f"Target {'met' if result.target_met else 'MISSED'}{basis}: {result.target}"
+    yield f"Run folder: {result.folder}"
+
+
+def _estimate(estimate: Estimate, unit: str) -> str:
+    return f"{estimate.measured:.2f}{unit} measured, 95% interval {estimate.low:.2f} to {estimate.high:.2f}"
+
+
+def _number(value: float | None, unit: str, digits: int = 2) -> str:
+    return "-" if value is None else f"{value:.{digits}f}{unit}"
+
+
+def _table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> Table:
+    table = Table(
+        title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
+    )
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table

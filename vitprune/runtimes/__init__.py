@@ -1,0 +1,1 @@
+"""Exporting, running and timing a model on the runtime that it is deployed with."""

@@ -1,0 +1,76 @@
+"""ONNX export, and onnxruntime."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from vitprune.core.errors import InputError, VitpruneError, first_line
+from vitprune.core.profile import Deployment
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+INPUT, OUTPUT = "images", "logits"
+ERRORS_ONLY = 3
+
+
+def export(
+    model: nn.Module, input_size: tuple[int, ...], path: Path, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Writes the model with a free batch size; in one file, unless it is over ONNX's 2 GB."""
+    # Given one image, the exporter would take the batch size for a constant.
+    example = next(model.parameters()).new_zeros(2, *input_size)
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                model,
+                (example,),
+                input_names=[INPUT],
+                output_names=[OUTPUT],
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise VitpruneError(
+            f"The model cannot be exported to ONNX: {first_line(error.__cause__ or error)}."
+        ) from error
+    assert program is not None
+    # The exporter attaches stack traces, which would ship this machine's paths inside the model.
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()
+    program.model.graph.metadata_props.clear()
+    program.model.metadata_props.update(metadata or {})
+    program.save(path, external_data=False)
+
+
+def open_session(path: Path, deployment: Deployment) -> Callable[[Tensor], Tensor]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = deployment.threads
+    options.log_severity_level = ERRORS_ONLY
+    # Threads that spin on after one model's call would slow the next model in a side-by-side timing.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    # onnxruntime's errors share no narrower base class.
+    except Exception as error:
+        raise InputError(f"onnxruntime cannot open {path}: {first_line(error)}.") from error
+    return lambda images: torch.from_numpy(session.run([OUTPUT], {INPUT: images.cpu().numpy()})[0])
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """The exporter warns of its own internals, which no user can act on."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

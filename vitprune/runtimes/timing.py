@@ -1,0 +1,59 @@
+"""Timing models side by side."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from vitprune.core.plan import Floats
+from vitprune.core.progress import SILENT, Progress
+
+WARM_UP_CALLS = 2
+# The median of fewer than 6 values has no 95% interval.
+MIN_ROUNDS = 7
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """How long to time: for `seconds`, but for at least `min_rounds` and at most `max_rounds`."""
+
+    seconds: float
+    min_rounds: int = MIN_ROUNDS
+    max_rounds: int = 200
+
+
+def time_side_by_side(
+    runners: Sequence[Callable[[Tensor], object]],
+    images: Tensor,
+    repeats: Repeats,
+    progress: Progress = SILENT,
+    title: str = "Timing",
+) -> Floats:
+    """Milliseconds, with a row for each round and a column for each runner.
+
+    Every round calls each runner once, in a fresh order, so that a slow spell of the machine hits all
+    alike and cancels in their ratios. A runner returns only once its device has finished.
+    """
+    for _ in range(WARM_UP_CALLS):
+        round_seconds = sum(_seconds(runner, images) for runner in runners)
+    rounds = int(np.clip(repeats.seconds / round_seconds, repeats.min_rounds, repeats.max_rounds))
+    rng = np.random.default_rng(0)
+    seconds = np.empty((rounds, len(runners)))
+    for row in progress.track(title, range(rounds)):
+        for column in rng.permutation(len(runners)):
+            seconds[row, column] = _seconds(runners[column], images)
+    return 1000 * seconds
+
+
+def steady_medians(times_ms: Floats) -> Floats:
+    """Each runner's median, once the speed of the machine in each round is divided out."""
+    pace = np.median(times_ms / np.median(times_ms, axis=0), axis=1, keepdims=True)
+    return np.median(times_ms / pace, axis=0)
+
+
+def _seconds(runner: Callable[[Tensor], object], images: Tensor) -> float:
+    start = time.perf_counter()
+    runner(images)
+    return time.perf_counter() - start

@@ -1,0 +1,115 @@
+"""Compress: cut a plan, repair it and finetune it, with the dense model as the teacher throughout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from torch import Tensor, nn
+
+from vitprune.core.plan import Plan
+from vitprune.core.progress import Progress
+from vitprune.core.result import Recovery
+from vitprune.pruning.cut import StandIn
+from vitprune.pruning.distil import DistilOptions, Lessons, distil
+from vitprune.pruning.families import vit
+from vitprune.pruning.head import fit_head
+from vitprune.pruning.repair import RepairOptions, dense_trace, fit_stand_ins, repair
+from vitprune.pruning.score import Images, Reference, Score, first, run_over
+from vitprune.stages.effort import Effort
+from vitprune.stages.load import Workload
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A pruned model, with its score on the selection split."""
+
+    plan: Plan
+    model: vit.Model
+    score: Score
+
+
+class Teacher:
+    """The dense model's outputs, computed once, and the recovery that they make possible.
+
+    Making one fits the dense model's head, if the workload needs that.
+    """
+
+    def __init__(self, workload: Workload, effort: Effort, progress: Progress) -> None:
+        self._workload, self._effort, self._progress = workload, effort, progress
+        self._surgeon = workload.surgeon
+        self._lesson_images = first(workload.calibration, effort.lesson_images)
+        self._selection_images = first(workload.selection, effort.selection_images)
+        if workload.needs_head:
+            progress.note(
+                f"The model has no head for these {len(workload.card.labels)} classes, so one is fitted."
+            )
+            fit_head(self._surgeon.dense, *self._features)
+        self.selection = Reference(
+            *self._run(self._surgeon.dense, self._selection_images, "Scoring the dense model")
+        )
+        self.dense_score = self.selection.score(self.selection.dense_logits)
+
+    @cached_property
+    def stand_ins(self) -> list[StandIn]:
+        return fit_stand_ins(self._surgeon, self._embedded(self._effort.stand_in_images), self._progress)
+
+    @cached_property
+    def lessons(self) -> Lessons:
+        features, labels = self._features
+        # Labels that leave out some of the head's classes would teach the model never to pick those.
+        covers_head = set(labels.tolist()) == set(range(len(self._workload.card.labels)))
+        dense, device = self._surgeon.dense, self._surgeon.device
+        if len(vit.heads(dense)) == 1:
+            logits = vit.heads(dense)[0](features.to(device)).cpu()
+        else:
+            # Two heads read two tokens, which the pooled features no longer tell apart.
+            logits = self._run(dense, self._lesson_images, "Reading the dense logits")[0]
+        return Lessons(self._lesson_images, features, logits, labels if covers_head else None)
+
+    def score(self, model: nn.Module) -> Score:
+        return self.selection.score(run_over(model, self._selection_images, self._surgeon.device)[0])
+
+    def repair(self, plan: Plan) -> Candidate:
+        model = self._surgeon.cut(plan, self.stand_ins)
+        if plan != Plan():
+            trace = dense_trace(self._surgeon, self._embedded(self._effort.repair_images))
+            repair(
+                model,
+                self._surgeon.dense,
+                trace,
+                self._surgeon.first_change(plan),
+                RepairOptions(),
+                self._progress,
+            )
+        return Candidate(plan, model, self.score(model))
+
+    def finetune(self, repaired: Candidate, options: DistilOptions) -> tuple[Candidate, Recovery]:
+        """Trains the candidate's model in place."""
+        distilled = distil(repaired.model, self.lessons, self.score, repaired.score, options, self._progress)
+        recovery = Recovery(
+            dense=self.dense_score.accuracy,
+            cut=self._unrepaired_accuracy(repaired.plan),
+            repaired=repaired.score.accuracy,
+            finetuned=distilled.score.accuracy,
+            epochs=distilled.epochs,
+        )
+        return Candidate(repaired.plan, repaired.model, distilled.score), recovery
+
+    def _unrepaired_accuracy(self, plan: Plan) -> float | None:
+        stand_ins = self._surgeon.identity_stand_ins()
+        if any(stand_ins[block].linear_ffn is None for block in plan.gelu):
+            return None
+        return self.score(self._surgeon.view(plan, stand_ins)).accuracy
+
+    @cached_property
+    def _features(self) -> tuple[Tensor, Tensor]:
+        return self._run(
+            partial(vit.features, self._surgeon.dense), self._lesson_images, "Reading the dense features"
+        )
+
+    def _embedded(self, count: int) -> Tensor:
+        embed, device = partial(vit.embed, self._surgeon.dense), self._surgeon.device
+        return run_over(embed, first(self._workload.calibration, count), device)[0].to(device)
+
+    def _run(self, function: Callable[[Tensor], Tensor], images: Images, title: str) -> tuple[Tensor, Tensor]:
+        return run_over(function, images, self._surgeon.device, self._progress, title)
