@@ -23,6 +23,10 @@ class Lattice:
     def depth(self) -> int:
         return self.costs.depth
 
+    @property
+    def greatest_speedup(self) -> float:
+        return float(self.costs.speedup(self.points()[:-1]).max())
+
     def problem(self, original: Problem) -> Problem:
         return replace(original, predictor=original.count_predictor, costs=self)
 

@@ -13,7 +13,6 @@ from vitprune.core.profile import Profile
 from vitprune.core.storage import read_json
 from vitprune.core.target import Target
 from vitprune.envs.dynamics import Episodes, Observations, observation_space
-from vitprune.predictor.costs import leanest_mask
 from vitprune.predictor.fit import build_problem
 
 __all__ = ["ViTPruneEnv"]
@@ -83,7 +82,7 @@ class ViTPruneEnv(gymnasium.Env[Observations, np.int64]):
         super().reset(seed=seed)
         target = _as_target(options.get("target", options)) if options else self._problem.target
         if target == Target():
-            greatest = self._problem.costs.speedup(leanest_mask(self._problem.costs.depth))
+            greatest = self._problem.costs.greatest_speedup
             target = Target(speedup=self.np_random.uniform(1, np.clip(greatest, 1, GREATEST_DRAWN_SPEEDUP)))
         return self._episodes.reset(target.limits()[None])[0], {"target": target}
 

@@ -12,7 +12,7 @@ from vitprune.core.plan import ATTENTION_SITES, Floats, Masks, Plan
 from vitprune.core.profile import BlockShape, Cost, LatencyTable, Layer, Layout
 from vitprune.core.target import BYTES_PER_MB
 
-# Where a block stands, relative to the last attention layer that remains. From there on, only live tokens count.
+# A block's place relative to the last attention layer kept. From that one on, only live tokens count.
 BEFORE, AT, AFTER = range(3)
 
 
@@ -40,6 +40,10 @@ class PlanCosts:
 
     def speedup(self, masks: Masks) -> Floats:
         return self.dense_latency_ms / self.latency_ms(masks)
+
+    @property
+    def greatest_speedup(self) -> float:
+        return float(self.speedup(leanest_mask(self.depth)))
 
     def size_mb(self, masks: Masks) -> Floats:
         return (self.layout.size_bytes - masks @ self._site_bytes) / BYTES_PER_MB

@@ -56,7 +56,7 @@ def check_reachable(costs: PlanCosts, target: Target) -> None:
             f"--budget {target.budget} is out of reach: at most {leanest.sum()} sites can go, "
             "since one attention layer must stay."
         )
-    if target.speedup is not None and target.speedup > (greatest := costs.speedup(leanest)):
+    if target.speedup is not None and target.speedup > (greatest := costs.greatest_speedup):
         raise InputError(
             f"--speedup {target.speedup:g} is out of reach: the greatest possible speed-up here is "
             f"{np.floor(greatest * 100) / 100:.2f}x (predicted from measured layer costs), with every site "

@@ -35,6 +35,10 @@ class PrunedBlock(nn.Module):
         self.post_norm = post_norm
         self.live_tokens = live_tokens
 
+    @property
+    def is_whole(self) -> bool:
+        return not (isinstance(self.attn, ConstantBranch) or isinstance(self.mlp, nn.Linear))
+
     def forward(self, tokens: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
         torch._assert(attn_mask is None and not is_causal, "A pruned model takes no attention mask.")
         tokens = self.attend(tokens)

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,8 +48,7 @@ class DistilOptions:
     seed: int = 0
 
 
-@dataclass(frozen=True)
-class Distilled:
+class Distilled(NamedTuple):
     score: Score
     epochs: float
 

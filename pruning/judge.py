@@ -9,10 +9,8 @@ from torch import Tensor
 from vitprune.core.plan import Plan
 from vitprune.pruning.cut import StandIn, Surgeon
 from vitprune.pruning.families import vit
-from vitprune.pruning.repair import RepairOptions, dense_trace, in_batches, repair
+from vitprune.pruning.repair import dense_trace, in_batches, repair
 from vitprune.pruning.score import Images, Reference, Score, run_over
-
-QUICK_REPAIR = RepairOptions(refit_kept_ffns=False)
 
 
 class Judge:
@@ -24,11 +22,6 @@ class Judge:
         self._surgeon, self._stand_ins = surgeon, stand_ins
         self.calibration_trace, self.calibration = self._record(calibration)
         self._selection_trace, self._selection = self._record(selection)
-        self.options = QUICK_REPAIR
-
-    @property
-    def recovery(self) -> str:
-        return f"repair on {len(self.calibration.labels)} images, scored on {len(self._selection.labels)}"
 
     @torch.no_grad()
     def score(self, plan: Plan) -> Score:
@@ -36,7 +29,7 @@ class Judge:
             return self._selection.score(self._selection.dense_logits)
         start = self._surgeon.first_change(plan)
         pruned = self._surgeon.cut(plan, self._stand_ins)
-        repair(pruned, self._surgeon.dense, self.calibration_trace, start, self.options)
+        repair(pruned, self._surgeon.dense, self.calibration_trace, start, quick=True)
         rest = pruned.blocks[start:]
         logits = in_batches(lambda tokens: vit.classify(pruned, rest(tokens)), self._selection_trace[start])
         return self._selection.score(logits)

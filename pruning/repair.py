@@ -1,7 +1,7 @@
 """Closed-form repair: least squares that steer a pruned model's activations back to the dense model's."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import torch
@@ -16,14 +16,8 @@ from vitprune.pruning.ridge import Ridge
 
 # Enough rows to keep a matrix product efficient, and few enough to stay in the cache.
 TOKENS_PER_BATCH = 2048
-STAND_IN_STRENGTHS = (1e-3, 1e-2, 1e-1)
-
-
-@dataclass(frozen=True)
-class RepairOptions:
-    strengths: tuple[float, ...] = (0.01, 0.1, 1.0, 10.0)
-    refit_kept_ffns: bool = True
-    class_token_weight: float = 1.0
+STAND_IN_STRENGTHS = (0.001, 0.01, 0.1)
+REFIT_STRENGTHS = (0.01, 0.1, 1.0, 10.0)
 
 
 def batches(tokens: Tensor) -> tuple[Tensor, ...]:
@@ -69,49 +63,47 @@ def repair(
     dense: vit.Model,
     trace: Iterable[Tensor],
     start: int,
-    options: RepairOptions,
+    quick: bool = False,
     progress: Progress = SILENT,
 ) -> None:
     """Refits `pruned` in place, from block `start` to the head, toward the `dense_trace`.
 
     Each fit reads the pruned model's own activations, so it also corrects the drift before it.
+    A `quick` repair passes over the whole blocks that still compute every token, which are the dear ones.
     """
     streams = islice(trace, start, None)
     tokens = wanted = next(streams)
     for block, wanted in zip(progress.track("Repairing", list(pruned.blocks[start:])), streams, strict=True):
         tokens = in_batches(block.attend, tokens)
+        is_dear = block.is_whole and tokens.shape == wanted.shape
         # A norm after the FFN makes its output no linear function of its weights.
-        if not block.post_norm and (options.refit_kept_ffns or isinstance(block.mlp, nn.Linear)):
-            tokens = _refit_ffn(block, tokens, wanted[:, : tokens.shape[1]], options)
-        else:
+        if block.post_norm or (quick and is_dear):
             tokens = tokens + in_batches(block.ffn_branch, tokens)
-    _refit_head(pruned, dense, tokens, wanted, options)
+        else:
+            tokens = _refit_ffn(block, tokens, wanted[:, : tokens.shape[1]])
+    _refit_head(pruned, dense, tokens, wanted)
 
 
-def _refit_ffn(block: PrunedBlock, tokens: Tensor, wanted: Tensor, options: RepairOptions) -> Tensor:
+def _refit_ffn(block: PrunedBlock, tokens: Tensor, wanted: Tensor) -> Tensor:
     """Corrects the FFN's last layer, and returns the block's output."""
     layer = vit.ffn_output(block.mlp)
-    ridge = Ridge(options.strengths, intercept=layer.bias is not None)
-    weights = tokens.new_ones(tokens.shape[1])
-    weights[0] = options.class_token_weight
+    ridge = Ridge(REFIT_STRENGTHS, intercept=layer.bias is not None)
     hidden: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
         for batch, goal in zip(batches(tokens), batches(wanted), strict=True):
             error = goal - batch - block.ffn_branch(batch)
-            ridge.add(hidden[-1], error, weights)
+            ridge.add(hidden[-1], error)
     _correct(layer, *ridge.solve())
     return tokens + torch.cat([layer(batch) for batch in hidden])
 
 
-def _refit_head(
-    pruned: vit.Model, dense: vit.Model, tokens: Tensor, wanted: Tensor, options: RepairOptions
-) -> None:
+def _refit_head(pruned: vit.Model, dense: vit.Model, tokens: Tensor, wanted: Tensor) -> None:
     if not vit.heads(pruned):
         return
-    features = in_batches(lambda batch: vit.pooled(pruned, batch), tokens)
-    logits = in_batches(lambda batch: vit.classify(pruned, batch), tokens)
-    goal = in_batches(lambda batch: vit.classify(dense, batch), wanted)
-    ridge = Ridge(options.strengths)
+    features = in_batches(partial(vit.pooled, pruned), tokens)
+    logits = in_batches(partial(vit.classify, pruned), tokens)
+    goal = in_batches(partial(vit.classify, dense), wanted)
+    ridge = Ridge(REFIT_STRENGTHS)
     ridge.add(features[:, None], (goal - logits)[:, None])
     correction = ridge.solve()
     for head in vit.heads(pruned):

@@ -20,12 +20,9 @@ class Ridge:
         self._folds = (_Moments(), _Moments())
         self._images = 0
 
-    def add(self, inputs: Tensor, targets: Tensor, token_weights: Tensor | None = None) -> None:
+    def add(self, inputs: Tensor, targets: Tensor) -> None:
         if self._intercept:
             inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
-        if token_weights is not None:
-            root = token_weights.sqrt()[..., None]
-            inputs, targets = inputs * root, targets * root
         numbers = torch.arange(self._images, self._images + len(inputs), device=inputs.device)
         self._images += len(inputs)
         held_out = (numbers % HELD_OUT_EVERY == 1) & (len(self._strengths) > 1)

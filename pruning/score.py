@@ -35,7 +35,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Reference:
-    """The dense model's logits on some images, and their labels. A negative label means the dense model's pick."""
+    """The dense model's logits on some images, and their labels. Its pick replaces a negative label."""
 
     dense_logits: Tensor
     labels: Tensor

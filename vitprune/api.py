@@ -17,7 +17,7 @@ from vitprune.core.result import Result
 from vitprune.core.storage import coerce
 from vitprune.pruning.cut import Surgeon
 from vitprune.pruning.families import vit
-from vitprune.pruning.repair import RepairOptions, dense_trace, fit_stand_ins, repair
+from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
 from vitprune.stages.saved import read_model
 
 PathLike = str | os.PathLike[str]
@@ -40,7 +40,7 @@ def compress(
     if isinstance(model, str | os.PathLike):
         options["model"] = os.fspath(model)
     else:
-        module = vit.supported(model)
+        module, options["in_memory_model"] = vit.supported(model), True
     if isinstance(data, str | os.PathLike):
         options["data"] = data
     elif data is None:
@@ -71,7 +71,7 @@ def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None) -> nn.Modu
     plan.check_fits(len(surgeon.blocks))
     tokens = _embed(model, images)
     pruned = surgeon.cut(plan, fit_stand_ins(surgeon, tokens))
-    repair(pruned, model, dense_trace(surgeon, tokens), surgeon.first_change(plan), RepairOptions())
+    repair(pruned, model, dense_trace(surgeon, tokens), surgeon.first_change(plan))
     return pruned
 
 

@@ -176,7 +176,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Pairs(argparse.Action):
-    """`key=value` as in timm, or `key:value` as in RL Baselines3 Zoo. A value is a literal, and is never run."""
+    """`key=value` as in timm, or `key:value` as in RL Baselines3 Zoo. Values are never run as code."""
 
     def __call__(
         self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None

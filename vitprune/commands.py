@@ -60,7 +60,7 @@ def fit_table(table: Path, layers: int, budget: int, as_json: bool) -> int:
         any(samples.attention_removed) and any(samples.gelu_removed)
     ):
         raise InputError(
-            f"{table} needs {MIN_SAMPLES_TO_VALIDATE} samples or more, with removals of both kinds among them."
+            f"{table} needs {MIN_SAMPLES_TO_VALIDATE} samples or more, with removals of both kinds."
         )
     polynomial = fit_map(samples.attention_removed, samples.gelu_removed, samples.accuracy, layers)
     split = polynomial.best_split(budget)
@@ -76,6 +76,7 @@ def fit_table(table: Path, layers: int, budget: int, as_json: bool) -> int:
         chosen = "  (chosen)" if errors.degree == polynomial.degree else ""
         print(f"  degree {errors.degree}: MAE {errors.mae:.4f}, RMSE {errors.rmse:.4f}{chosen}")
     print(
-        f"Remove {split.attention} attention layers and {split.gelu} GELUs: predicted accuracy {split.predicted_accuracy:.2f}"
+        f"Remove {split.attention} attention layers and {split.gelu} GELUs: "
+        f"predicted accuracy {split.predicted_accuracy:.2f}"
     )
     return DONE

@@ -9,7 +9,7 @@ from vitprune.core.plan import Plan
 
 @dataclass(frozen=True)
 class Architecture:
-    """The arguments of `timm.create_model` that give the dense model, and its LayerNorm epsilon if not timm's."""
+    """The arguments of `timm.create_model` that give the dense model, and the epsilon of its LayerNorms."""
 
     name: str
     arguments: dict[str, Any]

@@ -12,6 +12,9 @@ from vitprune.core.target import Target
 ENVIRONMENTS = ("ViTPrune-v0",)
 DEFAULT_MODEL = "facebook/dinov2-small"
 DEFAULT_SPEEDUP = 1.5
+DEFAULT_EPOCHS = 3
+# A first try must end soon even on a slow machine.
+DEMO_MINUTES = 8
 
 SearchSpace = Literal["sites", "lattice"]
 Stage = Literal["profile", "search"]
@@ -37,7 +40,7 @@ LEAST = {
 
 @dataclass(frozen=True)
 class Config:
-    """`vitprune run --help` describes the fields. `in_memory_data` records that a Dataset stood in for `data`."""
+    """`vitprune run --help` describes the fields. The `in_memory` ones record objects given in Python."""
 
     model: str | None = None
     checkpoint: Path | None = None
@@ -47,6 +50,7 @@ class Config:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     data: Path | None = None
+    in_memory_model: bool = False
     in_memory_data: bool = False
 
     speedup: float | None = None
@@ -101,6 +105,22 @@ class Config:
     def target(self) -> Target:
         target = Target(self.speedup, self.max_drop, self.budget, self.max_size_mb)
         return Target(speedup=DEFAULT_SPEEDUP) if target == Target() and not self.plan else target
+
+    @property
+    def names_inputs(self) -> bool:
+        """Without a model or data of the user's, a run is the demonstration on the digits."""
+        return bool(self.model or self.data or self.in_memory_model or self.in_memory_data)
+
+    @property
+    def minutes_allowed(self) -> float:
+        is_plain_demo = not (self.names_inputs or self.profile or self.epochs)
+        return self.time_limit or (DEMO_MINUTES if is_plain_demo else math.inf)
+
+    @property
+    def most_epochs(self) -> float:
+        if self.epochs is not None:
+            return self.epochs
+        return math.inf if self.time_limit else DEFAULT_EPOCHS
 
     @property
     def searchers(self) -> tuple[str, ...]:

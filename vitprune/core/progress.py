@@ -51,6 +51,9 @@ class Deadline:
     def passed(self) -> bool:
         return self.seconds_left == 0
 
+    def less(self, seconds: float) -> "Deadline":
+        return Deadline(self.at - seconds)
+
     def share(self, fraction: float) -> "Deadline":
         """The deadline of a stage that may use this much of the time left."""
         return Deadline.after(fraction * self.seconds_left)

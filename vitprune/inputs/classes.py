@@ -18,14 +18,19 @@ class Classes:
 
 
 def match_classes(data_ids: Sequence[str], head_size: int, label_names: Sequence[str]) -> Classes:
-    """Keeps the model's head where its classes are the data's: by WordNet ID, by name, or failing that by count."""
+    """Keeps the head if its classes are the data's: by name, by WordNet ID, or failing those by count."""
     data_ids, label_names = tuple(data_ids), tuple(label_names)
     if not data_ids and not head_size:
         raise InputError(
             "The model has no head, and --data has no classes to fit one. Put each class in a subfolder."
         )
-    if label_names and set(data_ids) <= set(label_names):
-        return Classes(label_names, label_names)
+    folder_of = {_spelling(name): name for name in data_ids}
+    if (
+        label_names
+        and folder_of.keys() <= set(map(_spelling, label_names))
+        and len(folder_of) == len(data_ids)
+    ):
+        return Classes(tuple(folder_of.get(_spelling(name), name) for name in label_names), label_names)
     if subset := infer_imagenet_subset({"num_classes": head_size}):
         imagenet = ImageNetInfo(subset)
         wordnet_ids = tuple(imagenet.label_names())
@@ -34,7 +39,7 @@ def match_classes(data_ids: Sequence[str], head_size: int, label_names: Sequence
     if not data_ids:
         numbers = tuple(map(str, range(head_size)))
         return Classes(numbers, numbers)
-    if len(data_ids) == head_size and not _names_conflict(data_ids, label_names):
+    if len(data_ids) == head_size and not _both_named(data_ids, label_names):
         return Classes(data_ids, data_ids)
     if len(data_ids) < 2:
         raise InputError(
@@ -44,8 +49,12 @@ def match_classes(data_ids: Sequence[str], head_size: int, label_names: Sequence
     return Classes(data_ids, data_ids, needs_new_head=True)
 
 
-def _names_conflict(data_ids: tuple[str, ...], label_names: tuple[str, ...]) -> bool:
-    """Whether both sides name their classes, and name them differently. Numbers and placeholders are no names."""
+def _spelling(name: str) -> str:
+    return name.casefold().replace("_", " ").replace("-", " ")
+
+
+def _both_named(data_ids: tuple[str, ...], label_names: tuple[str, ...]) -> bool:
+    """Whether both sides have names for their classes, as against numbers or placeholders."""
     return all(
         names and not all(name.removeprefix("LABEL_").isdigit() for name in names)
         for names in (data_ids, label_names)

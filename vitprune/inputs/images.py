@@ -59,8 +59,8 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
             ), self.labels[index]
         if tuple(image.shape) != self._shape or not image.is_floating_point():
             raise InputError(
-                f"The data gives {image.dtype} tensors of shape {tuple(image.shape)}, but the model takes floats "
-                f"of shape {self._shape}. Preprocess them to that, or give PIL images."
+                f"The data gives {image.dtype} tensors of shape {tuple(image.shape)}, but the model takes "
+                f"floats of shape {self._shape}. Preprocess them to that, or give PIL images."
             )
         return image.float(), self.labels[index]
 

@@ -37,7 +37,7 @@ def load_model(
     check: Callable[[nn.Module], object],
     note: Callable[[str], None],
 ) -> SourceModel:
-    """`check` refuses an unsupported architecture, and is called before weights are fetched where it can be."""
+    """`check` refuses an unsupported timm architecture before its weights are fetched."""
     if checkpoint is not None and not checkpoint.is_file():
         raise InputError(f"--checkpoint {checkpoint} is not a file. Check the path.")
     repository = None if timm.is_model(name) else find_repository(name)

@@ -14,7 +14,7 @@ MIN_IMAGES = 5
 
 @dataclass(frozen=True)
 class Splits:
-    """Any prefix of a split has the classes in about its own proportions. `skipped` names unreadable files."""
+    """Any prefix of a split keeps its class proportions. `skipped` names unreadable files."""
 
     name: str
     class_ids: tuple[str, ...]

@@ -39,7 +39,7 @@ class RunLog(Progress):
         return self._caller.task(title, total)
 
     def scalar(self, tag: str, value: float, step: int) -> None:
-        # A stage that runs again carries its curves on, where TensorBoard would draw them back over themselves.
+        # A stage that runs again carries its curves on, or they would double back on themselves.
         if step + self._offset.get(tag, 0) < self._last_step.get(tag, 0):
             self._offset[tag] = self._last_step[tag]
         self._last_step[tag] = step + self._offset.get(tag, 0)

@@ -93,8 +93,8 @@ def _closing_lines(result: Result) -> Iterator[str]:
         yield f"Plan: {result.plan}" + (f" (found by {result.found_by})" if result.found_by else "")
     if recovery := result.recovery:
         yield (
-            f"Measured on the selection images: dense {recovery.dense:.1f}%, cut {_number(recovery.cut, '%', 1)}, "
-            f"repaired {recovery.repaired:.1f}%, finetuned {recovery.finetuned:.1f}%"
+            f"Measured on the selection images: dense {recovery.dense:.1f}%, "
+            f"cut {_number(recovery.cut, '%', 1)}, repaired {recovery.repaired:.1f}%, finetuned {recovery.finetuned:.1f}%"
         )
     if result.speedup and result.drop_points:
         yield f"Speed-up: {_estimate(result.speedup, 'x')}"

@@ -21,7 +21,7 @@ def resolve_deployment(device: str, runtime: Runtime, batch_size: int, threads: 
         raise InputError(f"--device is cpu, cuda or cuda:N, not {device}.")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise InputError(
-            f"--device {device} is not available: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+            f"--device {device} is absent: torch sees {torch.cuda.device_count()} GPUs. Use cpu."
         )
     if kind == "cuda" and runtime == "onnx":
         raise InputError("--runtime onnx runs on the CPU only. Use --device cpu, or --runtime torch.")

@@ -22,7 +22,7 @@ class Choice:
 
 
 def choose(findings: Sequence[Finding], target: Target, teacher: Teacher | None) -> Choice:
-    """Repairs each searcher's plan in full, and takes the best on the selection split. A tie goes to the first."""
+    """Repairs each searcher's plan in full, and takes the best on the selection split."""
     repaired: dict[Plan, Candidate] = {}
     if teacher:
         repaired = {
@@ -67,5 +67,7 @@ def _compare(lead: Finding, rival: Finding, target: Target, repaired: dict[Plan,
         return sentence(points, f"{points:+.2f} points, predicted")
     gain = drop_interval(repaired[ours.plan].score.correct, repaired[theirs.plan].score.correct)
     chance = ", which chance could explain" if gain.low <= 0 <= gain.high else ""
-    detail = f"{gain.measured:+.1f} points measured on the selection images (95% interval {gain.low:+.1f} to {gain.high:+.1f})"
-    return sentence(gain.measured, detail + chance)
+    interval = f"95% interval {gain.low:+.1f} to {gain.high:+.1f}"
+    return sentence(
+        gain.measured, f"{gain.measured:+.1f} points measured on the selection images ({interval}){chance}"
+    )

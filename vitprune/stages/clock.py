@@ -1,6 +1,5 @@
 """A run's time: what each stage took, and what is left."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,10 +10,10 @@ from vitprune.core.result import Seconds
 
 
 class Clock:
-    def __init__(self, limit_minutes: float | None) -> None:
+    def __init__(self, limit_minutes: float) -> None:
         self._started = time.monotonic()
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self.deadline = Deadline.after(60 * limit_minutes if limit_minutes else math.inf)
+        self.deadline = Deadline.after(60 * limit_minutes)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -23,15 +23,15 @@ from vitprune.runtimes.timing import Repeats, steady_medians, time_side_by_side
 from vitprune.stages.load import Workload
 
 CHECK_PLANS = 3
-TABLE_REPEATS = Repeats(seconds=15, max_rounds=60)
-PLAN_REPEATS = Repeats(seconds=4, min_rounds=12, max_rounds=100)
 
 
 class Stopwatch:
     """Speed does not depend on the weights, so a plan can be timed before it is recovered."""
 
-    def __init__(self, workload: Workload, progress: Progress) -> None:
+    def __init__(self, workload: Workload, seconds: float, progress: Progress) -> None:
         self._workload, self._progress = workload, progress
+        self._table_repeats = Repeats(seconds, max_rounds=60)
+        self._plan_repeats = Repeats(seconds / 3, min_rounds=11, max_rounds=100)
         self._stand_ins = workload.surgeon.blank_stand_ins()
         self.dense = self.open(workload.surgeon.dense)
         self.images = workload.calibration.batch(workload.deployment.batch_size).to(
@@ -47,7 +47,7 @@ class Stopwatch:
 
     def speedup(self, plan: Plan) -> Estimate:
         if plan not in self._speedups:
-            times_ms = time_side_by_side([self.dense, self.open_plan(plan)], self.images, PLAN_REPEATS)
+            times_ms = time_side_by_side([self.dense, self.open_plan(plan)], self.images, self._plan_repeats)
             self._speedups[plan] = speedup_interval(*times_ms.T)
         return self._speedups[plan]
 
@@ -58,7 +58,7 @@ class Stopwatch:
         runners = [self.dense, self.open(vit.with_blocks(self._workload.surgeon.dense, []))]
         runners += map(self.open_plan, self._progress.track("Building models to time", probes + checks))
         times_ms = steady_medians(
-            time_side_by_side(runners, self.images, TABLE_REPEATS, self._progress, "Timing layers")
+            time_side_by_side(runners, self.images, self._table_repeats, self._progress, "Timing layers")
         )
 
         models = [

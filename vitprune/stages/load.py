@@ -30,7 +30,7 @@ SKIPPED_FILES_NAMED = 5
 
 @dataclass(frozen=True)
 class Workload:
-    """`card` describes the dense model. If it `needs_head`, its head has the right size but is not yet fitted."""
+    """`card` describes the dense model. With `needs_head`, its head is sized but not yet fitted."""
 
     model_name: str
     data_name: str
@@ -59,7 +59,7 @@ def load(
 ) -> Workload:
     """`module` and `dataset`, where given, take the place of the config's model and data."""
     splits = read_dataset(dataset) if dataset is not None else read_splits(config, progress)
-    name, source = _load_model(config, module, splits, dataset is None and config.data is None, progress)
+    name, source = _load_model(config, module, splits, progress)
     if config.img_size:
         source = models.resized(source, config.img_size)
     preprocessing = _override(source.preprocessing, config)
@@ -109,11 +109,11 @@ def note_skipped(skipped: tuple[str, ...], progress: Progress) -> None:
 
 
 def _load_model(
-    config: Config, module: nn.Module | None, splits: Splits, on_digits: bool, progress: Progress
+    config: Config, module: nn.Module | None, splits: Splits, progress: Progress
 ) -> tuple[str, models.SourceModel]:
     if module is not None:
         return type(module).__name__, models.adopt(vit.supported(module))
-    name, is_demo = config.model or DEFAULT_MODEL, on_digits and not config.model
+    name, is_demo = config.model or DEFAULT_MODEL, not config.names_inputs
     try:
         source = models.load_model(name, config.checkpoint, config.model_kwargs, vit.supported, progress.note)
     except DownloadError:

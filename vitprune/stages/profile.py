@@ -34,7 +34,10 @@ def sample_plans(
     profile: Profile, lab: Lab, save: Callable[[Profile], None], progress: Progress, deadline: Deadline
 ) -> Profile:
     """Measures each site alone, then MAP's walks in the order that those give. Samples at hand are kept."""
-    samples = {sample.plan: sample for sample in profile.samples}
+    comparable = (
+        each for each in profile.samples if each.origin != "search" and each.recovery == lab.recovery
+    )
+    samples = {sample.plan: sample for sample in comparable}
 
     def measure(plan: Plan, on_walk: bool) -> None:
         sample = samples.get(plan) or lab.sample(plan, "site")

@@ -1,7 +1,7 @@
 """Compress: cut a plan, repair it and finetune it, with the dense model as the teacher throughout."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from torch import Tensor, nn
@@ -13,10 +13,12 @@ from vitprune.pruning.cut import StandIn
 from vitprune.pruning.distil import DistilOptions, Lessons, distil
 from vitprune.pruning.families import vit
 from vitprune.pruning.head import fit_head
-from vitprune.pruning.repair import RepairOptions, dense_trace, fit_stand_ins, repair
+from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
 from vitprune.pruning.score import Images, Reference, Score, first, run_over
 from vitprune.stages.effort import Effort
 from vitprune.stages.load import Workload
+
+NEAR_CHANCE = 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Candidate:
     plan: Plan
     model: vit.Model
     score: Score
+    recovery: Recovery | None = None
 
 
 class Teacher:
@@ -48,6 +51,11 @@ class Teacher:
             *self._run(self._surgeon.dense, self._selection_images, "Scoring the dense model")
         )
         self.dense_score = self.selection.score(self.selection.dense_logits)
+        if self.dense_score.accuracy < min(NEAR_CHANCE * 100 / len(workload.card.labels), 60):
+            progress.note(
+                f"The dense model scores only {self.dense_score.accuracy:.1f}%, which is near chance. "
+                "Check the order of the class folders, --mean and --std before trusting this run."
+            )
 
     @cached_property
     def stand_ins(self) -> list[StandIn]:
@@ -58,6 +66,11 @@ class Teacher:
         features, labels = self._features
         # Labels that leave out some of the head's classes would teach the model never to pick those.
         covers_head = set(labels.tolist()) == set(range(len(self._workload.card.labels)))
+        if covers_head and self._workload.needs_head:
+            self._progress.note(
+                "Finetuning trains every block on the labels, while the dense model had only its head fitted. "
+                "The points lost include what that gains."
+            )
         dense, device = self._surgeon.dense, self._surgeon.device
         if len(vit.heads(dense)) == 1:
             logits = vit.heads(dense)[0](features.to(device)).cpu()
@@ -78,22 +91,20 @@ class Teacher:
                 self._surgeon.dense,
                 trace,
                 self._surgeon.first_change(plan),
-                RepairOptions(),
-                self._progress,
+                progress=self._progress,
             )
         return Candidate(plan, model, self.score(model))
 
-    def finetune(self, repaired: Candidate, options: DistilOptions) -> tuple[Candidate, Recovery]:
+    def finetune(self, repaired: Candidate, options: DistilOptions) -> Candidate:
         """Trains the candidate's model in place."""
-        distilled = distil(repaired.model, self.lessons, self.score, repaired.score, options, self._progress)
-        recovery = Recovery(
-            dense=self.dense_score.accuracy,
-            cut=self._unrepaired_accuracy(repaired.plan),
-            repaired=repaired.score.accuracy,
-            finetuned=distilled.score.accuracy,
-            epochs=distilled.epochs,
-        )
-        return Candidate(repaired.plan, repaired.model, distilled.score), recovery
+        cut = self._unrepaired_accuracy(repaired.plan)
+        score, epochs = repaired.score, 0.0
+        if options.epochs:
+            # The last look at the selection images comes after the training.
+            options = replace(options, deadline=options.deadline.less(self._effort.selection_seconds))
+            score, epochs = distil(repaired.model, self.lessons, self.score, score, options, self._progress)
+        recovery = Recovery(self.dense_score.accuracy, cut, repaired.score.accuracy, score.accuracy, epochs)
+        return replace(repaired, score=score, recovery=recovery)
 
     def _unrepaired_accuracy(self, plan: Plan) -> float | None:
         stand_ins = self._surgeon.identity_stand_ins()

@@ -16,7 +16,6 @@ from vitprune.core.profile import Profile, Sample
 from vitprune.core.progress import Deadline, Progress
 from vitprune.core.result import SearcherResult
 from vitprune.core.target import Target
-from vitprune.predictor.costs import leanest_mask
 from vitprune.predictor.fit import build_problem
 from vitprune.stages.lab import Lab
 
@@ -46,7 +45,6 @@ class Search:
     ) -> None:
         self._profile, self._config, self._lab, self._progress = profile, config, lab, progress
         self.problem = build_problem(profile, target)
-        self._greatest_speedup = float(self.problem.costs.speedup(leanest_mask(profile.layout.depth)))
 
     def run(self, deadline: Deadline) -> list[Finding]:
         config, problem = self._config, self.problem
@@ -68,14 +66,14 @@ class Search:
         samples: dict[Plan, Sample] = {}
         wanted, margin = problem.target.speedup, AIM_MARGIN if self._lab else 1.0
         for _ in range(AIMS):
-            aim = wanted and max(min(wanted * margin, self._greatest_speedup), 1.0)
+            aim = wanted and max(min(wanted * margin, problem.costs.greatest_speedup), 1.0)
             aimed = replace(problem, target=replace(problem.target, speedup=aim))
             proposals = SEARCHERS[name](aimed, replace(options, deadline=deadline.share(0.5)), self._progress)
             plan, measured = self._pick(name, proposals, samples, deadline)
             if (
                 not (wanted and measured)
                 or measured >= wanted * TRIAL_MARGIN
-                or aim == self._greatest_speedup
+                or aim == problem.costs.greatest_speedup
             ):
                 break
             margin *= wanted * AIM_MARGIN / measured
@@ -100,7 +98,7 @@ class Search:
     def _pick(
         self, name: str, proposals: Proposals, samples: dict[Plan, Sample], deadline: Deadline
     ) -> tuple[Plan, float | None]:
-        """The proposal nearest to the dense model that is as fast as predicted, with its measured speed-up."""
+        """The most faithful proposal that is really fast enough, with its measured speed-up."""
         if self._lab is None:
             return proposals.plans[0], None
         evaluated: list[Plan] = []

@@ -1,0 +1,28 @@
+import os
+
+# Set before the Hub client is imported: no test may download anything.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import pytest
+from safetensors.torch import save_file
+
+from tests.helpers import TINY, TINY_NAME, tiny_vit, write_images
+
+COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    root = tmp_path_factory.mktemp("images")
+    for split, count in (("train", 30), ("val", 10), ("test", 11)):
+        for name, colour in COLOURS.items():
+            write_images(root / split / name, count, (colour[0] + count, *colour[1:]))
+    return root
+
+
+@pytest.fixture(scope="session")
+def model_flags(tmp_path_factory):
+    checkpoint = tmp_path_factory.mktemp("model") / "dense.safetensors"
+    save_file(tiny_vit().state_dict(), checkpoint)
+    pairs = [f"{name}={value}" for name, value in TINY.items()]
+    return ["--model", TINY_NAME, "--checkpoint", str(checkpoint), "--model-kwargs", *pairs]

@@ -1,0 +1,102 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env as check_gymnasium
+from stable_baselines3.common.env_checker import check_env as check_sb3
+
+from tests.helpers import additive_profile, all_masks
+from vitprune import InputError, Plan, Target
+from vitprune.envs.batched import BatchedEnv
+from vitprune.predictor.fit import build_problem
+
+PROFILE = additive_profile(np.array([5, 1, 2, 6, 0.5, 3]), live_tokens=1)
+TARGETS = [
+    Target(speedup=2.5),
+    Target(max_drop=4),
+    Target(budget=2),
+    Target(max_size_mb=0.85),
+    Target(speedup=1.8, max_drop=3, budget=2),
+]
+
+
+def play(env, actions, **options):
+    observations, rewards = [env.reset(options=options)[0]], []
+    for action in actions:
+        observation, reward, terminated, _, info = env.step(int(action))
+        observations.append(observation)
+        rewards.append(reward)
+        assert terminated == (len(rewards) == len(actions))
+    return np.array(observations), np.array(rewards), info
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_bundled_environment_passes_both_checkers():
+    env = gymnasium.make("vitprune:ViTPrune-v0")
+    check_gymnasium(env.unwrapped)
+    check_sb3(env)
+
+
+def test_observation_does_not_depend_on_the_depth():
+    assert (
+        gymnasium.make("ViTPrune-v0", profile=PROFILE).reset()[0].shape
+        == gymnasium.make("ViTPrune-v0").reset()[0].shape
+    )
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_returns_put_every_miss_below_every_hit(target):
+    env, problem = gymnasium.make("ViTPrune-v0", profile=PROFILE), build_problem(PROFILE, target)
+    hits, misses = [], []
+    for mask in all_masks(3):
+        _, rewards, info = play(env, mask, target=target)
+        speedup, accuracy = info["predicted_speedup"], info["predicted_accuracy"]
+        meets = (
+            not mask[0::2].all()
+            and speedup >= (target.speedup or 0)
+            and 90 - accuracy <= (target.max_drop or 100)
+            and target.budget in (None, mask.sum())
+            and 1.2 - 0.1 * mask[0::2].sum() - 0.2 * mask[1::2].sum() <= (target.max_size_mb or 9)
+        )
+        assert (info["plan"], info["is_success"]) == (Plan.from_mask(mask), meets)
+        assert rewards.sum() == pytest.approx(problem.objective(mask))
+        if meets:
+            assert rewards.sum() == pytest.approx(
+                100 * (1 - 1 / speedup) if target.wants_fastest else accuracy
+            )
+        (hits if meets else misses).append(rewards.sum())
+    assert max(misses) < min(hits)
+
+
+def test_penalty_falls_on_the_action_that_makes_the_miss_certain():
+    _, rewards, _ = play(gymnasium.make("ViTPrune-v0", profile=PROFILE), [0, 0, 0, 1, 1, 1], budget=4)
+    assert np.flatnonzero(rewards < -100).tolist() == [2]
+
+
+def test_reset_draws_reachable_targets_from_its_seed():
+    env = gymnasium.make("ViTPrune-v0", profile=PROFILE)
+    first, again, other = (env.reset(seed=seed)[1]["target"] for seed in (1, 1, 2))
+    assert first == again != other
+    assert play(env, [0, 1, 1, 1, 1, 1], target=first)[2]["is_success"]
+
+
+def test_misspelt_target_is_refused():
+    with pytest.raises(InputError, match="speed_up"):
+        gymnasium.make("ViTPrune-v0", profile=PROFILE).reset(options={"speed_up": 2})
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_batched_environment_matches_the_plain_one_step_for_step(target):
+    actions = np.random.default_rng(0).integers(0, 2, (6, 8))
+    batched = BatchedEnv(build_problem(PROFILE, target), count=8)
+    first = batched.reset()
+    observations, rewards, _, infos = zip(*map(batched.step, actions), strict=True)
+    plain = gymnasium.make("ViTPrune-v0", profile=PROFILE, target=target)
+    for episode in range(8):
+        seen = [
+            first[episode],
+            *np.array(observations)[:-1, episode],
+            infos[-1][episode]["terminal_observation"],
+        ]
+        expected_observations, expected_rewards, _ = play(plain, actions[:, episode])
+        np.testing.assert_allclose(seen, expected_observations, atol=1e-6)
+        np.testing.assert_allclose(np.array(rewards)[:, episode], expected_rewards, atol=1e-4)

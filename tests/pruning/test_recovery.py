@@ -1,0 +1,163 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Ridge as SklearnRidge
+from timm.models.vision_transformer import ResPostBlock
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import vitprune
+from tests.helpers import random_images, tiny_vit
+from vitprune import Plan
+from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline
+from vitprune.pruning.cut import Surgeon
+from vitprune.pruning.distil import DistilOptions, Lessons, distil
+from vitprune.pruning.families import vit
+from vitprune.pruning.head import fit_head
+from vitprune.pruning.judge import Judge
+from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
+from vitprune.pruning.ridge import Ridge
+from vitprune.pruning.score import Reference
+from vitprune.pruning.site_scores import learn_site_scores
+from vitprune.pruning.sizes import serialised
+
+PLAN = Plan(attention=(1,), gelu=(0, 2))
+CALIBRATION, HELD_OUT = random_images(256), random_images(128, seed=1)
+
+
+def unlabelled(images):
+    return TensorDataset(images, torch.full((len(images),), -1))
+
+
+@torch.no_grad()
+def error(model, dense):
+    return float((model(HELD_OUT) - dense(HELD_OUT)).square().mean())
+
+
+def test_ridge_agrees_with_scikit_learn():
+    inputs, targets = random_images(60)[:, 0] * 3 + 1, random_images(60, seed=1)[:, 0, :, :4]
+    ridge = Ridge([0.5])
+    for batch in zip(inputs.split(25), targets.split(25), strict=True):
+        ridge.add(*batch)
+    rows = inputs.flatten(0, 1).numpy()
+    expected = SklearnRidge(alpha=0.5 * len(rows) * rows.var(axis=0).mean()).fit(rows, targets.flatten(0, 1))
+    weight, bias = ridge.solve()
+    np.testing.assert_allclose(weight, expected.coef_, atol=1e-5)
+    np.testing.assert_allclose(bias, expected.intercept_, atol=1e-5)
+
+
+@pytest.mark.parametrize(("is_signal", "weight_norm"), [(True, 4.0), (False, 0.0)])
+def test_ridge_trusts_signal_and_shrinks_noise(is_signal, weight_norm):
+    inputs, noise = random_images(30)[:, 0, :1], random_images(30, seed=1)[:, 0, :1]
+    ridge = Ridge([1e-4, 1e4])
+    ridge.add(inputs, inputs if is_signal else noise)
+    assert float(ridge.solve()[0].norm()) == pytest.approx(weight_norm, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"init_values": 0.1},
+        {"proj_bias": False},
+        {"block_fn": ResPostBlock},
+        {"name": "deit_tiny_distilled_patch16_224"},
+    ],
+    ids=str,
+)
+def test_repair_removes_most_of_the_error_on_unseen_images(arguments):
+    dense = tiny_vit(**arguments)
+    assert error(vitprune.apply(dense, PLAN, CALIBRATION), dense) < 0.25 * error(
+        vitprune.apply(dense, PLAN), dense
+    )
+
+
+def test_repair_is_exact_where_the_removed_layers_were_linear_and_constant():
+    dense = tiny_vit()
+    for index in PLAN.gelu:
+        dense.blocks[index].mlp.act = nn.Identity()
+    nn.init.zeros_(dense.blocks[1].attn.proj.weight)
+    assert error(vitprune.apply(dense, PLAN, CALIBRATION), dense) < 1e-6
+
+
+def test_repair_copes_with_one_image():
+    assert vitprune.apply(tiny_vit(), PLAN, CALIBRATION[:1])(HELD_OUT).isfinite().all()
+
+
+@pytest.mark.parametrize("plan", [PLAN, Plan(attention=(3,)), Plan(gelu=(3,))], ids=str)
+@torch.no_grad()
+def test_judge_with_its_shared_prefix_scores_what_the_whole_model_does(plan):
+    surgeon = Surgeon(tiny_vit(), drop_dead_tokens=True)
+    tokens = vit.embed(surgeon.dense, CALIBRATION)
+    stand_ins = fit_stand_ins(surgeon, tokens)
+    whole = surgeon.cut(plan, stand_ins)
+    repair(whole, surgeon.dense, dense_trace(surgeon, tokens), surgeon.first_change(plan), quick=True)
+    expected = Reference(surgeon.dense(HELD_OUT), torch.full((128,), -1)).score(whole(HELD_OUT))
+    score = Judge(surgeon, stand_ins, unlabelled(CALIBRATION), unlabelled(HELD_OUT)).score(plan)
+    assert (score.accuracy, score.divergence) == pytest.approx(
+        (expected.accuracy, expected.divergence), rel=1e-3
+    )
+
+
+def test_learned_scores_single_out_the_layers_that_do_nothing():
+    dense = tiny_vit().requires_grad_(False)
+    dense.head.weight *= 30
+    dense.blocks[2].attn.proj.weight.zero_()
+    dense.blocks[1].mlp.fc2.weight.zero_()
+    surgeon, tokens = Surgeon(dense), vit.embed(dense, CALIBRATION)
+    answers = dense(CALIBRATION).argmax(dim=1)
+    scores = learn_site_scores(
+        surgeon, fit_stand_ins(surgeon, tokens), tokens, answers, (1, 1), 0, SILENT, NO_DEADLINE
+    )
+    assert (scores[0::2].argmin(), scores[1::2].argmin()) == (2, 1)
+
+
+@pytest.mark.parametrize("present", [(0, 1), (0, 1, 2), (0, 2)])
+def test_fitted_head_separates_separable_classes(present):
+    model = tiny_vit(num_classes=max(present) + 1)
+    labels = torch.tensor(present).repeat(30)
+    features = 50 + 4 * torch.eye(24)[labels] + 0.3 * random_images(len(labels), side=24)[:, 0, 0]
+    fit_head(model, features, labels)
+    assert torch.equal(model.head(features).argmax(dim=1), labels)
+
+
+@pytest.fixture
+def finetune():
+    dense = tiny_vit().requires_grad_(False)
+    lessons = Lessons(unlabelled(CALIBRATION), vit.features(dense, CALIBRATION), dense(CALIBRATION), None)
+    reference = Reference(dense(HELD_OUT), torch.full((128,), -1))
+    judge = torch.no_grad()(lambda model: reference.score(model(HELD_OUT)))
+
+    def run(student, options):
+        return (
+            judge(student),
+            distil(student, lessons, judge, judge(student), options, SILENT),
+            judge(student),
+        )
+
+    return dense, run
+
+
+def test_finetuning_brings_the_student_nearer_its_teacher(finetune):
+    dense, run = finetune
+    before, distilled, after = run(vitprune.apply(dense, PLAN), DistilOptions(epochs=4, relative_rate=0.02))
+    assert after.divergence < 0.5 * before.divergence
+    assert (distilled.score.rank, distilled.epochs) == (after.rank, 4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        DistilOptions(epochs=1, relative_rate=30),
+        DistilOptions(epochs=1, feature_weight=float("nan")),
+        DistilOptions(epochs=0),
+        DistilOptions(epochs=5, deadline=Deadline.after(0)),
+    ],
+    ids=["ruinous rate", "NaN loss", "no epochs", "no time"],
+)
+def test_finetuning_never_makes_things_worse(finetune, options):
+    dense, run = finetune
+    student = vitprune.apply(dense, Plan(gelu=(3,)), CALIBRATION)
+    weights = serialised(student)
+    run(student, options)
+    assert serialised(student) == weights

@@ -1,0 +1,239 @@
+"""Whole runs on a tiny model. None asserts a speed, which only a benchmark can."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import TensorDataset
+
+import vitprune
+from tests.helpers import ROOT, random_images, tiny_vit, write_images
+from vitprune.cli import main
+from vitprune.core.profile import Profile
+from vitprune.core.result import Estimate
+from vitprune.core.storage import read_json, write_json
+from vitprune.pruning.judge import Judge
+from vitprune.stages import demo, verify
+from vitprune.stages.latency import Stopwatch
+
+BRIEF = ["-n", "2000", "--n-trials", "30", "--evaluations", "2", "--epochs", "1", "--num-threads", "1"]
+
+# Uses nothing of vitprune but `load`, so that it checks the files and not our reading of them.
+RESCORE = """
+import json, sys
+import onnxruntime, timm.data, torch, torchvision, vitprune
+
+run, folder = sys.argv[1:]
+transform = timm.data.create_transform(**json.load(open(run + "/model.json"))["preprocessing"])
+images = torchvision.datasets.ImageFolder(folder, transform)
+session = onnxruntime.InferenceSession(run + "/model.onnx")
+for model in (vitprune.load(run), lambda x: torch.tensor(session.run(["logits"], {"images": x.numpy()})[0])):
+    for size in (1, 7):
+        hits = sum(int((model(x).argmax(1) == y).sum()) for x, y in torch.utils.data.DataLoader(images, size))
+        print(100 * hits / len(images))
+"""
+
+
+def stored(run, name="result.json"):
+    return json.loads((run / name).read_text())
+
+
+@pytest.fixture(scope="module")
+def flags(model_flags, images):
+    return ["run", *model_flags, "--data", str(images), *BRIEF]
+
+
+@pytest.fixture(scope="module")
+def run(flags, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "first"
+    assert main([*flags, "--budget", "3", "--out", str(out)]) == 0
+    return out
+
+
+def test_run_folder_holds_the_documented_files_each_with_a_version(run):
+    documents = {"config.json", "profile.json", "plan.json", "model.json", "result.json"}
+    others = {"policy.safetensors", "model.safetensors", "model.onnx", "tensorboard"}
+    assert {file.name for file in run.iterdir()} == documents | others
+    assert {stored(run, name)["format_version"] for name in documents} == {1}
+
+
+def test_delivered_plan_is_the_best_on_the_selection_split(run):
+    result = stored(run)
+    searchers = {searcher["name"]: searcher for searcher in result["searchers"]}
+    winner = searchers[result["found_by"]]
+    assert list(searchers) == ["ppo", "map", "tpe"]
+    assert winner["selection_accuracy"] == max(each["selection_accuracy"] for each in searchers.values())
+    assert winner["plan"] == result["plan"]
+    assert len(result["plan"]["attention"] + result["plan"]["gelu"]) == 3
+    assert result["images"] == {"calibration": 90, "selection": 30, "test": 33, "skipped": 0}
+    assert result["recovery"]["finetuned"] >= result["recovery"]["repaired"]
+    assert result["comparison"].startswith(("PPO beat", "PPO tied", "PPO lost"))
+
+
+def test_new_process_gets_the_reported_accuracy_from_both_files(run, images):
+    output = subprocess.check_output(
+        [sys.executable, "-c", RESCORE, run, images / "test"], cwd=ROOT, text=True
+    )
+    accuracy = stored(run)["pruned"]["accuracy"]
+    assert list(map(float, output.split())) == pytest.approx([accuracy] * 4)
+    assert accuracy > 80
+
+
+def test_saved_weights_are_smaller_by_what_was_removed(run):
+    result = stored(run)
+    removed = 2424 * len(result["plan"]["attention"]) + 4128 * len(result["plan"]["gelu"])
+    assert result["dense"]["params"] - result["pruned"]["params"] == removed
+    saved_bytes = result["dense"]["size_bytes"] - (run / "model.safetensors").stat().st_size
+    assert 4 * removed <= saved_bytes <= 4 * removed + 2000
+
+
+def test_tensorboard_holds_the_curves_and_the_pictures(run):
+    tags = EventAccumulator(str(run / "tensorboard")).Reload().Tags()
+    searches = {
+        f"search/{name}_best_{kind}" for name in ("ppo", "map", "tpe") for kind in ("predicted", "measured")
+    }
+    assert {"rollout/ep_rew_mean", "train/value_loss", "finetune/loss", *searches} <= set(tags["scalars"])
+    assert set(tags["images"]) == {"map/surface", "plan/chosen"}
+
+
+@pytest.mark.parametrize("extra", [[], ["--runtime", "onnx", "-b", "7"]], ids=str)
+def test_eval_repeats_the_reported_accuracy(run, images, capsys, extra):
+    assert main(["eval", str(run), "--data", str(images), "--json", *extra]) == 0
+    measured = json.loads(capsys.readouterr().out)
+    assert (measured["accuracy"], measured["images"]) == pytest.approx(
+        (stored(run)["pruned"]["accuracy"], 33)
+    )
+
+
+def test_eval_refuses_classes_that_the_model_does_not_know(run, tmp_path, capsys):
+    write_images(tmp_path / "mauve", 2)
+    assert main(["eval", str(run), "--data", str(tmp_path)]) == 2
+    assert "mauve" in capsys.readouterr().err
+
+
+def test_predict_names_the_classes(run, images, capsys):
+    assert (
+        main(
+            [
+                "predict",
+                str(run),
+                *(str(images / "test" / name / "0.png") for name in ("red", "blue")),
+                "--json",
+            ]
+        )
+        == 0
+    )
+    assert [each["label"] for each in json.loads(capsys.readouterr().out)] == ["red", "blue"]
+
+
+@pytest.mark.parametrize("space", ["sites", "lattice"])
+def test_search_on_a_profile_alone_needs_no_model_and_repeats(run, tmp_path, space):
+    search = [
+        "run",
+        "--profile",
+        str(run / "profile.json"),
+        "--stop-after",
+        "search",
+        "--budget",
+        "2",
+        *BRIEF,
+    ]
+    for name in "ab":
+        assert main([*search, "--search-space", space, "--out", str(tmp_path / name)]) == 0
+    first, second = ([each["plan"] for each in stored(tmp_path / name)["searchers"]] for name in "ab")
+    assert first == second
+    assert "pruned" not in stored(tmp_path / "a")
+
+
+def test_profile_of_another_deployment_is_refused(flags, run, tmp_path, capsys):
+    assert main([*flags, "--profile", str(run / "profile.json"), "-b", "3", "-f", str(tmp_path)]) == 2
+    assert "batch 8" in capsys.readouterr().err
+
+
+def test_resume_measures_only_the_samples_that_are_missing(flags, run, tmp_path, monkeypatch):
+    shutil.copy(run / "config.json", tmp_path)
+    profile = read_json(run / "profile.json", Profile)
+    write_json(tmp_path / "profile.json", replace(profile, samples=profile.samples[:5]))
+    measured, score = [], Judge.score
+    monkeypatch.setattr(Judge, "score", lambda judge, plan: measured.append(plan) or score(judge, plan))
+    assert main([*flags, "--budget", "3", "--out", str(tmp_path), "--resume", "--stop-after", "profile"]) == 0
+    expected = tuple(sample for sample in profile.samples if sample.origin != "search")
+    assert read_json(tmp_path / "profile.json", Profile).samples == expected
+    assert measured == [sample.plan for sample in expected[5:]]
+
+
+@pytest.mark.parametrize(("extra", "cause"), [([], "not empty"), (["--resume", "--seed", "5"], "--seed 0")])
+def test_no_run_overwrites_another(flags, run, capsys, extra, cause):
+    assert main([*flags, "--budget", "3", "--out", str(run), *extra]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_plan_that_times_too_slow_gives_way_to_the_next(flags, run, tmp_path, monkeypatch):
+    timed = []
+
+    def first_is_slow(stopwatch, plan):
+        timed.append(plan)
+        return Estimate(*[0.9 if plan == timed[0] else 2.0] * 3)
+
+    monkeypatch.setattr(Stopwatch, "speedup", first_is_slow)
+    search = [
+        "--profile",
+        str(run / "profile.json"),
+        "--speedup",
+        "1.05",
+        "--stop-after",
+        "search",
+        "--compare",
+        "none",
+    ]
+    assert main([*flags, *search, "--out", str(tmp_path)]) == 0
+    assert read_json(tmp_path / "plan.json", vitprune.Plan) == timed[1] != timed[0]
+
+
+def test_missed_target_gives_status_3_and_still_a_model(flags, run, tmp_path, monkeypatch, capsys):
+    # The median reaches the target, but the low end of its interval does not.
+    monkeypatch.setattr(verify, "speedup_interval", lambda dense, pruned: Estimate(1.6, 1.4, 1.7))
+    assert main([*flags, "--plan", str(run / "plan.json"), "--speedup", "1.5", "--out", str(tmp_path)]) == 3
+    assert "Target MISSED" in capsys.readouterr().out
+    assert vitprune.load(tmp_path)(random_images(2)).shape == (2, 3)
+
+
+def test_python_api_on_unlabelled_tensors_and_onnxruntime(run, tmp_path):
+    dense, images = tiny_vit(), random_images(100)
+    result = vitprune.compress(
+        dense, TensorDataset(images), plan=run / "plan.json", runtime="onnx", out=tmp_path
+    )
+    assert (result.metric, result.dense.accuracy, result.verified_file) == ("agreement", 100, "model.onnx")
+    assert result.pruned.accuracy == pytest.approx(result.pruned.agreement)
+    assert not vitprune.load(result.folder).training
+    assert torch.equal(dense(images), tiny_vit()(images))
+
+
+def test_run_without_arguments_trains_its_own_model_when_offline(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "EPOCHS", 8)
+    monkeypatch.setitem(demo.ARGUMENTS, "depth", 2)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty-cache"))
+    assert (
+        main(
+            [
+                "run",
+                "--budget",
+                "1",
+                "--algo",
+                "map",
+                "--compare",
+                "none",
+                *BRIEF,
+                "--out",
+                str(tmp_path / "r"),
+            ]
+        )
+        == 0
+    )
+    assert "cannot be downloaded" in capsys.readouterr().err
+    assert stored(tmp_path / "r")["dense"]["accuracy"] > 60

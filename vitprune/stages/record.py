@@ -1,0 +1,67 @@
+"""What a run writes down as it goes, and what a resumed run finds written."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from vitprune.core.config import Config
+from vitprune.core.plan import Plan
+from vitprune.core.profile import Profile
+from vitprune.core.result import Result
+from vitprune.core.storage import read_json, write_json
+from vitprune.outputs import figures
+from vitprune.outputs.run_folder import PLAN, PROFILE, RESULT, TENSORBOARD, RunFolder
+from vitprune.outputs.run_log import RunLog
+from vitprune.predictor.fit import fit_profile_map
+from vitprune.stages.search import Finding
+
+
+class Record:
+    """Making one makes the run's folder, so that waits until nothing more can be wrong with the input."""
+
+    def __init__(self, config: Config, log: RunLog) -> None:
+        self.folder, self._log = RunFolder.create(config), log
+        shared = config.tensorboard_log
+        log.open_tensorboard(shared / self.folder.path.name if shared else self.folder.path / TENSORBOARD)
+
+    def profile(self, profile: Profile) -> None:
+        self._profile = profile
+        write_json(self.folder.path / PROFILE, profile)
+
+    def map_surface(self) -> None:
+        counts = np.mgrid[: self._profile.layout.depth + 1, : self._profile.layout.depth + 1]
+        accuracy = fit_profile_map(self._profile).at(*counts).clip(0, 100)
+        self._log.picture("map/surface", figures.map_surface(accuracy, self._profile.samples))
+
+    def findings(self, findings: Sequence[Finding]) -> None:
+        samples = {sample.plan: sample for sample in self._profile.samples}
+        for finding in findings:
+            samples |= {sample.plan: sample for sample in finding.samples if sample.plan not in samples}
+            if finding.policy:
+                self.folder.write_policy(finding.policy)
+        self.profile(replace(self._profile, samples=tuple(samples.values())))
+
+    def plan(self, plan: Plan, depth: int) -> None:
+        write_json(self.folder.path / PLAN, plan)
+        self._log.picture("plan/chosen", figures.plan_picture(plan, depth))
+
+    def result(self, result: Result) -> Result:
+        result = replace(result, notes=tuple(self._log.notes))
+        write_json(self.folder.path / RESULT, result)
+        return replace(result, folder=str(self.folder.path))
+
+
+def finished_result(config: Config) -> Result | None:
+    if not (config.out and (config.out / RESULT).exists()):
+        return None
+    result = read_json(config.out / RESULT, Result)
+    return replace(result, folder=str(config.out)) if result.verified_file else None
+
+
+def stored_profile(config: Config) -> Profile | None:
+    if config.profile:
+        return read_json(config.profile, Profile)
+    return (
+        read_json(config.out / PROFILE, Profile) if config.out and (config.out / PROFILE).exists() else None
+    )
