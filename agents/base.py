@@ -58,4 +58,4 @@ class Shortlist:
     def proposals(self, policy: Policy | None = None) -> Proposals:
         """Those that meet the target; or the nearest one, if none does."""
         best = self._best[: max(1, np.count_nonzero(self.problem.shortfall(self._best) == 0))]
-        return Proposals(tuple(map(Plan.from_mask, best)), policy)
+        return Proposals(tuple(map(self.problem.setting.with_sites, best)), policy)

@@ -1,6 +1,7 @@
 """The rules of ViTPrune-v0, for any number of episodes in lockstep."""
 
 from dataclasses import fields
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -19,7 +20,7 @@ OBSERVATION_BOUND = 5.0
 Observations = NDArray[np.float32]
 
 
-def observation_space() -> spaces.Box:
+def observation_space() -> spaces.Space[Any]:
     return spaces.Box(-OBSERVATION_BOUND, OBSERVATION_BOUND, (OBSERVATION_SIZE,), np.float32)
 
 

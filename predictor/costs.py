@@ -1,34 +1,59 @@
-"""The latency and size of any plan, from a table of layer costs; and the fit that makes the table."""
+"""The latency and size of any plan, from a table of layer costs."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import combinations, permutations
 
 import numpy as np
-from scipy.optimize import nnls
 
 from vitprune.core.errors import InputError
 from vitprune.core.plan import ATTENTION_SITES, Floats, Masks, Plan
-from vitprune.core.profile import BlockShape, Cost, LatencyTable, Layer, Layout
+from vitprune.core.profile import LatencyTable, Layer, Layout
+from vitprune.core.result import LeverShares
 from vitprune.core.target import BYTES_PER_MB
 
 # A block's place relative to the last attention layer kept. From that one on, only live tokens count.
 BEFORE, AT, AFTER = range(3)
 
 
-class PlanCosts:
-    """Predicts latency and size for arrays of plans. Speed-ups are over the stock dense model."""
+class Knots:
+    """The layers that have a cost of their own. At other token counts, cost follows a straight line."""
 
-    def __init__(self, layout: Layout, table: LatencyTable) -> None:
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self._tokens: defaultdict[Layer, list[int]] = defaultdict(list)
+        for layer in sorted(set(layers), key=lambda layer: layer.tokens):
+            self._tokens[replace(layer, tokens=0)].append(layer.tokens)
+
+    def weights(self, layer: Layer) -> dict[Layer, float]:
+        known = self._tokens[replace(layer, tokens=0)]
+        if layer.tokens in known:
+            return {layer: 1.0}
+        if len(known) < 2:
+            raise InputError(f"The profile's latency table lacks {layer}. Make the profile again.")
+        above = min(max(bisect_left(known, layer.tokens), 1), len(known) - 1)
+        low, high = known[above - 1], known[above]
+        share = (layer.tokens - low) / (high - low)
+        return {replace(layer, tokens=low): 1 - share, replace(layer, tokens=high): share}
+
+
+class PlanCosts:
+    """Predicts latency and size for arrays of plans under one setting. Speed-ups are over the stock model."""
+
+    def __init__(self, layout: Layout, table: LatencyTable, setting: Plan = Plan()) -> None:
         self.layout = layout
         self.depth = layout.depth
         self._ms = {cost.layer: cost.latency_ms for cost in table.costs}
+        self._knots = Knots(self._ms)
         self.dense_latency_ms = self._total_ms(dense_layers(layout))
-        self._stem_ms = self._total_ms([stem_layer(layout)])
+        self._stem_ms = self._total_ms([stem_layer(layout, setting)])
         self._block_ms = np.zeros((layout.depth, 3, 2, 2))
         for index, place, no_attention, no_gelu in np.ndindex(self._block_ms.shape):
-            layers = _block_layers(layout.blocks[index], layout.live_tokens, place, no_attention, no_gelu)
-            self._block_ms[index, place, no_attention, no_gelu] = self._total_ms(layers)
+            # No attention layer comes after the last block.
+            if (index, place) != (layout.depth - 1, BEFORE):
+                layers = _block_layers(layout, setting, index, place, no_attention, no_gelu)
+                self._block_ms[index, place, no_attention, no_gelu] = self._total_ms(layers)
         self._site_bytes = np.ravel([(block.attention_bytes, block.gelu_bytes) for block in layout.blocks])
 
     def latency_ms(self, masks: Masks) -> Floats:
@@ -49,10 +74,33 @@ class PlanCosts:
         return (self.layout.size_bytes - masks @ self._site_bytes) / BYTES_PER_MB
 
     def _total_ms(self, layers: Iterable[Layer]) -> float:
-        try:
-            return sum(self._ms[layer] for layer in layers)
-        except KeyError as error:
-            raise InputError(f"The profile's latency table lacks {error}. Make the profile again.") from None
+        blends = map(self._knots.weights, layers)
+        return sum(max(sum(self._ms[knot] * weight for knot, weight in blend.items()), 0) for blend in blends)
+
+
+def plan_speedup(layout: Layout, table: LatencyTable, plan: Plan) -> float:
+    return float(PlanCosts(layout, table, plan.setting).speedup(plan.mask(layout.depth)))
+
+
+def lever_shares(layout: Layout, table: LatencyTable, plan: Plan) -> LeverShares:
+    """Shapley values of the time saved, since what one lever saves depends on the others."""
+    depth, tokens, resolution, dead_tokens = levers = range(4)
+
+    def latency_share(used: tuple[int, ...]) -> float:
+        part = Plan(
+            *((plan.attention, plan.gelu) if depth in used else ((), ())),
+            image_size=plan.image_size if resolution in used else None,
+            merge=plan.merge if tokens in used else None,
+            merge_kind=plan.merge_kind,
+        )
+        return 1 / plan_speedup(layout if dead_tokens in used else _with_all_tokens(layout), table, part)
+
+    shares = {used: latency_share(used) for size in range(5) for used in combinations(levers, size)}
+    saved = np.zeros(len(levers))
+    for order in permutations(levers):
+        steps = [shares[tuple(sorted(order[:count]))] for count in range(len(levers) + 1)]
+        saved[list(order)] -= np.diff(steps)
+    return LeverShares(*(saved / (saved.sum() or 1)).tolist())
 
 
 def leanest_mask(depth: int) -> Masks:
@@ -60,50 +108,24 @@ def leanest_mask(depth: int) -> Masks:
     return np.arange(2 * depth) > 0
 
 
-def stem_layer(layout: Layout) -> Layer:
-    return Layer("stem", layout.blocks[0].tokens, (layout.blocks[0].width,))
+def stem_layer(layout: Layout, setting: Plan = Plan()) -> Layer:
+    return Layer("stem", layout.tokens_left(setting)[0], (layout.blocks[0].width,))
 
 
 def dense_layers(layout: Layout) -> list[Layer]:
-    return plan_layers(replace(layout, live_tokens=None), Plan())
+    return plan_layers(_with_all_tokens(layout), Plan())
 
 
 def plan_layers(layout: Layout, plan: Plan) -> list[Layer]:
     """The layers that the pruned model runs."""
-    layers = [stem_layer(layout)]
+    layers = [stem_layer(layout, plan)]
     for index, place in enumerate(_places(plan.mask(layout.depth))):
-        block = layout.blocks[index]
-        layers += _block_layers(block, layout.live_tokens, place, index in plan.attention, index in plan.gelu)
+        layers += _block_layers(layout, plan, index, place, index in plan.attention, index in plan.gelu)
     return layers
 
 
-def probe_plans(depth: int) -> list[Plan]:
-    """Whole models that between them tell every kind of layer's cost from the others'."""
-    blocks = tuple(range(depth))
-    attention_choices = ((), blocks[:-1], blocks[1:])
-    return list(
-        dict.fromkeys(Plan(attention, gelu) for attention in attention_choices for gelu in ((), blocks))
-    )
-
-
-def random_plans(depth: int, count: int, rng: np.random.Generator) -> list[Plan]:
-    """Plans of the density that searches end on, each with an attention layer left."""
-    masks = rng.random((count, 2 * depth)) < rng.uniform(0.15, 0.6, (count, 1))
-    masks[masks[ATTENTION_SITES].all(axis=-1), 0] = False
-    return [Plan.from_mask(mask) for mask in masks]
-
-
-def fit_costs(models: Sequence[Sequence[Layer]], latencies_ms: Sequence[float]) -> tuple[Cost, ...]:
-    """The costs, none below 0, whose sums best match the timings of whole models.
-
-    A layer timed alone runs from a warm cache, and no runtime fuses it with its neighbours.
-    """
-    counts = [Counter(layers) for layers in models]
-    layers = list(dict.fromkeys(layer for count in counts for layer in count))
-    design = np.array([[count[layer] for layer in layers] for count in counts], dtype=float)
-    # Timing noise grows with the time, so it is relative errors that are minimised.
-    solution = nnls(design / np.array(latencies_ms)[:, None], np.ones(len(counts)))[0]
-    return tuple(Cost(layer, float(ms)) for layer, ms in zip(layers, solution, strict=True))
+def _with_all_tokens(layout: Layout) -> Layout:
+    return replace(layout, live_tokens=None)
 
 
 def _places(masks: Masks) -> np.ndarray:
@@ -114,14 +136,19 @@ def _places(masks: Masks) -> np.ndarray:
 
 
 def _block_layers(
-    block: BlockShape, live_tokens: int | None, place: int, no_attention: int, no_gelu: int
+    layout: Layout, setting: Plan, index: int, place: int, no_attention: int, no_gelu: int
 ) -> list[Layer]:
-    narrowed = live_tokens is not None and place != BEFORE
-    tokens = live_tokens if narrowed and live_tokens else block.tokens
-    attention = Layer("class_attention" if narrowed else "attention", block.tokens, (block.width,))
-    ffn = (
-        Layer("linear", tokens, (block.width,))
-        if no_gelu
-        else Layer("ffn", tokens, (block.width, block.hidden))
-    )
-    return [ffn] if no_attention else [attention, ffn]
+    width, hidden = layout.blocks[index].width, layout.blocks[index].hidden
+    entering, leaving = layout.tokens_left(setting)[index : index + 2]
+    narrowed = layout.live_tokens is not None and place != BEFORE
+    layers = []
+    if not no_attention:
+        layers.append(Layer("class_attention" if narrowed else "attention", entering, (width,)))
+    if narrowed and layout.live_tokens:
+        leaving = layout.live_tokens
+    elif setting.merge_kind and leaving < entering:
+        layers.append(Layer(setting.merge_kind, entering, (width,)))
+    return [
+        *layers,
+        Layer("linear", leaving, (width,)) if no_gelu else Layer("ffn", leaving, (width, hidden)),
+    ]

@@ -1,6 +1,6 @@
 """From a profile to the problem that searchers solve."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -9,19 +9,24 @@ from vitprune.core.plan import Floats, Masks, Plan
 from vitprune.core.problem import Problem
 from vitprune.core.profile import Profile, Sample
 from vitprune.core.target import Target
-from vitprune.predictor.costs import PlanCosts, leanest_mask
+from vitprune.predictor.costs import PlanCosts, leanest_mask, plan_speedup
 from vitprune.predictor.polynomial import Polynomial, fit_map, removed_counts
+from vitprune.predictor.settings import fastest_plan
 from vitprune.predictor.sites import fit_sites
 
 
-def build_problem(profile: Profile, target: Target) -> Problem:
+def build_problem(profile: Profile, target: Target, setting: Plan = Plan()) -> Problem:
+    """The search for depth under a setting, which must be among the samples. Its harm adds to the sites'."""
+    plans, accuracy = [sample.plan for sample in profile.samples], smoothed_accuracy(profile.samples)
+    depth_only = np.array([plan.setting == Plan() for plan in plans])
+    counts = fit_profile_map(profile)
     return Problem(
-        predictor=fit_sites(
-            _masks(profile), smoothed_accuracy(profile.samples), _dense(profile.samples).accuracy
-        ),
-        count_predictor=fit_profile_map(profile),
-        costs=PlanCosts(profile.layout, profile.latency),
+        predictor=fit_sites(counts, _masks(profile)[depth_only], accuracy[depth_only]),
+        count_predictor=counts,
+        costs=PlanCosts(profile.layout, profile.latency, setting),
         target=target,
+        setting=setting,
+        setting_points=float(accuracy[plans.index(Plan())] - accuracy[plans.index(setting)]),
     )
 
 
@@ -48,25 +53,32 @@ def smoothed_accuracy(samples: Sequence[Sample]) -> Floats:
     return dense_accuracy - points_per_nat * divergence
 
 
-def check_reachable(costs: PlanCosts, target: Target) -> None:
+def check_reachable(profile: Profile, target: Target, levers: Collection[str] = ("depth",)) -> None:
     """Refuses a target that no plan can meet, and names the most that is possible."""
-    leanest = leanest_mask(costs.depth)
+    costs = PlanCosts(profile.layout, profile.latency)
+    leanest, greatest = leanest_mask(costs.depth), greatest_speedup(profile, levers)
     if target.budget is not None and target.budget > leanest.sum():
         raise InputError(
             f"--budget {target.budget} is out of reach: at most {leanest.sum()} sites can go, "
             "since one attention layer must stay."
         )
-    if target.speedup is not None and target.speedup > (greatest := costs.greatest_speedup):
+    if target.speedup is not None and target.speedup > greatest:
         raise InputError(
             f"--speedup {target.speedup:g} is out of reach: the greatest possible speed-up here is "
-            f"{np.floor(greatest * 100) / 100:.2f}x (predicted from measured layer costs), with every site "
-            "removed but one attention layer. Ask for less."
+            f"{np.floor(greatest * 100) / 100:.2f}x (predicted from measured layer costs), with "
+            f"--levers {','.join(levers)} used to the utmost. Ask for less."
         )
     if target.max_size_mb is not None and target.max_size_mb < (least := costs.size_mb(leanest)):
         raise InputError(
             f"--max-size-mb {target.max_size_mb:g} is out of reach: the smallest possible model has "
             f"{np.ceil(least * 100) / 100:.2f} MB. Allow more."
         )
+
+
+def greatest_speedup(profile: Profile, levers: Collection[str]) -> float:
+    return plan_speedup(
+        profile.layout, profile.latency, fastest_plan(profile.layout, profile.latency, levers)
+    )
 
 
 def _masks(profile: Profile) -> Masks:

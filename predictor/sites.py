@@ -5,11 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from vitprune.core.plan import Floats, Masks
-from vitprune.predictor.polynomial import Polynomial, monomials, removed_counts
+from vitprune.predictor.polynomial import Polynomial, removed_counts
+
+# In samples. A site measured alone costs more than it does among others, so its term is held back.
+SHRINKAGE = 0.5
 
 
 @dataclass(frozen=True)
 class SitePredictor:
+    """`site_points` is how much more each site loses than MAP expects of its kind."""
+
     counts: Polynomial
     site_points: Floats
 
@@ -17,15 +22,8 @@ class SitePredictor:
         return np.clip(self.counts.at(*removed_counts(masks)) - masks @ self.site_points, 0, 100)
 
 
-def fit_sites(masks: Masks, accuracy: Floats, dense_accuracy: float) -> SitePredictor:
-    depth = masks.shape[1] // 2
-    drop = dense_accuracy - accuracy
-    at_dense = monomials(0, 0, depth, 2)
-    design = np.hstack([(monomials(*removed_counts(masks), depth, 2) - at_dense)[:, 1:], masks])
-    weights = 1 / (np.abs(drop) + 1)
-    ridge = np.diag([1e-3] * 5 + [0.05] * 2 * depth)
-    solution = np.linalg.lstsq(
-        np.vstack([design * weights[:, None], ridge]), np.concatenate([drop * weights, np.zeros(len(ridge))])
-    )[0]
-    coefficients = np.concatenate([[dense_accuracy + solution[:5].sum()], -solution[:5]])
-    return SitePredictor(Polynomial(depth, 2, coefficients), solution[5:])
+def fit_sites(counts: Polynomial, masks: Masks, accuracy: Floats) -> SitePredictor:
+    """A ridge regression on what MAP leaves unexplained."""
+    design, unexplained = masks.astype(float), counts.accuracy(masks) - accuracy
+    gram = design.T @ design + SHRINKAGE * np.eye(design.shape[1])
+    return SitePredictor(counts, np.linalg.solve(gram, design.T @ unexplained))

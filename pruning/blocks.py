@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from vitprune.pruning.tokens import Stream, TokenMerge
+
 
 class ConstantBranch(nn.Module):
     """What is left of a removed attention layer: one vector, added to every token."""
@@ -11,29 +13,26 @@ class ConstantBranch(nn.Module):
         super().__init__()
         self.offset = nn.Parameter(offset)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, attn_mask: Tensor | None = None) -> Tensor:
         return self.offset
 
 
 class PrunedBlock(nn.Module):
     """Two residual branches, under timm's parameter names.
 
-    `live_tokens`, where set, is how many leading tokens go on past the attention branch.
+    Between the two, tokens may go: all but the first `live_tokens`, or those that `merge` takes.
+    `guides_merge` says whether the attention layer has plain queries and keys for a merge to read.
     """
 
     def __init__(
-        self,
-        norm1: nn.Module,
-        attn: nn.Module,
-        norm2: nn.Module,
-        mlp: nn.Module,
-        post_norm: bool,
-        live_tokens: int | None = None,
+        self, norm1: nn.Module, attn: nn.Module, norm2: nn.Module, mlp: nn.Module, post_norm: bool
     ) -> None:
         super().__init__()
         self.norm1, self.attn, self.norm2, self.mlp = norm1, attn, norm2, mlp
         self.post_norm = post_norm
-        self.live_tokens = live_tokens
+        self.live_tokens: int | None = None
+        self.merge: TokenMerge | None = None
+        self.guides_merge = False
 
     @property
     def is_whole(self) -> bool:
@@ -41,15 +40,23 @@ class PrunedBlock(nn.Module):
 
     def forward(self, tokens: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
         torch._assert(attn_mask is None and not is_causal, "A pruned model takes no attention mask.")
-        tokens = self.attend(tokens)
-        return tokens + self.ffn_branch(tokens)
+        torch._assert(self.merge is None, "A model that merges tokens cannot be run block by block.")
+        return self.step(Stream(tokens)).tokens
 
-    def attend(self, tokens: Tensor) -> Tensor:
+    def step(self, stream: Stream) -> Stream:
+        stream = self.attend(stream)
+        return stream.plus(self.ffn_branch(stream.tokens))
+
+    def attend(self, stream: Stream) -> Stream:
         """The residual stream between the two branches."""
-        update = self.attention_branch(tokens)
-        if self.live_tokens is None:
-            return tokens + update
-        return tokens[:, : self.live_tokens] + update[:, : self.live_tokens]
+        inputs = stream.tokens if self.post_norm else self.norm1(stream.tokens)
+        update = self.attn(inputs, attn_mask=stream.attention_bias())
+        update = self.norm1(update) if self.post_norm else update
+        if self.live_tokens is not None:
+            return Stream(stream.tokens[:, : self.live_tokens] + update[:, : self.live_tokens])
+        if self.merge is not None:
+            return self.merge(stream.plus(update), self.attn if self.guides_merge else None, inputs)
+        return stream.plus(update)
 
     def attention_branch(self, tokens: Tensor) -> Tensor:
         return self._branch(self.norm1, self.attn, tokens)
@@ -59,3 +66,14 @@ class PrunedBlock(nn.Module):
 
     def _branch(self, norm: nn.Module, layer: nn.Module, tokens: Tensor) -> Tensor:
         return norm(layer(tokens)) if self.post_norm else layer(norm(tokens))
+
+
+class MergingBlocks(nn.Sequential):
+    """Blocks that hand on what each token is made of, which a plain `Sequential` has no room for."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        stream = Stream(tokens)
+        for block in self:
+            assert isinstance(block, PrunedBlock)
+            stream = block.step(stream)
+        return stream.restored()

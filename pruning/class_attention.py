@@ -20,7 +20,7 @@ class ClassAttention(nn.Module):
         self.heads, self.head_dim, self.scale = attention.num_heads, attention.head_dim, attention.scale
         self.live_tokens = live_tokens
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, attn_mask: Tensor | None = None) -> Tensor:
         to_query, to_key, to_value = self.qkv.weight.chunk(3)
         query_bias, _, value_bias = (None,) * 3 if self.qkv.bias is None else self.qkv.bias.chunk(3)
         per_head = (self.heads, self.head_dim)
@@ -31,7 +31,7 @@ class ClassAttention(nn.Module):
         )
         shared = tokens[:, None]
         mixed = functional.scaled_dot_product_attention(
-            probes.flatten(1, 2)[:, None], shared, shared, scale=self.scale
+            probes.flatten(1, 2)[:, None], shared, shared, attn_mask, scale=self.scale
         )
         mixed = mixed[:, 0].unflatten(1, (self.live_tokens, self.heads))
         values = torch.einsum("bqhd,hed->bqhe", mixed, to_value.unflatten(0, per_head)).flatten(2)

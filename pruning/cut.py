@@ -12,6 +12,7 @@ from vitprune.core.plan import Plan
 from vitprune.pruning.blocks import ConstantBranch, PrunedBlock
 from vitprune.pruning.families import vit
 from vitprune.pruning.fuse import linear_from
+from vitprune.pruning.tokens import TokenMerge
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,17 @@ class Surgeon:
 
     def view(self, plan: Plan, stand_ins: Sequence[StandIn]) -> vit.Model:
         """The pruned model, sharing its weights with all other views. It must not be changed."""
-        plan.check_fits(len(self.blocks))
+        stem = vit.stem(self.dense, plan.image_size)
+        plan.patches_left(vit.patch_count(stem), len(self.blocks))
         blocks = (self._cut_block(index, plan, stand_in) for index, stand_in in enumerate(stand_ins))
-        return vit.with_blocks(self.dense, blocks).eval()
+        return vit.with_blocks(stem, blocks, merging=bool(plan.merge)).eval()
 
     def first_change(self, plan: Plan) -> int:
         """How many leading blocks compute just what the dense model's do."""
-        narrowed = self._narrowed_block(plan)
-        return min(
-            *plan.attention, *plan.gelu, len(self.blocks), len(self.blocks) if narrowed is None else narrowed
-        )
+        if plan.image_size:
+            return 0
+        merging = [index for index, count in enumerate(plan.merge or ()) if count]
+        return min([self._first_narrow_block(plan), *plan.attention, *plan.gelu, *merging])
 
     def identity_stand_ins(self) -> list[StandIn]:
         """The published surgery: attention leaves nothing, and the identity replaces the GELU."""
@@ -66,20 +68,22 @@ class Surgeon:
     def _zeros(self, *rows: int) -> Tensor:
         return next(self.dense.parameters()).new_zeros(*rows, self.dense.embed_dim)
 
-    def _narrowed_block(self, plan: Plan) -> int | None:
+    def _first_narrow_block(self, plan: Plan) -> int:
+        """The block after whose attention only the live tokens go on; past the last, if there is none."""
         kept = set(range(len(self.blocks))) - set(plan.attention)
-        return max(kept) if kept and self.live_tokens else None
+        return max(kept) if kept and self.live_tokens else len(self.blocks)
 
     def _cut_block(self, index: int, plan: Plan, stand_in: StandIn) -> PrunedBlock:
-        dense = self.blocks[index]
+        dense, narrow = self.blocks[index], self._first_narrow_block(plan)
         block = PrunedBlock(dense.norm1, dense.attn, dense.norm2, dense.mlp, dense.post_norm)
         if index in plan.attention:
             block.norm1, block.attn = nn.Identity(), ConstantBranch(stand_in.attention_offset)
-        elif self.live_tokens and index == self._narrowed_block(plan):
-            block.attn, block.live_tokens = (
-                vit.narrowed_attention(dense.attn, self.live_tokens),
-                self.live_tokens,
-            )
+        elif self.live_tokens and index == narrow:
+            block.attn = vit.narrowed_attention(dense.attn, self.live_tokens)
+            block.live_tokens = self.live_tokens
+        if plan.merge_kind and index < narrow and (count := plan.merges(len(self.blocks))[index]):
+            block.merge = TokenMerge(plan.merge_kind, count, self.dense.num_prefix_tokens)
+            block.guides_merge = vit.has_plain_keys(block.attn)
         if index in plan.gelu:
             if stand_in.linear_ffn is None:
                 raise InputError(

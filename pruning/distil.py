@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
 from vitprune.pruning.families import vit
-from vitprune.pruning.score import Images, Score, kl_divergence, size
+from vitprune.pruning.score import Images, Score, kl_divergences, size
 
 TEMPERATURE = 2.0
 WARM_UP_SHARE = 0.1
@@ -112,18 +112,12 @@ def _loss(
     device = next(student.parameters()).device
     images = torch.stack([lessons.images[index][0] for index in batch.tolist()]).to(device)
     features, logits = vit.features_and_logits(student, images)
-    loss = TEMPERATURE**2 * kl_divergence(
-        logits / TEMPERATURE, lessons.logits[batch].to(device) / TEMPERATURE
-    )
-    loss = (
-        loss
-        + options.feature_weight * functional.mse_loss(features, lessons.features[batch].to(device)) / spread
-    )
-    if lessons.labels is not None:
-        loss = loss + options.label_weight * functional.cross_entropy(
-            logits, lessons.labels[batch].to(device)
-        )
-    return loss
+    soft = kl_divergences(logits / TEMPERATURE, lessons.logits[batch].to(device) / TEMPERATURE).mean()
+    aligned = functional.mse_loss(features, lessons.features[batch].to(device)) / spread
+    loss = TEMPERATURE**2 * soft + options.feature_weight * aligned
+    if lessons.labels is None:
+        return loss
+    return loss + options.label_weight * functional.cross_entropy(logits, lessons.labels[batch].to(device))
 
 
 def _endless_batches(count: int, options: DistilOptions) -> Iterator[Tensor]:

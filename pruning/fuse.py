@@ -23,9 +23,9 @@ def fuse_linears(first: nn.Linear, second: nn.Linear) -> nn.Linear:
 
 @torch.no_grad()
 def scale_outputs(layer: nn.Linear, factors: Tensor) -> None:
-    layer.weight *= factors[:, None]
+    layer.weight.mul_(factors[:, None])
     if layer.bias is not None:
-        layer.bias *= factors
+        layer.bias.mul_(factors)
 
 
 def _bias(layer: nn.Linear) -> Tensor:

@@ -1,42 +1,74 @@
 """Real evaluations in seconds: a plan is cut, repaired and scored on a few hundred images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from vitprune.core.plan import Plan
+from vitprune.core.plan import Floats, Plan
 from vitprune.pruning.cut import StandIn, Surgeon
 from vitprune.pruning.families import vit
 from vitprune.pruning.repair import dense_trace, in_batches, repair
-from vitprune.pruning.score import Images, Reference, Score, run_over
+from vitprune.pruning.score import Images, Reference, Score, kl_divergences, run_over
+
+FIRST_LOOK_SHARE, FIRST_LOOK_LEAST = 0.25, 16
+HOPELESS_STANDARD_ERRORS = 2.5
 
 
 class Judge:
-    """Keeps the dense model's activations, so that a plan costs only the blocks from its first cut on."""
+    """Keeps the dense model's activations, so that a plan costs only the blocks from its first cut on.
+
+    `images_at` gives the calibration and the selection images at a size, where None is the dense model's.
+    """
 
     def __init__(
-        self, surgeon: Surgeon, stand_ins: Sequence[StandIn], calibration: Images, selection: Images
+        self,
+        surgeon: Surgeon,
+        stand_ins: Sequence[StandIn],
+        images_at: Callable[[int | None], Sequence[Images]],
     ) -> None:
-        self._surgeon, self._stand_ins = surgeon, stand_ins
+        self._surgeon, self._stand_ins, self._images_at = surgeon, stand_ins, images_at
+        calibration, selection = images_at(None)
         self.calibration_trace, self.calibration = self._record(calibration)
         self._selection_trace, self._selection = self._record(selection)
 
     @torch.no_grad()
-    def score(self, plan: Plan) -> Score:
+    def score(self, plan: Plan, rival: Score | None = None) -> Score | None:
+        """None for a plan that is clearly less faithful than `rival` on the first images."""
+        dense_logits = self._selection.dense_logits
         if plan == Plan():
-            return self._selection.score(self._selection.dense_logits)
+            return self._selection.score(dense_logits)
         start = self._surgeon.first_change(plan)
         pruned = self._surgeon.cut(plan, self._stand_ins)
-        repair(pruned, self._surgeon.dense, self.calibration_trace, start, quick=True)
+        resized, tokens = None, self._selection_trace[start]
+        if plan.image_size:
+            resized, tokens = (self._embed(pruned, images)[0] for images in self._images_at(plan.image_size))
+        repair(pruned, self._surgeon.dense, self.calibration_trace, start, resized, quick=True)
+
         rest = pruned.blocks[start:]
-        logits = in_batches(lambda tokens: vit.classify(pruned, rest(tokens)), self._selection_trace[start])
-        return self._selection.score(logits)
+        classify = partial(in_batches, lambda batch: vit.classify(pruned, rest(batch)).cpu())
+        look = max(int(FIRST_LOOK_SHARE * len(tokens)), FIRST_LOOK_LEAST)
+        if rival is None or look >= len(tokens):
+            return self._selection.score(classify(tokens))
+        logits = classify(tokens[:look])
+        if _clearly_above_zero(
+            kl_divergences(logits, dense_logits[:look]).numpy() - rival.divergences[:look]
+        ):
+            return None
+        return self._selection.score(torch.cat([logits, classify(tokens[look:])]))
 
     @torch.no_grad()
     def _record(self, images: Images) -> tuple[list[Tensor], Reference]:
-        dense, device = self._surgeon.dense, self._surgeon.device
-        tokens, labels = run_over(partial(vit.embed, dense), images, device)
-        trace = list(dense_trace(self._surgeon, tokens.to(device)))
+        dense = self._surgeon.dense
+        tokens, labels = self._embed(dense, images)
+        trace = list(dense_trace(self._surgeon, tokens))
         return trace, Reference(in_batches(partial(vit.classify, dense), trace[-1]).cpu(), labels)
+
+    def _embed(self, model: vit.Model, images: Images) -> tuple[Tensor, Tensor]:
+        tokens, labels = run_over(partial(vit.embed, model), images, self._surgeon.device)
+        return tokens.to(self._surgeon.device), labels
+
+
+def _clearly_above_zero(differences: Floats) -> bool:
+    return bool(differences.mean() > HOPELESS_STANDARD_ERRORS * differences.std() / len(differences) ** 0.5)

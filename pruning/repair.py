@@ -1,8 +1,8 @@
 """Closed-form repair: least squares that steer a pruned model's activations back to the dense model's."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from itertools import islice
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from vitprune.pruning.cut import StandIn, Surgeon
 from vitprune.pruning.families import vit
 from vitprune.pruning.fuse import linear_from
 from vitprune.pruning.ridge import Ridge
+from vitprune.pruning.tokens import Stream
 
 # Enough rows to keep a matrix product efficient, and few enough to stay in the cache.
 TOKENS_PER_BATCH = 2048
@@ -63,48 +64,56 @@ def repair(
     dense: vit.Model,
     trace: Iterable[Tensor],
     start: int,
+    resized_tokens: Tensor | None = None,
     quick: bool = False,
     progress: Progress = SILENT,
 ) -> None:
     """Refits `pruned` in place, from block `start` to the head, toward the `dense_trace`.
 
     Each fit reads the pruned model's own activations, so it also corrects the drift before it.
-    A `quick` repair passes over the whole blocks that still compute every token, which are the dear ones.
+    A model of another image size begins on `resized_tokens`, its own embedding of the same images.
+    A `quick` repair passes over the whole blocks that compute more than the live tokens: the dear ones.
     """
-    streams = islice(trace, start, None)
-    tokens = wanted = next(streams)
-    for block, wanted in zip(progress.track("Repairing", list(pruned.blocks[start:])), streams, strict=True):
-        tokens = in_batches(block.attend, tokens)
-        is_dear = block.is_whole and tokens.shape == wanted.shape
+    dense_streams = islice(trace, start, None)
+    wanted = next(dense_streams)
+    sizes = [len(batch) for batch in batches(wanted)]
+    streams = [Stream(batch) for batch in (wanted if resized_tokens is None else resized_tokens).split(sizes)]
+    regrid, is_narrow = vit.regridding(dense, pruned), False
+    blocks = cast(list[PrunedBlock], list(pruned.blocks[start:]))
+    for block, wanted in zip(progress.track("Repairing", blocks), dense_streams, strict=True):
+        is_narrow = is_narrow or block.live_tokens is not None
         # A norm after the FFN makes its output no linear function of its weights.
-        if block.post_norm or (quick and is_dear):
-            tokens = tokens + in_batches(block.ffn_branch, tokens)
+        if block.post_norm or (quick and block.is_whole and not is_narrow):
+            streams = [block.step(stream) for stream in streams]
         else:
-            tokens = _refit_ffn(block, tokens, wanted[:, : tokens.shape[1]])
-    _refit_head(pruned, dense, tokens, wanted)
+            streams = [block.attend(stream) for stream in streams]
+            goals = (batch if regrid is None else regrid @ batch for batch in wanted.split(sizes))
+            streams = _refit_ffn(block, streams, goals)
+    _refit_head(pruned, dense, (stream.restored() for stream in streams), wanted.split(sizes))
 
 
-def _refit_ffn(block: PrunedBlock, tokens: Tensor, wanted: Tensor) -> Tensor:
+def _refit_ffn(block: PrunedBlock, streams: list[Stream], goals: Iterable[Tensor]) -> list[Stream]:
     """Corrects the FFN's last layer, and returns the block's output."""
     layer = vit.ffn_output(block.mlp)
     ridge = Ridge(REFIT_STRENGTHS, intercept=layer.bias is not None)
     hidden: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
-        for batch, goal in zip(batches(tokens), batches(wanted), strict=True):
-            error = goal - batch - block.ffn_branch(batch)
+        for stream, goal in zip(streams, goals, strict=True):
+            error = stream.gathered(goal) - stream.tokens - block.ffn_branch(stream.tokens)
             ridge.add(hidden[-1], error)
     _correct(layer, *ridge.solve())
-    return tokens + torch.cat([layer(batch) for batch in hidden])
+    return [stream.plus(layer(batch)) for stream, batch in zip(streams, hidden, strict=True)]
 
 
-def _refit_head(pruned: vit.Model, dense: vit.Model, tokens: Tensor, wanted: Tensor) -> None:
+def _refit_head(
+    pruned: vit.Model, dense: vit.Model, outputs: Iterable[Tensor], goals: Iterable[Tensor]
+) -> None:
     if not vit.heads(pruned):
         return
-    features = in_batches(partial(vit.pooled, pruned), tokens)
-    logits = in_batches(partial(vit.classify, pruned), tokens)
-    goal = in_batches(partial(vit.classify, dense), wanted)
     ridge = Ridge(REFIT_STRENGTHS)
-    ridge.add(features[:, None], (goal - logits)[:, None])
+    for tokens, goal in zip(outputs, goals, strict=True):
+        error = vit.classify(dense, goal) - vit.classify(pruned, tokens)
+        ridge.add(vit.pooled(pruned, tokens)[:, None], error[:, None])
     correction = ridge.solve()
     for head in vit.heads(pruned):
         _correct(head, *correction)
@@ -112,6 +121,6 @@ def _refit_head(pruned: vit.Model, dense: vit.Model, tokens: Tensor, wanted: Ten
 
 def _correct(layer: nn.Linear, weight: Tensor, bias: Tensor) -> None:
     """What is fitted is a correction, so that scarce data leaves a layer near its trained weights."""
-    layer.weight += weight
+    layer.weight.add_(weight)
     if layer.bias is not None:
-        layer.bias += bias
+        layer.bias.add_(bias)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from vitprune.core.plan import Masks
+from vitprune.core.plan import Floats, Masks
 from vitprune.core.progress import SILENT, Progress
 
 Images = Dataset[tuple[Tensor, int]]
@@ -17,11 +17,15 @@ IMAGES_PER_BATCH = 16
 
 @dataclass(frozen=True)
 class Score:
-    """`divergence` is the mean KL divergence from the dense model's predictions, in nats."""
+    """`divergences` holds each image's KL divergence from the dense model's prediction, in nats."""
 
     correct: Masks
     agreement: float
-    divergence: float
+    divergences: Floats
+
+    @property
+    def divergence(self) -> float:
+        return float(self.divergences.mean())
 
     @property
     def accuracy(self) -> float:
@@ -47,14 +51,13 @@ class Reference:
     def score(self, logits: Tensor) -> Score:
         picks = logits.cpu().argmax(dim=1)
         agreement = 100 * float((picks == self.dense_logits.argmax(dim=1)).double().mean())
-        divergence = max(float(kl_divergence(logits.cpu(), self.dense_logits)), 0.0)
-        return Score((picks == self.answers).numpy(), agreement, divergence)
+        divergences = kl_divergences(logits.cpu(), self.dense_logits).clamp(min=0).double().numpy()
+        return Score((picks == self.answers).numpy(), agreement, divergences)
 
 
-def kl_divergence(logits: Tensor, dense_logits: Tensor) -> Tensor:
-    return functional.kl_div(
-        logits.log_softmax(1), dense_logits.log_softmax(1), reduction="batchmean", log_target=True
-    )
+def kl_divergences(logits: Tensor, dense_logits: Tensor) -> Tensor:
+    logs, dense_logs = logits.log_softmax(dim=1), dense_logits.log_softmax(dim=1)
+    return functional.kl_div(logs, dense_logs, reduction="none", log_target=True).sum(dim=1)
 
 
 def first(images: Images, count: int) -> Images:

@@ -48,4 +48,11 @@ def describe_layout(surgeon: Surgeon, input_size: tuple[int, ...]) -> Layout:
         )
         for block in surgeon.blocks
     )
-    return Layout(blocks, len(serialised(surgeon.dense)), surgeon.live_tokens)
+    return Layout(
+        blocks,
+        size_bytes=len(serialised(surgeon.dense)),
+        live_tokens=surgeon.live_tokens,
+        prefix_tokens=surgeon.dense.num_prefix_tokens,
+        patch_size=vit.patch_size(surgeon.dense),
+        image_size=input_size[-1] if input_size[-1] == input_size[-2] else None,
+    )

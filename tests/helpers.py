@@ -91,5 +91,5 @@ def additive_profile(site_points, live_tokens=None):
 
 
 def is_on_walk(mask):
-    attention, gelu = mask[0::2], mask[1::2]
-    return all((kind == np.sort(kind)[::-1]).all() for kind in (attention, gelu))
+    """Only the four corners, through which MAP is exactly the plane of each kind's mean."""
+    return all(len(set(kind)) == 1 for kind in (mask[0::2], mask[1::2]))

@@ -160,7 +160,9 @@ def test_resume_measures_only_the_samples_that_are_missing(flags, run, tmp_path,
     profile = read_json(run / "profile.json", Profile)
     write_json(tmp_path / "profile.json", replace(profile, samples=profile.samples[:5]))
     measured, score = [], Judge.score
-    monkeypatch.setattr(Judge, "score", lambda judge, plan: measured.append(plan) or score(judge, plan))
+    monkeypatch.setattr(
+        Judge, "score", lambda judge, plan, rival: measured.append(plan) or score(judge, plan)
+    )
     assert main([*flags, "--budget", "3", "--out", str(tmp_path), "--resume", "--stop-after", "profile"]) == 0
     expected = tuple(sample for sample in profile.samples if sample.origin != "search")
     assert read_json(tmp_path / "profile.json", Profile).samples == expected

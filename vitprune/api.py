@@ -15,6 +15,7 @@ from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Result
 from vitprune.core.storage import coerce
+from vitprune.inputs.images import resize
 from vitprune.pruning.cut import Surgeon
 from vitprune.pruning.families import vit
 from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
@@ -59,8 +60,8 @@ def load(run: PathLike) -> nn.Module:
 def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None) -> nn.Module:
     """A copy of a timm ViT with the plan cut and fused, in eval mode. It keeps all its tokens.
 
-    Given `images`, a preprocessed batch of a few hundred, the copy is repaired in closed form. Without
-    them the identity replaces each removed GELU, and the model needs finetuning before it is of use.
+    Given `images`, a few hundred preprocessed for the dense model, the copy is repaired in closed form.
+    Without them the identity replaces each removed GELU, and the model needs finetuning to be of use.
     """
     model = copy.deepcopy(vit.supported(dense)).eval()
     if plan == Plan():
@@ -71,7 +72,8 @@ def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None) -> nn.Modu
     plan.check_fits(len(surgeon.blocks))
     tokens = _embed(model, images)
     pruned = surgeon.cut(plan, fit_stand_ins(surgeon, tokens))
-    repair(pruned, model, dense_trace(surgeon, tokens), surgeon.first_change(plan))
+    resized = _embed(pruned, resize(images, [plan.image_size] * 2)) if plan.image_size else None
+    repair(pruned, model, dense_trace(surgeon, tokens), surgeon.first_change(plan), resized)
     return pruned
 
 

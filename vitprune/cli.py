@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vitprune import commands
-from vitprune.core.config import CHOICES, DEFAULT_MODEL, DEFAULT_SPEEDUP, Config
+from vitprune.core.config import CHOICES, DEFAULT_MODEL, DEFAULT_SPEEDUP, LEVERS, Config
 from vitprune.core.errors import InputError, VitpruneError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -126,6 +126,7 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
         choices=CHOICES["search_space"],
         help="which sites go, or only how many (default: sites)",
     )
+    add("--levers", type=_names, metavar="A,B", help=f"some of {','.join(LEVERS)} (default: depth)")
     add("-n", "--n-timesteps", type=int, metavar="N", help=f"PPO's steps (default: {Config.n_timesteps})")
     add("--n-trials", type=int, metavar="N", help=f"TPE's trials (default: {Config.n_trials})")
     add(

@@ -16,8 +16,8 @@ from vitprune.core.storage import read_json
 from vitprune.core.target import Target
 from vitprune.outputs.run_folder import check_destination
 from vitprune.outputs.run_log import RunLog
-from vitprune.predictor.costs import PlanCosts
-from vitprune.predictor.fit import check_reachable
+from vitprune.predictor.costs import lever_shares
+from vitprune.predictor.fit import check_reachable, greatest_speedup
 from vitprune.pruning.distil import DistilOptions
 from vitprune.runtimes.runners import resolve_deployment, torch_threads
 from vitprune.stages.choose import Choice, choose
@@ -30,7 +30,7 @@ from vitprune.stages.profile import check_belongs, sample_plans, start_profile
 from vitprune.stages.record import Record, finished_result, stored_profile
 from vitprune.stages.recovery import Candidate
 from vitprune.stages.saved import write_model
-from vitprune.stages.search import Search, check_searchers
+from vitprune.stages.search import Finding, Search, check_searchers
 from vitprune.stages.verify import verify
 
 # Of the time left under --time-limit. What these stages do not use goes to finetuning.
@@ -47,7 +47,7 @@ def run(config: Config, progress: Progress, module: nn.Module | None = None, dat
     with closing(RunLog(progress)) as log, torch_threads(deployment.threads):
         torch.manual_seed(config.seed)
         this = _Run(config, log)
-        if config.profile and config.stop_after and not config.names_inputs:
+        if config.profile and config.on_profile_alone:
             return this.on_profile_alone(read_json(config.profile, Profile))
         plan = read_json(config.plan, Plan) if config.plan else None
         stored = stored_profile(config)
@@ -83,7 +83,9 @@ class _Run:
         with self.clock.stage("profile"):
             if stored:
                 check_belongs(stored, lab.workload, self.config.profile or self.config.out)
-            profile = stored or start_profile(lab)
+            profile = stored or start_profile(lab, self.config.varies_setting)
+            if self.config.varies_setting and not profile.latency.covers_settings:
+                profile = replace(profile, latency=lab.stopwatch.measure_table(with_settings=True))
             self._begin(profile)
             if self.config.profile:
                 return profile
@@ -101,7 +103,7 @@ class _Run:
             made = self._attempt(lab, profile, Target(speedup=speedup), self.deadline.share(1 / left))
             return made, made.candidate.score.correct
 
-        greatest = PlanCosts(profile.layout, profile.latency).greatest_speedup
+        greatest = greatest_speedup(profile, self.config.levers)
         if best := fastest_within(
             self.target.max_drop, lab.teacher.dense_score.correct, greatest, attempt, self.log
         ):
@@ -110,7 +112,7 @@ class _Run:
         return _Attempt(lab.teacher.repair(Plan()))
 
     def follow(self, lab: Lab, plan: Plan) -> _Attempt:
-        plan.check_fits(lab.workload.layout.depth)
+        lab.workload.layout.tokens_left(plan)
         self.record = Record(self.config, self.log)
         with self.clock.stage("compress"):
             repaired = lab.teacher.repair(plan)
@@ -120,13 +122,13 @@ class _Run:
         candidate, workload = attempt.candidate, lab.workload
         with self.clock.stage("verify"):
             self.record.plan(candidate.plan, workload.layout.depth)
-            write_model(self.record.folder, candidate.model, replace(workload.card, plan=candidate.plan))
+            write_model(self.record.folder, candidate.model, workload.card.pruned(candidate.plan))
             result = Result(
                 self.config.env, workload.metric, self.target, workload.deployment, plan=candidate.plan
             )
-            result = verify(
-                replace(result, recovery=candidate.recovery), self.record.folder, lab, profile, self.log
-            )
+            result = verify(replace(result, recovery=candidate.recovery), self.record.folder, lab, self.log)
+        if profile and attempt.choice:
+            result = _beside_predictions(result, attempt.choice.winner, profile)
         return self._finish(result, attempt.choice)
 
     def on_profile_alone(self, profile: Profile) -> Result:
@@ -144,7 +146,7 @@ class _Run:
         return self._finish(replace(result, plan=plan, target_met=choice.winner.shortfall == 0), choice)
 
     def _begin(self, profile: Profile) -> None:
-        check_reachable(PlanCosts(profile.layout, profile.latency), self.target)
+        check_reachable(profile, self.target, self.config.levers)
         self.record = Record(self.config, self.log)
         self.record.profile(profile)
 
@@ -171,3 +173,13 @@ class _Run:
                 result, found_by=found_by, searchers=choice.searchers, comparison=choice.comparison
             )
         return self.record.result(replace(result, seconds=self.clock.seconds()))
+
+
+def _beside_predictions(result: Result, winner: Finding, profile: Profile) -> Result:
+    assert result.speedup and result.drop_points
+    return replace(
+        result,
+        speedup=replace(result.speedup, predicted=winner.result.speedup),
+        drop_points=replace(result.drop_points, predicted=winner.predicted_drop_points),
+        lever_shares=lever_shares(profile.layout, profile.latency, winner.result.plan),
+    )

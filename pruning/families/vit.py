@@ -4,13 +4,15 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from timm.layers import Attention, LayerScale, Mlp
+import torch
+from timm.layers import Attention, LayerScale, Mlp, resample_abs_pos_embed
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, ResPostBlock, VisionTransformer
 from torch import Tensor, nn
 
 from vitprune.core.errors import InputError
-from vitprune.pruning.blocks import PrunedBlock
+from vitprune.core.plan import grid_side
+from vitprune.pruning.blocks import MergingBlocks, PrunedBlock
 from vitprune.pruning.class_attention import ClassAttention
 from vitprune.pruning.fuse import fuse_linears, scale_outputs
 
@@ -50,15 +52,14 @@ def ffn_output(ffn: Any) -> nn.Linear:
     return ffn if isinstance(ffn, nn.Linear) else ffn.fc2
 
 
-def attention_output(attention: Any) -> nn.Linear:
-    return attention.proj
+def has_plain_keys(attention: nn.Module) -> bool:
+    return type(attention) is Attention
 
 
 def fused_ffn(ffn: Any) -> nn.Linear | None:
     """The FFN without its activation, as one layer; None if a gate or a norm stands between the two."""
-    if type(ffn) is Mlp and isinstance(ffn.norm, nn.Identity):
-        return fuse_linears(ffn.fc1, ffn.fc2)
-    return None
+    is_plain = type(ffn) is Mlp and isinstance(ffn.norm, nn.Identity)
+    return fuse_linears(ffn.fc1, ffn.fc2) if is_plain else None
 
 
 def narrowed_attention(attention: Any, live_tokens: int) -> nn.Module:
@@ -76,19 +77,47 @@ def live_tokens(model: Model) -> int | None:
     return 1 if model.global_pool == "token" and model.attn_pool is None else None
 
 
-def with_blocks(model: Model, blocks: Iterable[nn.Module]) -> Model:
+def with_blocks(model: Model, blocks: Iterable[nn.Module], merging: bool = False) -> Model:
     """A model around other blocks, that shares this one's embedding and head."""
     shell = copy.copy(model)
     shell._modules = dict(model._modules)
-    shell.blocks = nn.Sequential(*blocks)
+    shell.blocks = MergingBlocks(*blocks) if merging else nn.Sequential(*blocks)
     return shell
+
+
+def stem(model: Model, image_size: int | None = None) -> Model:
+    """The model without its blocks. For another image size it is a copy, with its positions resampled."""
+    shell = with_blocks(model, [])
+    if image_size is not None:
+        grid_side(image_size, patch_size(model))
+        shell = copy.deepcopy(shell)
+        shell.set_input_size((image_size, image_size))
+    return shell
+
+
+def patch_size(model: Model) -> int:
+    return model.patch_embed.patch_size[0]
+
+
+def patch_count(model: Model) -> int:
+    return model.patch_embed.num_patches
+
+
+def regridding(source: Model, target: Model) -> Tensor | None:
+    """The matrix that resamples one model's tokens to another's image size; None if that is the same."""
+    old, new = source.patch_embed.grid_size, target.patch_embed.grid_size
+    if old == new:
+        return None
+    identity = torch.eye(source.num_prefix_tokens + patch_count(source))[None]
+    matrix = resample_abs_pos_embed(identity, list(new), list(old), source.num_prefix_tokens)
+    return matrix[0].to(next(source.parameters()))
 
 
 def embed(model: Model, images: Tensor) -> Tensor:
     """The tokens that enter the first block."""
-    stem = with_blocks(model, [])
-    stem.norm = nn.Identity()
-    return stem.forward_features(images)
+    shell = stem(model)
+    shell.norm = nn.Identity()
+    return shell.forward_features(images)
 
 
 def pooled(model: Model, tokens: Tensor) -> Tensor:

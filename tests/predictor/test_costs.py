@@ -1,5 +1,6 @@
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -10,13 +11,12 @@ from vitprune.core.profile import LatencyTable
 from vitprune.predictor.costs import (
     PlanCosts,
     dense_layers,
-    fit_costs,
     leanest_mask,
     plan_layers,
-    probe_plans,
     stem_layer,
 )
 from vitprune.predictor.fit import check_reachable
+from vitprune.predictor.probes import fit_costs, probe_plans
 
 
 def costs_of(profile):
@@ -51,7 +51,7 @@ def test_probes_are_enough_to_predict_every_plan(depth, live_tokens):
         *(plan_layers(layout, p) for p in probe_plans(depth)),
     ]
     timings = [sum(true_ms[layer] * times for layer, times in Counter(layers).items()) for layers in models]
-    fitted = PlanCosts(layout, LatencyTable(fit_costs(models, timings)))
+    fitted = PlanCosts(layout, LatencyTable(fit_costs(chain(*models), models, timings)))
     masks = all_masks(depth)
     masks = masks[~masks[:, 0::2].all(axis=1)]
     assert fitted.latency_ms(masks) == pytest.approx(costs_of(profile).latency_ms(masks))
@@ -70,7 +70,7 @@ def test_no_plan_that_sees_the_image_beats_the_leanest(live_tokens):
 )
 def test_target_out_of_reach_names_the_limit(target, limit):
     with pytest.raises(InputError, match=limit):
-        check_reachable(costs_of(made_up_profile(3, [])), target)
+        check_reachable(made_up_profile(3, []), target)
 
 
 def test_incomplete_table_is_refused():

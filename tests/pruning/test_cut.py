@@ -10,7 +10,7 @@ from torch import nn
 import vitprune
 from tests.helpers import random_images, tiny_vit
 from vitprune import InputError, Plan
-from vitprune.predictor.costs import random_plans
+from vitprune.predictor.probes import random_plans
 from vitprune.pruning.cut import Surgeon
 from vitprune.pruning.sizes import count_macs, count_parameters, describe_layout, serialised
 
@@ -94,11 +94,14 @@ def test_parameters_shrink_by_what_was_removed():
     assert (block.attention_bytes, block.gelu_bytes) == (4 * attention, 4 * gelu)
 
 
-def test_published_deit_b_plan_has_the_published_macs():
+def test_macs_of_the_published_deit_b_plan_equal_a_count_by_hand():
     dense = timm.create_model("deit_base_patch16_224", weight_init="skip").eval()
     pruned = vitprune.apply(dense, Plan(attention=(0, 3, 7, 8, 11), gelu=(2, 7, 8, 10, 11)))
     gmacs = [count_macs(model, (3, 224, 224)) / 1e9 for model in (dense, pruned)]
-    assert gmacs == pytest.approx([17.6, 10.5], abs=0.1)
+    linear = 197 * 768**2 / 1e9
+    attention, gelu = 4 * linear + 2 * 197**2 * 768 / 1e9, 7 * linear
+    assert gmacs[0] == pytest.approx(17.6, abs=0.05)
+    assert gmacs[0] - gmacs[1] == pytest.approx(5 * attention + 5 * gelu)
 
 
 @pytest.mark.parametrize("arguments", [{"mlp_layer": timm.layers.SwiGLUPacked}, {"scale_mlp_norm": True}])

@@ -67,9 +67,9 @@ def test_ridge_trusts_signal_and_shrinks_noise(is_signal, weight_norm):
 )
 def test_repair_removes_most_of_the_error_on_unseen_images(arguments):
     dense = tiny_vit(**arguments)
-    assert error(vitprune.apply(dense, PLAN, CALIBRATION), dense) < 0.25 * error(
-        vitprune.apply(dense, PLAN), dense
-    )
+    left = error(vitprune.apply(dense, PLAN, CALIBRATION), dense) / error(vitprune.apply(dense, PLAN), dense)
+    # A post-norm block's FFN cannot be refitted, so it gets its stand-ins and no more.
+    assert left < (0.5 if "block_fn" in arguments else 0.25)
 
 
 def test_repair_is_exact_where_the_removed_layers_were_linear_and_constant():
@@ -93,7 +93,9 @@ def test_judge_with_its_shared_prefix_scores_what_the_whole_model_does(plan):
     whole = surgeon.cut(plan, stand_ins)
     repair(whole, surgeon.dense, dense_trace(surgeon, tokens), surgeon.first_change(plan), quick=True)
     expected = Reference(surgeon.dense(HELD_OUT), torch.full((128,), -1)).score(whole(HELD_OUT))
-    score = Judge(surgeon, stand_ins, unlabelled(CALIBRATION), unlabelled(HELD_OUT)).score(plan)
+    score = Judge(surgeon, stand_ins, lambda size: (unlabelled(CALIBRATION), unlabelled(HELD_OUT))).score(
+        plan
+    )
     assert (score.accuracy, score.divergence) == pytest.approx(
         (expected.accuracy, expected.divergence), rel=1e-3
     )

@@ -31,8 +31,8 @@ def test_timing_warms_up_interleaves_and_credits_each_runner(monkeypatch):
         return sum(cost * (100 if cost not in calls[:index] else 1) for index, cost in enumerate(calls))
 
     monkeypatch.setattr(timing.time, "perf_counter", now)
-    runners = [lambda images: calls.append(0.003), lambda images: calls.append(0.001)]
-    times_ms = timing.time_side_by_side(runners, None, timing.Repeats(seconds=0.082))
+    runners = [lambda: calls.append(0.003), lambda: calls.append(0.001)]
+    times_ms = timing.time_side_by_side(runners, timing.Repeats(seconds=0.082))
     np.testing.assert_allclose(times_ms, [[3, 1]] * 20)
     assert set(zip(calls[0::2], calls[1::2], strict=True)) == {(0.003, 0.001), (0.001, 0.003)}
 

@@ -1,6 +1,6 @@
 """What `model.json` holds: all that rebuilds a model and feeds it, apart from its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vitprune.core.errors import InputError
@@ -36,10 +36,16 @@ class Preprocessing:
         if not self.crop_pct > 0:
             raise InputError(f"--crop-pct is a share above 0, such as 0.875, not {self.crop_pct}.")
 
+    def at(self, image_size: int | None) -> "Preprocessing":
+        return replace(self, input_size=(self.input_size[0], image_size, image_size)) if image_size else self
+
 
 @dataclass(frozen=True)
 class ModelCard:
-    """`class_ids` are folder names, in the order of the logits; `labels` are the names to show."""
+    """`class_ids` are folder names, in the order of the logits; `labels` are the names to show.
+
+    `architecture` is the dense model's, and `preprocessing` has the plan's image size.
+    """
 
     architecture: Architecture
     plan: Plan
@@ -47,3 +53,6 @@ class ModelCard:
     preprocessing: Preprocessing
     class_ids: tuple[str, ...]
     labels: tuple[str, ...]
+
+    def pruned(self, plan: Plan) -> "ModelCard":
+        return replace(self, plan=plan, preprocessing=self.preprocessing.at(plan.image_size))

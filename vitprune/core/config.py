@@ -18,6 +18,7 @@ DEMO_MINUTES = 8
 
 SearchSpace = Literal["sites", "lattice"]
 Stage = Literal["profile", "search"]
+LEVERS = ("depth", "tokens", "resolution")
 
 CHOICES = {
     "env": ENVIRONMENTS,
@@ -68,6 +69,7 @@ class Config:
     algo: str = "ppo"
     compare: tuple[str, ...] = ("map", "tpe")
     search_space: SearchSpace = "sites"
+    levers: tuple[str, ...] = ("depth",)
     n_timesteps: int = 100_000
     n_trials: int = 300
     evaluations: int = 6
@@ -99,7 +101,26 @@ class Config:
             raise InputError("--plan skips the profile and the search. Leave out --profile and --stop-after.")
         if self.resume and not self.out:
             raise InputError("--resume continues the run in --out. Name that folder.")
+        self._check_levers()
         _ = self.target
+
+    def _check_levers(self) -> None:
+        if not self.levers or not set(self.levers) <= set(LEVERS):
+            raise InputError(f"--levers takes some of {','.join(LEVERS)}, not '{','.join(self.levers)}'.")
+        if "depth" not in self.levers and (self.budget is not None or self.max_size_mb is not None):
+            raise InputError("--budget and --max-size-mb are met by removing layers. Add depth to --levers.")
+        if self.varies_setting and self.on_profile_alone:
+            raise InputError(
+                "Tokens and resolution are chosen by trial. Give --model and --data, or no --levers."
+            )
+
+    @property
+    def varies_setting(self) -> bool:
+        return set(self.levers) != {"depth"}
+
+    @property
+    def on_profile_alone(self) -> bool:
+        return bool(self.profile and self.stop_after and not self.names_inputs)
 
     @property
     def target(self) -> Target:
@@ -124,6 +145,7 @@ class Config:
 
     @property
     def searchers(self) -> tuple[str, ...]:
+        """Those that choose the layers to remove."""
         return tuple(dict.fromkeys((self.algo, *self.compare)))
 
 

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,21 +17,68 @@ Floats = NDArray[np.float64]
 ATTENTION_SITES = np.s_[..., 0::2]
 GELU_SITES = np.s_[..., 1::2]
 
+MergeKind = Literal["tome", "gtp"]
+MERGE_KINDS: tuple[MergeKind, ...] = get_args(MergeKind)
+
 
 @dataclass(frozen=True)
 class Plan:
-    """The blocks, counted from 0, that lose their attention layer and those that lose their GELU."""
+    """The blocks, counted from 0, that lose their attention layer and those that lose their GELU.
+
+    The other fields are the plan's setting: the side of the images in pixels, how many tokens each block
+    merges away, and by which method (ToMe's, unless `merge_kind` is "gtp").
+    """
 
     attention: tuple[int, ...] = ()
     gelu: tuple[int, ...] = ()
+    image_size: int | None = None
+    merge: tuple[int, ...] | None = None
+    merge_kind: MergeKind | None = None
 
     def __post_init__(self) -> None:
+        if self.image_size is not None and not (isinstance(self.image_size, int) and self.image_size > 0):
+            raise InputError(f"A plan's image_size is a number of pixels, not {self.image_size!r}.")
+        if self.merge_kind not in (None, *MERGE_KINDS):
+            raise InputError(f"A plan's merge_kind is {' or '.join(MERGE_KINDS)}, not {self.merge_kind!r}.")
+        # Plans that do the same must compare equal, for they are the keys of caches.
         for kind in ("attention", "gelu"):
             object.__setattr__(self, kind, _sorted_blocks(kind, getattr(self, kind)))
+        object.__setattr__(self, "merge", _trimmed_counts(() if self.merge is None else self.merge) or None)
+        object.__setattr__(self, "merge_kind", self.merge and (self.merge_kind or MERGE_KINDS[0]))
 
     def __str__(self) -> str:
-        attention, gelu = (",".join(map(str, blocks)) or "none" for blocks in (self.attention, self.gelu))
-        return f"attention {attention}; GELU {gelu}"
+        parts = [f"attention {_listed(self.attention)}", f"GELU {_listed(self.gelu)}"]
+        if self.image_size:
+            parts.append(f"{self.image_size} px")
+        if self.merge:
+            parts.append(f"{self.merge_kind} {_listed(self.merge)}")
+        return "; ".join(parts)
+
+    @property
+    def setting(self) -> "Plan":
+        """This plan's image size and token merging, with every layer kept."""
+        return replace(self, attention=(), gelu=())
+
+    def with_sites(self, mask: Masks) -> "Plan":
+        sites = Plan.from_mask(mask)
+        return replace(self, attention=sites.attention, gelu=sites.gelu)
+
+    def merges(self, depth: int) -> tuple[int, ...]:
+        """The tokens merged away in each of `depth` blocks."""
+        self.check_fits(depth)
+        return ((self.merge or ()) + (0,) * depth)[:depth]
+
+    def patches_left(self, patches: int, depth: int) -> list[int]:
+        """The patch tokens that enter each block, and then those that leave the last."""
+        left = [patches]
+        for block, count in enumerate(self.merges(depth)):
+            if count > left[-1] // 2:
+                raise InputError(
+                    f"The plan merges {count} tokens in block {block}, but at most half of the "
+                    f"{left[-1]} patch tokens there can go."
+                )
+            left.append(left[-1] - count)
+        return left
 
     @classmethod
     def from_mask(cls, mask: Masks) -> "Plan":
@@ -44,7 +92,7 @@ class Plan:
         return mask
 
     def check_fits(self, depth: int) -> None:
-        deepest = max(self.attention + self.gelu, default=-1)
+        deepest = max(-1, len(self.merge or ()) - 1, *self.attention, *self.gelu)
         if deepest >= depth:
             raise InputError(f"The plan names block {deepest}, but this model's blocks are 0 to {depth - 1}.")
 
@@ -57,3 +105,27 @@ def _sorted_blocks(kind: str, blocks: Iterable[int]) -> tuple[int, ...]:
     if len(set(indices)) < len(indices) or min(indices, default=0) < 0:
         raise InputError(f"A plan's {kind} names each block once, counting from 0, not {indices}.")
     return tuple(indices)
+
+
+def _trimmed_counts(counts: Iterable[int]) -> tuple[int, ...]:
+    try:
+        numbers = [operator.index(count) for count in counts]
+    except TypeError:
+        raise InputError(f"A plan's merge is a list with a count for each block, not {counts!r}.") from None
+    if min(numbers, default=0) < 0:
+        raise InputError(f"A plan's merge counts tokens, 0 or more in each block, not {numbers}.")
+    return tuple(numbers[: len(np.trim_zeros(numbers, "b"))])
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    return ",".join(map(str, numbers)) or "none"
+
+
+def grid_side(image_size: int, patch_size: int, name: str = "A plan's image_size") -> int:
+    """The patches along one side of an image."""
+    if image_size < patch_size or image_size % patch_size:
+        below = max(image_size // patch_size, 1) * patch_size
+        raise InputError(
+            f"{name} must be a multiple of the patch size {patch_size}, such as {below}, not {image_size}."
+        )
+    return image_size // patch_size

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from vitprune.core.plan import ATTENTION_SITES, Floats, Masks
+from vitprune.core.plan import ATTENTION_SITES, Floats, Masks, Plan
 from vitprune.core.target import Target
 
 # Values lie in 0..100, so this much puts every plan that misses below every plan that does not.
@@ -59,6 +59,8 @@ class Problem:
 
     `learn_scores` is MAP's step 2 and needs weights. Given how many attention layers and GELUs
     must go, it returns a score for each site, lowest for those to remove.
+
+    Every plan shares one `setting` of image size and token merging, which itself loses `setting_points`.
     """
 
     predictor: AccuracyModel
@@ -66,6 +68,8 @@ class Problem:
     costs: CostModel
     target: Target
     learn_scores: Callable[[int, int], Floats] | None = None
+    setting: Plan = Plan()
+    setting_points: float = 0.0
 
     @property
     def sites(self) -> int:
@@ -80,7 +84,7 @@ class Problem:
         return float(self.costs.size_mb(np.zeros(self.sites, dtype=bool)))
 
     def outcome(self, masks: Masks) -> Outcome:
-        accuracy = self.predictor.accuracy(masks)
+        accuracy = np.maximum(self.predictor.accuracy(masks) - self.setting_points, 0)
         return Outcome(
             accuracy=accuracy,
             drop_points=self.dense_accuracy - accuracy,

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vitprune.core.errors import InputError
-from vitprune.core.plan import Plan
+from vitprune.core.plan import MERGE_KINDS, Plan, grid_side
 
 Runtime = Literal["torch", "onnx"]
-Operation = Literal["stem", "attention", "class_attention", "ffn", "linear"]
+Origin = Literal["walk", "site", "search"]
+Operation = Literal["stem", "attention", "class_attention", "ffn", "linear", "tome", "gtp"]
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,29 @@ class Layout:
     """A model as the cost model sees it.
 
     `live_tokens` is how many leading tokens the head reads, or None when it reads them all.
+    `prefix_tokens` are the class and register tokens. `image_size` is None unless images are square.
     """
 
     blocks: tuple[BlockShape, ...]
     size_bytes: int
     live_tokens: int | None = None
+    prefix_tokens: int = 1
+    patch_size: int = 1
+    image_size: int | None = None
 
     @property
     def depth(self) -> int:
         return len(self.blocks)
+
+    def patches(self, image_size: int | None = None) -> int:
+        if image_size is None:
+            return self.blocks[0].tokens - self.prefix_tokens
+        return grid_side(image_size, self.patch_size) ** 2
+
+    def tokens_left(self, plan: Plan) -> list[int]:
+        """The tokens that enter each block, and then those that leave the last; dead ones included."""
+        patches = plan.patches_left(self.patches(plan.image_size), self.depth)
+        return [self.prefix_tokens + count for count in patches]
 
 
 @dataclass(frozen=True)
@@ -71,6 +86,10 @@ class LatencyTable:
     costs: tuple[Cost, ...]
     check_error_percent: float | None = None
 
+    @property
+    def covers_settings(self) -> bool:
+        return any(cost.layer.operation in MERGE_KINDS for cost in self.costs)
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -83,7 +102,7 @@ class Sample:
     plan: Plan
     accuracy: float
     divergence: float | None = None
-    origin: Literal["walk", "site", "search"] = "walk"
+    origin: Origin = "walk"
     recovery: str = ""
     fingerprint: str = ""
 

@@ -64,6 +64,16 @@ class Recovery:
 
 
 @dataclass(frozen=True)
+class LeverShares:
+    """Each lever's predicted share of the time saved: its mean gain over all orders of applying them."""
+
+    depth: float
+    tokens: float
+    resolution: float
+    dead_tokens: float
+
+
+@dataclass(frozen=True)
 class Seconds:
     load: float = 0.0
     profile: float = 0.0
@@ -93,6 +103,7 @@ class Result:
     searchers: tuple[SearcherResult, ...] = ()
     comparison: str | None = None
     recovery: Recovery | None = None
+    lever_shares: LeverShares | None = None
     seconds: Seconds = Seconds()
     notes: tuple[str, ...] = ()
     folder: str | None = None

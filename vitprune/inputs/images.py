@@ -1,7 +1,8 @@
 """From image files to the tensors that a model takes."""
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image, ImageOps
 from timm.data import create_transform
 from torch import Tensor
 from torch.utils.data import Dataset
+from torchvision.transforms import InterpolationMode, functional
 
 from vitprune.core.card import Preprocessing
 from vitprune.core.errors import InputError, first_line
@@ -31,18 +33,18 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     def __init__(
         self, examples: Sequence[Example], preprocessing: Preprocessing, class_ids: Sequence[str]
     ) -> None:
-        self._examples = examples
-        self._shape = preprocessing.input_size
+        self._examples, self._preprocessing = examples, preprocessing
+        self._given_shape = preprocessing.input_size
         index_of: dict[str | None, int] = {class_id: index for index, class_id in enumerate(class_ids)}
         self.labels = [index_of.get(example.class_id, NO_LABEL) for example in examples]
-        self._transform = create_transform(
-            preprocessing.input_size,
-            mean=preprocessing.mean,
-            std=preprocessing.std,
-            crop_pct=preprocessing.crop_pct,
-            crop_mode=preprocessing.crop_mode,
-            interpolation=preprocessing.interpolation,
-        )
+        self._transform = create_transform(**asdict(preprocessing))
+
+    def at(self, image_size: int | None) -> "ImageSet":
+        """The same images for a model of another size."""
+        other = copy.copy(self)
+        other._preprocessing = self._preprocessing.at(image_size)
+        other._transform = create_transform(**asdict(other._preprocessing))
+        return other
 
     def __len__(self) -> int:
         return len(self._examples)
@@ -54,15 +56,19 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image = self._examples[index].read()
         if isinstance(image, Image.Image):
-            return self._transform(
-                _eight_bit(image).convert("L" if self._shape[0] == 1 else "RGB")
-            ), self.labels[index]
-        if tuple(image.shape) != self._shape or not image.is_floating_point():
+            mode = "L" if self._given_shape[0] == 1 else "RGB"
+            return self._transform(_eight_bit(image).convert(mode)), self.labels[index]
+        if tuple(image.shape) != self._given_shape or not image.is_floating_point():
             raise InputError(
                 f"The data gives {image.dtype} tensors of shape {tuple(image.shape)}, but the model takes "
-                f"floats of shape {self._shape}. Preprocess them to that, or give PIL images."
+                f"floats of shape {self._given_shape}. Preprocess them to that, or give PIL images."
             )
-        return image.float(), self.labels[index]
+        return resize(image.float(), self._preprocessing.input_size[1:]), self.labels[index]
+
+
+def resize(images: Tensor, size: Sequence[int]) -> Tensor:
+    """Preprocessed images at another height and width."""
+    return functional.resize(images, list(size), InterpolationMode.BICUBIC)
 
 
 def read_image(path: Path) -> Image.Image:

@@ -14,6 +14,7 @@ from torch import nn
 
 from vitprune.core.card import Preprocessing
 from vitprune.core.errors import DownloadError, InputError, first_line
+from vitprune.core.plan import grid_side
 from vitprune.core.storage import read_object
 from vitprune.inputs import huggingface
 from vitprune.inputs.architecture import build, input_size
@@ -61,13 +62,8 @@ def adopt(module: nn.Module) -> SourceModel:
 
 def resized(source: SourceModel, size: int) -> SourceModel:
     """A copy for square images of another size, with its position embedding resampled."""
+    grid_side(size, source.module.patch_embed.patch_size[0], "--img-size")
     module = copy.deepcopy(source.module)
-    patch = module.patch_embed.patch_size[0]
-    if size < patch or size % patch:
-        below = max(size // patch, 1) * patch
-        raise InputError(
-            f"--img-size must be a multiple of the patch size {patch}, such as {below}, not {size}."
-        )
     module.set_input_size((size, size))
     return replace(
         source, module=module, preprocessing=replace(source.preprocessing, input_size=input_size(module))

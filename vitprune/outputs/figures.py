@@ -20,7 +20,7 @@ def map_surface(accuracy: Floats, samples: Sequence[Sample]) -> Figure:
         axes.imshow(accuracy, origin="lower"), label="predicted accuracy after a quick repair (%)"
     )
     counts = np.array([(len(sample.plan.gelu), len(sample.plan.attention)) for sample in samples])
-    axes.scatter(*counts.T, s=18, c="white", edgecolors="black", label="measured plans")
+    axes.scatter(counts[:, 0], counts[:, 1], s=18, c="white", edgecolors="black", label="measured plans")
     axes.set(title="MAP", xlabel="GELUs removed", ylabel="attention layers removed")
     axes.legend(loc="upper right")
     return figure

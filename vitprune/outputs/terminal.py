@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 
 from rich import box
 from rich.console import Console
@@ -94,8 +95,13 @@ def _closing_lines(result: Result) -> Iterator[str]:
     if recovery := result.recovery:
         yield (
             f"Measured on the selection images: dense {recovery.dense:.1f}%, "
-            f"cut {_number(recovery.cut, '%', 1)}, repaired {recovery.repaired:.1f}%, finetuned {recovery.finetuned:.1f}%"
+            f"cut {_number(recovery.cut, '%', 1)}, repaired {recovery.repaired:.1f}%, "
+            f"finetuned {recovery.finetuned:.1f}%"
         )
+    if result.lever_shares:
+        shares = asdict(result.lever_shares).items()
+        listed = ", ".join(f"{lever.replace('_', ' ')} {share:.0%}" for lever, share in shares if share)
+        yield f"Predicted shares of the time saved: {listed or 'none'}"
     if result.speedup and result.drop_points:
         yield f"Speed-up: {_estimate(result.speedup, 'x')}"
         yield f"Points lost ({result.metric}; below 0 is a gain): {_estimate(result.drop_points, '')}"

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from vitprune.core.plan import Floats
 from vitprune.core.progress import SILENT, Progress
@@ -13,6 +12,9 @@ from vitprune.core.progress import SILENT, Progress
 WARM_UP_CALLS = 2
 # The median of fewer than 6 values has no 95% interval.
 MIN_ROUNDS = 7
+
+# A model bound to its batch of images. It returns only once its device has finished.
+Call = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -25,35 +27,34 @@ class Repeats:
 
 
 def time_side_by_side(
-    runners: Sequence[Callable[[Tensor], object]],
-    images: Tensor,
+    calls: Sequence[Call],
     repeats: Repeats,
     progress: Progress = SILENT,
     title: str = "Timing",
 ) -> Floats:
-    """Milliseconds, with a row for each round and a column for each runner.
+    """Milliseconds, with a row for each round and a column for each call.
 
-    Every round calls each runner once, in a fresh order, so that a slow spell of the machine hits all
-    alike and cancels in their ratios. A runner returns only once its device has finished.
+    Every round makes each call once, in a fresh order, so that a slow spell of the machine hits all
+    alike and cancels in their ratios.
     """
     for _ in range(WARM_UP_CALLS):
-        round_seconds = sum(_seconds(runner, images) for runner in runners)
+        round_seconds = sum(map(_seconds, calls))
     rounds = int(np.clip(repeats.seconds / round_seconds, repeats.min_rounds, repeats.max_rounds))
     rng = np.random.default_rng(0)
-    seconds = np.empty((rounds, len(runners)))
+    seconds = np.empty((rounds, len(calls)))
     for row in progress.track(title, range(rounds)):
-        for column in rng.permutation(len(runners)):
-            seconds[row, column] = _seconds(runners[column], images)
+        for column in rng.permutation(len(calls)):
+            seconds[row, column] = _seconds(calls[column])
     return 1000 * seconds
 
 
 def steady_medians(times_ms: Floats) -> Floats:
-    """Each runner's median, once the speed of the machine in each round is divided out."""
+    """Each call's median, once the speed of the machine in each round is divided out."""
     pace = np.median(times_ms / np.median(times_ms, axis=0), axis=1, keepdims=True)
     return np.median(times_ms / pace, axis=0)
 
 
-def _seconds(runner: Callable[[Tensor], object], images: Tensor) -> float:
+def _seconds(call: Call) -> float:
     start = time.perf_counter()
-    runner(images)
+    call()
     return time.perf_counter() - start

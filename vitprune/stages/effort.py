@@ -10,6 +10,7 @@ from vitprune.runtimes.runners import torch_runner
 from vitprune.stages.load import Workload
 
 PACE_IMAGES = 8
+GRID_EVALUATIONS = 10
 # What the ONNX exporter takes for each block, and what the verdict's least timing takes in dense calls.
 EXPORT_SECONDS_PER_BLOCK = 0.7
 VERDICT_CALLS = 50
@@ -38,8 +39,9 @@ def choose_effort(workload: Workload, config: Config, attempts: int, deadline: D
     block, counts = workload.layout.blocks[0], workload.counts
     image_seconds = _seconds_per_image(workload)
     seconds = deadline.seconds_left
-    finalists = attempts * len(config.searchers)
+    finalists = attempts * (len(config.searchers) + config.varies_setting)
     evaluations = 4 * workload.layout.depth + finalists * config.evaluations
+    evaluations += attempts * config.varies_setting * GRID_EVALUATIONS
 
     def images(most: float, least: int, time_share: float, passes: float) -> int:
         """As many as `passes` dense passes can cover in this share of the time."""

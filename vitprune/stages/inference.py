@@ -70,7 +70,7 @@ def evaluate_run(
             runner = torch_runner(read_model(run).to(deployment.device))
         logits, labels = run_over(runner, images, "cpu", progress, "Classifying", deployment.batch_size)
         batch = images.batch(deployment.batch_size).to(deployment.device)
-        latency_ms = float(np.median(time_side_by_side([runner], batch, EVAL_REPEATS)))
+        latency_ms = float(np.median(time_side_by_side([partial(runner, batch)], EVAL_REPEATS)))
     accuracy = None if NO_LABEL in labels else 100 * float((logits.argmax(dim=1) == labels).double().mean())
     return Evaluation(accuracy, len(images), split, latency_ms, deployment)
 

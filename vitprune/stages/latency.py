@@ -1,28 +1,26 @@
 """Timing on the user's deployment: the table of layer costs, and single plans."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import numpy as np
 from torch import nn
 
 from vitprune.core.intervals import speedup_interval
-from vitprune.core.plan import Plan
+from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import LatencyTable
 from vitprune.core.progress import Progress
 from vitprune.core.result import Estimate
-from vitprune.predictor.costs import (
-    PlanCosts,
-    dense_layers,
-    fit_costs,
-    plan_layers,
-    probe_plans,
-    random_plans,
-    stem_layer,
-)
+from vitprune.predictor import probes
+from vitprune.predictor.costs import dense_layers, plan_layers, plan_speedup, stem_layer
 from vitprune.pruning.families import vit
 from vitprune.runtimes.runners import Runner, open_runner
-from vitprune.runtimes.timing import Repeats, steady_medians, time_side_by_side
+from vitprune.runtimes.timing import Call, Repeats, steady_medians, time_side_by_side
 from vitprune.stages.load import Workload
 
 CHECK_PLANS = 3
+# Each onnxruntime session holds its own weights, so only this many models are open at a time.
+MODELS_AT_ONCE = 10
 
 
 class Stopwatch:
@@ -33,41 +31,65 @@ class Stopwatch:
         self._table_repeats = Repeats(seconds, max_rounds=60)
         self._plan_repeats = Repeats(seconds / 3, min_rounds=11, max_rounds=100)
         self._stand_ins = workload.surgeon.blank_stand_ins()
-        self.dense = self.open(workload.surgeon.dense)
-        self.images = workload.calibration.batch(workload.deployment.batch_size).to(
-            workload.deployment.device
-        )
+        self.dense = open_runner(workload.surgeon.dense, workload.deployment, workload.input_size)
+        self.dense_call = self.bind(self.dense)
         self._speedups: dict[Plan, Estimate] = {}
 
-    def open(self, model: nn.Module) -> Runner:
-        return open_runner(model, self._workload.deployment, self._workload.input_size)
+    def bind(self, runner: Runner, image_size: int | None = None) -> Call:
+        deployment, images = self._workload.deployment, self._workload.calibration.at(image_size)
+        return partial(runner, images.batch(deployment.batch_size).to(deployment.device))
 
-    def open_plan(self, plan: Plan) -> Runner:
-        return self.open(self._workload.surgeon.view(plan, self._stand_ins))
+    def open(self, model: nn.Module, image_size: int | None = None) -> Call:
+        input_size = self._workload.card.preprocessing.at(image_size).input_size
+        return self.bind(open_runner(model, self._workload.deployment, input_size), image_size)
+
+    def open_plan(self, plan: Plan) -> Call:
+        return self.open(self._workload.surgeon.view(plan, self._stand_ins), plan.image_size)
 
     def speedup(self, plan: Plan) -> Estimate:
         if plan not in self._speedups:
-            times_ms = time_side_by_side([self.dense, self.open_plan(plan)], self.images, self._plan_repeats)
+            times_ms = time_side_by_side([self.dense_call, self.open_plan(plan)], self._plan_repeats)
             self._speedups[plan] = speedup_interval(*times_ms.T)
         return self._speedups[plan]
 
-    def measure_table(self) -> LatencyTable:
-        layout = self._workload.layout
-        probes = probe_plans(layout.depth)
-        checks = random_plans(layout.depth, CHECK_PLANS, np.random.default_rng(0))
-        runners = [self.dense, self.open(vit.with_blocks(self._workload.surgeon.dense, []))]
-        runners += map(self.open_plan, self._progress.track("Building models to time", probes + checks))
-        times_ms = steady_medians(
-            time_side_by_side(runners, self.images, self._table_repeats, self._progress, "Timing layers")
-        )
+    def measure_table(self, with_settings: bool) -> LatencyTable:
+        """`with_settings` adds the costs of token merging, and those of every layer on fewer tokens."""
+        layout, rng = self._workload.layout, np.random.default_rng(0)
+        sizes: list[int | None] = [None]
+        plans, checks = probes.probe_plans(layout.depth), probes.random_plans(layout.depth, CHECK_PLANS, rng)
+        if with_settings:
+            sizes += probes.probed_sizes(layout)
+            plans += probes.size_probes(layout)
+        models = [dense_layers(layout), *([stem_layer(layout, Plan(image_size=size))] for size in sizes)]
+        knots = [layer for layers in (*models, *map(partial(plan_layers, layout), plans)) for layer in layers]
+        if with_settings:
+            knots += probes.merge_knots(layout)
+            plans += probes.merge_probes(layout)
+            checks = [probes.with_random_setting(plan, layout, rng) for plan in checks]
+        models += [plan_layers(layout, plan) for plan in plans + checks]
 
-        models = [
-            dense_layers(layout),
-            [stem_layer(layout)],
-            *(plan_layers(layout, plan) for plan in probes + checks),
-        ]
+        dense = self._workload.surgeon.dense
+        openers = [partial(self.open, vit.stem(dense, size), size) for size in sizes]
+        times_ms = self.time_all([*openers, *(partial(self.open_plan, plan) for plan in plans + checks)])
+
         fitted = len(models) - len(checks)
-        held_out = PlanCosts(layout, LatencyTable(fit_costs(models[:fitted], times_ms[:fitted].tolist())))
-        predicted_ms = held_out.latency_ms(np.array([plan.mask(layout.depth) for plan in checks]))
+        held_out = LatencyTable(probes.fit_costs(knots, models[:fitted], times_ms[:fitted].tolist()))
+        predicted_ms = times_ms[0] / np.array([plan_speedup(layout, held_out, plan) for plan in checks])
         error_percent = 100 * float(np.median(np.abs(predicted_ms / times_ms[fitted:] - 1)))
-        return LatencyTable(fit_costs(models, times_ms.tolist()), error_percent)
+        return LatencyTable(probes.fit_costs(knots, models, times_ms.tolist()), error_percent)
+
+    def time_all(self, openers: Sequence[Callable[[], Call]]) -> Floats:
+        """The dense model's milliseconds, then each other's. Groups are scaled to agree on the dense one."""
+        dense_ms, shares = [], [1.0]
+        for start in range(0, len(openers), MODELS_AT_ONCE):
+            medians = self._time_group(openers[start : start + MODELS_AT_ONCE])
+            dense_ms.append(medians[0])
+            shares += list(medians[1:] / medians[0])
+        return np.median(dense_ms) * np.array(shares)
+
+    def _time_group(self, openers: Sequence[Callable[[], Call]]) -> Floats:
+        calls = [
+            self.dense_call,
+            *(each() for each in self._progress.track("Building models to time", openers)),
+        ]
+        return steady_medians(time_side_by_side(calls, self._table_repeats, self._progress, "Timing layers"))

@@ -15,7 +15,7 @@ from vitprune.stages.lab import Lab
 from vitprune.stages.load import Workload
 
 
-def start_profile(lab: Lab) -> Profile:
+def start_profile(lab: Lab, with_settings: bool) -> Profile:
     """A profile with its latency table, and no samples yet."""
     workload = lab.workload
     return Profile(
@@ -25,7 +25,7 @@ def start_profile(lab: Lab) -> Profile:
         metric=workload.metric,
         deployment=workload.deployment,
         layout=workload.layout,
-        latency=lab.stopwatch.measure_table(),
+        latency=lab.stopwatch.measure_table(with_settings),
         samples=(),
     )
 

@@ -32,7 +32,8 @@ class Record:
     def map_surface(self) -> None:
         counts = np.mgrid[: self._profile.layout.depth + 1, : self._profile.layout.depth + 1]
         accuracy = fit_profile_map(self._profile).at(*counts).clip(0, 100)
-        self._log.picture("map/surface", figures.map_surface(accuracy, self._profile.samples))
+        walked = [sample for sample in self._profile.samples if sample.origin == "walk"]
+        self._log.picture("map/surface", figures.map_surface(accuracy, walked))
 
     def findings(self, findings: Sequence[Finding]) -> None:
         samples = {sample.plan: sample for sample in self._profile.samples}

@@ -10,7 +10,7 @@ from vitprune.core.plan import Plan
 from vitprune.core.progress import Progress
 from vitprune.core.result import Recovery
 from vitprune.pruning.cut import StandIn
-from vitprune.pruning.distil import DistilOptions, Lessons, distil
+from vitprune.pruning.distil import Distilled, DistilOptions, Lessons, distil
 from vitprune.pruning.families import vit
 from vitprune.pruning.head import fit_head
 from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
@@ -41,7 +41,7 @@ class Teacher:
         self._workload, self._effort, self._progress = workload, effort, progress
         self._surgeon = workload.surgeon
         self._lesson_images = first(workload.calibration, effort.lesson_images)
-        self._selection_images = first(workload.selection, effort.selection_images)
+        self._selection_images = self._selection_at(None)
         if workload.needs_head:
             progress.note(
                 f"The model has no head for these {len(workload.card.labels)} classes, so one is fitted."
@@ -68,8 +68,8 @@ class Teacher:
         covers_head = set(labels.tolist()) == set(range(len(self._workload.card.labels)))
         if covers_head and self._workload.needs_head:
             self._progress.note(
-                "Finetuning trains every block on the labels, while the dense model had only its head fitted. "
-                "The points lost include what that gains."
+                "Finetuning trains every block on the labels, while the dense model had only its head "
+                "fitted. The points lost include what that gains."
             )
         dense, device = self._surgeon.dense, self._surgeon.device
         if len(vit.heads(dense)) == 1:
@@ -79,38 +79,44 @@ class Teacher:
             logits = self._run(dense, self._lesson_images, "Reading the dense logits")[0]
         return Lessons(self._lesson_images, features, logits, labels if covers_head else None)
 
-    def score(self, model: nn.Module) -> Score:
-        return self.selection.score(run_over(model, self._selection_images, self._surgeon.device)[0])
+    def score(self, model: nn.Module, image_size: int | None = None) -> Score:
+        return self.selection.score(run_over(model, self._selection_at(image_size), self._surgeon.device)[0])
 
     def repair(self, plan: Plan) -> Candidate:
-        model = self._surgeon.cut(plan, self.stand_ins)
+        surgeon, count = self._surgeon, self._effort.repair_images
+        model = surgeon.cut(plan, self.stand_ins)
         if plan != Plan():
-            trace = dense_trace(self._surgeon, self._embedded(self._effort.repair_images))
-            repair(
-                model,
-                self._surgeon.dense,
-                trace,
-                self._surgeon.first_change(plan),
-                progress=self._progress,
-            )
-        return Candidate(plan, model, self.score(model))
+            trace = dense_trace(surgeon, self._embedded(count))
+            resized = self._embedded(count, plan.image_size) if plan.image_size else None
+            repair(model, surgeon.dense, trace, surgeon.first_change(plan), resized, progress=self._progress)
+        return Candidate(plan, model, self.score(model, plan.image_size))
 
     def finetune(self, repaired: Candidate, options: DistilOptions) -> Candidate:
         """Trains the candidate's model in place."""
         cut = self._unrepaired_accuracy(repaired.plan)
-        score, epochs = repaired.score, 0.0
-        if options.epochs:
-            # The last look at the selection images comes after the training.
-            options = replace(options, deadline=options.deadline.less(self._effort.selection_seconds))
-            score, epochs = distil(repaired.model, self.lessons, self.score, score, options, self._progress)
+        score, epochs = self.train(repaired.model, repaired.plan.image_size, repaired.score, options)
         recovery = Recovery(self.dense_score.accuracy, cut, repaired.score.accuracy, score.accuracy, epochs)
         return replace(repaired, score=score, recovery=recovery)
+
+    def train(
+        self, model: vit.Model, image_size: int | None, before: Score, options: DistilOptions
+    ) -> Distilled:
+        if not options.epochs:
+            return Distilled(before, 0.0)
+        images = first(self._workload.calibration.at(image_size), self._effort.lesson_images)
+        lessons, judge = replace(self.lessons, images=images), partial(self.score, image_size=image_size)
+        # The last look at the selection images comes after the training.
+        options = replace(options, deadline=options.deadline.less(self._effort.selection_seconds))
+        return distil(model, lessons, judge, before, options, self._progress)
 
     def _unrepaired_accuracy(self, plan: Plan) -> float | None:
         stand_ins = self._surgeon.identity_stand_ins()
         if any(stand_ins[block].linear_ffn is None for block in plan.gelu):
             return None
-        return self.score(self._surgeon.view(plan, stand_ins)).accuracy
+        return self.score(self._surgeon.view(plan, stand_ins), plan.image_size).accuracy
+
+    def _selection_at(self, image_size: int | None) -> Images:
+        return first(self._workload.selection.at(image_size), self._effort.selection_images)
 
     @cached_property
     def _features(self) -> tuple[Tensor, Tensor]:
@@ -118,9 +124,9 @@ class Teacher:
             partial(vit.features, self._surgeon.dense), self._lesson_images, "Reading the dense features"
         )
 
-    def _embedded(self, count: int) -> Tensor:
-        embed, device = partial(vit.embed, self._surgeon.dense), self._surgeon.device
-        return run_over(embed, first(self._workload.calibration, count), device)[0].to(device)
+    def _embedded(self, count: int, image_size: int | None = None) -> Tensor:
+        embed, device = partial(vit.embed, vit.stem(self._surgeon.dense, image_size)), self._surgeon.device
+        return run_over(embed, first(self._workload.calibration.at(image_size), count), device)[0].to(device)
 
     def _run(self, function: Callable[[Tensor], Tensor], images: Images, title: str) -> tuple[Tensor, Tensor]:
         return run_over(function, images, self._surgeon.device, self._progress, title)

@@ -1,6 +1,7 @@
 """Search: each searcher proposes plans on the predictor, and the proposals are really evaluated."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -16,15 +17,20 @@ from vitprune.core.profile import Profile, Sample
 from vitprune.core.progress import Deadline, Progress
 from vitprune.core.result import SearcherResult
 from vitprune.core.target import Target
-from vitprune.predictor.fit import build_problem
+from vitprune.predictor.fit import build_problem, greatest_speedup
+from vitprune.stages import grid
 from vitprune.stages.lab import Lab
+from vitprune.stages.trials import Trials
 
 # The verdict needs the low end of a fresh timing to reach the target, so the search aims above it,
 # and a plan must clear it by a little in a trial timing.
 AIM_MARGIN = 1.025
 TRIAL_MARGIN = 1.015
-PLANS_TIMED = 3
 AIMS = 3
+GRID_TIME_SHARE = 0.5
+
+# From a target to plans that really were evaluated, best first.
+Propose = Callable[[Target, Trials, Deadline], Proposals]
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Finding:
 
     result: SearcherResult
     shortfall: float
+    predicted_drop_points: float
     samples: tuple[Sample, ...] = ()
     policy: Policy | None = None
 
@@ -43,11 +50,26 @@ class Search:
     def __init__(
         self, profile: Profile, target: Target, config: Config, lab: Lab | None, progress: Progress
     ) -> None:
-        self._profile, self._config, self._lab, self._progress = profile, config, lab, progress
-        self.problem = build_problem(profile, target)
+        self._profile, self._target, self._config = profile, target, config
+        self._lab, self._progress = lab, progress
+        self._problems: dict[Plan, Problem] = {}
 
     def run(self, deadline: Deadline) -> list[Finding]:
-        config, problem = self._config, self.problem
+        """The grid, where there is one, picks the setting under which the others search for depth."""
+        config, setting, grid_findings = self._config, Plan(), []
+        if "depth" not in config.levers:
+            return [self._measured(grid.NAME, self._propose_settings, deadline)]
+        if config.varies_setting and self._target.speedup:
+            finding = self._measured(grid.NAME, self._propose_settings, deadline.share(GRID_TIME_SHARE))
+            if finding.result.plan == finding.result.plan.setting and not finding.shortfall:
+                self._progress.note("The best plan of the grid removes no layer, so depth is searched alone.")
+            else:
+                setting = finding.result.plan.setting
+            grid_findings = [finding]
+        return self._search_depth(self._problem(setting), deadline) + grid_findings
+
+    def _search_depth(self, problem: Problem, deadline: Deadline) -> list[Finding]:
+        config, findings = self._config, []
         options = SearchOptions(config.evaluations, config.seed, config.n_timesteps, config.n_trials)
         options = replace(options, hyperparams=config.hyperparams)
         if self._lab:
@@ -55,67 +77,73 @@ class Search:
             problem = replace(problem, learn_scores=cache(scores))
         if config.search_space == "lattice":
             options = replace(options, lattice=learn_lattice(problem))
-        findings = []
         for place, name in enumerate(config.searchers):
             share = deadline.share(1 / (len(config.searchers) - place))
-            findings.append(self._run_one(name, problem, options, share))
+            if self._lab:
+                findings.append(self._measured(name, partial(self._propose, name, problem, options), share))
+            else:
+                started = time.monotonic()
+                proposals = SEARCHERS[name](problem, replace(options, deadline=share), self._progress)
+                findings.append(self._finding(name, proposals.plans[0], proposals.policy, started))
         return findings
 
-    def _run_one(self, name: str, problem: Problem, options: SearchOptions, deadline: Deadline) -> Finding:
-        started = time.monotonic()
-        samples: dict[Plan, Sample] = {}
-        wanted, margin = problem.target.speedup, AIM_MARGIN if self._lab else 1.0
+    def _propose(
+        self,
+        name: str,
+        problem: Problem,
+        options: SearchOptions,
+        aim: Target,
+        trials: Trials,
+        deadline: Deadline,
+    ) -> Proposals:
+        options = replace(options, deadline=deadline.share(0.5))
+        proposals = SEARCHERS[name](replace(problem, target=aim), options, self._progress)
+        ranked = trials.rank(proposals.plans, deadline)
+        return proposals if aim.wants_fastest else replace(proposals, plans=tuple(ranked))
+
+    def _propose_settings(self, aim: Target, trials: Trials, deadline: Deadline) -> Proposals:
+        settings = grid.Grid(self._profile, replace(self._problem(Plan()), target=aim), self._config.levers)
+        return Proposals(tuple(settings.search(trials, deadline)))
+
+    def _measured(self, name: str, propose: Propose, deadline: Deadline) -> Finding:
+        """The best proposal that is really fast enough. When none is, the searcher aims higher."""
+        assert self._lab is not None
+        started, trials = time.monotonic(), Trials(name, self._lab, self._progress)
+        wanted, greatest = self._target.speedup, greatest_speedup(self._profile, self._config.levers)
+        aim, needed = wanted and wanted * AIM_MARGIN, (wanted or 0) * TRIAL_MARGIN
         for _ in range(AIMS):
-            aim = wanted and max(min(wanted * margin, problem.costs.greatest_speedup), 1.0)
-            aimed = replace(problem, target=replace(problem.target, speedup=aim))
-            proposals = SEARCHERS[name](aimed, replace(options, deadline=deadline.share(0.5)), self._progress)
-            plan, measured = self._pick(name, proposals, samples, deadline)
-            if (
-                not (wanted and measured)
-                or measured >= wanted * TRIAL_MARGIN
-                or aim == problem.costs.greatest_speedup
-            ):
+            aim = aim and max(min(aim, greatest), 1.0)
+            proposals = propose(replace(self._target, speedup=aim), trials, deadline)
+            plan, measured = trials.first_fast_enough(proposals.plans, needed)
+            if not (wanted and aim) or measured >= needed or aim == greatest:
                 break
-            margin *= wanted * AIM_MARGIN / measured
+            aim *= wanted * AIM_MARGIN / measured
 
-        mask = plan.mask(problem.costs.depth)
-        predictor = problem.count_predictor if options.lattice else problem.predictor
-        result = SearcherResult(
-            name=name,
-            plan=plan,
-            predicted_accuracy=float(predictor.accuracy(mask)),
-            selection_accuracy=None,
-            speedup=float(problem.costs.speedup(mask)),
-            evaluations=len(samples),
-            seconds=time.monotonic() - started,
-            measured_speedup=measured,
-        )
-        too_slow = max(1 / measured - 1 / (wanted * TRIAL_MARGIN), 0.0) if wanted and measured else 0.0
-        return Finding(
-            result, float(problem.shortfall(mask)) + too_slow, tuple(samples.values()), proposals.policy
+        finding = self._finding(name, plan, proposals.policy, started)
+        return replace(
+            finding,
+            result=replace(finding.result, evaluations=len(trials.scores), measured_speedup=measured),
+            shortfall=finding.shortfall + (1 / measured - 1 / needed if measured < needed else 0),
+            samples=trials.samples,
         )
 
-    def _pick(
-        self, name: str, proposals: Proposals, samples: dict[Plan, Sample], deadline: Deadline
-    ) -> tuple[Plan, float | None]:
-        """The most faithful proposal that is really fast enough, with its measured speed-up."""
-        if self._lab is None:
-            return proposals.plans[0], None
-        evaluated: list[Plan] = []
-        for plan in self._progress.track(f"Evaluating {name}'s plans", proposals.plans):
-            if not evaluated or not deadline.passed:
-                samples[plan] = self._lab.sample(plan, "search")
-                evaluated.append(plan)
-                best = max(sample.accuracy for sample in samples.values())
-                self._progress.scalar(f"search/{name}_best_measured", best, len(samples))
-        if not self.problem.target.wants_fastest:
-            evaluated.sort(key=lambda plan: samples[plan].divergence or 0.0)
-        speedups = {}
-        for plan in evaluated[:PLANS_TIMED]:
-            speedups[plan] = self._lab.stopwatch.speedup(plan).measured
-            if speedups[plan] >= (self.problem.target.speedup or 0) * TRIAL_MARGIN:
-                return plan, speedups[plan]
-        return max(speedups.items(), key=lambda timed: timed[1])
+    def _finding(self, name: str, plan: Plan, policy: Policy | None, started: float) -> Finding:
+        problem, mask = self._problem(plan.setting), plan.mask(self._profile.layout.depth)
+        shortfall = float(problem.shortfall(mask))
+        if self._config.search_space == "lattice":
+            problem = replace(problem, predictor=problem.count_predictor)
+        outcome = problem.outcome(mask)
+        accuracy, speedup = float(outcome.accuracy), float(1 / outcome.latency_share)
+        result = SearcherResult(name, plan, accuracy, None, speedup, 0, time.monotonic() - started)
+        return Finding(result, shortfall, float(outcome.drop_points), policy=policy)
+
+    def _problem(self, setting: Plan) -> Problem:
+        if setting not in self._problems:
+            profile = self._profile
+            if self._lab and setting != Plan():
+                profile = replace(profile, samples=(*profile.samples, self._lab.sample(setting, "search")))
+            self._problems[setting] = build_problem(profile, self._target, setting)
+        return self._problems[setting]
 
 
 def check_searchers(config: Config) -> None:

@@ -1,0 +1,72 @@
+"""The image sizes and token schedules that are worth a trial."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Collection
+from typing import Literal, get_args
+
+from vitprune.core.plan import MERGE_KINDS, MergeKind, Plan
+from vitprune.core.profile import LatencyTable, Layout
+from vitprune.predictor.costs import leanest_mask, plan_speedup
+
+# even: the same number in every block, as ToMe was published. staged: a share at each quarter of the
+# depth. late: a share in every block after the first third.
+Schedule = Literal["even", "staged", "late"]
+SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
+STRENGTH_STEPS = 400
+
+
+def image_sizes(layout: Layout) -> list[int]:
+    """Smaller sizes, down to half the dense side, greatest first."""
+    if layout.image_size is None:
+        return []
+    side = layout.image_size // layout.patch_size
+    return [each * layout.patch_size for each in range(side - 1, math.ceil(side / 2) - 1, -1)]
+
+
+def merging(
+    layout: Layout, image_size: int | None, kind: MergeKind, schedule: Schedule, strength: float
+) -> Plan:
+    """The setting that follows a schedule, from merging nothing at strength 0 to its utmost at 1."""
+    depth, patches = layout.depth, layout.patches(image_size)
+    stages = {depth * quarter // 4 for quarter in (1, 2, 3)}
+    left, unrounded, counts = patches, float(patches), []
+    for block in range(depth - 1):
+        if schedule == "even":
+            unrounded -= strength * patches / 4
+        elif block in stages if schedule == "staged" else block >= depth // 3:
+            unrounded *= 1 - strength / 2
+        counts.append(min(left - round(unrounded), left // 2))
+        left -= counts[-1]
+    return Plan(image_size=image_size, merge=tuple(counts), merge_kind=kind)
+
+
+def least_merging(
+    layout: Layout,
+    table: LatencyTable,
+    image_size: int | None,
+    kind: MergeKind,
+    schedule: Schedule,
+    speedup: float,
+) -> Plan:
+    """The weakest setting that is predicted to give the speed-up, or else the strongest."""
+
+    def setting(step: int) -> Plan:
+        return merging(layout, image_size, kind, schedule, step / STRENGTH_STEPS)
+
+    # A light merge costs more time than it saves, so the bisection could pass over no merge at all.
+    if plan_speedup(layout, table, setting(0)) >= speedup:
+        return setting(0)
+    steps = range(STRENGTH_STEPS)
+    return setting(bisect_left(steps, speedup, key=lambda step: plan_speedup(layout, table, setting(step))))
+
+
+def fastest_plan(layout: Layout, table: LatencyTable, levers: Collection[str]) -> Plan:
+    """The fastest of all that these levers offer."""
+    sizes = [None, *image_sizes(layout)[-1:]] if "resolution" in levers else [None]
+    plans = [Plan(image_size=size) for size in sizes]
+    if "tokens" in levers:
+        plans += [merging(layout, size, kind, "even", 1) for size in sizes for kind in MERGE_KINDS]
+    if "depth" in levers:
+        plans = [plan.with_sites(leanest_mask(layout.depth)) for plan in plans]
+    return max(plans, key=lambda plan: plan_speedup(layout, table, plan))
