@@ -32,6 +32,7 @@ class Judge:
         calibration, selection = images_at(None)
         self.calibration_trace, self.calibration = self._record(calibration)
         self._selection_trace, self._selection = self._record(selection)
+        self._resized: dict[int, tuple[list[Tensor], Tensor]] = {}
 
     @torch.no_grad()
     def score(self, plan: Plan, rival: Score | None = None) -> Score | None:
@@ -43,7 +44,7 @@ class Judge:
         pruned = self._surgeon.cut(plan, self._stand_ins)
         resized, tokens = None, self._selection_trace[start]
         if plan.image_size:
-            resized, tokens = (self._embed(pruned, images)[0] for images in self._images_at(plan.image_size))
+            resized, tokens = self._at_size(plan.image_size)
         repair(pruned, self._surgeon.dense, self.calibration_trace, start, resized, quick=True)
 
         rest = pruned.blocks[start:]
@@ -64,6 +65,15 @@ class Judge:
         tokens, labels = self._embed(dense, images)
         trace = list(dense_trace(self._surgeon, tokens))
         return trace, Reference(in_batches(partial(vit.classify, dense), trace[-1]).cpu(), labels)
+
+    def _at_size(self, image_size: int) -> tuple[list[Tensor], Tensor]:
+        """The calibration trace and the selection tokens. Only the last size is kept, to bound memory."""
+        if image_size not in self._resized:
+            self._resized.clear()
+            stem = vit.stem(self._surgeon.dense, image_size)
+            calibration, selection = (self._embed(stem, images)[0] for images in self._images_at(image_size))
+            self._resized[image_size] = list(dense_trace(self._surgeon, calibration)), selection
+        return self._resized[image_size]
 
     def _embed(self, model: vit.Model, images: Images) -> tuple[Tensor, Tensor]:
         tokens, labels = run_over(partial(vit.embed, model), images, self._surgeon.device)

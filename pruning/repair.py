@@ -1,6 +1,7 @@
 """Closed-form repair: least squares that steer a pruned model's activations back to the dense model's."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import cast
 
@@ -64,32 +65,46 @@ def repair(
     dense: vit.Model,
     trace: Iterable[Tensor],
     start: int,
-    resized_tokens: Tensor | None = None,
+    resized_trace: Iterable[Tensor] | None = None,
     quick: bool = False,
     progress: Progress = SILENT,
 ) -> None:
     """Refits `pruned` in place, from block `start` to the head, toward the `dense_trace`.
 
     Each fit reads the pruned model's own activations, so it also corrects the drift before it.
-    A model of another image size begins on `resized_tokens`, its own embedding of the same images.
+    At another image size, patches follow `resized_trace`, which is the dense model's at that size, and
+    only the live tokens and the head make up for the detail that is lost.
     A `quick` repair passes over the whole blocks that compute more than the live tokens: the dear ones.
     """
-    dense_streams = islice(trace, start, None)
-    wanted = next(dense_streams)
-    sizes = [len(batch) for batch in batches(wanted)]
-    streams = [Stream(batch) for batch in (wanted if resized_tokens is None else resized_tokens).split(sizes)]
-    regrid, is_narrow = vit.regridding(dense, pruned), False
+    traces = ((each, each) for each in trace) if resized_trace is None else zip(trace, resized_trace, strict=True)
+    goals = islice(traces, start, None)
+    full, resized = next(goals)
+    sizes = [len(batch) for batch in batches(full)]
+    streams, is_narrow = [Stream(batch) for batch in resized.split(sizes)], False
     blocks = cast(list[PrunedBlock], list(pruned.blocks[start:]))
-    for block, wanted in zip(progress.track("Repairing", blocks), dense_streams, strict=True):
+    for block, (full, resized) in zip(progress.track("Repairing", blocks), goals, strict=True):
         is_narrow = is_narrow or block.live_tokens is not None
         # A norm after the FFN makes its output no linear function of its weights.
         if block.post_norm or (quick and block.is_whole and not is_narrow):
             streams = [block.step(stream) for stream in streams]
         else:
             streams = [block.attend(stream) for stream in streams]
-            goals = (batch if regrid is None else regrid @ batch for batch in wanted.split(sizes))
-            streams = _refit_ffn(block, streams, goals)
-    _refit_head(pruned, dense, (stream.restored() for stream in streams), wanted.split(sizes))
+            streams = _refit_ffn(block, streams, (full if is_narrow else resized).split(sizes))
+    if vit.heads(pruned):
+        outputs = [stream.restored() for stream in streams]
+        features = torch.cat([vit.pooled(pruned, tokens) for tokens in outputs])
+        logits = torch.cat([vit.classify(pruned, tokens) for tokens in outputs])
+        correct_head(pruned, features, in_batches(partial(vit.classify, dense), full) - logits)
+
+
+@torch.no_grad()
+def correct_head(model: vit.Model, features: Tensor, errors: Tensor) -> None:
+    """`errors` is what the model's logits lack, on the images that gave these pooled features."""
+    ridge = Ridge(REFIT_STRENGTHS)
+    ridge.add(features[:, None], errors[:, None])
+    correction = ridge.solve()
+    for head in vit.heads(model):
+        _correct(head, *correction)
 
 
 def _refit_ffn(block: PrunedBlock, streams: list[Stream], goals: Iterable[Tensor]) -> list[Stream]:
@@ -103,20 +118,6 @@ def _refit_ffn(block: PrunedBlock, streams: list[Stream], goals: Iterable[Tensor
             ridge.add(hidden[-1], error)
     _correct(layer, *ridge.solve())
     return [stream.plus(layer(batch)) for stream, batch in zip(streams, hidden, strict=True)]
-
-
-def _refit_head(
-    pruned: vit.Model, dense: vit.Model, outputs: Iterable[Tensor], goals: Iterable[Tensor]
-) -> None:
-    if not vit.heads(pruned):
-        return
-    ridge = Ridge(REFIT_STRENGTHS)
-    for tokens, goal in zip(outputs, goals, strict=True):
-        error = vit.classify(dense, goal) - vit.classify(pruned, tokens)
-        ridge.add(vit.pooled(pruned, tokens)[:, None], error[:, None])
-    correction = ridge.solve()
-    for head in vit.heads(pruned):
-        _correct(head, *correction)
 
 
 def _correct(layer: nn.Linear, weight: Tensor, bias: Tensor) -> None:

@@ -14,7 +14,8 @@ from vitprune.core.plan import MergeKind
 # Beyond the range of a cosine and of a probability.
 NEVER, ALWAYS = -2.0, 2.0
 NEIGHBOURS = 2
-PROPAGATED_SHARE = 1.0
+# A token that nothing heeded is mostly background, and all of it would drown its neighbours.
+PROPAGATED_SHARE = 0.2
 
 
 class Stream(NamedTuple):

@@ -72,7 +72,9 @@ def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None) -> nn.Modu
     plan.check_fits(len(surgeon.blocks))
     tokens = _embed(model, images)
     pruned = surgeon.cut(plan, fit_stand_ins(surgeon, tokens))
-    resized = _embed(pruned, resize(images, [plan.image_size] * 2)) if plan.image_size else None
+    resized = None
+    if plan.image_size:
+        resized = dense_trace(surgeon, _embed(pruned, resize(images, [plan.image_size] * 2)))
     repair(pruned, model, dense_trace(surgeon, tokens), surgeon.first_change(plan), resized)
     return pruned
 

@@ -4,8 +4,7 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-from timm.layers import Attention, LayerScale, Mlp, resample_abs_pos_embed
+from timm.layers import Attention, LayerScale, Mlp
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, ResPostBlock, VisionTransformer
 from torch import Tensor, nn
@@ -101,16 +100,6 @@ def patch_size(model: Model) -> int:
 
 def patch_count(model: Model) -> int:
     return model.patch_embed.num_patches
-
-
-def regridding(source: Model, target: Model) -> Tensor | None:
-    """The matrix that resamples one model's tokens to another's image size; None if that is the same."""
-    old, new = source.patch_embed.grid_size, target.patch_embed.grid_size
-    if old == new:
-        return None
-    identity = torch.eye(source.num_prefix_tokens + patch_count(source))[None]
-    matrix = resample_abs_pos_embed(identity, list(new), list(old), source.num_prefix_tokens)
-    return matrix[0].to(next(source.parameters()))
 
 
 def embed(model: Model, images: Tensor) -> Tensor:

@@ -48,9 +48,11 @@ class Stopwatch:
 
     def speedup(self, plan: Plan) -> Estimate:
         if plan not in self._speedups:
-            times_ms = time_side_by_side([self.dense_call, self.open_plan(plan)], self._plan_repeats)
-            self._speedups[plan] = speedup_interval(*times_ms.T)
+            self._speedups[plan] = self.speedup_of(self.open_plan(plan))
         return self._speedups[plan]
+
+    def speedup_of(self, call: Call) -> Estimate:
+        return speedup_interval(*time_side_by_side([self.dense_call, call], self._plan_repeats).T)
 
     def measure_table(self, with_settings: bool) -> LatencyTable:
         """`with_settings` adds the costs of token merging, and those of every layer on fewer tokens."""

@@ -1,5 +1,6 @@
 """Compress: cut a plan, repair it and finetune it, with the dense model as the teacher throughout."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -28,6 +29,7 @@ class Candidate:
     plan: Plan
     model: vit.Model
     score: Score
+    repair_seconds: float
     recovery: Recovery | None = None
 
 
@@ -84,12 +86,13 @@ class Teacher:
 
     def repair(self, plan: Plan) -> Candidate:
         surgeon, count = self._surgeon, self._effort.repair_images
-        model = surgeon.cut(plan, self.stand_ins)
+        model, started = surgeon.cut(plan, self.stand_ins), time.monotonic()
         if plan != Plan():
             trace = dense_trace(surgeon, self._embedded(count))
-            resized = self._embedded(count, plan.image_size) if plan.image_size else None
+            resized = dense_trace(surgeon, self._embedded(count, plan.image_size)) if plan.image_size else None
             repair(model, surgeon.dense, trace, surgeon.first_change(plan), resized, progress=self._progress)
-        return Candidate(plan, model, self.score(model, plan.image_size))
+        seconds = time.monotonic() - started
+        return Candidate(plan, model, self.score(model, plan.image_size), seconds)
 
     def finetune(self, repaired: Candidate, options: DistilOptions) -> Candidate:
         """Trains the candidate's model in place."""

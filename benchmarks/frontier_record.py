@@ -1,0 +1,93 @@
+"""The frontier's results: their file, their table and their plot."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from vitprune.core.intervals import drop_interval
+from vitprune.core.plan import Masks
+from vitprune.core.result import Estimate
+
+OURS = "ours"
+
+
+@dataclass(frozen=True)
+class Point:
+    """All measured. `correct` has a 1 or a 0 for each test image, so that any two points can be paired."""
+
+    method: str
+    target: float | None
+    description: str
+    runtime: str
+    speedup: Estimate
+    correct: str
+    agreement: float
+    search_seconds: float
+    recovery_seconds: float
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * float(decode(self.correct).mean())
+
+
+@dataclass(frozen=True)
+class Frontier:
+    workload: str
+    recovery_minutes: float
+    dense_correct: str
+    points: tuple[Point, ...] = ()
+
+    def find(self, method: str, target: float | None) -> Point | None:
+        return next((each for each in self.points if (each.method, each.target) == (method, target)), None)
+
+
+def encode(correct: Masks) -> str:
+    return "".join(map(str, correct.astype(int)))
+
+
+def decode(correct: str) -> Masks:
+    return np.array(list(correct)) == "1"
+
+
+def table(frontier: Frontier) -> str:
+    lines = [
+        "| Target | Method | Model | Speed-up | Top-1 | Agreement | Points lost | Points above ours |",
+        "|---|---|---|---|---|---|---|---|",
+    ]
+    for point in sorted(frontier.points, key=lambda each: (each.target or 0, each.runtime, -each.accuracy)):
+        ours = frontier.find(OURS, point.target)
+        cells = (
+            f"{point.target:g}x" if point.target else "none",
+            point.method,
+            point.description,
+            f"{point.speedup.measured:.2f}x ({point.runtime})",
+            f"{point.accuracy:.1f}",
+            f"{point.agreement:.1f}",
+            _paired(frontier.dense_correct, point.correct),
+            _paired(point.correct, ours.correct) if ours and ours != point else "",
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def plot(frontier: Frontier, path: Path) -> None:
+    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.axhline(100 * float(decode(frontier.dense_correct).mean()), c="grey", ls=":", label="dense")
+    for method in dict.fromkeys(point.method for point in frontier.points):
+        own = sorted((each.speedup.measured, each.accuracy) for each in frontier.points if each.method == method)
+        axes.plot(*np.transpose(own), "s--" if "int8" in method else "o-", label=method)
+    axes.set(
+        title=f"{frontier.workload}, {frontier.recovery_minutes:g} minutes of finetuning a point",
+        xlabel="measured speed-up (dashed: on onnxruntime)",
+        ylabel="measured top-1 on the test images (%)",
+    )
+    figure.legend(loc="outside right upper")
+    figure.savefig(path, dpi=110)
+
+
+def _paired(first: str, second: str) -> str:
+    difference = drop_interval(decode(first), decode(second))
+    return f"{difference.measured:+.1f} ({difference.low:+.1f} to {difference.high:+.1f})"

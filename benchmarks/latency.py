@@ -1,0 +1,64 @@
+"""The latency table's error on random plans, and a plan's speed-up with and without `torch.compile`."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks import workloads
+from vitprune.core.intervals import speedup_interval
+from vitprune.core.plan import Plan
+from vitprune.core.storage import read_json
+from vitprune.predictor.costs import plan_speedup
+from vitprune.predictor.probes import random_plans, with_random_setting
+from vitprune.runtimes.runners import torch_runner
+from vitprune.runtimes.timing import Repeats, time_side_by_side
+from vitprune.stages.lab import Lab
+
+PLANS = 20
+# The table draws its own checks from seed 0.
+SEED = 1
+
+
+def table_errors(lab: Lab, with_settings: bool) -> None:
+    layout, stopwatch, rng = lab.workload.layout, lab.stopwatch, np.random.default_rng(SEED)
+    table, plans = stopwatch.measure_table(with_settings), random_plans(layout.depth, PLANS, rng)
+    if with_settings:
+        plans = [with_random_setting(plan, layout, rng) for plan in plans]
+    times_ms = stopwatch.time_all([partial(stopwatch.open_plan, plan) for plan in plans])
+    # As shares of the dense model's latency in the same timing, which the machine's pace cancels from.
+    predicted = 1 / np.array([plan_speedup(layout, table, plan) for plan in plans])
+    errors = 100 * np.abs(predicted / (times_ms[1:] / times_ms[0]) - 1)
+    print(f"Predicted against measured, {PLANS} plans: median {np.median(errors):.1f}%, worst {errors.max():.1f}%")
+
+
+def compiled_speedup(lab: Lab, plan: Plan) -> None:
+    surgeon, bind = lab.workload.surgeon, lab.stopwatch.bind
+    models = ((surgeon.dense, None), (surgeon.cut(plan, surgeon.blank_stand_ins()), plan.image_size))
+    calls = [bind(torch_runner(model), size) for model, size in models]
+    calls += [bind(torch.inference_mode()(torch.compile(model, dynamic=False)), size) for model, size in models]
+    times_ms = time_side_by_side(calls, Repeats(seconds=20, min_rounds=25)).T
+    for mode, pair in (("eager", times_ms[:2]), ("torch.compile", times_ms[2:])):
+        speedup = speedup_interval(*pair)
+        print(f"Measured, both under {mode}: {speedup.measured:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})")
+
+
+def main() -> None:
+    parser = workloads.parser(__doc__)
+    parser.add_argument("--runtime", choices=("torch", "onnx"), default="torch")
+    parser.add_argument("--settings", action="store_true", help="draw an image size and a token schedule too")
+    parser.add_argument("--compile", type=Path, metavar="PLAN.json", help="time this plan instead")
+    flags = parser.parse_args()
+    plan = read_json(flags.compile, Plan) if flags.compile else None
+    config = replace(workloads.configure(flags.workload, flags.data_root), runtime=flags.runtime)
+    lab = workloads.open_lab(flags.workload, config)
+    if plan is None:
+        table_errors(lab, flags.settings)
+    else:
+        compiled_speedup(lab, plan)
+
+
+if __name__ == "__main__":
+    workloads.run(main)

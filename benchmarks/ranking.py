@@ -1,0 +1,87 @@
+"""Whether what the search measures ranks plans of one latency as their accuracy after finetuning does."""
+
+from dataclasses import astuple, dataclass, fields, replace
+from pathlib import Path
+
+import numpy as np
+from scipy.stats import spearmanr
+
+from benchmarks import workloads
+from vitprune.core.plan import Plan
+from vitprune.core.profile import Profile
+from vitprune.core.storage import read_json, write_json
+from vitprune.core.target import Target
+from vitprune.predictor.costs import plan_speedup
+from vitprune.predictor.fit import build_problem
+from vitprune.predictor.probes import random_plans
+from vitprune.pruning.distil import DistilOptions
+from vitprune.pruning.score import run_over
+from vitprune.stages.lab import Lab
+
+PLANS = 12
+BAND = 0.025
+
+
+@dataclass(frozen=True)
+class Measures:
+    """Greater is better. The last is on the test images, and the others never see those."""
+
+    predicted_accuracy: float
+    quick_repair_accuracy: float
+    quick_repair_fidelity: float
+    full_repair_accuracy: float
+    finetuned_selection_accuracy: float
+    finetuned_test_accuracy: float
+
+
+@dataclass(frozen=True)
+class Row:
+    plan: Plan
+    measures: Measures
+
+
+@dataclass(frozen=True)
+class Ranking:
+    speedup: float
+    epochs: float
+    rows: tuple[Row, ...] = ()
+
+
+def measure(lab: Lab, profile: Profile, plan: Plan, epochs: float) -> Measures:
+    predicted = float(build_problem(profile, Target()).predictor.accuracy(plan.mask(profile.layout.depth)))
+    quick, repaired = lab.sample(plan, "search"), lab.teacher.repair(plan)
+    finetuned = lab.teacher.train(repaired.model, None, repaired.score, DistilOptions(epochs, checks=1))
+    logits, labels = run_over(repaired.model, lab.workload.test, "cpu")
+    tested = 100 * float((logits.argmax(dim=1) == labels).double().mean())
+    fidelity = -(quick.divergence or 0.0)
+    return Measures(predicted, quick.accuracy, fidelity, repaired.score.accuracy, finetuned.score.accuracy, tested)
+
+
+def main() -> None:
+    parser = workloads.parser(__doc__)
+    parser.add_argument("--speedup", type=float, default=1.5)
+    parser.add_argument("--epochs", type=float, default=1)
+    parser.add_argument("--out", type=Path, default=workloads.ROOT / "benchmarks" / "results")
+    flags = parser.parse_args()
+    path, fresh = flags.out / f"ranking-{flags.workload}.json", Ranking(flags.speedup, flags.epochs)
+    ranking = read_json(path, Ranking) if path.exists() else fresh
+    if replace(ranking, rows=()) != fresh:
+        parser.error(f"{path} was measured with another --speedup or --epochs. Choose another --out.")
+    if len(ranking.rows) < PLANS:
+        flags.out.mkdir(parents=True, exist_ok=True)
+        lab = workloads.open_lab(flags.workload, workloads.configure(flags.workload, flags.data_root))
+        profile = workloads.cached_profile(flags.workload, lab)
+        for plan in dict.fromkeys(random_plans(profile.layout.depth, 2_000, np.random.default_rng(0))):
+            in_band = abs(plan_speedup(profile.layout, profile.latency, plan) / flags.speedup - 1) <= BAND
+            if in_band and len(ranking.rows) < PLANS and plan not in {row.plan for row in ranking.rows}:
+                row = Row(plan, measure(lab, profile, plan, flags.epochs))
+                ranking = replace(ranking, rows=(*ranking.rows, row))
+                write_json(path, ranking)
+
+    columns = np.transpose([astuple(row.measures) for row in ranking.rows])
+    for field, column in zip(fields(Measures), columns, strict=True):
+        print(f"{field.name}: mean {column.mean():.2f}, Spearman with the last {spearmanr(column, columns[-1])[0]:.2f}")
+
+
+if __name__ == "__main__":
+    workloads.run(main)

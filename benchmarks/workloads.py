@@ -1,0 +1,94 @@
+"""The reference workloads, and the flags that every benchmark shares."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from vitprune.core.config import Config
+from vitprune.core.errors import VitpruneError
+from vitprune.core.profile import Profile
+from vitprune.core.progress import NO_DEADLINE
+from vitprune.core.storage import read_json, write_json
+from vitprune.inputs.images import NO_LABEL
+from vitprune.outputs.terminal import TerminalProgress
+from vitprune.runtimes.runners import resolve_deployment
+from vitprune.stages.effort import choose_effort
+from vitprune.stages.lab import Lab
+from vitprune.stages.load import load
+from vitprune.stages.profile import check_belongs, sample_plans, start_profile
+
+ROOT = Path(__file__).parents[1]
+PROGRESS = TerminalProgress()
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`config.data` is relative to the data root. Without `uses_labels`, only the test images keep theirs."""
+
+    config: Config
+    uses_labels: bool
+    recovery_minutes: float
+
+
+WORKLOADS = {
+    "W1": Reference(
+        Config("facebook/dinov2-small", data=Path("cifar10"), img_size=112, batch_size=8, num_threads=2),
+        uses_labels=True,
+        recovery_minutes=10,
+    ),
+    "W2": Reference(
+        Config("google/vit-base-patch16-224", data=Path("imagenet-sample"), batch_size=1, num_threads=2),
+        uses_labels=False,
+        recovery_minutes=0,
+    ),
+}
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(description=description)
+    flags.add_argument("--workload", choices=WORKLOADS, required=True)
+    flags.add_argument(
+        "--data-root",
+        type=Path,
+        default=ROOT.parent / "shared" / "data",
+        help="holds cifar10/ and imagenet-sample/, each with train/, val/ and test/",
+    )
+    return flags
+
+
+def configure(name: str, data_root: Path) -> Config:
+    config = WORKLOADS[name].config
+    return replace(config, data=data_root / str(config.data))
+
+
+def open_lab(name: str, config: Config) -> Lab:
+    deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
+    torch.set_num_threads(deployment.threads)
+    torch.manual_seed(config.seed)
+    workload = load(config, deployment, None, None, PROGRESS)
+    if not WORKLOADS[name].uses_labels:
+        for images in (workload.calibration, workload.selection):
+            images.labels = [NO_LABEL] * len(images)
+    return Lab(workload, choose_effort(workload, config, 1, NO_DEADLINE), PROGRESS)
+
+
+def cached_profile(name: str, lab: Lab) -> Profile:
+    """Measured once on each machine, and taken up where it was interrupted."""
+    path = ROOT / "runs" / f"{name}-profile.json"
+    profile = read_json(path, Profile) if path.exists() else start_profile(lab, with_settings=True)
+    check_belongs(profile, lab.workload, path)
+    path.parent.mkdir(exist_ok=True)
+    return sample_plans(profile, lab, partial(write_json, path), PROGRESS, NO_DEADLINE)
+
+
+def run(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except VitpruneError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
