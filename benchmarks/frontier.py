@@ -50,8 +50,12 @@ class Bench:
         draft, repair_seconds = self._draft(method, profile, target)
         found = time.monotonic() - repair_seconds
         self._recover(draft, Deadline(found + self._seconds))
-        point = partial(self._point, target=target, draft=draft, search=found - started, recovery=time.monotonic() - found)
-        return [point(method), point(f"{OURS} + {INT8}", quantized=True)] if method == OURS else [point(method)]
+        point = partial(
+            self._point, target=target, draft=draft, search=found - started, recovery=time.monotonic() - found
+        )
+        return (
+            [point(method), point(f"{OURS} + {INT8}", quantized=True)] if method == OURS else [point(method)]
+        )
 
     @cached_property
     def _profile(self) -> Profile:
@@ -61,7 +65,10 @@ class Bench:
         """With the seconds of repair that it has had already."""
         if method in peers.PEERS:
             return peers.PEERS[method](self._lab, profile, speedup), 0.0
-        config, target = replace(self._config, levers=LEVERS if method == OURS else ("depth",)), Target(speedup)
+        config, target = (
+            replace(self._config, levers=LEVERS if method == OURS else ("depth",)),
+            Target(speedup),
+        )
         if method == PUBLISHED:
             config = replace(config, algo="map", compare=())
         findings = Search(profile, target, config, self._lab, PROGRESS).run(NO_DEADLINE)
@@ -81,7 +88,13 @@ class Bench:
             teacher.train(draft.model, draft.image_size, before, DistilOptions(math.inf, deadline))
 
     def _point(
-        self, method: str, target: float | None, draft: Draft, search: float, recovery: float, quantized: bool = False
+        self,
+        method: str,
+        target: float | None,
+        draft: Draft,
+        search: float,
+        recovery: float,
+        quantized: bool = False,
     ) -> Point:
         workload, stopwatch = self._lab.workload, self._lab.stopwatch
         dense = self._dense_on_onnx if quantized else stopwatch.dense
@@ -92,12 +105,16 @@ class Bench:
         calls = [stopwatch.bind(dense), stopwatch.bind(runner, draft.image_size)]
         speedup = speedup_interval(*time_side_by_side(calls, REPEATS).T)
         runtime, correct = "onnx" if quantized else "torch", encode(score.correct)
-        return Point(method, target, draft.description, runtime, speedup, correct, score.agreement, search, recovery)
+        return Point(
+            method, target, draft.description, runtime, speedup, correct, score.agreement, search, recovery
+        )
 
     @cached_property
     def _dense_on_onnx(self) -> Runner:
         workload = self._lab.workload
-        return open_runner(workload.surgeon.dense, replace(workload.deployment, runtime="onnx"), workload.input_size)
+        return open_runner(
+            workload.surgeon.dense, replace(workload.deployment, runtime="onnx"), workload.input_size
+        )
 
     def _int8(self, draft: Draft) -> Runner:
         workload = self._lab.workload
@@ -124,9 +141,13 @@ def main() -> None:
     path = flags.out / f"frontier-{name}.json"
     frontier = read_json(path, Frontier) if path.exists() else Frontier(name, minutes, dense_correct="")
     if frontier.recovery_minutes != minutes:
-        parser.error(f"{path} holds recoveries of {frontier.recovery_minutes:g} minutes. Choose another --out.")
+        parser.error(
+            f"{path} holds recoveries of {frontier.recovery_minutes:g} minutes. Choose another --out."
+        )
     bench = cache(lambda: Bench(name, workloads.configure(name, flags.data_root), minutes))
-    wanted = [(method, None if method == INT8 else target) for target in flags.speedups for method in flags.methods]
+    wanted = [
+        (method, None if method == INT8 else target) for target in flags.speedups for method in flags.methods
+    ]
     flags.out.mkdir(parents=True, exist_ok=True)
     for method, target in wanted:
         if not frontier.find(method, target):

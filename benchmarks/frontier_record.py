@@ -77,7 +77,9 @@ def plot(frontier: Frontier, path: Path) -> None:
     axes = figure.subplots()
     axes.axhline(100 * float(decode(frontier.dense_correct).mean()), c="grey", ls=":", label="dense")
     for method in dict.fromkeys(point.method for point in frontier.points):
-        own = sorted((each.speedup.measured, each.accuracy) for each in frontier.points if each.method == method)
+        own = sorted(
+            (each.speedup.measured, each.accuracy) for each in frontier.points if each.method == method
+        )
         axes.plot(*np.transpose(own), "s--" if "int8" in method else "o-", label=method)
     axes.set(
         title=f"{frontier.workload}, {frontier.recovery_minutes:g} minutes of finetuning a point",

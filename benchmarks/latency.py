@@ -31,18 +31,22 @@ def table_errors(lab: Lab, with_settings: bool) -> None:
     # As shares of the dense model's latency in the same timing, which the machine's pace cancels from.
     predicted = 1 / np.array([plan_speedup(layout, table, plan) for plan in plans])
     errors = 100 * np.abs(predicted / (times_ms[1:] / times_ms[0]) - 1)
-    print(f"Predicted against measured, {PLANS} plans: median {np.median(errors):.1f}%, worst {errors.max():.1f}%")
+    print(f"Predicted against measured: median error {np.median(errors):.1f}%, worst {errors.max():.1f}%")
 
 
 def compiled_speedup(lab: Lab, plan: Plan) -> None:
     surgeon, bind = lab.workload.surgeon, lab.stopwatch.bind
     models = ((surgeon.dense, None), (surgeon.cut(plan, surgeon.blank_stand_ins()), plan.image_size))
     calls = [bind(torch_runner(model), size) for model, size in models]
-    calls += [bind(torch.inference_mode()(torch.compile(model, dynamic=False)), size) for model, size in models]
+    calls += [
+        bind(torch.inference_mode()(torch.compile(model, dynamic=False)), size) for model, size in models
+    ]
     times_ms = time_side_by_side(calls, Repeats(seconds=20, min_rounds=25)).T
     for mode, pair in (("eager", times_ms[:2]), ("torch.compile", times_ms[2:])):
         speedup = speedup_interval(*pair)
-        print(f"Measured, both under {mode}: {speedup.measured:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})")
+        print(
+            f"Measured, both under {mode}: {speedup.measured:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
+        )
 
 
 def main() -> None:

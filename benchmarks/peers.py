@@ -65,7 +65,9 @@ def tome(lab: Lab, profile: Profile, speedup: float) -> Draft:
     drafts = []
     for schedule in SCHEDULES:
         plans = [plan_for(schedule, aim) for aim in aims]
-        drafts.append(_mildest(lab, speedup, lambda plan: Draft(str(plan), _cut(lab.workload.surgeon, plan)), plans))
+        drafts.append(
+            _mildest(lab, speedup, lambda plan: Draft(str(plan), _cut(lab.workload.surgeon, plan)), plans)
+        )
     fast_enough = [draft for draft in drafts if _speedup(lab, draft) >= speedup]
     return max(fast_enough or drafts[:1], key=lambda draft: lab.teacher.score(draft.model).rank)
 
@@ -134,7 +136,9 @@ def _narrowed(lab: Lab, share: float) -> vit.Model:
     for (images, _), wanted in zip(loader, answers.split(16), strict=True):
         functional.cross_entropy(model(images), wanted).backward()
     inner = [layer for block in model.blocks for layer in (block.attn.qkv, block.mlp.fc1)]
-    outer = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in inner]
+    outer = [
+        layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in inner
+    ]
     torch_pruning.pruner.BasePruner(
         model,
         lab.workload.calibration.batch(1),

@@ -54,7 +54,9 @@ def measure(lab: Lab, profile: Profile, plan: Plan, epochs: float) -> Measures:
     logits, labels = run_over(repaired.model, lab.workload.test, "cpu")
     tested = 100 * float((logits.argmax(dim=1) == labels).double().mean())
     fidelity = -(quick.divergence or 0.0)
-    return Measures(predicted, quick.accuracy, fidelity, repaired.score.accuracy, finetuned.score.accuracy, tested)
+    return Measures(
+        predicted, quick.accuracy, fidelity, repaired.score.accuracy, finetuned.score.accuracy, tested
+    )
 
 
 def main() -> None:
@@ -80,7 +82,8 @@ def main() -> None:
 
     columns = np.transpose([astuple(row.measures) for row in ranking.rows])
     for field, column in zip(fields(Measures), columns, strict=True):
-        print(f"{field.name}: mean {column.mean():.2f}, Spearman with the last {spearmanr(column, columns[-1])[0]:.2f}")
+        spearman = spearmanr(column, columns[-1]).statistic
+        print(f"{field.name}: mean {column.mean():.2f}, Spearman with the last {spearman:.2f}")
 
 
 if __name__ == "__main__":

@@ -13,11 +13,13 @@ from torch.nn import functional
 
 from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
 from vitprune.pruning.families import vit
+from vitprune.pruning.precision import bfloat16_holds
 from vitprune.pruning.score import Images, Score, kl_divergences, size
 
 TEMPERATURE = 2.0
 WARM_UP_SHARE = 0.1
 PROGRESS_STEPS = 100
+PROBE_IMAGES = 16
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ def distil(
     groups = [{"params": [parameter]} for parameter in parameters]
     optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
     spread = float(lessons.features.var(dim=0, correction=0).mean()) + 1e-12
+    device = parameters[0].device
+    probe = torch.stack(
+        [lessons.images[index][0] for index in range(min(size(lessons.images), PROBE_IMAGES))]
+    )
+    rounded = torch.autocast(device.type, torch.bfloat16, enabled=bfloat16_holds(student, probe.to(device)))
 
     started, seconds = time.monotonic(), options.deadline.seconds_left
     seen, done, checks = 0, 0.0, 0
@@ -77,7 +84,8 @@ def distil(
         for batch in _endless_batches(size(lessons.images), options):
             if done >= 1 or not options.epochs or not seconds:
                 break
-            loss = _loss(student, lessons, batch, spread, options)
+            with rounded:
+                loss = _loss(student, lessons, batch, spread, options)
             if not loss.isfinite():
                 progress.note("The finetuning loss is no longer finite. The best weights so far are kept.")
                 break
@@ -112,7 +120,8 @@ def _loss(
     """The student stays in eval mode: with so few steps, dropout only pulls it away from the teacher."""
     device = next(student.parameters()).device
     images = [_shifted(lessons.images[index][0], options.shift_share) for index in batch.tolist()]
-    features, logits = vit.features_and_logits(student, torch.stack(images).to(device))
+    outputs = vit.features_and_logits(student, torch.stack(images).to(device))
+    features, logits = (each.float() for each in outputs)
     soft = kl_divergences(logits / TEMPERATURE, lessons.logits[batch].to(device) / TEMPERATURE).mean()
     aligned = functional.mse_loss(features, lessons.features[batch].to(device)) / spread
     loss = TEMPERATURE**2 * soft + options.feature_weight * aligned

@@ -76,7 +76,9 @@ def repair(
     only the live tokens and the head make up for the detail that is lost.
     A `quick` repair passes over the whole blocks that compute more than the live tokens: the dear ones.
     """
-    traces = ((each, each) for each in trace) if resized_trace is None else zip(trace, resized_trace, strict=True)
+    traces = (
+        ((each, each) for each in trace) if resized_trace is None else zip(trace, resized_trace, strict=True)
+    )
     goals = islice(traces, start, None)
     full, resized = next(goals)
     sizes = [len(batch) for batch in batches(full)]

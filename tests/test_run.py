@@ -43,6 +43,11 @@ def stored(run, name="result.json"):
     return json.loads((run / name).read_text())
 
 
+def rescored(run, images):
+    command = [sys.executable, "-c", RESCORE, run, images / "test"]
+    return list(map(float, subprocess.check_output(command, cwd=ROOT, text=True).split()))
+
+
 @pytest.fixture(scope="module")
 def flags(model_flags, images):
     return ["run", *model_flags, "--data", str(images), *BRIEF]
@@ -76,11 +81,8 @@ def test_delivered_plan_is_the_best_on_the_selection_split(run):
 
 
 def test_new_process_gets_the_reported_accuracy_from_both_files(run, images):
-    output = subprocess.check_output(
-        [sys.executable, "-c", RESCORE, run, images / "test"], cwd=ROOT, text=True
-    )
     accuracy = stored(run)["pruned"]["accuracy"]
-    assert list(map(float, output.split())) == pytest.approx([accuracy] * 4)
+    assert rescored(run, images) == pytest.approx([accuracy] * 4)
     assert accuracy > 80
 
 
@@ -239,3 +241,30 @@ def test_run_without_arguments_trains_its_own_model_when_offline(tmp_path, monke
     )
     assert "cannot be downloaded" in capsys.readouterr().err
     assert stored(tmp_path / "r")["dense"]["accuracy"] > 60
+
+
+@pytest.mark.parametrize("levers", ["depth,tokens,resolution", "resolution"])
+def test_levers_deliver_a_plan_that_uses_no_others(flags, tmp_path, levers):
+    search = ["--levers", levers, "--speedup", "1.02", "--algo", "map", "--compare", "none"]
+    # A large batch, so that fewer tokens save time even in so small a model.
+    assert main([*flags, *search, "-b", "128", "--out", str(tmp_path)]) in (0, 3)
+    result, plan = stored(tmp_path), read_json(tmp_path / "plan.json", vitprune.Plan)
+    assert result["searchers"][-1]["name"] == "grid"
+    assert "depth" in levers or plan == vitprune.Plan(image_size=plan.image_size)
+    assert sum(result["lever_shares"].values()) == pytest.approx(1)
+    assert stored(tmp_path, "model.json")["preprocessing"]["input_size"][1] == (plan.image_size or 16)
+
+
+@pytest.mark.parametrize("kind", ["tome", "gtp"])
+def test_plan_with_every_lever_reloads_and_exports(flags, images, tmp_path, kind):
+    plan, out = tmp_path / "plan.json", tmp_path / "run"
+    write_json(plan, vitprune.Plan((1,), (2,), image_size=12, merge=(2, 1), merge_kind=kind))
+    assert main([*flags, "--plan", str(plan), "--out", str(out)]) == 0
+    assert rescored(out, images) == pytest.approx([stored(out)["pruned"]["accuracy"]] * 4)
+
+
+def test_max_drop_that_the_images_cannot_tell_removes_nothing(flags, run, tmp_path):
+    limit = ["--max-drop", "1", "--profile", str(run / "profile.json")]
+    assert main([*flags, *limit, "--out", str(tmp_path)]) == 0
+    assert stored(tmp_path)["plan"] == {"attention": [], "gelu": []}
+    assert any("too few" in note for note in stored(tmp_path)["notes"])

@@ -30,7 +30,9 @@ LIKENESS = functional.cosine_similarity(KEYS.mean(1)[:, None], KEYS.mean(1), dim
 def test_tome_equals_bipartite_matching_done_by_loops():
     partner = {odd: max(range(2, 17, 2), key=lambda even: LIKENESS[odd, even]) for odd in range(1, 17, 2)}
     merged = sorted(partner, key=lambda odd: -LIKENESS[odd, partner[odd]])[:5]
-    groups = [[kept, *(odd for odd in merged if partner[odd] == kept)] for kept in range(17) if kept not in merged]
+    groups = [
+        [kept, *(odd for odd in merged if partner[odd] == kept)] for kept in range(17) if kept not in merged
+    ]
     stream = TokenMerge("tome", 5, prefix_tokens=1)(Stream(TOKENS), ATTENTION, TOKENS)
     torch.testing.assert_close(stream.tokens[0], torch.stack([TOKENS[0, group].mean(0) for group in groups]))
 

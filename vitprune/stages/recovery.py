@@ -89,7 +89,9 @@ class Teacher:
         model, started = surgeon.cut(plan, self.stand_ins), time.monotonic()
         if plan != Plan():
             trace = dense_trace(surgeon, self._embedded(count))
-            resized = dense_trace(surgeon, self._embedded(count, plan.image_size)) if plan.image_size else None
+            resized = (
+                dense_trace(surgeon, self._embedded(count, plan.image_size)) if plan.image_size else None
+            )
             repair(model, surgeon.dense, trace, surgeon.first_change(plan), resized, progress=self._progress)
         seconds = time.monotonic() - started
         return Candidate(plan, model, self.score(model, plan.image_size), seconds)
