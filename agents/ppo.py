@@ -20,8 +20,9 @@ from vitprune.envs.dynamics import OBSERVATION_VERSION, Episodes
 
 PARALLEL_EPISODES = 64
 REWARD_UNIT_POINTS = 10.0
-# An episode is short and only its sum counts, so nothing is discounted.
-HYPERPARAMS = {"gamma": 1.0, "gae_lambda": 0.9, "learning_rate": 2e-3, "n_epochs": 4, "ent_coef": 0.1}
+# An episode is short and only its sum counts, so nothing is discounted. With less entropy, the policy
+# settles on the first plan that meets the target.
+HYPERPARAMS = {"gamma": 1.0, "gae_lambda": 0.9, "learning_rate": 2e-3, "n_epochs": 4, "ent_coef": 0.2}
 
 
 def search(problem: Problem, options: SearchOptions, progress: Progress) -> Proposals:

@@ -13,13 +13,12 @@ from torch.nn import functional
 
 from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
 from vitprune.pruning.families import vit
-from vitprune.pruning.precision import bfloat16_holds
+from vitprune.pruning.precision import rounding
 from vitprune.pruning.score import Images, Score, kl_divergences, size
 
 TEMPERATURE = 2.0
 WARM_UP_SHARE = 0.1
 PROGRESS_STEPS = 100
-PROBE_IMAGES = 16
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class DistilOptions:
     shift_share: float = 0.0
     checks: int = 3
     seed: int = 0
+    bfloat16: bool = False
 
 
 class Distilled(NamedTuple):
@@ -71,11 +71,6 @@ def distil(
     groups = [{"params": [parameter]} for parameter in parameters]
     optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
     spread = float(lessons.features.var(dim=0, correction=0).mean()) + 1e-12
-    device = parameters[0].device
-    probe = torch.stack(
-        [lessons.images[index][0] for index in range(min(size(lessons.images), PROBE_IMAGES))]
-    )
-    rounded = torch.autocast(device.type, torch.bfloat16, enabled=bfloat16_holds(student, probe.to(device)))
 
     started, seconds = time.monotonic(), options.deadline.seconds_left
     seen, done, checks = 0, 0.0, 0
@@ -84,7 +79,7 @@ def distil(
         for batch in _endless_batches(size(lessons.images), options):
             if done >= 1 or not options.epochs or not seconds:
                 break
-            with rounded:
+            with rounding(parameters[0].device, options.bfloat16):
                 loss = _loss(student, lessons, batch, spread, options)
             if not loss.isfinite():
                 progress.note("The finetuning loss is no longer finite. The best weights so far are kept.")
@@ -120,8 +115,7 @@ def _loss(
     """The student stays in eval mode: with so few steps, dropout only pulls it away from the teacher."""
     device = next(student.parameters()).device
     images = [_shifted(lessons.images[index][0], options.shift_share) for index in batch.tolist()]
-    outputs = vit.features_and_logits(student, torch.stack(images).to(device))
-    features, logits = (each.float() for each in outputs)
+    features, logits = vit.features_and_logits(student, torch.stack(images).to(device))
     soft = kl_divergences(logits / TEMPERATURE, lessons.logits[batch].to(device) / TEMPERATURE).mean()
     aligned = functional.mse_loss(features, lessons.features[batch].to(device)) / spread
     loss = TEMPERATURE**2 * soft + options.feature_weight * aligned

@@ -1,12 +1,13 @@
-"""Whether finetuning may compute in bfloat16. The weights stay in float32 either way."""
+"""When the search and the recovery may multiply in bfloat16. Weights and results stay in float32."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from vitprune.pruning.score import kl_divergences
-
-# Far below what removing any one layer costs.
-TOLERATED_NATS = 2e-3
+# The squared error of the features over their variance. Removing any one layer costs far more.
+TOLERATED_ERROR = 2e-3
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -18,9 +19,19 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 @torch.no_grad()
-def bfloat16_holds(model: nn.Module, images: Tensor) -> bool:
-    if not has_bfloat16(images.device):
-        return False
-    with torch.autocast(images.device.type, torch.bfloat16):
-        rounded = model(images)
-    return bool(kl_divergences(rounded.float(), model(images)).median() < TOLERATED_NATS)
+def bfloat16_holds(features: Callable[[Tensor], Tensor], images: Tensor) -> bool:
+    expected = features(images)
+    with rounding(images.device, True):
+        errors = (features(images) - expected).square().mean(dim=1)
+    return bool(errors.median() < TOLERATED_ERROR * expected.var(dim=0, correction=0).mean())
+
+
+def rounding(device: torch.device, bfloat16: bool) -> torch.autocast:
+    # Cached casts would hide the corrections that a repair makes to the weights.
+    return torch.autocast(device.type, torch.bfloat16, bfloat16, cache_enabled=False)
+
+
+def exactly(tensor: Tensor) -> AbstractContextManager[object]:
+    """For the products whose rounding would add up: the residual stream's, and a regression's."""
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from vitprune.pruning.precision import exactly
+
 HELD_OUT_EVERY = 5
+GRAM_BAND = 256
 
 
 class Ridge:
@@ -21,6 +24,7 @@ class Ridge:
         self._images = 0
 
     def add(self, inputs: Tensor, targets: Tensor) -> None:
+        inputs, targets = inputs.float(), targets.float()
         if self._intercept:
             inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
         numbers = torch.arange(self._images, self._images + len(inputs), device=inputs.device)
@@ -33,6 +37,8 @@ class Ridge:
     def solve(self) -> tuple[Tensor, Tensor]:
         """The weight and the bias, laid out as in `nn.Linear`."""
         fitted, held_out = self._folds
+        for fold in self._folds if held_out.rows else [fitted]:
+            fold.gram = fold.gram.triu() + fold.gram.triu(1).T
         strength = max(self._strengths)
         if held_out.rows:
             strength = min(self._strengths, key=lambda each: held_out.error(self._fit(fitted, each)))
@@ -60,9 +66,16 @@ class _Moments:
         self.gram = self.cross = torch.zeros((), dtype=torch.float64)
 
     def add(self, inputs: Tensor, targets: Tensor) -> None:
-        # Accumulate in float64: a few outlier channels dwarf the rest.
-        self.gram = self.gram + (inputs.T @ inputs).double()
-        self.cross = self.cross + (inputs.T @ targets).double()
+        """Only the Gram matrix's upper half is summed, which nearly halves the dearest product."""
+        width = inputs.shape[1]
+        if not self.rows:
+            # Accumulate in float64: a few outlier channels dwarf the rest.
+            self.gram = inputs.new_zeros(width, width, dtype=torch.float64)
+        with exactly(inputs):
+            for start in range(0, width, GRAM_BAND):
+                band = slice(start, start + GRAM_BAND)
+                self.gram[band, start:] += inputs[:, band].T @ inputs[:, start:]
+            self.cross = self.cross + (inputs.T @ targets).double()
         self.rows += len(inputs)
 
     def error(self, solution: Tensor) -> float:

@@ -83,7 +83,7 @@ def run_over(
     with progress.task(title, size(images)) as advance:
         for batch, batch_labels in loader:
             # A copy, or a class token would keep all its batch's other tokens alive.
-            outputs.append(function(batch.to(device)).to("cpu", copy=True))
+            outputs.append(function(batch.to(device)).to("cpu", torch.float32, copy=True))
             labels.append(batch_labels)
             advance(len(batch))
     return torch.cat(outputs), torch.cat(labels)

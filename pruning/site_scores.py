@@ -53,8 +53,8 @@ def learn_site_scores(
 def _masked_logits(surgeon: Surgeon, stand_ins: Sequence[StandIn], tokens: Tensor, keep: Tensor) -> Tensor:
     for block, stand_in, (attention, gelu) in zip(surgeon.blocks, stand_ins, keep.view(-1, 2), strict=True):
         assert stand_in.linear_ffn is not None
-        tokens = tokens + torch.lerp(stand_in.attention_offset, block.attention_branch(tokens), attention)
-        tokens = tokens + torch.lerp(
-            block.ffn_branch(tokens, stand_in.linear_ffn), block.ffn_branch(tokens), gelu
-        )
+        constant, attended = stand_in.attention_offset, block.attention_branch(tokens)
+        tokens = tokens + constant + attention * (attended - constant)
+        linear, whole = block.ffn_branch(tokens, stand_in.linear_ffn), block.ffn_branch(tokens)
+        tokens = tokens + linear + gelu * (whole - linear)
     return vit.classify(surgeon.dense, tokens)

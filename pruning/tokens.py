@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vitprune.core.plan import MergeKind
+from vitprune.pruning.precision import exactly
 
 # Beyond the range of a cosine and of a probability.
 NEVER, ALWAYS = -2.0, 2.0
@@ -35,13 +36,15 @@ class Stream(NamedTuple):
         """Another model's unmerged tokens, merged as these were."""
         if self.sources is None:
             return original[:, : self.tokens.shape[1]]
-        return self.sources @ original / self.sources.sum(dim=2, keepdim=True)
+        with exactly(original):
+            return self.sources @ original / self.sources.sum(dim=2, keepdim=True)
 
     def restored(self) -> Tensor:
         """A token for every original one, so that pooling weighs all patches alike."""
         if self.sources is None:
             return self.tokens
-        return (self.sources / self.sources.sum(dim=1, keepdim=True)).mT @ self.tokens
+        with exactly(self.tokens):
+            return (self.sources / self.sources.sum(dim=1, keepdim=True)).mT @ self.tokens
 
 
 class TokenMerge(nn.Module):
@@ -55,6 +58,10 @@ class TokenMerge(nn.Module):
         return f"{self.kind}, count={self.count}"
 
     def forward(self, stream: Stream, attention: Any | None, attention_input: Tensor) -> Stream:
+        with exactly(stream.tokens):
+            return self._merge(stream, attention, attention_input)
+
+    def _merge(self, stream: Stream, attention: Any | None, attention_input: Tensor) -> Stream:
         """Without an attention layer to ask, both kinds match the tokens by their own content."""
         with torch.no_grad():
             keys = stream.tokens if attention is None else _mean_keys(attention, attention_input)

@@ -14,6 +14,7 @@ from vitprune.core.plan import grid_side
 from vitprune.pruning.blocks import MergingBlocks, PrunedBlock
 from vitprune.pruning.class_attention import ClassAttention
 from vitprune.pruning.fuse import fuse_linears, scale_outputs
+from vitprune.pruning.precision import exactly
 
 Model = VisionTransformer
 
@@ -106,7 +107,8 @@ def embed(model: Model, images: Tensor) -> Tensor:
     """The tokens that enter the first block."""
     shell = stem(model)
     shell.norm = nn.Identity()
-    return shell.forward_features(images)
+    with exactly(images):
+        return shell.forward_features(images)
 
 
 def pooled(model: Model, tokens: Tensor) -> Tensor:
@@ -115,7 +117,8 @@ def pooled(model: Model, tokens: Tensor) -> Tensor:
 
 
 def classify(model: Model, tokens: Tensor) -> Tensor:
-    return model.forward_head(model.norm(tokens))
+    with exactly(tokens):
+        return model.forward_head(model.norm(tokens))
 
 
 def heads(model: Model) -> list[nn.Linear]:
@@ -130,7 +133,8 @@ def features(model: Model, images: Tensor) -> Tensor:
 
 def features_and_logits(model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
     tokens = model.forward_features(images)
-    return model.forward_head(tokens, pre_logits=True), model.forward_head(tokens)
+    with exactly(tokens):
+        return model.forward_head(tokens, pre_logits=True), model.forward_head(tokens)
 
 
 def unfreeze_body(model: Model) -> list[nn.Parameter]:

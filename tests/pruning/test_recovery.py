@@ -10,17 +10,20 @@ import vitprune
 from tests.helpers import random_images, tiny_vit
 from vitprune import Plan
 from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline
+from vitprune.inputs.images import resize
 from vitprune.pruning.cut import Surgeon
 from vitprune.pruning.distil import DistilOptions, Lessons, distil
 from vitprune.pruning.families import vit
 from vitprune.pruning.head import fit_head
 from vitprune.pruning.judge import Judge
+from vitprune.pruning.precision import bfloat16_holds, rounding
 from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
 from vitprune.pruning.ridge import Ridge
 from vitprune.pruning.score import Reference
 from vitprune.pruning.site_scores import learn_site_scores
 from vitprune.pruning.sizes import serialised
 
+CPU = torch.device("cpu")
 PLAN = Plan(attention=(1,), gelu=(0, 2))
 CALIBRATION, HELD_OUT = random_images(256), random_images(128, seed=1)
 
@@ -101,16 +104,17 @@ def test_judge_with_its_shared_prefix_scores_what_the_whole_model_does(plan):
     )
 
 
-def test_learned_scores_single_out_the_layers_that_do_nothing():
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_learned_scores_single_out_the_layers_that_do_nothing(bfloat16):
     dense = tiny_vit().requires_grad_(False)
     dense.head.weight *= 30
     dense.blocks[2].attn.proj.weight.zero_()
     dense.blocks[1].mlp.fc2.weight.zero_()
     surgeon, tokens = Surgeon(dense), vit.embed(dense, CALIBRATION)
     answers = dense(CALIBRATION).argmax(dim=1)
-    scores = learn_site_scores(
-        surgeon, fit_stand_ins(surgeon, tokens), tokens, answers, (1, 1), 0, SILENT, NO_DEADLINE
-    )
+    with rounding(CPU, bfloat16):
+        stand_ins = fit_stand_ins(surgeon, tokens)
+        scores = learn_site_scores(surgeon, stand_ins, tokens, answers, (1, 1), 0, SILENT, NO_DEADLINE)
     assert (scores[0::2].argmin(), scores[1::2].argmin()) == (2, 1)
 
 
@@ -163,3 +167,39 @@ def test_finetuning_never_makes_things_worse(finetune, options):
     weights = serialised(student)
     run(student, options)
     assert serialised(student) == weights
+
+
+def test_ridge_is_the_same_over_many_bands_and_under_rounding():
+    inputs = torch.randn(40, 30, 300, generator=torch.Generator().manual_seed(0))
+    ridge = Ridge([1e-6, 1e-5])
+    with rounding(CPU, True):
+        ridge.add(inputs, inputs[..., ::50] + 3)
+        weight, bias = ridge.solve()
+    torch.testing.assert_close(weight, torch.eye(300)[::50], atol=1e-4, rtol=0)
+    torch.testing.assert_close(bias, torch.full((6,), 3.0), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("plan", [PLAN, Plan(gelu=(1,), image_size=12, merge=(2, 2))], ids=str)
+@torch.no_grad()
+def test_repair_in_bfloat16_is_as_good_and_leaves_float32_weights(plan):
+    dense, images = tiny_vit(), resize(HELD_OUT, [plan.image_size or 16] * 2)
+    exact = vitprune.apply(dense, plan, CALIBRATION)
+    with rounding(CPU, True):
+        rounded = vitprune.apply(dense, plan, CALIBRATION)
+    assert {parameter.dtype for parameter in rounded.parameters()} == {torch.float32}
+    errors = [float((model(images) - dense(HELD_OUT)).square().mean()) for model in (rounded, exact)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.1)
+
+
+@pytest.mark.parametrize(("offset", "holds"), [(0, True), (1000, False)])
+def test_bfloat16_is_refused_where_a_large_offset_swamps_the_signal(offset, holds):
+    assert bfloat16_holds(lambda rows: (rows + offset) @ torch.eye(16), HELD_OUT[:, 0, 0]) == holds
+
+
+def test_judge_gives_up_only_on_a_plan_that_is_clearly_worse():
+    surgeon = Surgeon(tiny_vit())
+    stand_ins = fit_stand_ins(surgeon, vit.embed(surgeon.dense, CALIBRATION))
+    judge = Judge(surgeon, stand_ins, lambda size: (unlabelled(CALIBRATION), unlabelled(HELD_OUT)))
+    mild, harsh = Plan(gelu=(3,)), Plan((0, 1, 2), range(4))
+    assert judge.score(harsh, rival=judge.score(mild)) is None
+    assert judge.score(mild, rival=judge.score(harsh)).rank == pytest.approx(judge.score(mild).rank, rel=1e-3)

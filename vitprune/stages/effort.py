@@ -3,13 +3,18 @@
 import math
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from vitprune.core.config import Config
 from vitprune.core.progress import Deadline
+from vitprune.pruning.families import vit
+from vitprune.pruning.precision import bfloat16_holds, has_bfloat16, rounding
 from vitprune.runtimes.runners import torch_runner
 from vitprune.stages.load import Workload
 
 PACE_IMAGES = 8
+# In a small model the casts cost more than the products gain.
+LEAST_BFLOAT16_GAIN = 1.3
 GRID_EVALUATIONS = 10
 # What the ONNX exporter takes for each block, and what the verdict's least timing takes in dense calls.
 EXPORT_SECONDS_PER_BLOCK = 0.7
@@ -20,6 +25,7 @@ VERDICT_CALLS = 50
 class Effort:
     """Image counts are upper bounds. The last two fields are forecasts, by which a deadline is shared out."""
 
+    bfloat16: bool
     quick_repair_images: int
     quick_selection_images: int
     stand_in_images: int
@@ -37,7 +43,11 @@ def choose_effort(workload: Workload, config: Config, attempts: int, deadline: D
     `attempts` is how many times a plan will be searched for and recovered.
     """
     block, counts = workload.layout.blocks[0], workload.counts
-    image_seconds = _seconds_per_image(workload)
+    image_seconds = _seconds_per_image(workload, bfloat16=False)
+    rounded_seconds = _seconds_per_image(workload, bfloat16=True) if _may_round(workload) else math.inf
+    bfloat16 = rounded_seconds * LEAST_BFLOAT16_GAIN < image_seconds
+    # Figures that are reported come from float32 passes; all other passes may be rounded.
+    pace = rounded_seconds / image_seconds if bfloat16 else 1.0
     seconds = deadline.seconds_left
     finalists = attempts * (len(config.searchers) + config.varies_setting)
     evaluations = 4 * workload.layout.depth + finalists * config.evaluations
@@ -50,27 +60,37 @@ def choose_effort(workload: Workload, config: Config, attempts: int, deadline: D
     def fitting(activations: float, least: int, most: int) -> float:
         return max(least, min(most, activations / (block.tokens * block.width)))
 
-    quick_images = images(fitting(4e6, 32, 256), 16, time_share=0.2, passes=1.5 * evaluations)
+    quick_images = images(fitting(4e6, 32, 256), 16, time_share=0.2, passes=1.5 * pace * evaluations)
     selection_images = images(2_000, 64, time_share=0.12, passes=1 + 3 * attempts + 0.7 * finalists)
     timing_seconds = min(12.0, 0.025 * seconds)
     verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * image_seconds)
     export_seconds = EXPORT_SECONDS_PER_BLOCK * (workload.layout.depth + 2)
     return Effort(
+        bfloat16=bfloat16,
         quick_repair_images=quick_images,
         quick_selection_images=min(math.ceil(1.5 * quick_images), 256),
-        stand_in_images=images(fitting(12e6, 64, 1_024), 16, time_share=0.03, passes=1.5),
-        repair_images=images(fitting(32e6, 128, 4_096), 16, time_share=0.15, passes=3 * finalists),
+        stand_in_images=images(fitting(12e6, 64, 1_024), 16, time_share=0.03, passes=0.5 + pace),
+        repair_images=images(
+            fitting(32e6, 128, 4_096), 16, time_share=0.15, passes=(1 + 2 * pace) * finalists
+        ),
         selection_images=selection_images,
-        lesson_images=images(50_000, max(64, 4 * len(workload.card.labels)), time_share=0.1, passes=1),
+        lesson_images=images(50_000, max(64, 4 * len(workload.card.labels)), time_share=0.1, passes=pace),
         timing_seconds=timing_seconds,
         selection_seconds=0.7 * min(selection_images, counts.selection) * image_seconds,
         verify_seconds=export_seconds + 1.7 * counts.test * image_seconds + verdict_seconds,
     )
 
 
-def _seconds_per_image(workload: Workload) -> float:
+def _may_round(workload: Workload) -> bool:
+    dense, device = workload.surgeon.dense, workload.surgeon.device
+    images = workload.calibration.batch(PACE_IMAGES).to(device)
+    return has_bfloat16(device) and bfloat16_holds(partial(vit.features, dense), images)
+
+
+def _seconds_per_image(workload: Workload, bfloat16: bool) -> float:
     run = torch_runner(workload.surgeon.dense)
-    run(workload.calibration.batch(PACE_IMAGES))
-    started = time.perf_counter()
-    run(workload.calibration.batch(PACE_IMAGES))
+    with rounding(workload.surgeon.device, bfloat16):
+        run(workload.calibration.batch(PACE_IMAGES))
+        started = time.perf_counter()
+        run(workload.calibration.batch(PACE_IMAGES))
     return (time.perf_counter() - started) / PACE_IMAGES

@@ -1,11 +1,12 @@
 """The instruments that measure plans on one workload, each made when it is first needed."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import Origin, Sample
 from vitprune.core.progress import Deadline, Progress
 from vitprune.pruning.judge import Judge
+from vitprune.pruning.precision import rounding
 from vitprune.pruning.score import Images, Score, first, size
 from vitprune.pruning.site_scores import learn_site_scores
 from vitprune.stages.effort import Effort
@@ -19,6 +20,7 @@ class Lab:
         self.workload, self.effort, self._progress = workload, effort, progress
         self.recovery = "quick repair on {} images, scored on {}".format(*map(size, self._quick_images(None)))
         self._scores: dict[Plan, Score] = {}
+        self._rounding = partial(rounding, workload.surgeon.device, effort.bfloat16)
 
     @cached_property
     def stopwatch(self) -> Stopwatch:
@@ -30,12 +32,16 @@ class Lab:
 
     @cached_property
     def judge(self) -> Judge:
-        return Judge(self.workload.surgeon, self.teacher.stand_ins, self._quick_images)
+        stand_ins = self.teacher.stand_ins
+        with self._rounding():
+            return Judge(self.workload.surgeon, stand_ins, self._quick_images)
 
     def score(self, plan: Plan, rival: Score | None = None) -> Score | None:
         """A real evaluation, made only once. It is given up if the plan is clearly worse than `rival`."""
-        if plan not in self._scores and (score := self.judge.score(plan, rival)):
-            self._scores[plan] = score
+        judge = self.judge
+        with self._rounding():
+            if plan not in self._scores and (score := judge.score(plan, rival)):
+                self._scores[plan] = score
         return self._scores.get(plan)
 
     def sample(self, plan: Plan, origin: Origin) -> Sample:
@@ -48,9 +54,10 @@ class Lab:
     def site_scores(self, attention: int, gelu: int, seed: int, deadline: Deadline) -> Floats:
         tokens, answers = self.judge.calibration_trace[0], self.judge.calibration.answers
         surgeon, stand_ins = self.workload.surgeon, self.teacher.stand_ins
-        return learn_site_scores(
-            surgeon, stand_ins, tokens, answers, (attention, gelu), seed, self._progress, deadline
-        )
+        with self._rounding():
+            return learn_site_scores(
+                surgeon, stand_ins, tokens, answers, (attention, gelu), seed, self._progress, deadline
+            )
 
     def _quick_images(self, image_size: int | None) -> tuple[Images, Images]:
         return (

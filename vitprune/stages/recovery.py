@@ -14,6 +14,7 @@ from vitprune.pruning.cut import StandIn
 from vitprune.pruning.distil import Distilled, DistilOptions, Lessons, distil
 from vitprune.pruning.families import vit
 from vitprune.pruning.head import fit_head
+from vitprune.pruning.precision import rounding
 from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
 from vitprune.pruning.score import Images, Reference, Score, first, run_over
 from vitprune.stages.effort import Effort
@@ -42,6 +43,7 @@ class Teacher:
     def __init__(self, workload: Workload, effort: Effort, progress: Progress) -> None:
         self._workload, self._effort, self._progress = workload, effort, progress
         self._surgeon = workload.surgeon
+        self._rounding = partial(rounding, workload.surgeon.device, effort.bfloat16)
         self._lesson_images = first(workload.calibration, effort.lesson_images)
         self._selection_images = self._selection_at(None)
         if workload.needs_head:
@@ -61,7 +63,8 @@ class Teacher:
 
     @cached_property
     def stand_ins(self) -> list[StandIn]:
-        return fit_stand_ins(self._surgeon, self._embedded(self._effort.stand_in_images), self._progress)
+        with self._rounding():
+            return fit_stand_ins(self._surgeon, self._embedded(self._effort.stand_in_images), self._progress)
 
     @cached_property
     def lessons(self) -> Lessons:
@@ -92,7 +95,10 @@ class Teacher:
             resized = (
                 dense_trace(surgeon, self._embedded(count, plan.image_size)) if plan.image_size else None
             )
-            repair(model, surgeon.dense, trace, surgeon.first_change(plan), resized, progress=self._progress)
+            with self._rounding():
+                repair(
+                    model, surgeon.dense, trace, surgeon.first_change(plan), resized, progress=self._progress
+                )
         seconds = time.monotonic() - started
         return Candidate(plan, model, self.score(model, plan.image_size), seconds)
 
@@ -111,7 +117,8 @@ class Teacher:
         images = first(self._workload.calibration.at(image_size), self._effort.lesson_images)
         lessons, judge = replace(self.lessons, images=images), partial(self.score, image_size=image_size)
         # The last look at the selection images comes after the training.
-        options = replace(options, deadline=options.deadline.less(self._effort.selection_seconds))
+        deadline = options.deadline.less(self._effort.selection_seconds)
+        options = replace(options, deadline=deadline, bfloat16=self._effort.bfloat16)
         return distil(model, lessons, judge, before, options, self._progress)
 
     def _unrepaired_accuracy(self, plan: Plan) -> float | None:
@@ -125,9 +132,9 @@ class Teacher:
 
     @cached_property
     def _features(self) -> tuple[Tensor, Tensor]:
-        return self._run(
-            partial(vit.features, self._surgeon.dense), self._lesson_images, "Reading the dense features"
-        )
+        features = partial(vit.features, self._surgeon.dense)
+        with self._rounding():
+            return self._run(features, self._lesson_images, "Reading the dense features")
 
     def _embedded(self, count: int, image_size: int | None = None) -> Tensor:
         embed, device = partial(vit.embed, vit.stem(self._surgeon.dense, image_size)), self._surgeon.device

@@ -1,0 +1,43 @@
+"""Run folders that earlier releases wrote. They are never regenerated: a new format adds a folder."""
+
+import json
+
+import gymnasium
+import onnxruntime
+import pytest
+import torch
+from safetensors import safe_open
+
+import vitprune
+from tests.helpers import ROOT
+from vitprune.core.config import Config
+from vitprune.core.storage import read_json
+
+RUNS = [ROOT / "tests" / "fixtures" / "run-v1"]
+IMAGES = torch.arange(3 * 3 * 16 * 16).mul(0.37).sin().reshape(3, 3, 16, 16)
+
+pytestmark = pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
+
+
+@torch.no_grad()
+def test_both_model_files_still_give_the_logits_that_they_gave(run):
+    expected = torch.tensor(json.loads(run.with_suffix(".logits.json").read_text()))
+    exported = onnxruntime.InferenceSession(run / "model.onnx").run(["logits"], {"images": IMAGES.numpy()})
+    for logits in (vitprune.load(run)(IMAGES), torch.tensor(exported[0])):
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_records_still_open_and_agree(run):
+    result = read_json(run / "result.json", vitprune.Result)
+    assert result.plan == read_json(run / "plan.json", vitprune.Plan)
+    assert result.target == read_json(run / "config.json", Config).target
+    with safe_open(run / "policy.safetensors", "numpy") as policy:
+        assert policy.metadata() == {"format_version": "1", "observation_version": "1"}
+
+
+def test_profile_still_predicts_the_speedup_that_it_did(run):
+    result = read_json(run / "result.json", vitprune.Result)
+    env = gymnasium.make("ViTPrune-v0", profile=run / "profile.json")
+    env.reset()
+    infos = [env.step(int(removed))[-1] for removed in result.plan.mask(4)]
+    assert infos[-1]["predicted_speedup"] == pytest.approx(result.speedup.predicted)
