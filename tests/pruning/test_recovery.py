@@ -104,18 +104,22 @@ def test_judge_with_its_shared_prefix_scores_what_the_whole_model_does(plan):
     )
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("bfloat16", [False, True])
-def test_learned_scores_single_out_the_layers_that_do_nothing(bfloat16):
+def test_learned_scores_single_out_the_only_layers_that_do_anything(bfloat16, seed):
     dense = tiny_vit().requires_grad_(False)
-    dense.head.weight *= 30
-    dense.blocks[2].attn.proj.weight.zero_()
-    dense.blocks[1].mlp.fc2.weight.zero_()
+    for index, block in enumerate(dense.blocks):
+        block.attn.proj.weight *= 4 * (index == 1)
+        block.mlp.fc2.weight *= 4 * (index == 0)
+    dense.head.bias -= dense(CALIBRATION).mean(dim=0)
+    for parameter in dense.head.parameters():
+        parameter *= 10
     surgeon, tokens = Surgeon(dense), vit.embed(dense, CALIBRATION)
     answers = dense(CALIBRATION).argmax(dim=1)
     with rounding(CPU, bfloat16):
         stand_ins = fit_stand_ins(surgeon, tokens)
-        scores = learn_site_scores(surgeon, stand_ins, tokens, answers, (1, 1), 0, SILENT, NO_DEADLINE)
-    assert (scores[0::2].argmin(), scores[1::2].argmin()) == (2, 1)
+        scores = learn_site_scores(surgeon, stand_ins, tokens, answers, (3, 3), seed, SILENT, NO_DEADLINE)
+    assert (scores[0::2].argmax(), scores[1::2].argmax()) == (1, 0)
 
 
 @pytest.mark.parametrize("present", [(0, 1), (0, 1, 2), (0, 2)])
