@@ -3,16 +3,16 @@
 import math
 import time
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from benchmarks import peers, workloads
-from benchmarks.frontier_record import OURS, Frontier, Point, encode, plot, table
+from benchmarks.frontier_record import OURS, Frontier, Point, Spent, encode, plot, table
 from benchmarks.peers import Draft
-from benchmarks.workloads import PROGRESS
+from benchmarks.workloads import PROGRESS, machine
 from vitprune.core.config import LEVERS, Config
 from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Plan
@@ -39,23 +39,23 @@ class Bench:
         self._lab = workloads.open_lab(name, config)
         # The teacher fits the head, and its outputs are shared, so they are on no method's clock.
         _ = self._lab.teacher.lessons, self._lab.teacher.stand_ins
-        self.test = Reference(*run_over(self._lab.stopwatch.dense, self._lab.workload.test, "cpu", PROGRESS))
+        self._dense = torch_runner(self._lab.workload.surgeon.dense)
+        self.test = Reference(*run_over(self._dense, self._lab.workload.test, "cpu", PROGRESS))
 
     def measure(self, method: str, target: float | None) -> list[Point]:
         surgeon = self._lab.workload.surgeon
         if target is None:
             dense = Draft("dead tokens only", surgeon.cut(Plan(), surgeon.blank_stand_ins()))
-            return [self._point(method, None, dense, 0, 0, quantized=True)]
+            return [self._point(method, None, dense, Spent(0, 0, 0), quantized=True)]
         profile, started = self._profile, time.monotonic()
         draft, repair_seconds = self._draft(method, profile, target)
         found = time.monotonic() - repair_seconds
-        self._recover(draft, Deadline(found + self._seconds))
-        point = partial(
-            self._point, target=target, draft=draft, search=found - started, recovery=time.monotonic() - found
-        )
-        return (
-            [point(method), point(f"{OURS} + {INT8}", quantized=True)] if method == OURS else [point(method)]
-        )
+        epochs = self._recover(draft, Deadline(found + self._seconds))
+        spent = Spent(found - started, time.monotonic() - found, epochs)
+        points = [self._point(method, target, draft, spent)]
+        if method == OURS:
+            points.append(self._point(f"{OURS} + {INT8}", target, draft, spent, quantized=True))
+        return points
 
     @cached_property
     def _profile(self) -> Profile:
@@ -79,25 +79,21 @@ class Bench:
         assert best is not None
         return Draft(str(best.plan), best.model, best.plan.image_size), best.repair_seconds
 
-    def _recover(self, draft: Draft, deadline: Deadline) -> None:
+    def _recover(self, draft: Draft, deadline: Deadline) -> float:
+        """Returns the epochs that the time was enough for."""
         teacher = self._lab.teacher
         if draft.needs_head:
             peers.refit_head(self._lab, draft)
-        if self._seconds:
-            before = teacher.score(draft.model, draft.image_size)
-            teacher.train(draft.model, draft.image_size, before, DistilOptions(math.inf, deadline))
+        if not self._seconds:
+            return 0.0
+        before = teacher.score(draft.model, draft.image_size)
+        return teacher.train(draft.model, draft.image_size, before, DistilOptions(math.inf, deadline)).epochs
 
     def _point(
-        self,
-        method: str,
-        target: float | None,
-        draft: Draft,
-        search: float,
-        recovery: float,
-        quantized: bool = False,
+        self, method: str, target: float | None, draft: Draft, spent: Spent, quantized: bool = False
     ) -> Point:
         workload, stopwatch = self._lab.workload, self._lab.stopwatch
-        dense = self._dense_on_onnx if quantized else stopwatch.dense
+        dense = self._dense_on_onnx if quantized else self._dense
         runner = self._int8(draft) if quantized else torch_runner(draft.model)
         # Dynamic int8 scales each batch by its own range, so accuracy is measured at the deployed size.
         images, batch_size = workload.test.at(draft.image_size), workload.deployment.batch_size
@@ -106,7 +102,7 @@ class Bench:
         speedup = speedup_interval(*time_side_by_side(calls, REPEATS).T)
         runtime, correct = "onnx" if quantized else "torch", encode(score.correct)
         return Point(
-            method, target, draft.description, runtime, speedup, correct, score.agreement, search, recovery
+            method, draft.description, runtime, speedup, correct, score.agreement, spent, machine(), target
         )
 
     @cached_property

@@ -14,18 +14,25 @@ OURS = "ours"
 
 
 @dataclass(frozen=True)
+class Spent:
+    search_seconds: float
+    recovery_seconds: float
+    epochs: float
+
+
+@dataclass(frozen=True)
 class Point:
     """All measured. `correct` has a 1 or a 0 for each test image, so that any two points can be paired."""
 
     method: str
-    target: float | None
     description: str
     runtime: str
     speedup: Estimate
     correct: str
     agreement: float
-    search_seconds: float
-    recovery_seconds: float
+    spent: Spent
+    machine: str
+    target: float | None = None
 
     @property
     def accuracy(self) -> float:
@@ -69,7 +76,9 @@ def table(frontier: Frontier) -> str:
             _paired(point.correct, ours.correct) if ours and ours != point else "",
         )
         lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+    machines = sorted({point.machine for point in frontier.points})
+    caveat = " Equal minutes were thus not equal work." if len(machines) > 1 else ""
+    return "\n".join([*lines, "", f"All measured, on {' and on '.join(machines)}.{caveat}"])
 
 
 def plot(frontier: Frontier, path: Path) -> None:

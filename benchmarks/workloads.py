@@ -81,9 +81,14 @@ def cached_profile(name: str, lab: Lab) -> Profile:
     """Measured once on each machine, and taken up where it was interrupted."""
     path = ROOT / "runs" / f"{name}-profile.json"
     profile = read_json(path, Profile) if path.exists() else start_profile(lab, with_settings=True)
-    check_belongs(profile, lab.workload, path)
+    check_belongs(profile, lab.workload, path, PROGRESS)
     path.parent.mkdir(exist_ok=True)
     return sample_plans(profile, lab, partial(write_json, path), PROGRESS, NO_DEADLINE)
+
+
+def machine() -> str:
+    capabilities = torch.cpu.get_capabilities()
+    return f"{capabilities['cpu_name']} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def run(main: Callable[[], None]) -> None:

@@ -68,7 +68,10 @@ class ViTPruneEnv(gymnasium.Env[Observations, np.int64]):
         self,
         profile: str | Path | Profile = BUNDLED_PROFILE,
         target: Target | Mapping[str, Any] | None = None,
+        render_mode: str | None = None,
     ) -> None:
+        if render_mode is not None:
+            raise InputError(f"ViTPrune-v0 draws nothing, so render_mode must be None, not {render_mode!r}.")
         if not isinstance(profile, Profile):
             profile = read_json(Path(profile), Profile)
         self._problem = build_problem(profile, _as_target(target))

@@ -70,6 +70,21 @@ class PlanCosts:
     def greatest_speedup(self) -> float:
         return float(self.speedup(leanest_mask(self.depth)))
 
+    def fastest_mask(self, budget: int) -> Masks:
+        """With exactly `budget` sites gone. Once the last attention layer is fixed, the savings add up."""
+        sites, masks = np.arange(2 * self.depth), []
+        for last in sites[ATTENTION_SITES]:
+            mask = (sites > last) & (sites % 2 == 0)
+            free = sites[~mask & (sites != last)]
+            if mask.sum() <= budget:
+                best_first = free[self.latency_ms(mask | (sites == free[:, None])).argsort()]
+                masks.append(mask | np.isin(sites, best_first[: budget - mask.sum()]))
+        return min(masks, key=lambda mask: float(self.latency_ms(mask)))
+
+    def least_size_mb(self, budget: int) -> float:
+        removable = np.sort(self._site_bytes[leanest_mask(self.depth)])[::-1]
+        return float(self.layout.size_bytes - removable[:budget].sum()) / BYTES_PER_MB
+
     def size_mb(self, masks: Masks) -> Floats:
         return (self.layout.size_bytes - masks @ self._site_bytes) / BYTES_PER_MB
 

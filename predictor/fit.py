@@ -10,9 +10,10 @@ from vitprune.core.problem import Problem
 from vitprune.core.profile import Profile, Sample
 from vitprune.core.target import Target
 from vitprune.predictor.costs import PlanCosts, leanest_mask, plan_speedup
-from vitprune.predictor.polynomial import Polynomial, fit_map, removed_counts
+from vitprune.predictor.polynomial import fit_map, removed_counts
 from vitprune.predictor.settings import fastest_plan
 from vitprune.predictor.sites import fit_sites
+from vitprune.predictor.surface import Surface, bounded_surface
 
 
 def build_problem(profile: Profile, target: Target, setting: Plan = Plan()) -> Problem:
@@ -30,11 +31,11 @@ def build_problem(profile: Profile, target: Target, setting: Plan = Plan()) -> P
     )
 
 
-def fit_profile_map(profile: Profile) -> Polynomial:
+def fit_profile_map(profile: Profile) -> Surface:
     """MAP, fitted to the three walks as published."""
     walked = np.array([sample.origin == "walk" or sample.plan == Plan() for sample in profile.samples])
-    accuracy = smoothed_accuracy(profile.samples)[walked]
-    return fit_map(*removed_counts(_masks(profile)[walked]), accuracy, profile.layout.depth)
+    masks, accuracy = _masks(profile)[walked], smoothed_accuracy(profile.samples)[walked]
+    return bounded_surface(fit_map(*removed_counts(masks), accuracy, profile.layout.depth), masks)
 
 
 def smoothed_accuracy(samples: Sequence[Sample]) -> Floats:
@@ -62,16 +63,22 @@ def check_reachable(profile: Profile, target: Target, levers: Collection[str] = 
             f"--budget {target.budget} is out of reach: at most {leanest.sum()} sites can go, "
             "since one attention layer must stay."
         )
+    most, or_else = int(leanest.sum()), ""
+    if target.budget is not None:
+        most, or_else = target.budget, ", or raise --budget"
+        setting = fastest_plan(profile.layout, profile.latency, levers).setting
+        costs = PlanCosts(profile.layout, profile.latency, setting)
+        greatest = float(costs.speedup(costs.fastest_mask(most)))
     if target.speedup is not None and target.speedup > greatest:
         raise InputError(
             f"--speedup {target.speedup:g} is out of reach: the greatest possible speed-up here is "
             f"{np.floor(greatest * 100) / 100:.2f}x (predicted from measured layer costs), with "
-            f"--levers {','.join(levers)} used to the utmost. Ask for less."
+            f"--levers {','.join(levers)} used to the utmost. Ask for less{or_else}."
         )
-    if target.max_size_mb is not None and target.max_size_mb < (least := costs.size_mb(leanest)):
+    if target.max_size_mb is not None and target.max_size_mb < (least := costs.least_size_mb(most)):
         raise InputError(
             f"--max-size-mb {target.max_size_mb:g} is out of reach: the smallest possible model has "
-            f"{np.ceil(least * 100) / 100:.2f} MB. Allow more."
+            f"{np.ceil(least * 100) / 100:.2f} MB. Allow more{or_else}."
         )
 
 

@@ -40,9 +40,6 @@ class Polynomial:
     def at(self, attention_removed: ArrayLike, gelu_removed: ArrayLike) -> Floats:
         return monomials(attention_removed, gelu_removed, self.depth, self.degree) @ self.coefficients
 
-    def accuracy(self, masks: Masks) -> Floats:
-        return np.clip(self.at(*removed_counts(masks)), 0, 100)
-
     def best_split(self, budget: int) -> Split:
         """MAP enumeration: the best of all ways to share `budget` removals between the two kinds."""
         if not 0 <= budget <= 2 * self.depth:
@@ -53,7 +50,7 @@ class Polynomial:
         return Split(best, budget - best, float(accuracy.max()))
 
 
-def removed_counts(masks: Masks) -> tuple[ArrayLike, ArrayLike]:
+def removed_counts(masks: Masks) -> tuple[np.ndarray, np.ndarray]:
     return masks[ATTENTION_SITES].sum(axis=-1), masks[GELU_SITES].sum(axis=-1)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vitprune.core.plan import Floats, Masks
-from vitprune.predictor.polynomial import Polynomial, removed_counts
+from vitprune.predictor.surface import Surface
 
 # In samples. A site measured alone costs more than it does among others, so its term is held back.
 SHRINKAGE = 0.5
@@ -15,14 +15,14 @@ SHRINKAGE = 0.5
 class SitePredictor:
     """`site_points` is how much more each site loses than MAP expects of its kind."""
 
-    counts: Polynomial
+    counts: Surface
     site_points: Floats
 
     def accuracy(self, masks: Masks) -> Floats:
-        return np.clip(self.counts.at(*removed_counts(masks)) - masks @ self.site_points, 0, 100)
+        return np.clip(self.counts.accuracy(masks) - masks @ self.site_points, 0, 100)
 
 
-def fit_sites(counts: Polynomial, masks: Masks, accuracy: Floats) -> SitePredictor:
+def fit_sites(counts: Surface, masks: Masks, accuracy: Floats) -> SitePredictor:
     """A ridge regression on what MAP leaves unexplained."""
     design, unexplained = masks.astype(float), counts.accuracy(masks) - accuracy
     gram = design.T @ design + SHRINKAGE * np.eye(design.shape[1])

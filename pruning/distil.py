@@ -45,7 +45,6 @@ class DistilOptions:
     batch_size: int = 16
     feature_weight: float = 5.0
     label_weight: float = 2.0
-    shift_share: float = 0.0
     checks: int = 3
     seed: int = 0
     bfloat16: bool = False
@@ -114,7 +113,7 @@ def _loss(
 ) -> Tensor:
     """The student stays in eval mode: with so few steps, dropout only pulls it away from the teacher."""
     device = next(student.parameters()).device
-    images = [_shifted(lessons.images[index][0], options.shift_share) for index in batch.tolist()]
+    images = [lessons.images[index][0] for index in batch.tolist()]
     features, logits = vit.features_and_logits(student, torch.stack(images).to(device))
     soft = kl_divergences(logits / TEMPERATURE, lessons.logits[batch].to(device) / TEMPERATURE).mean()
     aligned = functional.mse_loss(features, lessons.features[batch].to(device)) / spread
@@ -122,14 +121,6 @@ def _loss(
     if lessons.labels is None:
         return loss
     return loss + options.label_weight * functional.cross_entropy(logits, lessons.labels[batch].to(device))
-
-
-def _shifted(image: Tensor, share: float) -> Tensor:
-    """A shift gives every patch new pixels, yet leaves the teacher's stored answer nearly true."""
-    height, width = image.shape[1:]
-    reach = int(share * min(height, width))
-    top, left = torch.randint(2 * reach + 1, (2,)).tolist()
-    return functional.pad(image, [reach] * 4, mode="reflect")[:, top : top + height, left : left + width]
 
 
 def _endless_batches(count: int, options: DistilOptions) -> Iterator[Tensor]:

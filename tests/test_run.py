@@ -218,6 +218,36 @@ def test_python_api_on_unlabelled_tensors_and_onnxruntime(run, tmp_path):
     assert torch.equal(dense(images), tiny_vit()(images))
 
 
+def test_dense_accuracy_on_onnxruntime_is_that_of_the_fitted_head(flags, run, tmp_path, monkeypatch):
+    table = read_json(run / "profile.json", Profile).latency
+    monkeypatch.setattr(Stopwatch, "measure_table", lambda stopwatch, with_settings: table)
+    search = ["--budget", "1", "--algo", "map", "--compare", "none", "--evaluations", "1"]
+    assert main([*flags, *search, "--runtime", "onnx", "--out", str(tmp_path)]) == 0
+    assert stored(tmp_path)["dense"]["accuracy"] == stored(run)["dense"]["accuracy"]
+
+
+def test_finished_run_is_returned_again_only_for_its_own_weights(images, tmp_path):
+    options = {"budget": 1, "algo": "map", "compare": "none", "epochs": 0.2, "out": tmp_path, "resume": True}
+    with torch.no_grad():
+        first = vitprune.compress(tiny_vit(), images, **options)
+    assert vitprune.compress(tiny_vit(), images, **options) == first
+    with pytest.raises(vitprune.InputError, match="other weights"):
+        vitprune.compress(tiny_vit(seed=1), images, **options)
+
+
+def test_resume_takes_its_own_flags_with_a_tuple_among_them(flags, tmp_path):
+    again = [
+        "--model-kwargs",
+        "img_size=(16,16)",
+        "--stop-after",
+        "profile",
+        "--resume",
+        "--out",
+        str(tmp_path),
+    ]
+    assert [main([*flags, *again]) for _ in range(2)] == [0, 0]
+
+
 def test_run_without_arguments_trains_its_own_model_when_offline(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "EPOCHS", 8)
     monkeypatch.setitem(demo.ARGUMENTS, "depth", 2)

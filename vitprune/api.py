@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from vitprune.core.config import Config
+from vitprune.core.config import Config, split_names
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
@@ -22,6 +22,7 @@ from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
 from vitprune.stages.saved import read_model
 
 PathLike = str | os.PathLike[str]
+NAME_LISTS = ("levers", "compare")
 
 
 def compress(
@@ -37,6 +38,7 @@ def compress(
     """
     from vitprune import pipeline
 
+    options |= {name: split_names(options[name]) for name in NAME_LISTS if isinstance(options.get(name), str)}
     module = dataset = None
     if isinstance(model, str | os.PathLike):
         options["model"] = os.fspath(model)
@@ -63,6 +65,10 @@ def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None) -> nn.Modu
     Given `images`, a few hundred preprocessed for the dense model, the copy is repaired in closed form.
     Without them the identity replaces each removed GELU, and the model needs finetuning to be of use.
     """
+    if not isinstance(plan, Plan):
+        raise InputError(
+            f"plan must be a vitprune.Plan, such as Plan(gelu=(2,)), not a {type(plan).__name__}."
+        )
     model = copy.deepcopy(vit.supported(dense)).eval()
     if plan == Plan():
         return model

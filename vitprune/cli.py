@@ -2,13 +2,14 @@
 
 import argparse
 import ast
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from vitprune import commands
-from vitprune.core.config import CHOICES, DEFAULT_MODEL, DEFAULT_SPEEDUP, LEVERS, Config
+from vitprune.core.config import CHOICES, DEFAULT_MODEL, DEFAULT_SPEEDUP, LEVERS, Config, split_names
 from vitprune.core.errors import InputError, VitpruneError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -117,7 +118,7 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     add("--algo", help=f"the lead searcher: ppo, map or tpe (default: {Config.algo})")
     add(
         "--compare",
-        type=_names,
+        type=split_names,
         metavar="A,B",
         help=f"searchers beside it, or none (default: {','.join(Config.compare)})",
     )
@@ -126,7 +127,7 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
         choices=CHOICES["search_space"],
         help="which sites go, or only how many (default: sites)",
     )
-    add("--levers", type=_names, metavar="A,B", help=f"some of {','.join(LEVERS)} (default: depth)")
+    add("--levers", type=split_names, metavar="A,B", help=f"some of {','.join(LEVERS)} (default: depth)")
     add("-n", "--n-timesteps", type=int, metavar="N", help=f"PPO's steps (default: {Config.n_timesteps})")
     add("--n-trials", type=int, metavar="N", help=f"TPE's trials (default: {Config.n_trials})")
     add(
@@ -180,18 +181,18 @@ class _Pairs(argparse.Action):
     """`key=value` as in timm, or `key:value` as in RL Baselines3 Zoo. Values are never run as code."""
 
     def __call__(
-        self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: Any = None,
     ) -> None:
         pairs = vars(namespace).setdefault(self.dest, {})
         for pair in values:
-            key, separator, text = pair.partition("=" if "=" in pair else ":")
-            if not separator:
+            if not (parts := re.fullmatch(r"(\w+)[=:](.*)", pair)):
                 parser.error(f"{option_string} takes key=value, not {pair}")
+            key, text = parts.groups()
             try:
                 pairs[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
             except (ValueError, SyntaxError):
                 pairs[key] = text
-
-
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(name for name in map(str.strip, text.lower().split(",")) if name not in ("", "none"))

@@ -41,17 +41,20 @@ def run(config: Config, progress: Progress, module: nn.Module | None = None, dat
     """`module` and `dataset`, where given, take the place of the config's model and data."""
     check_searchers(config)
     check_destination(config)
-    if finished := finished_result(config):
-        return finished
     deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
-    with closing(RunLog(progress)) as log, torch_threads(deployment.threads):
+    # Leaving inference mode also turns gradients on, whatever the caller had set.
+    with closing(RunLog(progress)) as log, torch_threads(deployment.threads), torch.inference_mode(False):
         torch.manual_seed(config.seed)
         this = _Run(config, log)
         if config.profile and config.on_profile_alone:
-            return this.on_profile_alone(read_json(config.profile, Profile))
+            return this.on_profile_alone(read_json(config.profile, Profile), deployment)
         plan = read_json(config.plan, Plan) if config.plan else None
         stored = stored_profile(config)
         lab = this.load(deployment, module, dataset)
+        if stored:
+            check_belongs(stored, lab.workload, config.profile or config.out, log)
+        if finished := finished_result(config, plan):
+            return finished
         if plan is not None:
             return this.verify(lab, this.follow(lab, plan))
         profile = this.profile(lab, stored)
@@ -81,8 +84,6 @@ class _Run:
 
     def profile(self, lab: Lab, stored: Profile | None) -> Profile:
         with self.clock.stage("profile"):
-            if stored:
-                check_belongs(stored, lab.workload, self.config.profile or self.config.out)
             profile = stored or start_profile(lab, self.config.varies_setting)
             if self.config.varies_setting and not profile.latency.covers_settings:
                 profile = replace(profile, latency=lab.stopwatch.measure_table(with_settings=True))
@@ -126,12 +127,17 @@ class _Run:
             result = Result(
                 self.config.env, workload.metric, self.target, workload.deployment, plan=candidate.plan
             )
-            result = verify(replace(result, recovery=candidate.recovery), self.record.folder, lab, self.log)
+            result = replace(
+                result, found_by="user" if self.config.plan else "none", recovery=candidate.recovery
+            )
+            result = verify(result, self.record.folder, lab, self.log)
         if profile and attempt.choice:
             result = _beside_predictions(result, attempt.choice.winner, profile)
         return self._finish(result, attempt.choice)
 
-    def on_profile_alone(self, profile: Profile) -> Result:
+    def on_profile_alone(self, profile: Profile, deployment: Deployment) -> Result:
+        if deployment != profile.deployment:
+            self.log.note(f"These predictions hold for the profile's deployment alone: {profile.deployment}.")
         self._begin(profile)
         return self.stop_early(profile, None)
 
@@ -146,7 +152,8 @@ class _Run:
         return self._finish(replace(result, plan=plan, target_met=choice.winner.shortfall == 0), choice)
 
     def _begin(self, profile: Profile) -> None:
-        check_reachable(profile, self.target, self.config.levers)
+        if self.config.stop_after != "profile":
+            check_reachable(profile, self.target, self.config.levers)
         self.record = Record(self.config, self.log)
         self.record.profile(profile)
 

@@ -10,7 +10,7 @@ from tests.helpers import random_images, write_images
 from vitprune import InputError
 from vitprune.core.card import Preprocessing
 from vitprune.core.progress import SILENT
-from vitprune.inputs.classes import match_classes
+from vitprune.inputs.classes import classes_for, match_classes
 from vitprune.inputs.datasets import read_dataset
 from vitprune.inputs.folders import read_folder
 from vitprune.inputs.images import Example, ImageSet, read_image
@@ -58,6 +58,28 @@ def test_numbered_classes_sort_by_value_and_an_empty_one_keeps_its_place(tmp_pat
     for name, count in (("10", 4), ("2", 4), ("3", 0), (".ipynb_checkpoints", 1), ("__MACOSX", 1)):
         write_images(tmp_path / name, count)
     assert read_folder(tmp_path, SILENT).class_ids == ("2", "3", "10")
+
+
+@pytest.mark.parametrize(("head_size", "ids"), [(2, ("cat", "dog")), (3, ("cat", "cow", "dog"))])
+def test_folder_without_images_is_a_class_only_if_the_head_has_room_for_it(tmp_path, head_size, ids):
+    for name, count in (("cat", 5), ("cow", 0), ("dog", 5)):
+        write_images(tmp_path / name, count)
+    classes = classes_for(read_folder(tmp_path, SILENT), head_size, (), print)
+    assert (classes.ids, classes.needs_new_head) == (ids, False)
+
+
+@pytest.mark.parametrize(
+    ("layout", "cause"),
+    [
+        ({"train/cat": 5, "train/dog": 5, "test/unknown": 5}, "5 of the 5 test images.*unknown"),
+        ({"images": 9, "annotations": 0}, "the one class images"),
+    ],
+)
+def test_data_that_no_head_can_be_fitted_to_is_refused(tmp_path, layout, cause):
+    for folder, count in layout.items():
+        write_images(tmp_path / folder, count)
+    with pytest.raises(InputError, match=cause):
+        classes_for(read_folder(tmp_path, SILENT), 0, (), print)
 
 
 def test_damaged_image_is_named_and_skipped(tmp_path):

@@ -77,3 +77,16 @@ def test_incomplete_table_is_refused():
     profile = made_up_profile(3, [])
     with pytest.raises(InputError, match="lacks"):
         costs_of(replace(profile, latency=LatencyTable(profile.latency.costs[:2])))
+
+
+@pytest.mark.parametrize("live_tokens", [None, 1])
+@pytest.mark.parametrize("budget", range(8))
+def test_fastest_and_smallest_plan_of_a_budget_match_brute_force(budget, live_tokens):
+    profile, masks = made_up_profile(4, [], live_tokens), all_masks(4)
+    costs = PlanCosts(profile.layout, profile.latency)
+    masks, fastest = (
+        masks[(masks.sum(axis=1) == budget) & ~masks[:, 0::2].all(axis=1)],
+        costs.fastest_mask(budget),
+    )
+    assert (fastest.sum(), costs.speedup(fastest)) == pytest.approx((budget, costs.speedup(masks).max()))
+    assert costs.least_size_mb(budget) == pytest.approx(costs.size_mb(masks).min())

@@ -1,10 +1,14 @@
 """What `model.json` holds: all that rebuilds a model and feeds it, apart from its weights."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
+
+# Above 1, an image is padded.
+LEAST_CROP, GREATEST_CROP = 0.1, 2
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,12 @@ class Preprocessing:
             raise InputError(f"The model takes {channels} channels; vitprune reads grey and RGB images only.")
         if len(self.mean) != channels or len(self.std) != channels or min(self.std) <= 0:
             raise InputError(f"--mean and --std need 1 or {channels} values each, and --std must be above 0.")
-        if not self.crop_pct > 0:
-            raise InputError(f"--crop-pct is a share above 0, such as 0.875, not {self.crop_pct}.")
+        if not all(map(math.isfinite, (*self.mean, *self.std))):
+            raise InputError("--mean and --std must be finite numbers, such as 0.5.")
+        if not LEAST_CROP <= self.crop_pct <= GREATEST_CROP:
+            raise InputError(
+                f"--crop-pct is a share, from {LEAST_CROP} to {GREATEST_CROP}, not {self.crop_pct}."
+            )
 
     def at(self, image_size: int | None) -> "Preprocessing":
         return replace(self, input_size=(self.input_size[0], image_size, image_size)) if image_size else self

@@ -151,3 +151,7 @@ class Config:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def split_names(text: str) -> tuple[str, ...]:
+    return tuple(name for name in map(str.strip, text.lower().split(",")) if name not in ("", "none"))

@@ -31,10 +31,16 @@ def atomic_path(path: Path) -> Iterator[Path]:
         ) from error
 
 
+def as_fields(value: Any) -> dict[str, Any]:
+    return TypeAdapter(type(value)).dump_python(value, mode="json", exclude_none=True)
+
+
 def to_json(value: Any) -> str:
     """A dataclass as a versioned JSON document."""
-    fields = TypeAdapter(type(value)).dump_python(value, mode="json", exclude_none=True)
-    return json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=1, ensure_ascii=False) + "\n"
+    return (
+        json.dumps({"format_version": FORMAT_VERSION, **as_fields(value)}, indent=1, ensure_ascii=False)
+        + "\n"
+    )
 
 
 def write_json(path: Path, value: Any) -> None:

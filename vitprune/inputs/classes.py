@@ -1,11 +1,12 @@
 """Which of a model's outputs each of the data's classes is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
 from vitprune.core.errors import InputError
+from vitprune.inputs.splits import Splits
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,36 @@ class Classes:
     ids: tuple[str, ...]
     labels: tuple[str, ...]
     needs_new_head: bool = False
+
+
+def classes_for(
+    splits: Splits, head_size: int, label_names: Sequence[str], note: Callable[[str], None]
+) -> Classes:
+    """A class without images counts only if the head fits with it, for it may be a stray folder."""
+    classes = match_classes(splits.class_ids, head_size, label_names)
+    seen = {example.class_id for example in (*splits.calibration, *splits.selection, *splits.test)}
+    if classes.needs_new_head and (empty := [name for name in splits.class_ids if name not in seen]):
+        note(f"These hold no images, and are not taken for classes: {', '.join(empty)}.")
+        classes = match_classes([name for name in splits.class_ids if name in seen], head_size, label_names)
+    if classes.needs_new_head:
+        _check_learnable(splits, note)
+    return classes
+
+
+def _check_learnable(splits: Splits, note: Callable[[str], None]) -> None:
+    """A fitted head knows only the calibration images' classes, and both models would miss all others."""
+    taught = {example.class_id for example in splits.calibration}
+    for name, examples in (("selection", splits.selection), ("test", splits.test)):
+        untaught = [str(example.class_id) for example in examples if example.class_id not in taught]
+        if not untaught:
+            continue
+        fault = (
+            f"{len(untaught)} of the {len(examples)} {name} images are of classes that have no "
+            f"calibration image to fit a head to, such as {untaught[0]}."
+        )
+        if 2 * len(untaught) > len(examples):
+            raise InputError(f"In --data, {fault} Give every split the same classes, or move that one away.")
+        note(f"{fault} They count as wrong for both models.")
 
 
 def match_classes(data_ids: Sequence[str], head_size: int, label_names: Sequence[str]) -> Classes:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safetensors.numpy import save
@@ -11,7 +11,7 @@ from safetensors.numpy import save
 from vitprune.core.config import Config, flag
 from vitprune.core.errors import InputError
 from vitprune.core.problem import Policy
-from vitprune.core.storage import FORMAT_VERSION, atomic_path, read_json, write_json
+from vitprune.core.storage import FORMAT_VERSION, as_fields, atomic_path, read_json, write_json
 
 CONFIG, PROFILE, PLAN, RESULT = "config.json", "profile.json", "plan.json", "result.json"
 CARD, WEIGHTS, ONNX, POLICY = "model.json", "model.safetensors", "model.onnx", "policy.safetensors"
@@ -56,11 +56,12 @@ def check_destination(config: Config) -> None:
         raise InputError(
             f"--out {config.out} is not empty. Choose a new folder, or add --resume if it holds this run."
         )
-    before, now = asdict(read_json(config.out / CONFIG, Config)), asdict(_as_stored(config))
-    for name in before:
-        if name not in FREE_ON_RESUME and before[name] != now[name]:
+    # Compared as JSON, in which a tuple and a list are the same.
+    before, now = as_fields(read_json(config.out / CONFIG, Config)), as_fields(_as_stored(config))
+    for name in before | now:
+        if name not in FREE_ON_RESUME and before.get(name) != now.get(name):
             raise InputError(
-                f"The run in {config.out} has {flag(name)} {before[name]}, not {now[name]}. "
+                f"The run in {config.out} has {flag(name)} {before.get(name)}, not {now.get(name)}. "
                 "Resume it with its own settings, or choose a new --out."
             )
 

@@ -91,7 +91,7 @@ def _closing_lines(result: Result) -> Iterator[str]:
     if result.comparison:
         yield result.comparison
     if result.plan is not None:
-        yield f"Plan: {result.plan}" + (f" (found by {result.found_by})" if result.found_by else "")
+        yield f"Plan: {result.plan}" + (f" (found by {result.found_by})" if result.searchers else "")
     if recovery := result.recovery:
         yield (
             f"Measured on the selection images: dense {recovery.dense:.1f}%, "

@@ -31,8 +31,8 @@ class Stopwatch:
         self._table_repeats = Repeats(seconds, max_rounds=60)
         self._plan_repeats = Repeats(seconds / 3, min_rounds=11, max_rounds=100)
         self._stand_ins = workload.surgeon.blank_stand_ins()
-        self.dense = open_runner(workload.surgeon.dense, workload.deployment, workload.input_size)
-        self.dense_call = self.bind(self.dense)
+        # For timing only: an export made now may precede the fitting of the head.
+        self.dense_call = self.open(workload.surgeon.dense)
         self._speedups: dict[Plan, Estimate] = {}
 
     def bind(self, runner: Runner, image_size: int | None = None) -> Call:

@@ -13,7 +13,7 @@ from vitprune.core.profile import Deployment, Layout
 from vitprune.core.progress import Progress
 from vitprune.core.result import ImageCounts
 from vitprune.inputs import architecture, models
-from vitprune.inputs.classes import match_classes
+from vitprune.inputs.classes import classes_for
 from vitprune.inputs.datasets import read_dataset, read_digits
 from vitprune.inputs.folders import read_folder
 from vitprune.inputs.images import ImageSet
@@ -67,7 +67,7 @@ def load(
     dense = source.module
     weights_id = fingerprint(dense)
     head_size = vit.heads(dense)[0].out_features if vit.heads(dense) else 0
-    classes = match_classes(splits.class_ids, head_size, source.label_names)
+    classes = classes_for(splits, head_size, source.label_names, progress.note)
     if classes.needs_new_head:
         dense.reset_classifier(len(classes.ids))
     card = ModelCard(architecture.describe(dense), Plan(), True, preprocessing, classes.ids, classes.labels)

@@ -55,7 +55,7 @@ def sample_plans(
     return replace(profile, samples=tuple(samples.values()))
 
 
-def check_belongs(profile: Profile, workload: Workload, path: Path | None) -> None:
+def check_belongs(profile: Profile, workload: Workload, path: Path | None, progress: Progress) -> None:
     """A profile of another model or deployment would predict confidently, and wrongly."""
     if profile.deployment != workload.deployment:
         raise InputError(
@@ -66,4 +66,13 @@ def check_belongs(profile: Profile, workload: Workload, path: Path | None) -> No
         raise InputError(
             f"{path} was measured on other weights or at another image size ({profile.model}). "
             "Give the same model flags, or make a new profile."
+        )
+    if profile.metric != workload.metric:
+        raise InputError(
+            f"{path} measures {profile.metric}, and --data gives {workload.metric}. "
+            "Give the same --data, or make a new profile."
+        )
+    if profile.data != workload.data_name:
+        progress.note(
+            f"{path} was measured on {profile.data}, so its predictions may not fit {workload.data_name}."
         )

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from vitprune.core.config import Config
+from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
 from vitprune.core.result import Result
@@ -30,8 +29,7 @@ class Record:
         write_json(self.folder.path / PROFILE, profile)
 
     def map_surface(self) -> None:
-        counts = np.mgrid[: self._profile.layout.depth + 1, : self._profile.layout.depth + 1]
-        accuracy = fit_profile_map(self._profile).at(*counts).clip(0, 100)
+        accuracy = fit_profile_map(self._profile).table
         walked = [sample for sample in self._profile.samples if sample.origin == "walk"]
         self._log.picture("map/surface", figures.map_surface(accuracy, walked))
 
@@ -53,10 +51,14 @@ class Record:
         return replace(result, folder=str(self.folder.path))
 
 
-def finished_result(config: Config) -> Result | None:
+def finished_result(config: Config, plan: Plan | None) -> Result | None:
     if not (config.out and (config.out / RESULT).exists()):
         return None
     result = read_json(config.out / RESULT, Result)
+    if plan is not None and plan != result.plan:
+        raise InputError(
+            f"The run in {config.out} applied another plan than {config.plan}. Choose a new --out."
+        )
     return replace(result, folder=str(config.out)) if result.verified_file else None
 
 

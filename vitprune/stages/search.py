@@ -66,6 +66,10 @@ class Search:
             else:
                 setting = finding.result.plan.setting
             grid_findings = [finding]
+        elif config.varies_setting:
+            self._progress.note(
+                "Tokens and resolution are tried only toward a --speedup, so depth is searched alone."
+            )
         return self._search_depth(self._problem(setting), deadline) + grid_findings
 
     def _search_depth(self, problem: Problem, deadline: Deadline) -> list[Finding]:

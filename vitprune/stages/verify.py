@@ -16,7 +16,7 @@ from vitprune.outputs.run_folder import ONNX, WEIGHTS, RunFolder
 from vitprune.pruning.score import Reference, Score, run_over
 from vitprune.pruning.sizes import count_macs, count_parameters
 from vitprune.runtimes import onnx
-from vitprune.runtimes.runners import Runner, torch_runner
+from vitprune.runtimes.runners import Runner, open_runner, torch_runner
 from vitprune.runtimes.timing import Repeats, time_side_by_side
 from vitprune.stages.lab import Lab
 from vitprune.stages.saved import read_card, read_model
@@ -29,7 +29,8 @@ EXPORT_IMAGES = 5
 
 def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> Result:
     """`result`, with the measurements and the verdict filled in."""
-    workload, dense, card = lab.workload, lab.stopwatch.dense, read_card(folder.path)
+    workload, card = lab.workload, read_card(folder.path)
+    dense = open_runner(workload.surgeon.dense, workload.deployment, workload.input_size)
     plan, model = card.plan, read_model(folder.path).to(workload.deployment.device)
     test_images = workload.test.at(plan.image_size)
     runners = {WEIGHTS: torch_runner(model), ONNX: onnx.open_session(folder.path / ONNX, workload.deployment)}
@@ -42,7 +43,7 @@ def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> R
     pruned_score = test.score(run_over(pruned, test_images, "cpu", progress, "Testing the pruned model")[0])
     drop_points = drop_interval(dense_score.correct, pruned_score.correct)
     repeats = Repeats(lab.effort.timing_seconds, VERDICT_MIN_ROUNDS)
-    calls = [lab.stopwatch.dense_call, lab.stopwatch.bind(pruned, plan.image_size)]
+    calls = [lab.stopwatch.bind(dense), lab.stopwatch.bind(pruned, plan.image_size)]
     dense_ms, pruned_ms = time_side_by_side(calls, repeats, progress, "Timing both").T
     speedup = speedup_interval(dense_ms, pruned_ms)
 

@@ -1,0 +1,40 @@
+"""MAP over every pair of counts, kept from promising what no sample supports."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vitprune.core.plan import Floats, Masks
+from vitprune.predictor.polynomial import Polynomial, removed_counts
+
+
+@dataclass(frozen=True)
+class Surface:
+    """`table` is the predicted accuracy, by the number of attention layers and of GELUs removed."""
+
+    table: Floats
+
+    def accuracy(self, masks: Masks) -> Floats:
+        return self.table[removed_counts(masks)]
+
+
+def bounded_surface(polynomial: Polynomial, walked: Masks) -> Surface:
+    """The polynomial, lowered where it bends upward, which would lure a search into removing everything.
+
+    No removal gains accuracy. Past the `walked` plans' greatest count of either kind or of both together,
+    each costs at least half of the cheaper kind's mean step.
+    """
+    side = polynomial.depth + 1
+    table = polynomial.at(*np.mgrid[:side, :side])
+    most_attention, most_gelu = (int(counts.max()) for counts in removed_counts(walked))
+    most_sites = walked.sum(axis=-1).max()
+    least_step = min(_mean_step(table[: most_attention + 1, 0]), _mean_step(table[0, : most_gelu + 1])) / 2
+    for attention, gelu in np.ndindex(table.shape):
+        is_beyond = attention > most_attention or gelu > most_gelu or attention + gelu > most_sites
+        before = [*table[:attention, gelu], *table[attention, :gelu], np.inf]
+        table[attention, gelu] = min(table[attention, gelu], min(before) - is_beyond * least_step)
+    return Surface(table.clip(0, 100))
+
+
+def _mean_step(walk: Floats) -> float:
+    return float(walk[0] - walk.min()) / max(len(walk) - 1, 1)
