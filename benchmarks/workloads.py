@@ -1,8 +1,9 @@
 """The reference workloads, and the flags that every benchmark shares."""
 
 import argparse
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +15,13 @@ from vitprune.core.errors import VitpruneError
 from vitprune.core.profile import Profile
 from vitprune.core.progress import NO_DEADLINE
 from vitprune.core.storage import read_json, write_json
-from vitprune.inputs.images import NO_LABEL
+from vitprune.inputs.images import Example
+from vitprune.inputs.splits import Splits
 from vitprune.outputs.terminal import TerminalProgress
 from vitprune.runtimes.runners import resolve_deployment
 from vitprune.stages.effort import choose_effort
 from vitprune.stages.lab import Lab
-from vitprune.stages.load import load
+from vitprune.stages.load import load, read_splits
 from vitprune.stages.profile import check_belongs, sample_plans, start_profile
 
 ROOT = Path(__file__).parents[1]
@@ -66,14 +68,28 @@ def configure(name: str, data_root: Path) -> Config:
     return replace(config, data=data_root / str(config.data))
 
 
+def splits(name: str, config: Config, share: float = 1.0) -> Splits:
+    """The first `share` of each split."""
+    whole = read_splits(config, PROGRESS)
+
+    def part(examples: Sequence[Example], keep_labels: bool) -> list[Example]:
+        kept = examples[: math.ceil(share * len(examples))]
+        return [each if keep_labels else replace(each, class_id=None) for each in kept]
+
+    uses_labels = WORKLOADS[name].uses_labels
+    return replace(
+        whole,
+        calibration=part(whole.calibration, uses_labels),
+        selection=part(whole.selection, uses_labels),
+        test=part(whole.test, keep_labels=True),
+    )
+
+
 def open_lab(name: str, config: Config) -> Lab:
     deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
     torch.set_num_threads(deployment.threads)
     torch.manual_seed(config.seed)
-    workload = load(config, deployment, None, None, PROGRESS)
-    if not WORKLOADS[name].uses_labels:
-        for images in (workload.calibration, workload.selection):
-            images.labels = [NO_LABEL] * len(images)
+    workload = load(config, deployment, None, splits(name, config), PROGRESS)
     return Lab(workload, choose_effort(workload, config, 1, NO_DEADLINE), PROGRESS)
 
 

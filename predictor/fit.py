@@ -69,7 +69,7 @@ def check_reachable(profile: Profile, target: Target, levers: Collection[str] = 
         setting = fastest_plan(profile.layout, profile.latency, levers).setting
         costs = PlanCosts(profile.layout, profile.latency, setting)
         greatest = float(costs.speedup(costs.fastest_mask(most)))
-    if target.speedup is not None and target.speedup > greatest:
+    if target.speedup is not None and target.speedup > max(greatest, 1):
         raise InputError(
             f"--speedup {target.speedup:g} is out of reach: the greatest possible speed-up here is "
             f"{np.floor(greatest * 100) / 100:.2f}x (predicted from measured layer costs), with "

@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from benchmarks import frontier, latency, peers, ranking, workloads
+from benchmarks import frontier, latency, peers, ranking, whole_run, workloads
 from benchmarks.frontier_record import OURS, Frontier, Point, Spent, table
 from tests.helpers import TINY, TINY_NAME, tiny_vit
 from vitprune.core.config import Config
-from vitprune.core.result import Estimate
+from vitprune.core.result import Estimate, ImageCounts, Result
 from vitprune.core.storage import read_json
 from vitprune.inputs.images import NO_LABEL
 from vitprune.runtimes import timing
@@ -66,6 +66,13 @@ def test_a_workload_without_labels_keeps_only_those_of_the_test_images(config):
     for images in (workload.calibration, workload.selection.at(8)):
         assert {label for _, label in images} == {NO_LABEL}
     assert set(workload.test.labels) == {0, 1, 2}
+
+
+def test_whole_run_takes_its_share_of_the_images_and_reports_top1(command, tmp_path):
+    printed = command(whole_run, "--speedup", "1", "--levers", "depth", "--image-share", "0.5")
+    result = read_json(next(tmp_path.glob("runs/*/result.json")), Result)
+    assert (result.metric, result.images) == ("top1", ImageCounts(45, 15, 17, 0))
+    assert printed.rstrip().endswith("GB")
 
 
 def test_width_peer_really_narrows_attention_and_ffn(config):

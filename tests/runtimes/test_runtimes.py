@@ -49,3 +49,12 @@ def test_steady_medians_keep_their_ratios_on_a_machine_that_drifts():
 def test_unknown_or_absent_device_is_refused(device):
     with pytest.raises(InputError, match="--device"):
         resolve_deployment(device, "torch", 1, None)
+
+
+@pytest.mark.parametrize(("noise", "rounds"), [(0.001, 20), (0.2, 80)])
+def test_a_pair_is_timed_for_longer_only_while_its_interval_is_wide(monkeypatch, noise, rounds):
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(timing, "_seconds", lambda call: call() * rng.lognormal(0, noise))
+    times_ms = timing.time_pair(lambda: 3.0, lambda: 2.0, timing.Repeats(0, min_rounds=20), spells=4)
+    assert len(times_ms) == rounds
+    assert np.median(times_ms, axis=0) == pytest.approx([3000, 2000], rel=0.1)

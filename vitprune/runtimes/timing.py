@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Floats
 from vitprune.core.progress import SILENT, Progress
 
 WARM_UP_CALLS = 2
 # The median of fewer than 6 values has no 95% interval.
 MIN_ROUNDS = 7
+# A speed-up's interval, as a share of it, that is narrow enough to decide on.
+WANTED_WIDTH = 0.015
 
 # A model bound to its batch of images. It returns only once its device has finished.
 Call = Callable[[], object]
@@ -46,6 +49,17 @@ def time_side_by_side(
         for column in rng.permutation(len(calls)):
             seconds[row, column] = _seconds(calls[column])
     return 1000 * seconds
+
+
+def time_pair(dense: Call, other: Call, repeats: Repeats, spells: int, progress: Progress = SILENT) -> Floats:
+    """Up to `spells` timings pooled, until the speed-up's interval is narrow. No target has a say in that."""
+    times_ms = np.empty((0, 2))
+    for _ in range(spells):
+        times_ms = np.vstack([times_ms, time_side_by_side([dense, other], repeats, progress, "Timing both")])
+        speedup = speedup_interval(*times_ms.T)
+        if speedup.high - speedup.low <= WANTED_WIDTH * speedup.measured:
+            break
+    return times_ms
 
 
 def steady_medians(times_ms: Floats) -> Floats:

@@ -19,6 +19,8 @@ GRID_EVALUATIONS = 10
 # What the ONNX exporter takes for each block, and what the verdict's least timing takes in dense calls.
 EXPORT_SECONDS_PER_BLOCK = 0.7
 VERDICT_CALLS = 50
+# On a noisy machine the verdict takes up to five spells of timing, and on a quiet one a single spell.
+EXPECTED_SPELLS = 3
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def choose_effort(workload: Workload, config: Config, attempts: int, deadline: D
         lesson_images=images(50_000, max(64, 4 * len(workload.card.labels)), time_share=0.1, passes=pace),
         timing_seconds=timing_seconds,
         selection_seconds=0.7 * min(selection_images, counts.selection) * image_seconds,
-        verify_seconds=export_seconds + 1.7 * counts.test * image_seconds + verdict_seconds,
+        verify_seconds=export_seconds + 1.7 * counts.test * image_seconds + EXPECTED_SPELLS * verdict_seconds,
     )
 
 

@@ -15,10 +15,11 @@ from vitprune.predictor import probes
 from vitprune.predictor.costs import dense_layers, plan_layers, plan_speedup, stem_layer
 from vitprune.pruning.families import vit
 from vitprune.runtimes.runners import Runner, open_runner
-from vitprune.runtimes.timing import Call, Repeats, steady_medians, time_side_by_side
+from vitprune.runtimes.timing import Call, Repeats, steady_medians, time_pair, time_side_by_side
 from vitprune.stages.load import Workload
 
 CHECK_PLANS = 3
+TRIAL_SPELLS = 3
 # Each onnxruntime session holds its own weights, so only this many models are open at a time.
 MODELS_AT_ONCE = 10
 
@@ -52,7 +53,7 @@ class Stopwatch:
         return self._speedups[plan]
 
     def speedup_of(self, call: Call) -> Estimate:
-        return speedup_interval(*time_side_by_side([self.dense_call, call], self._plan_repeats).T)
+        return speedup_interval(*time_pair(self.dense_call, call, self._plan_repeats, TRIAL_SPELLS).T)
 
     def measure_table(self, with_settings: bool) -> LatencyTable:
         """`with_settings` adds the costs of token merging, and those of every layer on fewer tokens."""

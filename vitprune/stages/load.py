@@ -57,8 +57,12 @@ class Workload:
 def load(
     config: Config, deployment: Deployment, module: nn.Module | None, dataset: Any, progress: Progress
 ) -> Workload:
-    """`module` and `dataset`, where given, take the place of the config's model and data."""
-    splits = read_dataset(dataset) if dataset is not None else read_splits(config, progress)
+    """`module` and `dataset`, where given, take the place of the config's model and data.
+
+    The benchmarks give `dataset` as ready `Splits`.
+    """
+    splits = read_splits(config, progress) if dataset is None else dataset
+    splits = splits if isinstance(splits, Splits) else read_dataset(splits)
     name, source = _load_model(config, module, splits, progress)
     if config.img_size:
         source = models.resized(source, config.img_size)

@@ -24,8 +24,8 @@ from vitprune.stages.trials import Trials
 
 # The verdict needs the low end of a fresh timing to reach the target, so the search aims above it,
 # and a plan must clear it by a little in a trial timing.
-AIM_MARGIN = 1.025
-TRIAL_MARGIN = 1.015
+AIM_MARGIN = 1.03
+TRIAL_MARGIN = 1.02
 AIMS = 3
 GRID_TIME_SHARE = 0.5
 

@@ -17,11 +17,11 @@ from vitprune.pruning.score import Reference, Score, run_over
 from vitprune.pruning.sizes import count_macs, count_parameters
 from vitprune.runtimes import onnx
 from vitprune.runtimes.runners import Runner, open_runner, torch_runner
-from vitprune.runtimes.timing import Repeats, time_side_by_side
+from vitprune.runtimes.timing import Repeats, time_pair
 from vitprune.stages.lab import Lab
 from vitprune.stages.saved import read_card, read_model
 
-VERDICT_MIN_ROUNDS = 25
+VERDICT_MIN_ROUNDS, VERDICT_SPELLS = 25, 5
 # Relative to the greatest logit. Rounding stays far below this, and a wrong graph far above.
 EXPORT_TOLERANCE = 1e-2
 EXPORT_IMAGES = 5
@@ -43,8 +43,8 @@ def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> R
     pruned_score = test.score(run_over(pruned, test_images, "cpu", progress, "Testing the pruned model")[0])
     drop_points = drop_interval(dense_score.correct, pruned_score.correct)
     repeats = Repeats(lab.effort.timing_seconds, VERDICT_MIN_ROUNDS)
-    calls = [lab.stopwatch.bind(dense), lab.stopwatch.bind(pruned, plan.image_size)]
-    dense_ms, pruned_ms = time_side_by_side(calls, repeats, progress, "Timing both").T
+    dense_call, pruned_call = lab.stopwatch.bind(dense), lab.stopwatch.bind(pruned, plan.image_size)
+    dense_ms, pruned_ms = time_pair(dense_call, pruned_call, repeats, VERDICT_SPELLS, progress).T
     speedup = speedup_interval(dense_ms, pruned_ms)
 
     def figures(
