@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Literal, get_args
 
 from vitprune.core.plan import MERGE_KINDS, MergeKind, Plan
@@ -14,6 +15,7 @@ from vitprune.predictor.costs import leanest_mask, plan_speedup
 Schedule = Literal["even", "staged", "late"]
 SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
 STRENGTH_STEPS = 400
+EASED_SHARE = 0.85
 
 
 def image_sizes(layout: Layout) -> list[int]:
@@ -59,6 +61,14 @@ def least_merging(
         return setting(0)
     steps = range(STRENGTH_STEPS)
     return setting(bisect_left(steps, speedup, key=lambda step: plan_speedup(layout, table, setting(step))))
+
+
+def eased(layout: Layout, setting: Plan) -> Plan:
+    """A somewhat milder setting, which leaves a part of the speed-up to the removal of layers."""
+    if setting.merge:
+        return replace(setting, merge=tuple(int(EASED_SHARE * count) for count in setting.merge))
+    larger = [size for size in image_sizes(layout) if size > (setting.image_size or math.inf)]
+    return Plan(image_size=min(larger, default=None))
 
 
 def fastest_plan(layout: Layout, table: LatencyTable, levers: Collection[str]) -> Plan:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from vitprune.core.plan import Floats, Masks
-from vitprune.predictor.surface import Surface
+from vitprune.predictor.polynomial import removed_counts
+from vitprune.predictor.surface import Surface, as_percentage
 
 # In samples. A site measured alone costs more than it does among others, so its term is held back.
 SHRINKAGE = 0.5
@@ -19,11 +20,11 @@ class SitePredictor:
     site_points: Floats
 
     def accuracy(self, masks: Masks) -> Floats:
-        return np.clip(self.counts.accuracy(masks) - masks @ self.site_points, 0, 100)
+        return as_percentage(self.counts.table[removed_counts(masks)] - masks @ self.site_points)
 
 
 def fit_sites(counts: Surface, masks: Masks, accuracy: Floats) -> SitePredictor:
     """A ridge regression on what MAP leaves unexplained."""
-    design, unexplained = masks.astype(float), counts.accuracy(masks) - accuracy
+    design, unexplained = masks.astype(float), counts.table[removed_counts(masks)] - accuracy
     gram = design.T @ design + SHRINKAGE * np.eye(design.shape[1])
     return SitePredictor(counts, np.linalg.solve(gram, design.T @ unexplained))

@@ -10,12 +10,20 @@ from vitprune.predictor.polynomial import Polynomial, removed_counts
 
 @dataclass(frozen=True)
 class Surface:
-    """`table` is the predicted accuracy, by the number of attention layers and of GELUs removed."""
+    """`table` is the predicted accuracy, by the number of attention layers and of GELUs removed.
+
+    It runs on below 0, so that terms added to it still tell a bad plan from a worse.
+    """
 
     table: Floats
 
     def accuracy(self, masks: Masks) -> Floats:
-        return self.table[removed_counts(masks)]
+        return as_percentage(self.table[removed_counts(masks)])
+
+
+def as_percentage(points: Floats) -> Floats:
+    """Below 1 it only nears 0, for a flat floor would leave a search nothing to follow."""
+    return np.where(points < 1, 1 / (2 - np.minimum(points, 1)), np.minimum(points, 100))
 
 
 def bounded_surface(polynomial: Polynomial, walked: Masks) -> Surface:
@@ -33,7 +41,7 @@ def bounded_surface(polynomial: Polynomial, walked: Masks) -> Surface:
         is_beyond = attention > most_attention or gelu > most_gelu or attention + gelu > most_sites
         before = [*table[:attention, gelu], *table[attention, :gelu], np.inf]
         table[attention, gelu] = min(table[attention, gelu], min(before) - is_beyond * least_step)
-    return Surface(table.clip(0, 100))
+    return Surface(table)
 
 
 def _mean_step(walk: Floats) -> float:

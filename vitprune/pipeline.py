@@ -35,6 +35,8 @@ from vitprune.stages.verify import verify
 
 # Of the time left under --time-limit. What these stages do not use goes to finetuning.
 PROFILE_SHARE, SEARCH_SHARE = 0.45, 0.35
+# Beside other levers few layers go, so MAP's walks need not get far, and the grid needs the time.
+PROFILE_SHARE_WITH_SETTINGS = 0.25
 
 
 def run(config: Config, progress: Progress, module: nn.Module | None = None, dataset: Any = None) -> Result:
@@ -90,9 +92,8 @@ class _Run:
             self._begin(profile)
             if self.config.profile:
                 return profile
-            return sample_plans(
-                profile, lab, self.record.profile, self.log, self.deadline.share(PROFILE_SHARE)
-            )
+            share = PROFILE_SHARE_WITH_SETTINGS if self.config.varies_setting else PROFILE_SHARE
+            return sample_plans(profile, lab, self.record.profile, self.log, self.deadline.share(share))
 
     def meet_target(self, lab: Lab, profile: Profile) -> _Attempt:
         self.record.map_surface()

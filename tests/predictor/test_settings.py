@@ -9,7 +9,7 @@ from vitprune import Plan
 from vitprune.core.plan import MERGE_KINDS
 from vitprune.core.profile import BlockShape, Cost, LatencyTable, Layer, Layout
 from vitprune.predictor.costs import lever_shares, plan_speedup
-from vitprune.predictor.settings import SCHEDULES, fastest_plan, image_sizes, least_merging, merging
+from vitprune.predictor.settings import SCHEDULES, eased, fastest_plan, image_sizes, least_merging, merging
 
 LAYOUT = Layout((BlockShape(65, 8, 32, 1, 1),) * 4, 100, None, prefix_tokens=1, patch_size=4, image_size=32)
 MS_PER_TOKEN = {
@@ -74,3 +74,17 @@ def test_two_levers_share_what_they_save_together_evenly():
     shares = lever_shares(LAYOUT, TABLE, Plan(gelu=(0,), image_size=16))
     assert [shares.depth, shares.resolution] == pytest.approx(expected / expected.sum())
     assert shares.tokens == shares.dead_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("setting", "milder"),
+    [
+        (Plan(image_size=24, merge=(0, 10)), Plan(image_size=24, merge=(0, 8))),
+        (Plan(image_size=24), Plan(image_size=28)),
+        (Plan(image_size=28), Plan()),
+        (Plan(), Plan()),
+    ],
+    ids=str,
+)
+def test_eased_setting_merges_less_or_else_takes_the_next_larger_size(setting, milder):
+    assert eased(LAYOUT, setting) == milder

@@ -5,6 +5,7 @@ from tests.helpers import additive_profile, all_masks
 from vitprune import Plan, Target
 from vitprune.core.profile import Sample
 from vitprune.predictor.fit import build_problem, smoothed_accuracy
+from vitprune.predictor.surface import as_percentage
 
 
 def test_site_terms_recover_additive_losses_that_counts_cannot():
@@ -22,3 +23,9 @@ def test_smoothing_keeps_the_mean_accuracy_and_takes_the_order_from_divergence()
 def test_plans_are_still_ranked_when_no_drop_shows():
     samples = [Sample(Plan(), 90, 0), Sample(Plan((0,)), 91, 0.1), Sample(Plan((1,)), 92, 0.3)]
     assert (np.diff(smoothed_accuracy(samples)) < 0).all()
+
+
+def test_wrecked_plans_keep_their_order_above_zero():
+    percentages = as_percentage(np.array([-500, -20, 0, 0.9, 1, 50, 120]))
+    assert (np.diff(percentages, prepend=0) > 0).all()
+    assert percentages[-3:].tolist() == [1, 50, 100]

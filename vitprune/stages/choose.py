@@ -1,5 +1,6 @@
 """Choosing among the searchers' plans, and saying how the lead searcher did."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,9 @@ from vitprune.core.result import SearcherResult
 from vitprune.core.target import Target
 from vitprune.stages.recovery import Candidate, Teacher
 from vitprune.stages.search import Finding
+
+# A full repair does not close a gap in divergence as wide as this.
+HOPELESS_RATIO, HOPELESS_NATS = 4, 0.5
 
 
 @dataclass(frozen=True)
@@ -22,29 +26,33 @@ class Choice:
 
 
 def choose(findings: Sequence[Finding], target: Target, teacher: Teacher | None) -> Choice:
-    """Repairs each searcher's plan in full, and takes the best on the selection split."""
+    """Repairs the contenders in full, and takes the best on the selection split."""
     repaired: dict[Plan, Candidate] = {}
     if teacher:
-        repaired = {
-            plan: teacher.repair(plan) for plan in dict.fromkeys(each.result.plan for each in findings)
-        }
+        repaired = {plan: teacher.repair(plan) for plan in contenders(findings, target)}
 
     def rank(finding: Finding) -> tuple[float, ...]:
-        result = finding.result
-        accuracy = repaired[result.plan].score.rank if repaired else (result.predicted_accuracy,)
+        result, candidate = finding.result, repaired.get(finding.result.plan)
+        without_repair = (-1, -finding.divergence) if teacher else (result.predicted_accuracy,)
+        accuracy = candidate.score.rank if candidate else without_repair
         return (-finding.shortfall, result.speedup if target.wants_fastest else 0, *accuracy)
 
     winner = max(findings, key=rank)
     comparison = None
     if len(findings) > 1:
         comparison = _compare(findings[0], max(findings[1:], key=rank), target, repaired)
+    accuracy = {plan: candidate.score.accuracy for plan, candidate in repaired.items()}
     searchers = tuple(
-        replace(
-            each.result, selection_accuracy=repaired[each.result.plan].score.accuracy if repaired else None
-        )
-        for each in findings
+        replace(each.result, selection_accuracy=accuracy.get(each.result.plan)) for each in findings
     )
     return Choice(winner, searchers, comparison, repaired.get(winner.result.plan))
+
+
+def contenders(findings: Sequence[Finding], target: Target) -> list[Plan]:
+    """The plans that are worth a full repair, which takes minutes on a large model."""
+    leader = min(findings, key=lambda each: (each.shortfall, each.divergence))
+    bound = math.inf if target.wants_fastest else HOPELESS_RATIO * leader.divergence + HOPELESS_NATS
+    return list(dict.fromkeys(each.result.plan for each in findings if each.divergence <= bound))
 
 
 def _compare(lead: Finding, rival: Finding, target: Target, repaired: dict[Plan, Candidate]) -> str:
@@ -65,6 +73,9 @@ def _compare(lead: Finding, rival: Finding, target: Target, repaired: dict[Plan,
     if not repaired:
         points = round(ours.predicted_accuracy - theirs.predicted_accuracy, 2)
         return sentence(points, f"{points:+.2f} points, predicted")
+    if not {ours.plan, theirs.plan} <= repaired.keys():
+        divergences = f"{lead.divergence:.2f} against {rival.divergence:.2f} nats from the dense model"
+        return sentence(rival.divergence - lead.divergence, f"{divergences}, measured after the quick repair")
     gain = drop_interval(repaired[ours.plan].score.correct, repaired[theirs.plan].score.correct)
     chance = ", which chance could explain" if gain.low <= 0 <= gain.high else ""
     interval = f"95% interval {gain.low:+.1f} to {gain.high:+.1f}"

@@ -1,7 +1,8 @@
 """The searcher of settings: a small grid of image sizes and token schedules, each really tried."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from vitprune.core.plan import MERGE_KINDS, MergeKind, Plan
@@ -15,6 +16,28 @@ from vitprune.stages.trials import Trials
 
 NAME = "grid"
 MOST_SIZES = 3
+RECIPES_TUNED, TUNING_STEPS = 3, 3
+# A measured speed-up between these shares of the aim needs no more tuning.
+NEAR_ENOUGH = (0.992, 1.02)
+
+# From a speed-up to the plan of one style that is predicted to give it.
+Recipe = Callable[[float], Plan]
+
+
+def tune(recipe: Recipe, aim: float, measure: Callable[[Plan], float]) -> Plan | None:
+    """The recipe's mildest plan that was measured to reach the aim, if any does.
+
+    Between the token counts that were timed, the latency table can be several percent off.
+    """
+    asked, measured = aim, {}
+    least, most = (share * aim for share in NEAR_ENOUGH)
+    for _ in range(TUNING_STEPS):
+        plan = recipe(asked)
+        measured[plan] = measure(plan)
+        if least <= measured[plan] <= most:
+            break
+        asked = max(asked * aim / measured[plan], 1.0)
+    return min((plan for plan in measured if measured[plan] >= least), key=measured.__getitem__, default=None)
 
 
 class Grid:
@@ -27,14 +50,24 @@ class Grid:
 
     def search(self, trials: Trials, deadline: Deadline) -> list[Plan]:
         """Best first. One round picks the way to merge; the next shares the work among the levers."""
-        sizes, plans = self._sizes(), []
+        sizes = self._sizes()
+        recipes: list[Recipe] = []
         if "tokens" in self._levers:
-            ways = {self._merged(None, *way, 1): way for way in product(MERGE_KINDS, SCHEDULES)}
-            kind, schedule = ways[trials.rank(ways, deadline.share(0.4))[0]]
-            plans += [self._merged(size, kind, schedule, share) for share in (1, 0.5) for size in sizes]
-        plans += [self._completed(Plan(image_size=size)) for size in sizes]
-        fast_enough = [plan for plan in plans if self._speedup(plan) >= self._wanted]
-        return trials.rank(fast_enough or [fastest_plan(self._layout, self._table, self._levers)], deadline)
+            ways = {self._merged(None, *way, 1, self._wanted): way for way in product(MERGE_KINDS, SCHEDULES)}
+            way = ways[trials.rank(ways, deadline.share(0.4))[0]]
+            recipes += [partial(self._merged, size, *way, share) for share in (1, 0.5) for size in sizes]
+        recipes += [partial(self._completed, Plan(image_size=size)) for size in sizes]
+        recipe_of: dict[Plan, Recipe] = {}
+        for recipe in recipes:
+            recipe_of.setdefault(recipe(self._wanted), recipe)
+        fast_enough = [plan for plan in recipe_of if self._speedup(plan) >= self._wanted]
+        if not fast_enough:
+            return trials.rank([fastest_plan(self._layout, self._table, self._levers)], deadline)
+        ranked = trials.rank(fast_enough, deadline)
+        for plan in ranked[:RECIPES_TUNED]:
+            if (tuned := tune(recipe_of[plan], self._wanted, trials.speedup)) is not None:
+                return [tuned, *ranked]
+        return ranked
 
     def _sizes(self) -> list[int | None]:
         """The dense size, and a few down to the first that is fast enough by itself."""
@@ -45,17 +78,21 @@ class Grid:
         step = -(-len(sizes) // MOST_SIZES) or 1
         return [None, *reversed(sizes[::-step])]
 
-    def _merged(self, size: int | None, kind: MergeKind, schedule: Schedule, share: float) -> Plan:
+    def _merged(
+        self, size: int | None, kind: MergeKind, schedule: Schedule, share: float, wanted: float
+    ) -> Plan:
         """Merging gives this share of the speed-up that the image size leaves, on a log scale."""
         given = self._speedup(Plan(image_size=size))
-        speedup = self._wanted if share == 1 else given * (self._wanted / given) ** share
-        return self._completed(least_merging(self._layout, self._table, size, kind, schedule, speedup))
+        speedup = wanted if share == 1 else given * (wanted / given) ** share
+        setting = least_merging(self._layout, self._table, size, kind, schedule, speedup)
+        return self._completed(setting, wanted)
 
-    def _completed(self, setting: Plan) -> Plan:
+    def _completed(self, setting: Plan, wanted: float) -> Plan:
         """With the layers removed that a quick look at the predictor suggests for the rest."""
         if "depth" not in self._levers:
             return setting
-        problem = replace(self._problem, costs=PlanCosts(self._layout, self._table, setting))
+        costs = PlanCosts(self._layout, self._table, setting)
+        problem = replace(self._problem, costs=costs, target=replace(self._problem.target, speedup=wanted))
         masks = Lattice.from_predictor(problem).points().reshape(-1, problem.sites)
         if not problem.shortfall(masks[0]):
             return setting

@@ -29,7 +29,7 @@ class Record:
         write_json(self.folder.path / PROFILE, profile)
 
     def map_surface(self) -> None:
-        accuracy = fit_profile_map(self._profile).table
+        accuracy = fit_profile_map(self._profile).table.clip(0, 100)
         walked = [sample for sample in self._profile.samples if sample.origin == "walk"]
         self._log.picture("map/surface", figures.map_surface(accuracy, walked))
 

@@ -18,6 +18,7 @@ from vitprune.core.progress import Deadline, Progress
 from vitprune.core.result import SearcherResult
 from vitprune.core.target import Target
 from vitprune.predictor.fit import build_problem, greatest_speedup
+from vitprune.predictor.settings import eased
 from vitprune.stages import grid
 from vitprune.stages.lab import Lab
 from vitprune.stages.trials import Trials
@@ -43,6 +44,11 @@ class Finding:
     samples: tuple[Sample, ...] = ()
     policy: Policy | None = None
 
+    @property
+    def divergence(self) -> float:
+        """Measured after the quick repair; 0 without weights."""
+        return next((each.divergence or 0.0 for each in self.samples if each.plan == self.result.plan), 0.0)
+
 
 class Search:
     """Without a `lab` there are no weights, and every figure is a prediction."""
@@ -61,10 +67,9 @@ class Search:
             return [self._measured(grid.NAME, self._propose_settings, deadline)]
         if config.varies_setting and self._target.speedup:
             finding = self._measured(grid.NAME, self._propose_settings, deadline.share(GRID_TIME_SHARE))
-            if finding.result.plan == finding.result.plan.setting and not finding.shortfall:
-                self._progress.note("The best plan of the grid removes no layer, so depth is searched alone.")
-            else:
-                setting = finding.result.plan.setting
+            setting = finding.result.plan.setting
+            if finding.result.plan == setting and not finding.shortfall:
+                setting = eased(self._profile.layout, setting)
             grid_findings = [finding]
         elif config.varies_setting:
             self._progress.note(

@@ -39,11 +39,14 @@ class Trials:
         score = self.scores.get(plan)
         return score.divergence if score else float("inf")
 
+    def speedup(self, plan: Plan) -> float:
+        return self._lab.stopwatch.speedup(plan).measured
+
     def first_fast_enough(self, plans: Sequence[Plan], speedup: float) -> tuple[Plan, float]:
         """With its measured speed-up. If none of the first few is, the fastest of those."""
         measured = {}
         for plan in plans[:PLANS_TIMED]:
-            measured[plan] = self._lab.stopwatch.speedup(plan).measured
+            measured[plan] = self.speedup(plan)
             if measured[plan] >= speedup:
                 break
         pick = max(measured, key=measured.__getitem__)

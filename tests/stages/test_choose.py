@@ -1,0 +1,37 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from vitprune import Plan, Target
+from vitprune.core.profile import Sample
+from vitprune.core.result import SearcherResult
+from vitprune.pruning.score import Score
+from vitprune.stages.choose import choose
+from vitprune.stages.recovery import Candidate
+from vitprune.stages.search import Finding
+
+# The higher the block that a plan cuts, the more accurate it is after the full repair.
+TEACHER = SimpleNamespace(
+    repair=lambda plan: Candidate(plan, None, Score(np.arange(10) <= plan.gelu[0], 0, np.zeros(10)), 0)
+)
+
+
+def finding(name, block, divergence, shortfall=0):
+    plan = Plan(gelu=(block,))
+    return Finding(SearcherResult(name, plan, 0, None, 2, 1, 0), shortfall, 0, (Sample(plan, 0, divergence),))
+
+
+@pytest.mark.parametrize(
+    ("divergence", "winner", "accuracy", "verdict"),
+    [(0.3, "ppo", 80, "PPO beat GRID"), (6.0, "grid", None, "PPO lost to GRID")],
+)
+def test_only_a_hopeless_plan_goes_without_the_full_repair(divergence, winner, accuracy, verdict):
+    choice = choose([finding("ppo", 7, divergence), finding("grid", 5, 0.1)], Target(2), TEACHER)
+    assert (choice.winner.result.name, choice.searchers[0].selection_accuracy) == (winner, accuracy)
+    assert choice.comparison.startswith(verdict)
+
+
+def test_a_faithful_plan_that_is_too_slow_rules_out_no_other():
+    findings = [finding("ppo", 7, 0.1, shortfall=0.1), finding("tpe", 5, 6.0)]
+    assert choose(findings, Target(2), TEACHER).candidate.plan == Plan(gelu=(5,))
