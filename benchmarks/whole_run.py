@@ -3,6 +3,7 @@
 import resource
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 from benchmarks import workloads
 from vitprune import pipeline
@@ -18,6 +19,7 @@ def main() -> None:
     parser.add_argument("--speedup", type=float, required=True)
     parser.add_argument("--levers", type=split_names, default=LEVERS)
     parser.add_argument("--time-limit", type=float, metavar="MINUTES")
+    parser.add_argument("--profile", type=Path, metavar="FILE", help="search this, and measure no new one")
     parser.add_argument("--image-share", type=float, default=1.0, help="use only this much of each split")
     flags = parser.parse_args()
     if not 0 < flags.image_share <= 1:
@@ -27,6 +29,7 @@ def main() -> None:
         speedup=flags.speedup,
         levers=flags.levers,
         time_limit=flags.time_limit,
+        profile=flags.profile,
         log_folder=workloads.ROOT / "runs",
     )
     splits = workloads.splits(flags.workload, config, flags.image_share)

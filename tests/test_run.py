@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from torch.utils.data import TensorDataset
 
 import vitprune
 from tests.helpers import ROOT, random_images, tiny_vit, write_images
+from vitprune.agents.base import Proposals
+from vitprune.agents.registry import SEARCHERS
 from vitprune.cli import main
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate
@@ -197,6 +200,27 @@ def test_plan_that_times_too_slow_gives_way_to_the_next(flags, run, tmp_path, mo
     ]
     assert main([*flags, *search, "--out", str(tmp_path)]) == 0
     assert read_json(tmp_path / "plan.json", vitprune.Plan) == timed[1] != timed[0]
+
+
+def test_slow_timings_take_no_search_time_from_a_later_searcher_or_aim(flags, run, tmp_path, monkeypatch):
+    now, granted = [0.0], []
+
+    def hour_long_and_too_slow(stopwatch, plan):
+        now[0] += 3600
+        return Estimate(1, 1, 1)
+
+    def spy(problem, options, progress):
+        granted.append(options.deadline.seconds_left)
+        return Proposals((vitprune.Plan(gelu=(1,)),))
+
+    monkeypatch.setattr("vitprune.core.progress.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(Stopwatch, "speedup", hour_long_and_too_slow)
+    for name in SEARCHERS:
+        monkeypatch.setitem(SEARCHERS, name, spy)
+    search = ["--profile", str(run / "profile.json"), "--speedup", "1", "--stop-after", "search"]
+    main([*flags, *search, "--time-limit", "10", "--out", str(tmp_path)])
+    assert min(granted) > 30
+    assert granted == pytest.approx(granted[:3] * 3)
 
 
 def test_missed_target_gives_status_3_and_still_a_model(flags, run, tmp_path, monkeypatch, capsys):

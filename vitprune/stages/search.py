@@ -29,6 +29,7 @@ AIM_MARGIN = 1.03
 TRIAL_MARGIN = 1.02
 AIMS = 3
 GRID_TIME_SHARE = 0.5
+HIGHER_AIM_TIME_SHARE = 0.7
 
 # From a target to plans that really were evaluated, best first.
 Propose = Callable[[Target, Trials, Deadline], Proposals]
@@ -86,8 +87,10 @@ class Search:
             problem = replace(problem, learn_scores=cache(scores))
         if config.search_space == "lattice":
             options = replace(options, lattice=learn_lattice(problem))
-        for place, name in enumerate(config.searchers):
-            share = deadline.share(1 / (len(config.searchers) - place))
+        # Fixed beforehand, so that one searcher's overrun starves no other. Finetuning pays for it.
+        seconds = deadline.seconds_left / len(config.searchers)
+        for name in config.searchers:
+            share = Deadline.after(seconds)
             if self._lab:
                 findings.append(self._measured(name, partial(self._propose, name, problem, options), share))
             else:
@@ -120,6 +123,7 @@ class Search:
         started, trials = time.monotonic(), Trials(name, self._lab, self._progress)
         wanted, greatest = self._target.speedup, greatest_speedup(self._profile, self._config.levers)
         aim, needed = wanted and wanted * AIM_MARGIN, (wanted or 0) * TRIAL_MARGIN
+        seconds = deadline.seconds_left
         for _ in range(AIMS):
             aim = aim and max(min(aim, greatest), 1.0)
             proposals = propose(replace(self._target, speedup=aim), trials, deadline)
@@ -127,6 +131,7 @@ class Search:
             if not (wanted and aim) or measured >= needed or aim == greatest:
                 break
             aim *= wanted * AIM_MARGIN / measured
+            deadline = Deadline.after(HIGHER_AIM_TIME_SHARE * seconds)
 
         finding = self._finding(name, plan, proposals.policy, started)
         return replace(
