@@ -1,7 +1,8 @@
 """How many images each step of a run works on, and for how long models are timed."""
 
 import math
-import time
+import statistics
+import timeit
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +13,7 @@ from vitprune.pruning.precision import bfloat16_holds, has_bfloat16, rounding
 from vitprune.runtimes.runners import torch_runner
 from vitprune.stages.load import Workload
 
-PACE_IMAGES = 8
+PACE_IMAGES, PACE_CALLS = 8, 4
 # In a small model the casts cost more than the products gain.
 LEAST_BFLOAT16_GAIN = 1.3
 GRID_EVALUATIONS = 10
@@ -90,9 +91,8 @@ def _may_round(workload: Workload) -> bool:
 
 
 def _seconds_per_image(workload: Workload, bfloat16: bool) -> float:
-    run = torch_runner(workload.surgeon.dense)
+    run, batch = torch_runner(workload.surgeon.dense), workload.calibration.batch
     with rounding(workload.surgeon.device, bfloat16):
-        run(workload.calibration.batch(PACE_IMAGES))
-        started = time.perf_counter()
-        run(workload.calibration.batch(PACE_IMAGES))
-    return (time.perf_counter() - started) / PACE_IMAGES
+        seconds = timeit.repeat(lambda: run(batch(PACE_IMAGES)), number=1, repeat=PACE_CALLS)
+    # The first call is cold, and any may meet a slow spell.
+    return statistics.median_low(seconds) / PACE_IMAGES
