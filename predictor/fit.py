@@ -32,9 +32,14 @@ def build_problem(profile: Profile, target: Target, setting: Plan = Plan()) -> P
 
 
 def fit_profile_map(profile: Profile) -> Surface:
-    """MAP, fitted to the three walks as published."""
+    """MAP, fitted to the three walks as far as the model keeps half its accuracy; half the samples at least.
+
+    Further on the loss levels off, and a polynomial that follows it there is wrong near the dense model.
+    """
     walked = np.array([sample.origin == "walk" or sample.plan == Plan() for sample in profile.samples])
-    masks, accuracy = _masks(profile)[walked], smoothed_accuracy(profile.samples)[walked]
+    smoothed = smoothed_accuracy(profile.samples)
+    walked &= smoothed >= min(_dense(profile.samples).accuracy / 2, np.median(smoothed[walked]))
+    masks, accuracy = _masks(profile)[walked], smoothed[walked]
     return bounded_surface(fit_map(*removed_counts(masks), accuracy, profile.layout.depth), masks)
 
 

@@ -24,7 +24,12 @@ class SitePredictor:
 
 
 def fit_sites(counts: Surface, masks: Masks, accuracy: Floats) -> SitePredictor:
-    """A ridge regression on what MAP leaves unexplained."""
-    design, unexplained = masks.astype(float), counts.table[removed_counts(masks)] - accuracy
+    """A ridge regression on what MAP leaves unexplained.
+
+    Where MAP has run below 0, a model can get no worse, and the gap would pass for a merit of its sites.
+    """
+    expected = counts.table[removed_counts(masks)]
+    on_scale = expected > 0
+    design, unexplained = masks[on_scale].astype(float), (expected - accuracy)[on_scale]
     gram = design.T @ design + SHRINKAGE * np.eye(design.shape[1])
     return SitePredictor(counts, np.linalg.solve(gram, design.T @ unexplained))

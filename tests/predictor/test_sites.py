@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 
-from tests.helpers import additive_profile, all_masks
+from tests.helpers import additive_profile, all_masks, made_up_profile
 from vitprune import Plan, Target
 from vitprune.core.profile import Sample
 from vitprune.predictor.fit import build_problem, smoothed_accuracy
 from vitprune.predictor.surface import as_percentage
+from vitprune.predictor.walks import walk_plans
 
 
 def test_site_terms_recover_additive_losses_that_counts_cannot():
@@ -29,3 +30,10 @@ def test_wrecked_plans_keep_their_order_above_zero():
     percentages = as_percentage(np.array([-500, -20, 0, 0.9, 1, 50, 120]))
     assert (np.diff(percentages, prepend=0) > 0).all()
     assert percentages[-3:].tolist() == [1, 50, 100]
+
+
+def test_a_wrecked_sample_far_beyond_the_walks_makes_no_site_look_free():
+    walks = [Sample(plan, 90 - 7 * len(plan.attention + plan.gelu)) for plan in walk_plans(np.zeros(24))]
+    wrecked = Sample(Plan(range(11), range(12)), 0, origin="search")
+    predictor = build_problem(made_up_profile(12, [*walks, wrecked]), Target()).predictor
+    assert predictor.accuracy(Plan((9, 10), (10, 11)).mask(12)) == pytest.approx(62)

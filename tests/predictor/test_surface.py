@@ -33,3 +33,8 @@ def test_no_removal_is_predicted_to_gain_however_noisy_the_samples(seed):
     rng = np.random.default_rng(seed)
     table = surface(lambda a, g: 80 - 3 * np.sqrt(a + g) + rng.normal())
     assert max(np.diff(table, axis=0).max(), np.diff(table, axis=1).max()) <= 0
+
+
+def test_a_collapse_at_the_end_of_the_walks_leaves_their_start_alone():
+    table = surface(lambda a, g: 90 - 2 * (a + g) if a + g < 7 else 5)
+    assert table[2, :4] == pytest.approx([86, 84, 82, 80])
