@@ -45,7 +45,7 @@ class Bench:
     def measure(self, method: str, target: float | None) -> list[Point]:
         surgeon = self._lab.workload.surgeon
         if target is None:
-            dense = Draft("dead tokens only", surgeon.cut(Plan(), surgeon.blank_stand_ins()))
+            dense = Draft("dead tokens only", surgeon.blank(Plan()))
             return [self._point(method, None, dense, Spent(0, 0, 0), quantized=True)]
         profile, started = self._profile, time.monotonic()
         draft, repair_seconds = self._draft(method, profile, target)

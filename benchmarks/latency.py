@@ -36,7 +36,7 @@ def table_errors(lab: Lab, with_settings: bool) -> None:
 
 def compiled_speedup(lab: Lab, plan: Plan) -> None:
     surgeon, bind = lab.workload.surgeon, lab.stopwatch.bind
-    models = ((surgeon.dense, None), (surgeon.cut(plan, surgeon.blank_stand_ins()), plan.image_size))
+    models = ((surgeon.dense, None), (surgeon.blank(plan), plan.image_size))
     calls = [bind(torch_runner(model), size) for model, size in models]
     calls += [
         bind(torch.inference_mode()(torch.compile(model, dynamic=False)), size) for model, size in models

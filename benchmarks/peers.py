@@ -23,7 +23,7 @@ from vitprune.pruning.head import fit_head
 from vitprune.pruning.repair import correct_head
 from vitprune.pruning.score import first, run_over
 from vitprune.stages.lab import Lab
-from vitprune.stages.search import AIM_MARGIN
+from vitprune.stages.trials import AIM_MARGIN
 
 WIDTH_STEPS = 16
 IMPORTANCE_IMAGES = 128
@@ -52,7 +52,7 @@ def idlest_blocks(lab: Lab, profile: Profile, speedup: float) -> Draft:
 
 def resolution(lab: Lab, profile: Profile, speedup: float) -> Draft:
     def draft(size: int) -> Draft:
-        return Draft(f"{size} px", _cut(lab.workload.surgeon, Plan(image_size=size)), size, needs_head=True)
+        return Draft(f"{size} px", lab.workload.surgeon.blank(Plan(image_size=size)), size, needs_head=True)
 
     patch = profile.layout.patch_size
     return _mildest(lab, speedup, draft, range(lab.workload.input_size[1] - patch, 0, -patch))
@@ -66,7 +66,7 @@ def tome(lab: Lab, profile: Profile, speedup: float) -> Draft:
     for schedule in SCHEDULES:
         plans = [plan_for(schedule, aim) for aim in aims]
         drafts.append(
-            _mildest(lab, speedup, lambda plan: Draft(str(plan), _cut(lab.workload.surgeon, plan)), plans)
+            _mildest(lab, speedup, lambda plan: Draft(str(plan), lab.workload.surgeon.blank(plan)), plans)
         )
     fast_enough = [draft for draft in drafts if _speedup(lab, draft) >= speedup]
     return max(fast_enough or drafts[:1], key=lambda draft: lab.teacher.score(draft.model).rank)
@@ -77,7 +77,7 @@ def width(lab: Lab, profile: Profile, speedup: float) -> Draft:
 
     def draft(step: int) -> Draft:
         model = _narrowed(lab, step / WIDTH_STEPS)
-        return Draft(f"{step}/{WIDTH_STEPS} of the inner channels gone", _cut(Surgeon(model, True), Plan()))
+        return Draft(f"{step}/{WIDTH_STEPS} of the inner channels gone", Surgeon(model, True).blank(Plan()))
 
     return _mildest(lab, speedup, draft, range(1, WIDTH_STEPS))
 
@@ -113,16 +113,12 @@ def _speedup(lab: Lab, draft: Draft) -> float:
     return lab.stopwatch.speedup_of(lab.stopwatch.open(draft.model, draft.image_size)).measured
 
 
-def _cut(surgeon: Surgeon, plan: Plan) -> vit.Model:
-    return surgeon.cut(plan, surgeon.blank_stand_ins())
-
-
 def _drop_blocks(lab: Lab, speedup: float, order: list[int]) -> Draft:
     dense = lab.workload.surgeon.dense
 
     def draft(count: int) -> Draft:
         kept = [block for index, block in enumerate(dense.blocks) if index not in order[:count]]
-        model = _cut(Surgeon(vit.with_blocks(dense, kept), drop_dead_tokens=True), Plan())
+        model = Surgeon(vit.with_blocks(dense, kept), drop_dead_tokens=True).blank(Plan())
         return Draft(f"blocks {sorted(order[:count])} gone", model, needs_head=True)
 
     return _mildest(lab, speedup, draft, range(1, len(order)))

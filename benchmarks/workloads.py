@@ -13,7 +13,7 @@ import torch
 from vitprune.core.config import Config
 from vitprune.core.errors import VitpruneError
 from vitprune.core.profile import Profile
-from vitprune.core.progress import NO_DEADLINE
+from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.core.storage import read_json, write_json
 from vitprune.inputs.images import Example
 from vitprune.inputs.splits import Splits
@@ -26,6 +26,8 @@ from vitprune.stages.profile import check_belongs, sample_plans, start_profile
 
 ROOT = Path(__file__).parents[1]
 PROGRESS = TerminalProgress()
+# Searches and repairs get as many images as they would in a whole run with this time limit.
+EFFORT_MINUTES = 30
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def open_lab(name: str, config: Config) -> Lab:
     torch.set_num_threads(deployment.threads)
     torch.manual_seed(config.seed)
     workload = load(config, deployment, None, splits(name, config), PROGRESS)
-    return Lab(workload, choose_effort(workload, config, 1, NO_DEADLINE), PROGRESS)
+    return Lab(workload, choose_effort(workload, config, 1, Deadline.after(60 * EFFORT_MINUTES)), PROGRESS)
 
 
 def cached_profile(name: str, lab: Lab) -> Profile:

@@ -49,10 +49,11 @@ class PlanCosts:
         self.dense_latency_ms = self._total_ms(dense_layers(layout))
         self._stem_ms = self._total_ms([stem_layer(layout, setting)])
         self._block_ms = np.zeros((layout.depth, 3, 2, 2))
+        tokens = layout.tokens_left(setting)
         for index, place, no_attention, no_gelu in np.ndindex(self._block_ms.shape):
             # No attention layer comes after the last block.
             if (index, place) != (layout.depth - 1, BEFORE):
-                layers = _block_layers(layout, setting, index, place, no_attention, no_gelu)
+                layers = _block_layers(layout, setting, tokens, index, place, no_attention, no_gelu)
                 self._block_ms[index, place, no_attention, no_gelu] = self._total_ms(layers)
         self._site_bytes = np.ravel([(block.attention_bytes, block.gelu_bytes) for block in layout.blocks])
 
@@ -133,9 +134,11 @@ def dense_layers(layout: Layout) -> list[Layer]:
 
 def plan_layers(layout: Layout, plan: Plan) -> list[Layer]:
     """The layers that the pruned model runs."""
-    layers = [stem_layer(layout, plan)]
+    layers, tokens = [stem_layer(layout, plan)], layout.tokens_left(plan)
     for index, place in enumerate(_places(plan.mask(layout.depth))):
-        layers += _block_layers(layout, plan, index, place, index in plan.attention, index in plan.gelu)
+        layers += _block_layers(
+            layout, plan, tokens, index, place, index in plan.attention, index in plan.gelu
+        )
     return layers
 
 
@@ -151,10 +154,10 @@ def _places(masks: Masks) -> np.ndarray:
 
 
 def _block_layers(
-    layout: Layout, setting: Plan, index: int, place: int, no_attention: int, no_gelu: int
+    layout: Layout, setting: Plan, tokens: list[int], index: int, place: int, no_attention: int, no_gelu: int
 ) -> list[Layer]:
     width, hidden = layout.blocks[index].width, layout.blocks[index].hidden
-    entering, leaving = layout.tokens_left(setting)[index : index + 2]
+    entering, leaving = tokens[index : index + 2]
     narrowed = layout.live_tokens is not None and place != BEFORE
     layers = []
     if not no_attention:

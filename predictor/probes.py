@@ -12,7 +12,7 @@ from vitprune.predictor.costs import Knots
 from vitprune.predictor.settings import SCHEDULES, image_sizes, merging
 
 # Other token counts are timed through smaller images, with these shares of the dense side.
-PROBED_SIDES = (0.75, 0.5)
+PROBED_SIDES = (0.75, 0.5, 0.3)
 
 
 def probe_plans(depth: int) -> list[Plan]:
@@ -34,11 +34,15 @@ def size_probes(layout: Layout) -> list[Plan]:
 
 
 def merge_probes(layout: Layout) -> list[Plan]:
-    """A merge costs much the same however many tokens go, so these merge one in each block."""
+    """A merge costs much the same however many tokens go, so these merge one in each block.
+
+    Without the FFNs, the merges are a share of the time that stands out from the noise.
+    """
+    blocks = tuple(range(layout.depth))
     return [
-        Plan(image_size=size, merge=(1,) * min(layout.depth - 1, layout.patches(size) // 2), merge_kind=kind)
+        Plan((), blocks, size, (1,) * min(layout.depth - 1, layout.patches(size) - 1), kind)
         for kind in MERGE_KINDS
-        for size in (None, *probed_sizes(layout)[:1])
+        for size in (None, *probed_sizes(layout)[-2:][:1])
     ]
 
 

@@ -10,9 +10,9 @@ from vitprune.core.plan import MERGE_KINDS, MergeKind, Plan
 from vitprune.core.profile import LatencyTable, Layout
 from vitprune.predictor.costs import leanest_mask, plan_speedup
 
-# even: the same number in every block, as ToMe was published. staged: a share at each quarter of the
-# depth. late: a share in every block after the first third.
-Schedule = Literal["even", "staged", "late"]
+# late: a share in every block after the first quarter. staged: a share at each quarter of the depth.
+# even: the same number in every block, as ToMe was published. A search that is short of time tries the first.
+Schedule = Literal["late", "staged", "even"]
 SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
 STRENGTH_STEPS = 400
 EASED_SHARE = 0.85
@@ -36,7 +36,7 @@ def merging(
     for block in range(depth - 1):
         if schedule == "even":
             unrounded -= strength * patches / 4
-        elif block in stages if schedule == "staged" else block >= depth // 3:
+        elif block in stages if schedule == "staged" else block >= depth // 4:
             unrounded *= 1 - strength / 2
         counts.append(min(left - round(unrounded), left // 2))
         left -= counts[-1]

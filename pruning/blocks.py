@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from vitprune.pruning.open_attention import attend_openly
 from vitprune.pruning.tokens import Stream, TokenMerge
 
 
@@ -50,13 +51,14 @@ class PrunedBlock(nn.Module):
     def attend(self, stream: Stream) -> Stream:
         """The residual stream between the two branches."""
         inputs = stream.tokens if self.post_norm else self.norm1(stream.tokens)
-        update = self.attn(inputs, attn_mask=stream.attention_bias())
+        if self.guides_merge:
+            update, glance = attend_openly(self.attn, inputs, stream.attention_bias())
+        else:
+            update, glance = self.attn(inputs, attn_mask=stream.attention_bias()), None
         update = self.norm1(update) if self.post_norm else update
         if self.live_tokens is not None:
             return Stream(stream.tokens[:, : self.live_tokens] + update[:, : self.live_tokens])
-        if self.merge is not None:
-            return self.merge(stream.plus(update), self.attn if self.guides_merge else None, inputs)
-        return stream.plus(update)
+        return stream.plus(update) if self.merge is None else self.merge(stream.plus(update), glance)
 
     def attention_branch(self, tokens: Tensor) -> Tensor:
         return self._branch(self.norm1, self.attn, tokens)

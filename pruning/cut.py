@@ -42,6 +42,10 @@ class Surgeon:
     def cut(self, plan: Plan, stand_ins: Sequence[StandIn]) -> vit.Model:
         return copy.deepcopy(self.view(plan, stand_ins)).requires_grad_().eval()
 
+    def blank(self, plan: Plan) -> vit.Model:
+        """With zeros in place of the removed layers: to be timed, or to have weights loaded into it."""
+        return self.cut(plan, self.blank_stand_ins())
+
     def view(self, plan: Plan, stand_ins: Sequence[StandIn]) -> vit.Model:
         """The pruned model, sharing its weights with all other views. It must not be changed."""
         stem = vit.stem(self.dense, plan.image_size)
@@ -61,7 +65,6 @@ class Surgeon:
         return [StandIn(self._zeros(), vit.fused_ffn(block.mlp)) for block in self.blocks]
 
     def blank_stand_ins(self) -> list[StandIn]:
-        """The right shapes, for timing a model or for loading weights into it."""
         width = self.dense.embed_dim
         return [StandIn(self._zeros(), linear_from(self._zeros(width), self._zeros())) for _ in self.blocks]
 

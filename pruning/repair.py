@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.pruning.blocks import PrunedBlock
 from vitprune.pruning.cut import StandIn, Surgeon
@@ -52,8 +53,8 @@ def fit_stand_ins(surgeon: Surgeon, tokens: Tensor, progress: Progress = SILENT)
             stream = batch + update
             inputs = stream if block.post_norm else block.norm2(stream)
             response = block.mlp(inputs)
-            ridge.add(inputs, response)
             outputs.append(stream + (block.norm2(response) if block.post_norm else response))
+            ridge.add(inputs, response, None if block.post_norm else _error_units(stream, outputs[-1]))
         stand_ins.append(StandIn(total / len(tokens), linear_from(*ridge.solve())))
         tokens = torch.cat(outputs)
     return stand_ins
@@ -99,6 +100,20 @@ def repair(
         correct_head(pruned, features, in_batches(partial(vit.classify, dense), full) - logits)
 
 
+def repair_plan(
+    pruned: vit.Model,
+    surgeon: Surgeon,
+    plan: Plan,
+    tokens: Tensor,
+    resized_tokens: Tensor | None,
+    progress: Progress = SILENT,
+) -> None:
+    """The full repair, from the same images as embedded at the dense size and at the plan's own."""
+    resized = None if resized_tokens is None else dense_trace(surgeon, resized_tokens)
+    start = surgeon.first_change(plan)
+    repair(pruned, surgeon.dense, dense_trace(surgeon, tokens), start, resized, progress=progress)
+
+
 @torch.no_grad()
 def correct_head(model: vit.Model, features: Tensor, errors: Tensor) -> None:
     """`errors` is what the model's logits lack, on the images that gave these pooled features."""
@@ -116,10 +131,18 @@ def _refit_ffn(block: PrunedBlock, streams: list[Stream], goals: Iterable[Tensor
     hidden: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
         for stream, goal in zip(streams, goals, strict=True):
-            error = stream.gathered(goal) - stream.tokens - block.ffn_branch(stream.tokens)
-            ridge.add(hidden[-1], error)
+            wanted, output = stream.gathered(goal), stream.tokens + block.ffn_branch(stream.tokens)
+            ridge.add(hidden[-1], wanted - output, _error_units(wanted, output))
     _correct(layer, *ridge.solve())
     return [stream.plus(layer(batch)) for stream, batch in zip(streams, hidden, strict=True)]
+
+
+def _error_units(one: Tensor, other: Tensor) -> Tensor:
+    """Each token's length, since the layers that follow see it through a norm.
+
+    A trained ViT has a few tokens that are tens of times longer than the rest, and would rule the fit.
+    """
+    return torch.maximum(one.norm(dim=2, keepdim=True), other.norm(dim=2, keepdim=True)).clamp(min=1e-6)
 
 
 def _correct(layer: nn.Linear, weight: Tensor, bias: Tensor) -> None:

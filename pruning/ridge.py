@@ -23,10 +23,13 @@ class Ridge:
         self._folds = (_Moments(), _Moments())
         self._images = 0
 
-    def add(self, inputs: Tensor, targets: Tensor) -> None:
+    def add(self, inputs: Tensor, targets: Tensor, units: Tensor | None = None) -> None:
+        """`units`, with one channel, is what each token's error is divided by."""
         inputs, targets = inputs.float(), targets.float()
         if self._intercept:
             inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
+        if units is not None:
+            inputs, targets = inputs / units, targets / units
         numbers = torch.arange(self._images, self._images + len(inputs), device=inputs.device)
         self._images += len(inputs)
         held_out = (numbers % HELD_OUT_EVERY == 1) & (len(self._strengths) > 1)

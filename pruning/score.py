@@ -22,6 +22,7 @@ class Score:
     correct: Masks
     agreement: float
     divergences: Floats
+    has_labels: bool = True
 
     @property
     def divergence(self) -> float:
@@ -33,8 +34,8 @@ class Score:
 
     @property
     def rank(self) -> tuple[float, float]:
-        """Greater is better. Of two equally accurate models, the more faithful wins."""
-        return self.accuracy, -self.divergence
+        """Greater is better. Without labels both tell how faithful a model is, and divergence is steadier."""
+        return (self.accuracy, -self.divergence) if self.has_labels else (-self.divergence, self.accuracy)
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Reference:
         picks = logits.cpu().argmax(dim=1)
         agreement = 100 * float((picks == self.dense_logits.argmax(dim=1)).double().mean())
         divergences = kl_divergences(logits.cpu(), self.dense_logits).clamp(min=0).double().numpy()
-        return Score((picks == self.answers).numpy(), agreement, divergences)
+        return Score((picks == self.answers).numpy(), agreement, divergences, bool((self.labels >= 0).any()))
 
 
 def kl_divergences(logits: Tensor, dense_logits: Tensor) -> Tensor:

@@ -1,15 +1,17 @@
-"""Token merging, by ToMe's bipartite matching or by propagation after GTP-ViT.
+"""Token merging: by ToMe's bipartite matching, by propagation after GTP-ViT, or by Ward's criterion.
 
 A merge is one matrix product, which keeps shapes static, carries gradients and exports to ONNX.
 """
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from vitprune.core.plan import MergeKind
+from vitprune.pruning.open_attention import Glance
 from vitprune.pruning.precision import exactly
 
 # Beyond the range of a cosine and of a probability.
@@ -17,6 +19,8 @@ NEVER, ALWAYS = -2.0, 2.0
 NEIGHBOURS = 2
 # A token that nothing heeded is mostly background, and all of it would drown its neighbours.
 PROPAGATED_SHARE = 0.2
+# Of a token's weight in Ward's criterion, this much is the attention that it gets, and the rest its size.
+HEED_SHARE = 0.7
 
 
 class Stream(NamedTuple):
@@ -28,16 +32,20 @@ class Stream(NamedTuple):
     def plus(self, update: Tensor) -> "Stream":
         return Stream(self.tokens + update, self.sources)
 
+    @property
+    def sizes(self) -> Tensor:
+        return torch.ones_like(self.tokens[..., 0]) if self.sources is None else self.sources.sum(dim=2)
+
     def attention_bias(self) -> Tensor | None:
         """ToMe's proportional attention: a token draws as much as its parts did together."""
-        return None if self.sources is None else self.sources.sum(dim=2).log()[:, None, None]
+        return None if self.sources is None else self.sizes.log()[:, None, None]
 
     def gathered(self, original: Tensor) -> Tensor:
         """Another model's unmerged tokens, merged as these were."""
         if self.sources is None:
             return original[:, : self.tokens.shape[1]]
         with exactly(original):
-            return self.sources @ original / self.sources.sum(dim=2, keepdim=True)
+            return _spherical_mean(self.sources / self.sizes[..., None], original)
 
     def restored(self) -> Tensor:
         """A token for every original one, so that pooling weighs all patches alike."""
@@ -57,24 +65,47 @@ class TokenMerge(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.kind}, count={self.count}"
 
-    def forward(self, stream: Stream, attention: Any | None, attention_input: Tensor) -> Stream:
+    def forward(self, stream: Stream, glance: Glance | None) -> Stream:
         with exactly(stream.tokens):
-            return self._merge(stream, attention, attention_input)
+            with torch.no_grad():
+                moves = self._choose_moves(stream, glance).to(stream.tokens.dtype)
+                sources = moves if stream.sources is None else moves @ stream.sources
+                masses = moves * stream.sizes[:, None]
+                shares = masses / masses.sum(dim=2, keepdim=True)
+            mean = _spherical_mean if self.kind == "ward" else torch.matmul
+            return Stream(mean(shares, stream.tokens), sources)
 
-    def _merge(self, stream: Stream, attention: Any | None, attention_input: Tensor) -> Stream:
-        """Without an attention layer to ask, both kinds match the tokens by their own content."""
-        with torch.no_grad():
-            keys = stream.tokens if attention is None else _mean_keys(attention, attention_input)
-            keys = functional.normalize(keys, dim=2)
-            if self.kind == "gtp" and attention is not None:
-                heeded = _heed(attention, attention_input, stream.attention_bias(), self.prefix_tokens)
-                moves = self._propagate(keys @ keys.mT, heeded)
-            else:
-                moves = self._match(keys @ keys.mT)
-            moves = moves.to(stream.tokens.dtype)
-            sources = moves if stream.sources is None else moves @ stream.sources
-            masses = moves if stream.sources is None else moves * stream.sources.sum(dim=2)[:, None]
-        return Stream(masses / masses.sum(dim=2, keepdim=True) @ stream.tokens, sources)
+    def _choose_moves(self, stream: Stream, glance: Glance | None) -> Tensor:
+        """Without an attention layer to ask, tokens are compared by their own content."""
+        if glance is None:
+            similarity = _cosines(stream.tokens)
+            return self._cluster(similarity, stream.sizes) if self.kind == "ward" else self._match(similarity)
+        glance = Glance(*(each.to(stream.tokens.dtype) for each in glance))
+        if self.kind == "tome":
+            return self._match(_cosines(glance.keys.mean(dim=1)))
+        heeded = glance.heed(stream.attention_bias(), self.prefix_tokens > 0)
+        if self.kind == "gtp":
+            return self._propagate(_cosines(glance.keys.mean(dim=1)), heeded)
+        weights = torch.lerp(self._patch_shares(stream.sizes), self._patch_shares(heeded), HEED_SHARE)
+        return self._cluster(_cosines(glance.keys.transpose(1, 2).flatten(2)), weights)
+
+    def _patch_shares(self, amounts: Tensor) -> Tensor:
+        return amounts / amounts[:, self.prefix_tokens :].sum(dim=1, keepdim=True).clamp(min=1e-6)
+
+    def _cluster(self, similarity: Tensor, weights: Tensor) -> Tensor:
+        """The patches that are cheapest to join to a heavier one go, each into its cheapest kept one.
+
+        Ward's cost of a pair is small if the two are alike, or if either weighs little.
+        """
+        places = torch.arange(similarity.shape[1], device=similarity.device)
+        is_patch, own, other = places >= self.prefix_tokens, weights[..., None], weights[:, None]
+        costs = torch.where(is_patch[:, None] & is_patch, (1 - similarity) / (1 / own + 1 / other), math.inf)
+        # Of two that are each other's cheapest, only one may go.
+        is_heavier = (other > own) | ((other == own) & (places > places[:, None]))
+        kept = self._keep(torch.where(is_heavier, costs, math.inf).amin(dim=2))
+        stays = kept == places
+        partners = torch.where(stays.any(dim=1, keepdim=True), costs, math.inf).argmin(dim=2)
+        return _moves(stays, kept == partners[:, None])
 
     def _match(self, similarity: Tensor) -> Tensor:
         """Every other patch picks its likest among the rest, and the closest pairs merge."""
@@ -106,20 +137,11 @@ def _moves(stays: Tensor, spread: Tensor) -> Tensor:
     return own + (1 - own.sum(dim=1, keepdim=True)) * spread.float()
 
 
-def _mean_keys(attention: Any, inputs: Tensor) -> Tensor:
-    """The keys averaged over the heads. Fused attention keeps its own to itself, and these cost little."""
-    per_head = (3, attention.num_heads, -1)
-    weight, bias = attention.qkv.weight, attention.qkv.bias
-    mean_bias = None if bias is None else bias.unflatten(0, per_head)[1].mean(dim=0)
-    return functional.linear(inputs, weight.unflatten(0, per_head)[1].mean(dim=0), mean_bias)
+def _cosines(vectors: Tensor) -> Tensor:
+    directions = functional.normalize(vectors, dim=2)
+    return directions @ directions.mT
 
 
-def _heed(attention: Any, inputs: Tensor, bias: Tensor | None, prefix_tokens: int) -> Tensor:
-    """The attention that each token gets from the class token, or from the mean token if there is none."""
-    to_query, to_key, _ = attention.qkv.weight.chunk(3)
-    query_bias = None if attention.qkv.bias is None else attention.qkv.bias.chunk(3)[0]
-    asker = inputs[:, 0] if prefix_tokens else inputs.mean(dim=1)
-    queries = functional.linear(asker, to_query, query_bias).unflatten(1, (attention.num_heads, -1))
-    probes = queries.transpose(0, 1) @ to_key.unflatten(0, (attention.num_heads, -1))
-    scores = probes.transpose(0, 1) @ inputs.mT * attention.scale
-    return (scores if bias is None else scores + bias[:, 0]).softmax(dim=2).mean(dim=1)
+def _spherical_mean(shares: Tensor, tokens: Tensor) -> Tensor:
+    """Keeps the mean length, after Token Fusion: a plain mean is shorter, and later layers outweigh it."""
+    return functional.normalize(shares @ tokens, dim=2) * (shares @ tokens.norm(dim=2, keepdim=True))

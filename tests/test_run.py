@@ -309,7 +309,7 @@ def test_levers_deliver_a_plan_that_uses_no_others(flags, tmp_path, levers):
     assert stored(tmp_path, "model.json")["preprocessing"]["input_size"][1] == (plan.image_size or 16)
 
 
-@pytest.mark.parametrize("kind", ["tome", "gtp"])
+@pytest.mark.parametrize("kind", ["tome", "gtp", "ward"])
 def test_plan_with_every_lever_reloads_and_exports(flags, images, tmp_path, kind):
     plan, out = tmp_path / "plan.json", tmp_path / "run"
     write_json(plan, vitprune.Plan((1,), (2,), image_size=12, merge=(2, 1), merge_kind=kind))

@@ -18,7 +18,7 @@ from vitprune.core.storage import coerce
 from vitprune.inputs.images import resize
 from vitprune.pruning.cut import Surgeon
 from vitprune.pruning.families import vit
-from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
+from vitprune.pruning.repair import fit_stand_ins, repair_plan
 from vitprune.stages.saved import read_model
 
 PathLike = str | os.PathLike[str]
@@ -78,10 +78,8 @@ def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None) -> nn.Modu
     plan.check_fits(len(surgeon.blocks))
     tokens = _embed(model, images)
     pruned = surgeon.cut(plan, fit_stand_ins(surgeon, tokens))
-    resized = None
-    if plan.image_size:
-        resized = dense_trace(surgeon, _embed(pruned, resize(images, [plan.image_size] * 2)))
-    repair(pruned, model, dense_trace(surgeon, tokens), surgeon.first_change(plan), resized)
+    resized = _embed(pruned, resize(images, [plan.image_size] * 2)) if plan.image_size else None
+    repair_plan(pruned, surgeon, plan, tokens, resized)
     return pruned
 
 

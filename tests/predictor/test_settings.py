@@ -19,6 +19,7 @@ MS_PER_TOKEN = {
     ("linear", (8,)): 1,
     ("tome", (8,)): 0.5,
     ("gtp", (8,)): 1,
+    ("ward", (8,)): 1,
 }
 TABLE = LatencyTable(
     tuple(

@@ -1,16 +1,18 @@
 import numpy as np
 import pytest
 import torch
+from timm.layers import Attention
 from timm.models.vision_transformer import ResPostBlock
 from torch import nn
 from torch.nn import functional
 
 import vitprune
-from tests.helpers import random_images, tiny_vit
+from tests.helpers import random_images, randomise, tiny_vit
 from vitprune import InputError, Plan
 from vitprune.core.plan import MERGE_KINDS
 from vitprune.pruning import tokens
 from vitprune.pruning.cut import Surgeon
+from vitprune.pruning.open_attention import attend_openly
 from vitprune.pruning.sizes import describe_layout, serialised
 from vitprune.pruning.tokens import Stream, TokenMerge
 
@@ -25,6 +27,17 @@ VARIANTS = [
 ATTENTION, TOKENS = tiny_vit().blocks[0].attn.requires_grad_(False), random_images(1, side=24)[:, 0, :17]
 QUERIES, KEYS, _ = ATTENTION.qkv(TOKENS[0]).view(17, 3, 2, 12).unbind(1)
 LIKENESS = functional.cosine_similarity(KEYS.mean(1)[:, None], KEYS.mean(1), dim=2)
+HEEDED = (torch.einsum("hd,nhd->hn", QUERIES[0], KEYS) / 12**0.5).softmax(1).mean(0)
+GLANCE = attend_openly(ATTENTION, TOKENS, None)[1]
+
+
+@pytest.mark.parametrize("arguments", [{}, {"qk_norm": True}, {"scale_norm": True}, {"gated": True}], ids=str)
+def test_attending_openly_equals_timms_attention(arguments):
+    attention, bias = (
+        randomise(Attention(24, 2, norm_layer=nn.LayerNorm, **arguments)),
+        HEEDED[None, None, None],
+    )
+    torch.testing.assert_close(attend_openly(attention, TOKENS, bias)[0], attention(TOKENS, attn_mask=bias))
 
 
 def test_tome_equals_bipartite_matching_done_by_loops():
@@ -33,32 +46,53 @@ def test_tome_equals_bipartite_matching_done_by_loops():
     groups = [
         [kept, *(odd for odd in merged if partner[odd] == kept)] for kept in range(17) if kept not in merged
     ]
-    stream = TokenMerge("tome", 5, prefix_tokens=1)(Stream(TOKENS), ATTENTION, TOKENS)
+    stream = TokenMerge("tome", 5, prefix_tokens=1)(Stream(TOKENS), GLANCE)
     torch.testing.assert_close(stream.tokens[0], torch.stack([TOKENS[0, group].mean(0) for group in groups]))
 
 
 def test_gtp_spreads_the_least_attended_tokens_over_their_likest_neighbours():
-    heeded = (torch.einsum("hd,nhd->hn", QUERIES[0], KEYS) / 12**0.5).softmax(1).mean(0)
-    dropped = sorted(range(1, 17), key=lambda token: heeded[token])[:5]
+    dropped = sorted(range(1, 17), key=lambda token: HEEDED[token])[:5]
     kept = [token for token in range(17) if token not in dropped]
     expected = torch.eye(17)
     for token in dropped:
         likest = sorted(kept[1:], key=lambda other: -LIKENESS[token, other])[: tokens.NEIGHBOURS]
         expected[likest, token] = tokens.PROPAGATED_SHARE / tokens.NEIGHBOURS
-    stream = TokenMerge("gtp", 5, prefix_tokens=1)(Stream(TOKENS), ATTENTION, TOKENS)
+    stream = TokenMerge("gtp", 5, prefix_tokens=1)(Stream(TOKENS), GLANCE)
     torch.testing.assert_close(stream.sources[0], expected[kept])
 
 
+def test_ward_equals_its_criterion_worked_by_loops():
+    patches = range(1, 17)
+    weights = tokens.HEED_SHARE * HEEDED / HEEDED[1:].sum() + (1 - tokens.HEED_SHARE) / 16
+
+    def cost(one, other):
+        distance = 1 - functional.cosine_similarity(KEYS[one].flatten(), KEYS[other].flatten(), dim=0)
+        return distance * weights[one] * weights[other] / (weights[one] + weights[other])
+
+    def cheapest(one):
+        return min((cost(one, other) for other in patches if weights[other] > weights[one]), default=np.inf)
+
+    merged = sorted(patches, key=cheapest)[:7]
+    groups = {token: [token] for token in range(17) if token not in merged}
+    for token in merged:
+        groups[min(list(groups)[1:], key=lambda other: cost(token, other))].append(token)
+    members = [TOKENS[0, group] for group in groups.values()]
+    expected = [each.sum(0) / each.sum(0).norm() * each.norm(dim=1).mean() for each in members]
+    stream = TokenMerge("ward", 7, prefix_tokens=1)(Stream(TOKENS), GLANCE)
+    torch.testing.assert_close(stream.tokens[0], torch.stack(expected))
+    assert stream.sizes[0].tolist() == list(map(len, members))
+
+
+@pytest.mark.parametrize("kind", ["tome", "ward"])
 @pytest.mark.parametrize("arguments", VARIANTS, ids=str)
 @pytest.mark.parametrize("drop_dead_tokens", [False, True])
-def test_merging_equal_tokens_changes_nothing(arguments, drop_dead_tokens):
+def test_merging_equal_tokens_changes_nothing(kind, arguments, drop_dead_tokens):
     """This holds only if attention and pooling both weigh a token by its parts."""
     dense = tiny_vit(**arguments)
     nn.init.zeros_(dense.pos_embed)
     patches = random_images(4, side=4)
     images = torch.cat([patches[0].repeat(1, 3, 4), patches[1].repeat(1, 1, 4)], dim=1)[None]
-    surgeon = Surgeon(dense, drop_dead_tokens)
-    merging = surgeon.cut(Plan(merge=(6, 2)), surgeon.blank_stand_ins())
+    merging = Surgeon(dense, drop_dead_tokens).blank(Plan(merge=(6, 2), merge_kind=kind))
     torch.testing.assert_close(merging(images), dense(images), atol=1e-5, rtol=0)
 
 
@@ -82,7 +116,13 @@ def test_image_size_equals_timms_own_and_leaves_the_dense_model_alone():
 
 
 @pytest.mark.parametrize(
-    "plan", [Plan(image_size=8), Plan(merge=(8, 4, 2)), Plan((1,), (2,), 12, (4, 2), "gtp")], ids=str
+    "plan",
+    [
+        Plan(image_size=8),
+        Plan(merge=(8, 4, 2)),
+        *(Plan((1,), (2,), 12, (4, 2), kind) for kind in ("gtp", "ward")),
+    ],
+    ids=str,
 )
 @torch.no_grad()
 def test_repair_lowers_the_error_of_a_setting_on_unseen_images(plan):

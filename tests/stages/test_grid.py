@@ -14,7 +14,7 @@ def test_tuning_reaches_the_aim_however_the_table_errs(worth):
     def measure(plan):
         return 1 + worth * plan.merge[0]
 
-    assert 1.587 <= measure(tune(merging_for, 1.6, measure)) <= 1.632
+    assert 1.584 <= measure(tune(merging_for, 1.6, measure)) <= 1.632
 
 
 def test_a_recipe_that_never_gets_fast_enough_is_given_up():

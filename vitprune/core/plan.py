@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 ATTENTION_SITES = np.s_[..., 0::2]
 GELU_SITES = np.s_[..., 1::2]
 
-MergeKind = Literal["tome", "gtp"]
+MergeKind = Literal["tome", "gtp", "ward"]
 MERGE_KINDS: tuple[MergeKind, ...] = get_args(MergeKind)
 
 
@@ -26,7 +26,7 @@ class Plan:
     """The blocks, counted from 0, that lose their attention layer and those that lose their GELU.
 
     The other fields are the plan's setting: the side of the images in pixels, how many tokens each block
-    merges away, and by which method (ToMe's, unless `merge_kind` is "gtp").
+    merges away, and by which method (ToMe's, unless `merge_kind` is "gtp" or "ward").
     """
 
     attention: tuple[int, ...] = ()
@@ -39,7 +39,9 @@ class Plan:
         if self.image_size is not None and not (isinstance(self.image_size, int) and self.image_size > 0):
             raise InputError(f"A plan's image_size is a number of pixels, not {self.image_size!r}.")
         if self.merge_kind not in (None, *MERGE_KINDS):
-            raise InputError(f"A plan's merge_kind is {' or '.join(MERGE_KINDS)}, not {self.merge_kind!r}.")
+            raise InputError(
+                f"A plan's merge_kind is one of {', '.join(MERGE_KINDS)}, not {self.merge_kind!r}."
+            )
         # Plans that do the same must compare equal, for they are the keys of caches.
         for kind in ("attention", "gelu"):
             object.__setattr__(self, kind, _sorted_blocks(kind, getattr(self, kind)))

@@ -8,7 +8,7 @@ from vitprune.core.plan import MERGE_KINDS, Plan, grid_side
 
 Runtime = Literal["torch", "onnx"]
 Origin = Literal["walk", "site", "search"]
-Operation = Literal["stem", "attention", "class_attention", "ffn", "linear", "tome", "gtp"]
+Operation = Literal["stem", "attention", "class_attention", "ffn", "linear", "tome", "gtp", "ward"]
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class LatencyTable:
 
     @property
     def covers_settings(self) -> bool:
-        return any(cost.layer.operation in MERGE_KINDS for cost in self.costs)
+        return {cost.layer.operation for cost in self.costs} >= set(MERGE_KINDS)
 
 
 @dataclass(frozen=True)

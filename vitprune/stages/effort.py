@@ -86,8 +86,9 @@ def choose_effort(workload: Workload, config: Config, attempts: int, deadline: D
 
 def _may_round(workload: Workload) -> bool:
     dense, device = workload.surgeon.dense, workload.surgeon.device
-    images = workload.calibration.batch(PACE_IMAGES).to(device)
-    return has_bfloat16(device) and bfloat16_holds(partial(vit.features, dense), images)
+    if not has_bfloat16(device):
+        return False
+    return bfloat16_holds(partial(vit.features, dense), workload.calibration.batch(PACE_IMAGES).to(device))
 
 
 def _seconds_per_image(workload: Workload, bfloat16: bool) -> float:

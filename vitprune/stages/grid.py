@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from itertools import product
 
 from vitprune.core.plan import MERGE_KINDS, MergeKind, Plan
 from vitprune.core.problem import Problem
@@ -12,16 +11,18 @@ from vitprune.core.progress import Deadline
 from vitprune.envs.lattice import Lattice
 from vitprune.predictor.costs import PlanCosts, plan_speedup
 from vitprune.predictor.settings import SCHEDULES, Schedule, fastest_plan, image_sizes, least_merging
-from vitprune.stages.trials import Trials
+from vitprune.stages.trials import AIM_MARGIN, TRIAL_MARGIN, Trials
 
 NAME = "grid"
 MOST_SIZES = 3
+LIKELIEST_KIND: MergeKind = "ward"
 RECIPES_TUNED, TUNING_STEPS = 3, 3
 # A measured speed-up between these shares of the aim needs no more tuning.
-NEAR_ENOUGH = (0.992, 1.02)
+NEAR_ENOUGH = (TRIAL_MARGIN / AIM_MARGIN, 1.02)
 
 # From a speed-up to the plan of one style that is predicted to give it.
 Recipe = Callable[[float], Plan]
+Way = tuple[MergeKind, Schedule]
 
 
 def tune(recipe: Recipe, aim: float, measure: Callable[[Plan], float]) -> Plan | None:
@@ -49,12 +50,13 @@ class Grid:
         self._wanted = problem.target.speedup or 1.0
 
     def search(self, trials: Trials, deadline: Deadline) -> list[Plan]:
-        """Best first. One round picks the way to merge; the next shares the work among the levers."""
+        """Best first. Rounds pick the schedule, then the kind of merge, then the shares of the levers."""
         sizes = self._sizes()
         recipes: list[Recipe] = []
         if "tokens" in self._levers:
-            ways = {self._merged(None, *way, 1, self._wanted): way for way in product(MERGE_KINDS, SCHEDULES)}
-            way = ways[trials.rank(ways, deadline.share(0.4))[0]]
+            way = self._best_way(trials, [(LIKELIEST_KIND, each) for each in SCHEDULES], deadline.share(0.3))
+            kinds = dict.fromkeys([LIKELIEST_KIND, *MERGE_KINDS])
+            way = self._best_way(trials, [(each, way[1]) for each in kinds], deadline.share(0.3))
             recipes += [partial(self._merged, size, *way, share) for share in (1, 0.5) for size in sizes]
         recipes += [partial(self._completed, Plan(image_size=size)) for size in sizes]
         recipe_of: dict[Plan, Recipe] = {}
@@ -68,6 +70,10 @@ class Grid:
             if (tuned := tune(recipe_of[plan], self._wanted, trials.speedup)) is not None:
                 return [tuned, *ranked]
         return ranked
+
+    def _best_way(self, trials: Trials, ways: list[Way], deadline: Deadline) -> Way:
+        way_of = {self._merged(None, *way, 1, self._wanted): way for way in ways}
+        return way_of[trials.rank(way_of, deadline)[0]]
 
     def _sizes(self) -> list[int | None]:
         """The dense size, and a few down to the first that is fast enough by itself."""

@@ -1,7 +1,7 @@
 """Timing on the user's deployment: the table of layer costs, and single plans."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from torch import nn
@@ -20,8 +20,12 @@ from vitprune.stages.load import Workload
 
 CHECK_PLANS = 3
 TRIAL_SPELLS = 3
-# Each onnxruntime session holds its own weights, so only this many models are open at a time.
-MODELS_AT_ONCE = 10
+# A table's time for timing is for this many models, and grows with more.
+MODELS_PER_SPELL = 10
+# Each onnxruntime session holds its own weights, so only this much of them is open at a time.
+OPEN_BYTES, LEAST_OPEN_MODELS = 3e9, 4
+# Every figure is a ratio to the dense model's, so that is timed more often than the others.
+DENSE_CALLS = 3
 
 
 class Stopwatch:
@@ -29,12 +33,15 @@ class Stopwatch:
 
     def __init__(self, workload: Workload, seconds: float, progress: Progress) -> None:
         self._workload, self._progress = workload, progress
-        self._table_repeats = Repeats(seconds, max_rounds=60)
+        self._seconds = seconds
         self._plan_repeats = Repeats(seconds / 3, min_rounds=11, max_rounds=100)
         self._stand_ins = workload.surgeon.blank_stand_ins()
-        # For timing only: an export made now may precede the fitting of the head.
-        self.dense_call = self.open(workload.surgeon.dense)
         self._speedups: dict[Plan, Estimate] = {}
+
+    @cached_property
+    def dense_call(self) -> Call:
+        """For timing only: an export made now may precede the fitting of the head."""
+        return self.open(self._workload.surgeon.dense)
 
     def bind(self, runner: Runner, image_size: int | None = None) -> Call:
         deployment, images = self._workload.deployment, self._workload.calibration.at(image_size)
@@ -81,18 +88,20 @@ class Stopwatch:
         error_percent = 100 * float(np.median(np.abs(predicted_ms / times_ms[fitted:] - 1)))
         return LatencyTable(probes.fit_costs(knots, models, times_ms.tolist()), error_percent)
 
-    def time_all(self, openers: Sequence[Callable[[], Call]]) -> Floats:
+    def time_all(self, openers: Sequence[Callable[[], Call]], seconds: float | None = None) -> Floats:
         """The dense model's milliseconds, then each other's. Groups are scaled to agree on the dense one."""
+        workload, at_once = self._workload, len(openers)
+        if workload.deployment.runtime == "onnx":
+            at_once = max(int(OPEN_BYTES / workload.layout.size_bytes), LEAST_OPEN_MODELS)
         dense_ms, shares = [], [1.0]
-        for start in range(0, len(openers), MODELS_AT_ONCE):
-            medians = self._time_group(openers[start : start + MODELS_AT_ONCE])
-            dense_ms.append(medians[0])
-            shares += list(medians[1:] / medians[0])
+        for start in range(0, len(openers), at_once):
+            medians = self._time_group(openers[start : start + at_once], seconds or self._seconds)
+            dense_ms.append(medians[:DENSE_CALLS].mean())
+            shares += list(medians[DENSE_CALLS:] / dense_ms[-1])
         return np.median(dense_ms) * np.array(shares)
 
-    def _time_group(self, openers: Sequence[Callable[[], Call]]) -> Floats:
-        calls = [
-            self.dense_call,
-            *(each() for each in self._progress.track("Building models to time", openers)),
-        ]
-        return steady_medians(time_side_by_side(calls, self._table_repeats, self._progress, "Timing layers"))
+    def _time_group(self, openers: Sequence[Callable[[], Call]], seconds: float) -> Floats:
+        calls = [self.dense_call] * DENSE_CALLS
+        calls += [each() for each in self._progress.track("Building models to time", openers)]
+        repeats = Repeats(seconds * len(calls) / MODELS_PER_SPELL, max_rounds=60)
+        return steady_medians(time_side_by_side(calls, repeats, self._progress, "Timing layers"))

@@ -15,7 +15,7 @@ from vitprune.pruning.distil import Distilled, DistilOptions, Lessons, distil
 from vitprune.pruning.families import vit
 from vitprune.pruning.head import fit_head
 from vitprune.pruning.precision import rounding
-from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
+from vitprune.pruning.repair import fit_stand_ins, repair_plan
 from vitprune.pruning.score import Images, Reference, Score, first, run_over
 from vitprune.stages.effort import Effort
 from vitprune.stages.load import Workload
@@ -46,6 +46,7 @@ class Teacher:
         self._rounding = partial(rounding, workload.surgeon.device, effort.bfloat16)
         self._lesson_images = first(workload.calibration, effort.lesson_images)
         self._selection_images = self._selection_at(None)
+        self._unrepaired: dict[Plan, Score] = {}
         if workload.needs_head:
             progress.note(
                 f"The model has no head for these {len(workload.card.labels)} classes, so one is fitted."
@@ -88,23 +89,24 @@ class Teacher:
         return self.selection.score(run_over(model, self._selection_at(image_size), self._surgeon.device)[0])
 
     def repair(self, plan: Plan) -> Candidate:
+        """Where no layer is removed, the trained weights may be better than any that few images give."""
         surgeon, count = self._surgeon, self._effort.repair_images
         model, started = surgeon.cut(plan, self.stand_ins), time.monotonic()
         if plan != Plan():
-            trace = dense_trace(surgeon, self._embedded(count))
-            resized = (
-                dense_trace(surgeon, self._embedded(count, plan.image_size)) if plan.image_size else None
-            )
+            resized = self._embedded(count, plan.image_size) if plan.image_size else None
             with self._rounding():
-                repair(
-                    model, surgeon.dense, trace, surgeon.first_change(plan), resized, progress=self._progress
-                )
+                repair_plan(model, surgeon, plan, self._embedded(count), resized, self._progress)
         seconds = time.monotonic() - started
-        return Candidate(plan, model, self.score(model, plan.image_size), seconds)
+        score = self.score(model, plan.image_size)
+        unrepaired = self._unrepaired_score(plan) if plan == plan.setting else None
+        if unrepaired and unrepaired.rank > score.rank:
+            return Candidate(plan, surgeon.blank(plan), unrepaired, seconds)
+        return Candidate(plan, model, score, seconds)
 
     def finetune(self, repaired: Candidate, options: DistilOptions) -> Candidate:
         """Trains the candidate's model in place."""
-        cut = self._unrepaired_accuracy(repaired.plan)
+        unrepaired = self._unrepaired_score(repaired.plan)
+        cut = None if unrepaired is None else unrepaired.accuracy
         score, epochs = self.train(repaired.model, repaired.plan.image_size, repaired.score, options)
         recovery = Recovery(self.dense_score.accuracy, cut, repaired.score.accuracy, score.accuracy, epochs)
         return replace(repaired, score=score, recovery=recovery)
@@ -121,11 +123,14 @@ class Teacher:
         options = replace(options, deadline=deadline, bfloat16=self._effort.bfloat16)
         return distil(model, lessons, judge, before, options, self._progress)
 
-    def _unrepaired_accuracy(self, plan: Plan) -> float | None:
-        stand_ins = self._surgeon.identity_stand_ins()
-        if any(stand_ins[block].linear_ffn is None for block in plan.gelu):
-            return None
-        return self.score(self._surgeon.view(plan, stand_ins), plan.image_size).accuracy
+    def _unrepaired_score(self, plan: Plan) -> Score | None:
+        """None where a gated FFN has no form without a repair."""
+        if plan not in self._unrepaired:
+            stand_ins = self._surgeon.identity_stand_ins()
+            if any(stand_ins[block].linear_ffn is None for block in plan.gelu):
+                return None
+            self._unrepaired[plan] = self.score(self._surgeon.view(plan, stand_ins), plan.image_size)
+        return self._unrepaired[plan]
 
     def _selection_at(self, image_size: int | None) -> Images:
         return first(self._workload.selection.at(image_size), self._effort.selection_images)

@@ -32,7 +32,6 @@ def read_card(run: Path) -> ModelCard:
 
 def read_model(run: Path) -> nn.Module:
     card = read_card(run)
-    surgeon = Surgeon(build(card.architecture), card.drops_dead_tokens)
-    model = surgeon.cut(card.plan, surgeon.blank_stand_ins())
+    model = Surgeon(build(card.architecture), card.drops_dead_tokens).blank(card.plan)
     load_exactly(model, read_weights(run / WEIGHTS), run / WEIGHTS)
     return model

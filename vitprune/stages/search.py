@@ -21,12 +21,8 @@ from vitprune.predictor.fit import build_problem, greatest_speedup
 from vitprune.predictor.settings import eased
 from vitprune.stages import grid
 from vitprune.stages.lab import Lab
-from vitprune.stages.trials import Trials
+from vitprune.stages.trials import AIM_MARGIN, TRIAL_MARGIN, Trials
 
-# The verdict needs the low end of a fresh timing to reach the target, so the search aims above it,
-# and a plan must clear it by a little in a trial timing.
-AIM_MARGIN = 1.03
-TRIAL_MARGIN = 1.02
 AIMS = 3
 GRID_TIME_SHARE = 0.5
 HIGHER_AIM_TIME_SHARE = 0.7

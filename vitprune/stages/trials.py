@@ -8,6 +8,10 @@ from vitprune.core.progress import Deadline, Progress
 from vitprune.pruning.score import Score
 from vitprune.stages.lab import Lab
 
+# The verdict needs the low end of a fresh timing to reach the target, so the search aims above it,
+# and a plan must clear it by a little in a trial timing.
+AIM_MARGIN = 1.03
+TRIAL_MARGIN = 1.02
 PLANS_TIMED = 3
 
 

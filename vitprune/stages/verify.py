@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from vitprune.core.card import ModelCard
 from vitprune.core.errors import VitpruneError
 from vitprune.core.intervals import drop_interval, speedup_interval
-from vitprune.core.plan import Floats
+from vitprune.core.plan import Floats, Plan
 from vitprune.core.progress import Progress
 from vitprune.core.result import ModelFigures, Result
 from vitprune.core.target import BYTES_PER_MB
@@ -34,7 +34,7 @@ def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> R
     plan, model = card.plan, read_model(folder.path).to(workload.deployment.device)
     test_images = workload.test.at(plan.image_size)
     runners = {WEIGHTS: torch_runner(model), ONNX: onnx.open_session(folder.path / ONNX, workload.deployment)}
-    _check_export(runners, workload.selection.at(plan.image_size).batch(EXPORT_IMAGES), folder)
+    _check_export(runners, workload.selection.at(plan.image_size).batch(EXPORT_IMAGES), plan, folder)
     verified_file = ONNX if workload.deployment.runtime == "onnx" else WEIGHTS
     pruned = runners[verified_file]
 
@@ -74,10 +74,11 @@ def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> R
     )
 
 
-def _check_export(runners: dict[str, Runner], images: Tensor, folder: RunFolder) -> None:
+def _check_export(runners: dict[str, Runner], images: Tensor, plan: Plan, folder: RunFolder) -> None:
     expected, exported = (runners[name](images).cpu() for name in (WEIGHTS, ONNX))
-    # The median, since rounding can tip a near tie between two merges on the odd image.
-    if not (exported - expected).abs().amax(dim=1).median() <= EXPORT_TOLERANCE * expected.abs().max():
+    errors = (exported - expected).abs().amax(dim=1)
+    # Rounding can tip a near tie between two merges on the odd image.
+    if not (errors.median() if plan.merge else errors.max()) <= EXPORT_TOLERANCE * expected.abs().max():
         raise VitpruneError(
             f"{folder.path / ONNX} does not compute what {WEIGHTS} does. Use that file instead."
         )
