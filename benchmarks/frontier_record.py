@@ -60,8 +60,8 @@ def decode(correct: str) -> Masks:
 
 def table(frontier: Frontier) -> str:
     lines = [
-        "| Target | Method | Model | Speed-up | Top-1 | Agreement | Points lost | Points above ours |",
-        "|---|---|---|---|---|---|---|---|",
+        "| Target | Method | Model | Speed-up | Top-1 | Agreement | Points lost | Above ours | Epochs |",
+        "|---|---|---|---|---|---|---|---|---|",
     ]
     for point in sorted(frontier.points, key=lambda each: (each.target or 0, each.runtime, -each.accuracy)):
         ours = frontier.find(OURS, point.target)
@@ -74,6 +74,7 @@ def table(frontier: Frontier) -> str:
             f"{point.agreement:.1f}",
             _paired(frontier.dense_correct, point.correct),
             _paired(point.correct, ours.correct) if ours and ours != point else "",
+            f"{point.spent.epochs:.1f}",
         )
         lines.append(f"| {' | '.join(cells)} |")
     machines = sorted({point.machine for point in frontier.points})

@@ -11,8 +11,7 @@ from benchmarks import workloads
 from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Plan
 from vitprune.core.storage import read_json
-from vitprune.predictor.costs import plan_speedup
-from vitprune.predictor.probes import random_plans, with_random_setting
+from vitprune.predictor.probes import errors_percent, random_plans, with_random_setting
 from vitprune.runtimes.runners import torch_runner
 from vitprune.runtimes.timing import Repeats, time_side_by_side
 from vitprune.stages.lab import Lab
@@ -20,18 +19,22 @@ from vitprune.stages.lab import Lab
 PLANS = 20
 # The table draws its own checks from seed 0.
 SEED = 1
+# Twice what the table gets, so that the error is mostly the table's.
+TRUTH_SECONDS = 24
 
 
 def table_errors(lab: Lab, with_settings: bool) -> None:
     layout, stopwatch, rng = lab.workload.layout, lab.stopwatch, np.random.default_rng(SEED)
     table, plans = stopwatch.measure_table(with_settings), random_plans(layout.depth, PLANS, rng)
+    groups = {"Depth alone": plans}
     if with_settings:
-        plans = [with_random_setting(plan, layout, rng) for plan in plans]
-    times_ms = stopwatch.time_all([partial(stopwatch.open_plan, plan) for plan in plans])
-    # As shares of the dense model's latency in the same timing, which the machine's pace cancels from.
-    predicted = 1 / np.array([plan_speedup(layout, table, plan) for plan in plans])
-    errors = 100 * np.abs(predicted / (times_ms[1:] / times_ms[0]) - 1)
-    print(f"Predicted against measured: median error {np.median(errors):.1f}%, worst {errors.max():.1f}%")
+        groups["With settings"] = [with_random_setting(plan, layout, rng) for plan in plans]
+    for name, group in groups.items():
+        times_ms = stopwatch.time_all([partial(stopwatch.open_plan, plan) for plan in group], TRUTH_SECONDS)
+        errors = errors_percent(layout, table, group, times_ms[0] / times_ms[1:])
+        print(
+            f"{name}: median error {np.median(errors):.1f}%, worst {errors.max():.1f}% of the measured time"
+        )
 
 
 def compiled_speedup(lab: Lab, plan: Plan) -> None:
@@ -52,7 +55,9 @@ def compiled_speedup(lab: Lab, plan: Plan) -> None:
 def main() -> None:
     parser = workloads.parser(__doc__)
     parser.add_argument("--runtime", choices=("torch", "onnx"), default="torch")
-    parser.add_argument("--settings", action="store_true", help="draw an image size and a token schedule too")
+    parser.add_argument(
+        "--settings", action="store_true", help="try the plans with a drawn size and merging too"
+    )
     parser.add_argument("--compile", type=Path, metavar="PLAN.json", help="time this plan instead")
     flags = parser.parse_args()
     plan = read_json(flags.compile, Plan) if flags.compile else None

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import nnls
 
-from vitprune.core.plan import ATTENTION_SITES, MERGE_KINDS, Plan
-from vitprune.core.profile import Cost, Layer, Layout
-from vitprune.predictor.costs import Knots
+from vitprune.core.plan import ATTENTION_SITES, MERGE_KINDS, Floats, Plan
+from vitprune.core.profile import Cost, LatencyTable, Layer, Layout
+from vitprune.predictor.costs import Knots, plan_speedup
 from vitprune.predictor.settings import SCHEDULES, image_sizes, merging
 
 # Other token counts are timed through smaller images, with these shares of the dense side.
@@ -81,3 +81,8 @@ def fit_costs(
     # Timing noise grows with the time, so it is relative errors that are minimised.
     solution = nnls(design / np.array(latencies_ms)[:, None], np.ones(len(models)))[0]
     return tuple(Cost(layer, float(ms)) for layer, ms in zip(columns, solution, strict=True))
+
+
+def errors_percent(layout: Layout, table: LatencyTable, plans: Sequence[Plan], speedups: Floats) -> Floats:
+    """How far each predicted latency is off. Through the measured speed-ups, the machine's pace cancels."""
+    return 100 * np.abs(speedups / [plan_speedup(layout, table, plan) for plan in plans] - 1)

@@ -90,4 +90,4 @@ def test_ranking_takes_distinct_plans_and_correlates_each_measure(command, tmp_p
 
 
 def test_latency_error_is_nil_where_every_model_takes_the_same_time(command):
-    assert "median error 0.0%, worst 0.0%" in command(latency, "--settings")
+    assert command(latency, "--settings").count("median error 0.0%, worst 0.0%") == 2

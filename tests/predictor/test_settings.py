@@ -89,3 +89,8 @@ def test_two_levers_share_what_they_save_together_evenly():
 )
 def test_eased_setting_merges_less_or_else_takes_the_next_larger_size(setting, milder):
     assert eased(LAYOUT, setting) == milder
+
+
+def test_a_table_from_before_a_kind_of_merge_existed_is_measured_again():
+    older = LatencyTable(tuple(cost for cost in TABLE.costs if cost.layer.operation != "ward"))
+    assert (TABLE.covers_settings, older.covers_settings) == (True, False)

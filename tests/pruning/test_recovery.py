@@ -49,6 +49,40 @@ def test_ridge_agrees_with_scikit_learn():
     np.testing.assert_allclose(bias, expected.intercept_, atol=1e-5)
 
 
+def test_ridge_in_units_agrees_with_scikit_learns_sample_weights():
+    inputs, targets, units = random_images(60)[:, 0] + 1, *random_images(60, seed=1)[:, 0].split([15, 1], 2)
+    ridge = Ridge([0.5])
+    ridge.add(inputs, targets, units.exp())
+    rows, weights = inputs.flatten(0, 1).numpy(), (-2 * units).exp().flatten().numpy()
+    alpha = 0.5 * (weights @ (rows - np.average(rows, 0, weights)) ** 2).mean()
+    expected = SklearnRidge(alpha).fit(rows, targets.flatten(0, 1), weights)
+    for fitted, wanted in zip(ridge.solve(), (expected.coef_, expected.intercept_), strict=True):
+        np.testing.assert_allclose(fitted, wanted, atol=1e-4)
+
+
+@torch.no_grad()
+def test_one_very_long_token_does_not_spoil_the_repair_of_the_others():
+    def error_of_the_others(length):
+        dense = tiny_vit()
+        block, others = dense.blocks[0], torch.arange(17) != 5
+        # One neuron fires for token 5 alone.
+        dense.pos_embed[0, 5, 0], block.norm2.weight[0] = 30, 1
+        block.mlp.fc1.weight[0], block.mlp.fc1.bias[0] = 20 * torch.eye(24)[0], -85
+        block.mlp.fc2.weight[:, 0] = length
+        tokens, repaired = vit.embed(dense, HELD_OUT), vitprune.apply(dense, Plan(gelu=(0,)), CALIBRATION)
+        assert block(tokens)[:, 5].norm(dim=1).median() > length
+        return (repaired.blocks[0](tokens) - block(tokens))[:, others].square().median()
+
+    assert error_of_the_others(100) < 2 * error_of_the_others(0)
+
+
+@pytest.mark.parametrize(("label", "closer_wins"), [(0, False), (-1, True)])
+def test_models_rank_by_accuracy_with_labels_and_by_divergence_without(label, closer_wins):
+    reference = Reference(torch.tensor([[0.1, 0.0]]), torch.tensor([label]))
+    close, far = (reference.score(torch.tensor([[logit, 0.0]])) for logit in (-0.1, 5.0))
+    assert (close.rank > far.rank) == closer_wins
+
+
 @pytest.mark.parametrize(("is_signal", "weight_norm"), [(True, 4.0), (False, 0.0)])
 def test_ridge_trusts_signal_and_shrinks_noise(is_signal, weight_norm):
     inputs, noise = random_images(30)[:, 0, :1], random_images(30, seed=1)[:, 0, :1]

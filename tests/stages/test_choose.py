@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -35,3 +36,16 @@ def test_only_a_hopeless_plan_goes_without_the_full_repair(divergence, winner, a
 def test_a_faithful_plan_that_is_too_slow_rules_out_no_other():
     findings = [finding("ppo", 7, 0.1, shortfall=0.1), finding("tpe", 5, 6.0)]
     assert choose(findings, Target(2), TEACHER).candidate.plan == Plan(gelu=(5,))
+
+
+def test_without_labels_the_winner_and_the_verdict_follow_the_divergence():
+    def repair(plan):
+        candidate = TEACHER.repair(plan)
+        score = replace(candidate.score, divergences=np.full(10, plan.gelu[0] / 10), has_labels=False)
+        return replace(candidate, score=score)
+
+    choice = choose(
+        [finding("ppo", 7, 0.1), finding("tpe", 5, 0.1)], Target(2), SimpleNamespace(repair=repair)
+    )
+    assert choice.winner.result.name == "tpe"
+    assert choice.comparison.startswith("PPO lost to TPE, the best of the others: 0.7 against 0.5 nats")

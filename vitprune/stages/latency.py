@@ -12,7 +12,7 @@ from vitprune.core.profile import LatencyTable
 from vitprune.core.progress import Progress
 from vitprune.core.result import Estimate
 from vitprune.predictor import probes
-from vitprune.predictor.costs import dense_layers, plan_layers, plan_speedup, stem_layer
+from vitprune.predictor.costs import dense_layers, plan_layers, stem_layer
 from vitprune.pruning.families import vit
 from vitprune.runtimes.runners import Runner, open_runner
 from vitprune.runtimes.timing import Call, Repeats, steady_medians, time_pair, time_side_by_side
@@ -84,9 +84,8 @@ class Stopwatch:
 
         fitted = len(models) - len(checks)
         held_out = LatencyTable(probes.fit_costs(knots, models[:fitted], times_ms[:fitted].tolist()))
-        predicted_ms = times_ms[0] / np.array([plan_speedup(layout, held_out, plan) for plan in checks])
-        error_percent = 100 * float(np.median(np.abs(predicted_ms / times_ms[fitted:] - 1)))
-        return LatencyTable(probes.fit_costs(knots, models, times_ms.tolist()), error_percent)
+        errors = probes.errors_percent(layout, held_out, checks, times_ms[0] / times_ms[fitted:])
+        return LatencyTable(probes.fit_costs(knots, models, times_ms.tolist()), float(np.median(errors)))
 
     def time_all(self, openers: Sequence[Callable[[], Call]], seconds: float | None = None) -> Floats:
         """The dense model's milliseconds, then each other's. Groups are scaled to agree on the dense one."""
