@@ -24,11 +24,12 @@ BAND = 0.025
 
 @dataclass(frozen=True)
 class Measures:
-    """Greater is better. The last is on the test images, and the others never see those."""
+    """Greater is better, so the errors are negated. Only the last is on the test images."""
 
     predicted_accuracy: float
     quick_repair_accuracy: float
-    quick_repair_fidelity: float
+    quick_repair_divergence: float
+    quick_repair_logit_error: float
     full_repair_accuracy: float
     finetuned_selection_accuracy: float
     finetuned_test_accuracy: float
@@ -49,13 +50,19 @@ class Ranking:
 
 def measure(lab: Lab, profile: Profile, plan: Plan, epochs: float) -> Measures:
     predicted = float(build_problem(profile, Target()).predictor.accuracy(plan.mask(profile.layout.depth)))
-    quick, repaired = lab.sample(plan, "search"), lab.teacher.repair(plan)
+    quick, repaired = lab.score(plan), lab.teacher.repair(plan)
+    assert quick is not None
     finetuned = lab.teacher.train(repaired.model, None, repaired.score, DistilOptions(epochs, checks=1))
     logits, labels = run_over(repaired.model, lab.workload.test, "cpu")
     tested = 100 * float((logits.argmax(dim=1) == labels).double().mean())
-    fidelity = -(quick.divergence or 0.0)
     return Measures(
-        predicted, quick.accuracy, fidelity, repaired.score.accuracy, finetuned.score.accuracy, tested
+        predicted,
+        quick.accuracy,
+        -quick.divergence,
+        -quick.logit_error,
+        repaired.score.accuracy,
+        finetuned.score.accuracy,
+        tested,
     )
 
 

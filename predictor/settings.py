@@ -10,9 +10,10 @@ from vitprune.core.plan import MERGE_KINDS, MergeKind, Plan
 from vitprune.core.profile import LatencyTable, Layout
 from vitprune.predictor.costs import leanest_mask, plan_speedup
 
-# late: a share in every block after the first quarter. staged: a share at each quarter of the depth.
-# even: the same number in every block, as ToMe was published. A search that is short of time tries the first.
-Schedule = Literal["late", "staged", "even"]
+# alternate: a share in every other block. late: a share in every block after the first quarter. staged: a
+# share at each quarter of the depth. even: the same number in every block, as ToMe was published.
+# A search that is short of time tries only the first.
+Schedule = Literal["alternate", "late", "staged", "even"]
 SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
 STRENGTH_STEPS = 400
 EASED_SHARE = 0.85
@@ -31,12 +32,16 @@ def merging(
 ) -> Plan:
     """The setting that follows a schedule, from merging nothing at strength 0 to its utmost at 1."""
     depth, patches = layout.depth, layout.patches(image_size)
-    stages = {depth * quarter // 4 for quarter in (1, 2, 3)}
+    blocks_taking_a_share = {
+        "alternate": range(depth // 6, depth - 2, 2),
+        "late": range(depth // 4, depth),
+        "staged": [depth * quarter // 4 for quarter in (1, 2, 3)],
+    }
     left, unrounded, counts = patches, float(patches), []
     for block in range(depth - 1):
         if schedule == "even":
             unrounded -= strength * patches / 4
-        elif block in stages if schedule == "staged" else block >= depth // 4:
+        elif block in blocks_taking_a_share[schedule]:
             unrounded *= 1 - strength / 2
         counts.append(min(left - round(unrounded), left // 2))
         left -= counts[-1]

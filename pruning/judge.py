@@ -10,7 +10,7 @@ from vitprune.core.plan import Floats, Plan
 from vitprune.pruning.cut import StandIn, Surgeon
 from vitprune.pruning.families import vit
 from vitprune.pruning.repair import dense_trace, in_batches, repair
-from vitprune.pruning.score import Images, Reference, Score, kl_divergences, run_over
+from vitprune.pruning.score import Images, Reference, Score, logit_errors, run_over
 
 FIRST_LOOK_SHARE, FIRST_LOOK_LEAST = 0.25, 16
 HOPELESS_STANDARD_ERRORS = 2.5
@@ -53,9 +53,7 @@ class Judge:
         if rival is None or look >= len(tokens):
             return self._selection.score(classify(tokens))
         logits = classify(tokens[:look])
-        if _clearly_above_zero(
-            kl_divergences(logits, dense_logits[:look]).numpy() - rival.divergences[:look]
-        ):
+        if _clearly_above_zero(logit_errors(logits, dense_logits[:look]) - rival.logit_errors[:look]):
             return None
         return self._selection.score(torch.cat([logits, classify(tokens[look:])]))
 

@@ -17,16 +17,24 @@ IMAGES_PER_BATCH = 16
 
 @dataclass(frozen=True)
 class Score:
-    """`divergences` holds each image's KL divergence from the dense model's prediction, in nats."""
+    """For each image, the KL divergence from the dense model's prediction in nats, and the logits' error.
+
+    The divergence says more of the accuracy lost, but on few images those near a class boundary rule it.
+    """
 
     correct: Masks
     agreement: float
     divergences: Floats
-    has_labels: bool = True
+    logit_errors: Floats
+    has_labels: bool
 
     @property
     def divergence(self) -> float:
         return float(self.divergences.mean())
+
+    @property
+    def logit_error(self) -> float:
+        return float(self.logit_errors.mean())
 
     @property
     def accuracy(self) -> float:
@@ -34,8 +42,8 @@ class Score:
 
     @property
     def rank(self) -> tuple[float, float]:
-        """Greater is better. Without labels both tell how faithful a model is, and divergence is steadier."""
-        return (self.accuracy, -self.divergence) if self.has_labels else (-self.divergence, self.accuracy)
+        """Greater is better. Without labels, accuracy is only a noisier sign of how faithful a model is."""
+        return (self.accuracy if self.has_labels else 0.0, -self.logit_error)
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,13 @@ class Reference:
         picks = logits.cpu().argmax(dim=1)
         agreement = 100 * float((picks == self.dense_logits.argmax(dim=1)).double().mean())
         divergences = kl_divergences(logits.cpu(), self.dense_logits).clamp(min=0).double().numpy()
-        return Score((picks == self.answers).numpy(), agreement, divergences, bool((self.labels >= 0).any()))
+        errors, has_labels = logit_errors(logits.cpu(), self.dense_logits), bool((self.labels >= 0).any())
+        return Score((picks == self.answers).numpy(), agreement, divergences, errors, has_labels)
+
+
+def logit_errors(logits: Tensor, dense_logits: Tensor) -> Floats:
+    """The root mean square, less any shift of all logits alike, which changes no prediction."""
+    return (logits - dense_logits).std(dim=1, correction=0).double().numpy()
 
 
 def kl_divergences(logits: Tensor, dense_logits: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ def test_ranking_takes_distinct_plans_and_correlates_each_measure(command, tmp_p
     printed = command(ranking, "--speedup", "1", "--epochs", "0.2")
     rows = read_json(tmp_path / "benchmarks/results/ranking-W1.json", ranking.Ranking).rows
     assert len({row.plan for row in rows}) == 3
-    assert len(printed.splitlines()) == 6
+    assert len(printed.splitlines()) == 7
 
 
 def test_latency_error_is_nil_where_every_model_takes_the_same_time(command):

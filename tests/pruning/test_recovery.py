@@ -77,10 +77,15 @@ def test_one_very_long_token_does_not_spoil_the_repair_of_the_others():
 
 
 @pytest.mark.parametrize(("label", "closer_wins"), [(0, False), (-1, True)])
-def test_models_rank_by_accuracy_with_labels_and_by_divergence_without(label, closer_wins):
+def test_models_rank_by_accuracy_with_labels_and_by_logit_error_without(label, closer_wins):
     reference = Reference(torch.tensor([[0.1, 0.0]]), torch.tensor([label]))
     close, far = (reference.score(torch.tensor([[logit, 0.0]])) for logit in (-0.1, 5.0))
     assert (close.rank > far.rank) == closer_wins
+
+
+def test_logit_error_overlooks_a_shift_of_all_logits():
+    reference = Reference(torch.zeros(2, 2), torch.zeros(2))
+    assert reference.score(torch.tensor([[7.0, 7.0], [4.0, -2.0]])).logit_errors.tolist() == [0, 3]
 
 
 @pytest.mark.parametrize(("is_signal", "weight_norm"), [(True, 4.0), (False, 0.0)])

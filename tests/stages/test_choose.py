@@ -14,7 +14,9 @@ from vitprune.stages.search import Finding
 
 # The higher the block that a plan cuts, the more accurate it is after the full repair.
 TEACHER = SimpleNamespace(
-    repair=lambda plan: Candidate(plan, None, Score(np.arange(10) <= plan.gelu[0], 0, np.zeros(10)), 0)
+    repair=lambda plan: Candidate(
+        plan, None, Score(np.arange(10) <= plan.gelu[0], 0, *np.zeros((2, 10)), True), 0
+    )
 )
 
 
@@ -38,14 +40,16 @@ def test_a_faithful_plan_that_is_too_slow_rules_out_no_other():
     assert choose(findings, Target(2), TEACHER).candidate.plan == Plan(gelu=(5,))
 
 
-def test_without_labels_the_winner_and_the_verdict_follow_the_divergence():
+def test_without_labels_the_winner_and_the_verdict_follow_the_logit_error():
     def repair(plan):
         candidate = TEACHER.repair(plan)
-        score = replace(candidate.score, divergences=np.full(10, plan.gelu[0] / 10), has_labels=False)
+        score = replace(candidate.score, logit_errors=np.full(10, plan.gelu[0] / 10), has_labels=False)
         return replace(candidate, score=score)
 
     choice = choose(
         [finding("ppo", 7, 0.1), finding("tpe", 5, 0.1)], Target(2), SimpleNamespace(repair=repair)
     )
     assert choice.winner.result.name == "tpe"
-    assert choice.comparison.startswith("PPO lost to TPE, the best of the others: 0.7 against 0.5 nats")
+    assert choice.comparison.startswith(
+        "PPO lost to TPE, the best of the others: a logit error of 0.7 against 0.5"
+    )

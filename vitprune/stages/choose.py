@@ -62,11 +62,6 @@ def _compare(lead: Finding, rival: Finding, target: Target, repaired: dict[Plan,
         verb = "beat" if advantage > 0 else "lost to" if advantage < 0 else "tied with"
         return f"{ours.name.upper()} {verb} {theirs.name.upper()}, the best of the others: {detail}."
 
-    def by_divergence(own: float, other: float, when: str) -> str:
-        return sentence(
-            other - own, f"{own:.3g} against {other:.3g} nats from the dense model, measured {when}"
-        )
-
     if ours.plan == theirs.plan:
         return sentence(0, "both chose the same plan")
     if lead.shortfall != rival.shortfall:
@@ -79,10 +74,14 @@ def _compare(lead: Finding, rival: Finding, target: Target, repaired: dict[Plan,
         points = round(ours.predicted_accuracy - theirs.predicted_accuracy, 2)
         return sentence(points, f"{points:+.2f} points, predicted")
     if not {ours.plan, theirs.plan} <= repaired.keys():
-        return by_divergence(lead.divergence, rival.divergence, "after the quick repair")
+        divergences = f"{lead.divergence:.2f} against {rival.divergence:.2f} nats from the dense model"
+        return sentence(rival.divergence - lead.divergence, f"{divergences}, measured after the quick repair")
     our_score, their_score = repaired[ours.plan].score, repaired[theirs.plan].score
     if not our_score.has_labels:
-        return by_divergence(our_score.divergence, their_score.divergence, "on the selection images")
+        own, other = our_score.logit_error, their_score.logit_error
+        return sentence(
+            other - own, f"a logit error of {own:.3g} against {other:.3g}, measured on the selection images"
+        )
     gain = drop_interval(our_score.correct, their_score.correct)
     chance = ", which chance could explain" if gain.low <= 0 <= gain.high else ""
     interval = f"95% interval {gain.low:+.1f} to {gain.high:+.1f}"

@@ -33,15 +33,15 @@ class Trials:
             if best is not None and deadline.passed:
                 break
             score = self.scores[plan] = self._lab.score(plan, rival=best)
-            if score and (best is None or score.divergence < best.divergence):
+            if score and (best is None or score.logit_error < best.logit_error):
                 best = score
             most = max(each.accuracy for each in self.scores.values() if each)
             self._progress.scalar(f"search/{self._name}_best_measured", most, len(self.scores))
-        return sorted(plans, key=self.divergence)
+        return sorted(plans, key=self._logit_error)
 
-    def divergence(self, plan: Plan) -> float:
+    def _logit_error(self, plan: Plan) -> float:
         score = self.scores.get(plan)
-        return score.divergence if score else float("inf")
+        return score.logit_error if score else float("inf")
 
     def speedup(self, plan: Plan) -> float:
         return self._lab.stopwatch.speedup(plan).measured
