@@ -1,3 +1,7 @@
+import platform
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -37,12 +41,12 @@ def test_timing_warms_up_interleaves_and_credits_each_runner(monkeypatch):
     assert set(zip(calls[0::2], calls[1::2], strict=True)) == {(0.003, 0.001), (0.001, 0.003)}
 
 
-def test_steady_medians_keep_their_ratios_on_a_machine_that_drifts():
+def test_steady_times_keep_their_ratios_on_a_machine_that_drifts():
     rng = np.random.default_rng(0)
     times_ms = rng.uniform(1, 3, (15, 1)) * [30, 20, 10]
     times_ms[rng.permutation(15)[:6], [0, 0, 1, 1, 2, 2]] *= 5
-    medians = timing.steady_medians(times_ms)
-    assert medians / medians[2] == pytest.approx([3, 2, 1])
+    steady_ms = timing.steady_times(times_ms)
+    assert steady_ms / steady_ms[2] == pytest.approx([3, 2, 1])
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:99", "cuda:x"])
@@ -58,3 +62,23 @@ def test_a_pair_is_timed_for_longer_only_while_its_interval_is_wide(monkeypatch,
     times_ms = timing.time_pair(lambda: 3.0, lambda: 2.0, timing.Repeats(0, min_rounds=20), spells=4)
     assert len(times_ms) == rounds
     assert np.median(times_ms, axis=0) == pytest.approx([3000, 2000], rel=0.1)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The thresholds are glibc's.")
+def test_timed_calls_meet_no_page_faults_in_a_fresh_process():
+    script = """
+import resource
+import numpy as np
+from vitprune.runtimes.timing import Repeats, time_side_by_side
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    [np.ones(2**18) for _ in range(12)]
+    counts.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+
+counts = []
+time_side_by_side([faults], Repeats(0))
+print(counts[-1])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert int(done.stdout) < 100

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Floats
@@ -15,6 +16,10 @@ WARM_UP_CALLS = 2
 MIN_ROUNDS = 7
 # A speed-up's interval, as a share of it, that is narrow enough to decide on.
 WANTED_WIDTH = 0.015
+# Dropped at either end. A mean of the rest is as steady as a median of a third more rounds.
+TRIMMED_SHARE = 0.15
+# Just under the greatest block by which glibc sets its thresholds.
+SETTLING_BYTES = 31 * 2**20
 
 # A model bound to its batch of images. It returns only once its device has finished.
 Call = Callable[[], object]
@@ -40,6 +45,7 @@ def time_side_by_side(
     Every round makes each call once, in a fresh order, so that a slow spell of the machine hits all
     alike and cancels in their ratios.
     """
+    _settle_allocator()
     for _ in range(WARM_UP_CALLS):
         round_seconds = sum(map(_seconds, calls))
     rounds = int(np.clip(repeats.seconds / round_seconds, repeats.min_rounds, repeats.max_rounds))
@@ -62,10 +68,18 @@ def time_pair(dense: Call, other: Call, repeats: Repeats, spells: int, progress:
     return times_ms
 
 
-def steady_medians(times_ms: Floats) -> Floats:
-    """Each call's median, once the speed of the machine in each round is divided out."""
+def steady_times(times_ms: Floats) -> Floats:
+    """Each call's trimmed mean, once the speed of the machine in each round is divided out."""
     pace = np.median(times_ms / np.median(times_ms, axis=0), axis=1, keepdims=True)
-    return np.median(times_ms / pace, axis=0)
+    return stats.trim_mean(times_ms / pace, TRIMMED_SHARE)
+
+
+def _settle_allocator() -> None:
+    """Until it has freed one large block, glibc hands activations back to the system after every layer.
+
+    The page faults that follow slow large models most, so speed-ups would depend on what ran before.
+    """
+    np.empty(SETTLING_BYTES, np.uint8)
 
 
 def _seconds(call: Call) -> float:

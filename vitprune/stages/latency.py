@@ -15,10 +15,11 @@ from vitprune.predictor import probes
 from vitprune.predictor.costs import dense_layers, plan_layers, stem_layer
 from vitprune.pruning.families import vit
 from vitprune.runtimes.runners import Runner, open_runner
-from vitprune.runtimes.timing import Call, Repeats, steady_medians, time_pair, time_side_by_side
+from vitprune.runtimes.timing import Call, Repeats, steady_times, time_pair, time_side_by_side
 from vitprune.stages.load import Workload
 
-CHECK_PLANS = 3
+# Random plans check the table, and then join its fit: with settings, each cost rests on a single probe.
+CHECK_PLANS, CHECK_PLANS_WITH_SETTINGS = 3, 10
 TRIAL_SPELLS = 3
 # A table's time for timing is for this many models, and grows with more.
 MODELS_PER_SPELL = 10
@@ -66,7 +67,8 @@ class Stopwatch:
         """`with_settings` adds the costs of token merging, and those of every layer on fewer tokens."""
         layout, rng = self._workload.layout, np.random.default_rng(0)
         sizes: list[int | None] = [None]
-        plans, checks = probes.probe_plans(layout.depth), probes.random_plans(layout.depth, CHECK_PLANS, rng)
+        count = CHECK_PLANS_WITH_SETTINGS if with_settings else CHECK_PLANS
+        plans, checks = probes.probe_plans(layout.depth), probes.random_plans(layout.depth, count, rng)
         if with_settings:
             sizes += probes.probed_sizes(layout)
             plans += probes.size_probes(layout)
@@ -94,13 +96,13 @@ class Stopwatch:
             at_once = max(int(OPEN_BYTES / workload.layout.size_bytes), LEAST_OPEN_MODELS)
         dense_ms, shares = [], [1.0]
         for start in range(0, len(openers), at_once):
-            medians = self._time_group(openers[start : start + at_once], seconds or self._seconds)
-            dense_ms.append(medians[:DENSE_CALLS].mean())
-            shares += list(medians[DENSE_CALLS:] / dense_ms[-1])
+            times_ms = self._time_group(openers[start : start + at_once], seconds or self._seconds)
+            dense_ms.append(times_ms[:DENSE_CALLS].mean())
+            shares += list(times_ms[DENSE_CALLS:] / dense_ms[-1])
         return np.median(dense_ms) * np.array(shares)
 
     def _time_group(self, openers: Sequence[Callable[[], Call]], seconds: float) -> Floats:
         calls = [self.dense_call] * DENSE_CALLS
         calls += [each() for each in self._progress.track("Building models to time", openers)]
         repeats = Repeats(seconds * len(calls) / MODELS_PER_SPELL, max_rounds=60)
-        return steady_medians(time_side_by_side(calls, repeats, self._progress, "Timing layers"))
+        return steady_times(time_side_by_side(calls, repeats, self._progress, "Timing layers"))
