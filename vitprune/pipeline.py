@@ -35,6 +35,8 @@ from vitprune.stages.verify import verify
 
 # Of the time left under --time-limit. What these stages do not use goes to finetuning.
 PROFILE_SHARE, SEARCH_SHARE = 0.45, 0.35
+# Past this, no further finalist is repaired: finetuning gains more than a choice among near equals.
+CHOICE_SHARE = 0.5
 # Beside other levers few layers go, so MAP's walks need not get far, and the grid needs the time.
 PROFILE_SHARE_WITH_SETTINGS = 0.25
 
@@ -147,7 +149,7 @@ class _Run:
         result = Result(self.config.env, profile.metric, self.target, profile.deployment)
         if self.config.stop_after == "profile":
             return self._finish(result, None)
-        choice = self._search(lab, profile, self.target, self.clock.deadline.share(0.7))
+        choice = self._search(lab, profile, self.target, self.clock.deadline.share(0.7), self.clock.deadline)
         plan = choice.winner.result.plan
         self.record.plan(plan, profile.layout.depth)
         return self._finish(replace(result, plan=plan, target_met=choice.winner.shortfall == 0), choice)
@@ -159,15 +161,19 @@ class _Run:
         self.record.profile(profile)
 
     def _attempt(self, lab: Lab, profile: Profile, target: Target, deadline: Deadline) -> _Attempt:
-        choice = self._search(lab, profile, target, deadline.share(SEARCH_SHARE))
+        choice = self._search(
+            lab, profile, target, deadline.share(SEARCH_SHARE), deadline.share(CHOICE_SHARE)
+        )
         assert choice.candidate is not None
         return _Attempt(self._finetune(lab, choice.candidate, deadline), choice)
 
-    def _search(self, lab: Lab | None, profile: Profile, target: Target, deadline: Deadline) -> Choice:
+    def _search(
+        self, lab: Lab | None, profile: Profile, target: Target, searched_by: Deadline, chosen_by: Deadline
+    ) -> Choice:
         with self.clock.stage("search"):
-            findings = Search(profile, target, self.config, lab, self.log).run(deadline)
+            findings = Search(profile, target, self.config, lab, self.log).run(searched_by)
             self.record.findings(findings)
-            return choose(findings, target, lab.teacher if lab else None)
+            return choose(findings, target, lab.teacher if lab else None, chosen_by)
 
     def _finetune(self, lab: Lab, repaired: Candidate, deadline: Deadline) -> Candidate:
         with self.clock.stage("compress"):

@@ -6,6 +6,7 @@ import pytest
 
 from vitprune import Plan, Target
 from vitprune.core.profile import Sample
+from vitprune.core.progress import Deadline
 from vitprune.core.result import SearcherResult
 from vitprune.pruning.score import Score
 from vitprune.stages.choose import choose
@@ -38,6 +39,16 @@ def test_only_a_hopeless_plan_goes_without_the_full_repair(divergence, winner, a
 def test_a_faithful_plan_that_is_too_slow_rules_out_no_other():
     findings = [finding("ppo", 7, 0.1, shortfall=0.1), finding("tpe", 5, 6.0)]
     assert choose(findings, Target(2), TEACHER).candidate.plan == Plan(gelu=(5,))
+
+
+def test_when_time_is_up_only_the_most_faithful_plan_that_is_fast_enough_is_repaired():
+    findings = [finding("ppo", 7, 0.3), finding("map", 6, 0.1, shortfall=0.1), finding("tpe", 5, 0.2)]
+    choice = choose(findings, Target(2), TEACHER, Deadline.after(0))
+    assert [each.selection_accuracy for each in choice.searchers] == [None, None, 60]
+    assert choice.candidate.plan == Plan(gelu=(5,))
+    assert choice.comparison.endswith(
+        "0.30 against 0.20 nats from the dense model, measured after the quick repair."
+    )
 
 
 def test_without_labels_the_winner_and_the_verdict_follow_the_logit_error():

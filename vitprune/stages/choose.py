@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Plan
+from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.core.result import SearcherResult
 from vitprune.core.target import Target
 from vitprune.stages.recovery import Candidate, Teacher
@@ -25,11 +26,14 @@ class Choice:
     candidate: Candidate | None
 
 
-def choose(findings: Sequence[Finding], target: Target, teacher: Teacher | None) -> Choice:
-    """Repairs the contenders in full, and takes the best on the selection split."""
+def choose(
+    findings: Sequence[Finding], target: Target, teacher: Teacher | None, deadline: Deadline = NO_DEADLINE
+) -> Choice:
+    """Repairs in full the contenders that there is time for, and takes the best on the selection split."""
     repaired: dict[Plan, Candidate] = {}
-    if teacher:
-        repaired = {plan: teacher.repair(plan) for plan in contenders(findings, target)}
+    for plan in contenders(findings, target):
+        if teacher and not (repaired and deadline.passed):
+            repaired[plan] = teacher.repair(plan)
 
     def rank(finding: Finding) -> tuple[float, ...]:
         result, candidate = finding.result, repaired.get(finding.result.plan)
@@ -49,9 +53,9 @@ def choose(findings: Sequence[Finding], target: Target, teacher: Teacher | None)
 
 
 def contenders(findings: Sequence[Finding], target: Target) -> list[Plan]:
-    """The plans that are worth a full repair, which takes minutes on a large model."""
-    leader = min(findings, key=lambda each: (each.shortfall, each.divergence))
-    bound = math.inf if target.wants_fastest else HOPELESS_RATIO * leader.divergence + HOPELESS_NATS
+    """The plans that are worth a full repair, which takes minutes on a large model. The likeliest first."""
+    findings = sorted(findings, key=lambda each: (each.shortfall, each.divergence))
+    bound = math.inf if target.wants_fastest else HOPELESS_RATIO * findings[0].divergence + HOPELESS_NATS
     return list(dict.fromkeys(each.result.plan for each in findings if each.divergence <= bound))
 
 
