@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from vitprune.core.config import Config
 from vitprune.core.errors import VitpruneError
 from vitprune.core.profile import Profile
-from vitprune.core.progress import NO_DEADLINE, Deadline
+from vitprune.core.progress import NO_DEADLINE
 from vitprune.core.storage import read_json, write_json
 from vitprune.inputs.images import Example
 from vitprune.inputs.splits import Splits
@@ -26,8 +27,16 @@ from vitprune.stages.profile import check_belongs, sample_plans, start_profile
 
 ROOT = Path(__file__).parents[1]
 PROGRESS = TerminalProgress()
-# Searches and repairs get as many images as they would in a whole run with this time limit.
-EFFORT_MINUTES = 30
+
+
+class ImageBudget(NamedTuple):
+    """About what a 30-minute run on 2 cores gives. It is fixed, so that a resumed benchmark stays fair."""
+
+    quick_repair_images: int
+    quick_selection_images: int
+    stand_in_images: int
+    repair_images: int
+    selection_images: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,7 @@ class Reference:
     config: Config
     uses_labels: bool
     recovery_minutes: float
+    images: ImageBudget
 
 
 WORKLOADS = {
@@ -44,11 +54,13 @@ WORKLOADS = {
         Config("facebook/dinov2-small", data=Path("cifar10"), img_size=112, batch_size=8, num_threads=2),
         uses_labels=True,
         recovery_minutes=10,
+        images=ImageBudget(105, 158, 480, 800, 1_000),
     ),
     "W2": Reference(
         Config("google/vit-base-patch16-224", data=Path("imagenet-sample"), batch_size=1, num_threads=2),
         uses_labels=False,
         recovery_minutes=0,
+        images=ImageBudget(16, 24, 80, 64, 90),
     ),
 }
 
@@ -92,7 +104,8 @@ def open_lab(name: str, config: Config) -> Lab:
     torch.set_num_threads(deployment.threads)
     torch.manual_seed(config.seed)
     workload = load(config, deployment, None, splits(name, config), PROGRESS)
-    return Lab(workload, choose_effort(workload, config, 1, Deadline.after(60 * EFFORT_MINUTES)), PROGRESS)
+    effort = choose_effort(workload, config, 1, NO_DEADLINE)
+    return Lab(workload, replace(effort, **WORKLOADS[name].images._asdict()), PROGRESS)
 
 
 def cached_profile(name: str, lab: Lab) -> Profile:

@@ -15,6 +15,7 @@ from vitprune.core.result import Estimate, ImageCounts, Result
 from vitprune.core.storage import read_json
 from vitprune.inputs.images import NO_LABEL
 from vitprune.runtimes import timing
+from vitprune.stages import effort
 
 
 @pytest.fixture
@@ -23,7 +24,8 @@ def config(images, tmp_path, monkeypatch):
     save_file(tiny_vit(num_classes=3).state_dict(), tmp_path / "dense.safetensors")
     config = Config(TINY_NAME, tmp_path / "dense.safetensors", TINY | {"num_classes": 3}, data=images)
     config = replace(config, num_threads=torch.get_num_threads(), algo="map", compare=(), evaluations=1)
-    monkeypatch.setitem(workloads.WORKLOADS, "W1", workloads.Reference(config, False, 0.005))
+    reference = workloads.Reference(config, False, 0.005, workloads.ImageBudget(20, 25, 64, 64, 30))
+    monkeypatch.setitem(workloads.WORKLOADS, "W1", reference)
     monkeypatch.setattr(workloads, "ROOT", tmp_path)
     monkeypatch.setattr(timing, "_seconds", lambda call: (call(), 1.0)[1])
     return config
@@ -66,6 +68,12 @@ def test_a_workload_without_labels_keeps_only_those_of_the_test_images(config):
     for images in (workload.calibration, workload.selection.at(8)):
         assert {label for _, label in images} == {NO_LABEL}
     assert set(workload.test.labels) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("image_seconds", [1e-4, 10])
+def test_the_pace_of_the_machine_has_no_say_in_a_benchmarks_images(config, monkeypatch, image_seconds):
+    monkeypatch.setattr(effort, "_seconds_per_image", lambda *_, **__: image_seconds)
+    assert workloads.open_lab("W1", config).recovery == "quick repair on 20 images, scored on 25"
 
 
 def test_whole_run_takes_its_share_of_the_images_and_reports_top1(command, tmp_path):
