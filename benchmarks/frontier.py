@@ -101,8 +101,9 @@ class Bench:
         calls = [stopwatch.bind(dense), stopwatch.bind(runner, draft.image_size)]
         speedup = speedup_interval(*time_side_by_side(calls, REPEATS).T)
         runtime, correct = "onnx" if quantized else "torch", encode(score.correct)
+        where = machine(workload.deployment.device)
         return Point(
-            method, draft.description, runtime, speedup, correct, score.agreement, spent, machine(), target
+            method, draft.description, runtime, speedup, correct, score.agreement, spent, where, target
         )
 
     @cached_property
@@ -140,7 +141,7 @@ def main() -> None:
         parser.error(
             f"{path} holds recoveries of {frontier.recovery_minutes:g} minutes. Choose another --out."
         )
-    bench = cache(lambda: Bench(name, workloads.configure(name, flags.data_root), minutes))
+    bench = cache(lambda: Bench(name, workloads.configure(flags), minutes))
     wanted = [
         (method, None if method == INT8 else target) for target in flags.speedups for method in flags.methods
     ]

@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--compile", type=Path, metavar="PLAN.json", help="time this plan instead")
     flags = parser.parse_args()
     plan = read_json(flags.compile, Plan) if flags.compile else None
-    config = replace(workloads.configure(flags.workload, flags.data_root), runtime=flags.runtime)
+    config = replace(workloads.configure(flags), runtime=flags.runtime)
     lab = workloads.open_lab(flags.workload, config)
     if plan is None:
         table_errors(lab, flags.settings)

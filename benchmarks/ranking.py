@@ -78,7 +78,7 @@ def main() -> None:
         parser.error(f"{path} was measured with another --speedup or --epochs. Choose another --out.")
     if len(ranking.rows) < PLANS:
         flags.out.mkdir(parents=True, exist_ok=True)
-        lab = workloads.open_lab(flags.workload, workloads.configure(flags.workload, flags.data_root))
+        lab = workloads.open_lab(flags.workload, workloads.configure(flags))
         profile = workloads.cached_profile(flags.workload, lab)
         for plan in dict.fromkeys(random_plans(profile.layout.depth, 2_000, np.random.default_rng(0))):
             in_band = abs(plan_speedup(profile.layout, profile.latency, plan) / flags.speedup - 1) <= BAND

@@ -25,7 +25,7 @@ def main() -> None:
     if not 0 < flags.image_share <= 1:
         parser.error(f"--image-share is above 0 and at most 1, not {flags.image_share}.")
     config = replace(
-        workloads.configure(flags.workload, flags.data_root),
+        workloads.configure(flags),
         speedup=flags.speedup,
         levers=flags.levers,
         time_limit=flags.time_limit,
@@ -36,7 +36,8 @@ def main() -> None:
     result = pipeline.run(config, workloads.PROGRESS, dataset=splits)
     print_result(result)
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * PEAK_UNIT_BYTES / 1e9
-    print(f"Measured on {workloads.machine()}: {result.seconds.total / 60:.1f} minutes, {peak_gb:.2f} GB")
+    minutes = result.seconds.total / 60
+    print(f"Measured on {workloads.machine(config.device)}: {minutes:.1f} minutes, {peak_gb:.2f} GB")
 
 
 if __name__ == "__main__":

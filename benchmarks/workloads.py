@@ -74,12 +74,15 @@ def parser(description: str | None) -> argparse.ArgumentParser:
         default=ROOT.parent / "shared" / "data",
         help="holds cifar10/ and imagenet-sample/, each with train/, val/ and test/",
     )
+    flags.add_argument("--device", default="cpu")
+    flags.add_argument("-b", "--batch-size", type=int, help="default: the workload's")
     return flags
 
 
-def configure(name: str, data_root: Path) -> Config:
-    config = WORKLOADS[name].config
-    return replace(config, data=data_root / str(config.data))
+def configure(flags: argparse.Namespace) -> Config:
+    config = WORKLOADS[flags.workload].config
+    data, batch_size = flags.data_root / str(config.data), flags.batch_size or config.batch_size
+    return replace(config, data=data, device=flags.device, batch_size=batch_size)
 
 
 def splits(name: str, config: Config, share: float = 1.0) -> Splits:
@@ -117,7 +120,9 @@ def cached_profile(name: str, lab: Lab) -> Profile:
     return sample_plans(profile, lab, partial(write_json, path), PROGRESS, NO_DEADLINE)
 
 
-def machine() -> str:
+def machine(device: str) -> str:
+    if device != "cpu":
+        return torch.cuda.get_device_name(device)
     capabilities = torch.cpu.get_capabilities()
     return f"{capabilities['cpu_name']} ({torch.backends.cpu.get_cpu_capability()})"
 

@@ -17,14 +17,17 @@ from vitprune.pruning.fuse import linear_from
 from vitprune.pruning.ridge import Ridge
 from vitprune.pruning.tokens import Stream
 
-# Enough rows to keep a matrix product efficient, and few enough to stay in the cache.
+# Enough rows to keep a matrix product efficient, and few enough to stay in a CPU's cache.
 TOKENS_PER_BATCH = 2048
+# With fewer, a GPU waits for its kernels to be launched.
+TOKENS_PER_GPU_BATCH = 16_384
 STAND_IN_STRENGTHS = (0.001, 0.01, 0.1)
 REFIT_STRENGTHS = (0.01, 0.1, 1.0, 10.0)
 
 
 def batches(tokens: Tensor) -> tuple[Tensor, ...]:
-    return tokens.split(max(1, TOKENS_PER_BATCH // tokens.shape[1]))
+    rows = TOKENS_PER_BATCH if tokens.is_cpu else TOKENS_PER_GPU_BATCH
+    return tokens.split(max(1, rows // tokens.shape[1]))
 
 
 def in_batches(function: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:

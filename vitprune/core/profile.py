@@ -105,6 +105,7 @@ class Sample:
     origin: Origin = "walk"
     recovery: str = ""
     fingerprint: str = ""
+    logit_error: float | None = None
 
 
 @dataclass(frozen=True)

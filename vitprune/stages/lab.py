@@ -47,8 +47,9 @@ class Lab:
     def sample(self, plan: Plan, origin: Origin) -> Sample:
         score = self.score(plan)
         assert score is not None
+        fingerprint = self.workload.fingerprint
         return Sample(
-            plan, score.accuracy, score.divergence, origin, self.recovery, self.workload.fingerprint
+            plan, score.accuracy, score.divergence, origin, self.recovery, fingerprint, score.logit_error
         )
 
     def site_scores(self, attention: int, gelu: int, seed: int, deadline: Deadline) -> Floats:

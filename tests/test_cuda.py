@@ -1,0 +1,39 @@
+"""The CUDA path, against the CPU's."""
+
+import json
+
+import pytest
+import torch
+
+import vitprune
+from tests.helpers import random_images, tiny_vit
+from tests.test_run import BRIEF, rescored, stored
+from vitprune import Plan
+from vitprune.cli import main
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+MERGING = [Plan((0,), (2,), 12, (0, 2), kind) for kind in ("tome", "gtp", "ward")]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("plan", [Plan((1, 3), (0, 2)), *MERGING], ids=str)
+def test_repair_gives_the_model_that_it_gives_on_the_cpu(plan):
+    calibration, unseen = random_images(200), random_images(21, plan.image_size or 16, seed=1)
+    expected = vitprune.apply(tiny_vit(), plan, calibration)(unseen)
+    logits = vitprune.apply(tiny_vit().cuda(), plan, calibration)(unseen.cuda()).cpu()
+    assert (logits - expected).abs().amax(dim=1).median() < 0.02 * expected.std()
+
+
+@pytest.mark.parametrize(
+    "target", [["--budget", "3"], ["--speedup", "1", "--levers", "depth,tokens,resolution"]], ids=str
+)
+def test_a_run_on_the_gpu_scores_the_same_on_the_cpu(model_flags, images, tmp_path, capsys, target):
+    flags = [*model_flags, "--data", str(images), *BRIEF, "--device", "cuda", "--out", str(tmp_path)]
+    assert main(["run", *flags, *target]) in (0, 3)
+    accuracy = stored(tmp_path)["pruned"]["accuracy"]
+    assert rescored(tmp_path, images) == pytest.approx([accuracy] * 4)
+
+    capsys.readouterr()
+    assert main(["eval", str(tmp_path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(accuracy)
