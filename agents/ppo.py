@@ -1,105 +1,103 @@
-"""Stable-Baselines3's PPO, trained on ViTPrune-v0 for the problem's target."""
+"""Stable-Baselines3's PPO: one policy for drawn targets, or training toward the problem's own."""
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from stable_baselines3 import PPO
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import KVWriter, Logger
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.policies import BasePolicy
 
 from vitprune.agents.base import Proposals, SearchOptions, Shortlist
+from vitprune.agents.imitation import imitate
+from vitprune.agents.policy import GuardedPolicy, restored, roll_out, stored
+from vitprune.agents.training import CentredRewards, Watch, curves
 from vitprune.core.errors import InputError, first_line
-from vitprune.core.plan import Masks
-from vitprune.core.problem import Policy, Problem
-from vitprune.core.progress import Deadline, Progress
+from vitprune.core.plan import Floats
+from vitprune.core.problem import Problem
+from vitprune.core.progress import Progress
+from vitprune.core.target import Target
 from vitprune.envs.batched import BatchedEnv
-from vitprune.envs.dynamics import OBSERVATION_VERSION, Episodes
+from vitprune.envs.targets import draw_limits
 
-PARALLEL_EPISODES = 64
-REWARD_UNIT_POINTS = 10.0
-# An episode is short and only its sum counts, so nothing is discounted. With less entropy, the policy
-# settles on the first plan that meets the target.
-HYPERPARAMS = {"gamma": 1.0, "gae_lambda": 0.9, "learning_rate": 2e-3, "n_epochs": 4, "ent_coef": 0.2}
+PARALLEL_EPISODES = 128
+# An episode is short and only its sum counts, so nothing is discounted.
+HYPERPARAMS = {"gamma": 1.0, "gae_lambda": 0.9, "learning_rate": 2e-3, "n_epochs": 2, "ent_coef": 0.03}
+OWN_TARGET_SHARE = 0.2
+# Each phase is PPO's steps and then self-imitation. The last rehearsal is the long one, and has no doubt.
+PHASES = 5
+REHEARSED_TARGETS, LAST_REHEARSED_TARGETS = 1_024, 4_096
+TIMESTEPS_PER_REHEARSAL, TIMESTEPS_PER_LAST_REHEARSAL = 800, 100
+DOUBT = 0.15
+# A trained policy is too sure of itself to explore a predictor that has changed.
+SOFTENING = 0.1
+
+Draw = Callable[[int], Floats]
 
 
 def search(problem: Problem, options: SearchOptions, progress: Progress) -> Proposals:
     """Proposes the best plans of all the episodes played, the trained policy's own among them."""
     shortlist = Shortlist("ppo", problem, options, progress)
-    agent = train(shortlist.problem, options, progress, shortlist.add)
-    shortlist.add(roll_out(agent, shortlist.problem))
-    weights = {name: tensor.numpy() for name, tensor in agent.policy.state_dict().items()}
-    return shortlist.proposals(Policy(weights, OBSERVATION_VERSION))
+    draw = partial(_limits, shortlist.problem, options.whole_front, np.random.default_rng(options.seed))
+    if options.policy and not options.timesteps:
+        torch.manual_seed(options.seed)
+        network: BasePolicy = restored(options.policy)
+        policy = options.policy
+    else:
+        network = _train(shortlist, draw, options, progress)
+        policy = stored(network)
+    for deterministic in (True, False):
+        shortlist.add(roll_out(network, shortlist.problem, draw(4 * PARALLEL_EPISODES), deterministic))
+    return shortlist.proposals(policy)
 
 
-def train(
-    problem: Problem, options: SearchOptions, progress: Progress, on_plans: Callable[[Masks], object]
-) -> PPO:
-    env = _CentredRewards(BatchedEnv(problem, PARALLEL_EPISODES, on_plans))
+def _train(shortlist: Shortlist, draw: Draw, options: SearchOptions, progress: Progress) -> GuardedPolicy:
+    problem, phases = shortlist.problem, PHASES if options.whole_front else 1
+    env = CentredRewards(BatchedEnv(problem, PARALLEL_EPISODES, shortlist.add, draw))
     sizes = {"n_steps": problem.sites, "batch_size": problem.sites * PARALLEL_EPISODES // 4}
-    agent = _make_agent(env, {**sizes, **options.hyperparams}, options.seed)
-    agent.set_logger(Logger(None, [_Curves(progress)]))
+    agent = PPO(
+        GuardedPolicy, env, seed=options.seed, device="cpu", **{**HYPERPARAMS, **sizes, **options.hyperparams}
+    )
+    agent.set_logger(curves(progress))
+    network = agent.policy
+    assert isinstance(network, GuardedPolicy)
+    if options.policy:
+        network.load_state_dict(restored(options.policy).state_dict())
+        for parameter in network.action_net.parameters():
+            parameter.data *= SOFTENING
+
+    def rehearse(targets: int, timesteps_per_step: int, doubt: float) -> None:
+        steps = options.timesteps // timesteps_per_step
+        imitate(network, problem, shortlist.champions, draw(targets), steps, doubt, options.deadline)
+
     with progress.task("Searching with PPO", options.timesteps) as advance:
-        return agent.learn(options.timesteps, _Watch(advance, options.deadline))
+        for left in range(phases, 0, -1):
+            watch = Watch(advance, options.deadline.share(1 / (left + phases // 2)))
+            agent.learn((options.timesteps - agent.num_timesteps) // left, watch, reset_num_timesteps=False)
+            if left > 1:
+                rehearse(REHEARSED_TARGETS, TIMESTEPS_PER_REHEARSAL, DOUBT)
+        if options.whole_front:
+            rehearse(LAST_REHEARSED_TARGETS, TIMESTEPS_PER_LAST_REHEARSAL, 0.0)
+    return network
+
+
+def _limits(problem: Problem, whole_front: bool, rng: np.random.Generator, count: int) -> Floats:
+    limits = draw_limits(problem, rng, count)
+    if problem.target != Target():
+        limits[: round(OWN_TARGET_SHARE * count) if whole_front else count] = problem.target.limits()
+    return limits
 
 
 def check_hyperparams(hyperparams: Mapping[str, Any]) -> None:
     """Trains for a moment on a toy task, since PPO notices most bad values only then."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            agent = _make_agent("CartPole-v1", {"n_steps": 8, "batch_size": 8, **hyperparams}, seed=0)
+            settings = {"n_steps": 8, "batch_size": 8, **hyperparams}
+            agent = PPO("MlpPolicy", "CartPole-v1", seed=0, device="cpu", **settings)
             agent.set_logger(Logger(None, []))
             agent.learn(1)
     except (TypeError, ValueError, AssertionError, RuntimeError) as error:
         raise InputError(f"PPO refuses --hyperparams {dict(hyperparams)}: {first_line(error)}.") from error
-
-
-def _make_agent(env: VecEnv | str, settings: Mapping[str, Any], seed: int) -> PPO:
-    return PPO("MlpPolicy", env, seed=seed, device="cpu", **{**HYPERPARAMS, **settings})
-
-
-def roll_out(agent: PPO, problem: Problem) -> Masks:
-    """The plan of one episode in which the policy always takes its likeliest action."""
-    episodes = Episodes(problem)
-    observations = episodes.reset(problem.target.limits()[None])
-    while not episodes.done:
-        observations, _ = episodes.step(agent.predict(observations, deterministic=True)[0])
-    return episodes.masks
-
-
-class _CentredRewards(VecEnvWrapper):
-    """Takes out the dense model's worth, which no action changes and which would swamp the critic."""
-
-    def __init__(self, env: BatchedEnv) -> None:
-        super().__init__(VecMonitor(env))
-        self._episodes = env.episodes
-
-    def reset(self) -> VecEnvObs:
-        return self.venv.reset()
-
-    def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, dones, infos = self.venv.step_wait()
-        rewards = rewards - dones * self._episodes.dense_value()
-        return observations, rewards / REWARD_UNIT_POINTS, dones, infos
-
-
-class _Watch(BaseCallback):
-    def __init__(self, advance: Callable[[int], object], deadline: Deadline) -> None:
-        super().__init__()
-        self._advance, self._deadline = advance, deadline
-
-    def _on_step(self) -> bool:
-        self._advance(self.training_env.num_envs)
-        return not self._deadline.passed
-
-
-class _Curves(KVWriter):
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-
-    def write(self, key_values: Mapping[str, Any], key_excluded: Mapping[str, Any], step: int = 0) -> None:
-        for tag, number in key_values.items():
-            if "tensorboard" not in key_excluded[tag]:
-                self._progress.scalar(tag, float(number), step)

@@ -11,15 +11,12 @@ from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.target import Target
-from vitprune.predictor.costs import plan_speedup
 from vitprune.predictor.fit import build_problem
-from vitprune.predictor.probes import random_plans
 from vitprune.pruning.distil import DistilOptions
 from vitprune.pruning.score import run_over
 from vitprune.stages.lab import Lab
 
 PLANS = 12
-BAND = 0.025
 
 
 @dataclass(frozen=True)
@@ -80,9 +77,8 @@ def main() -> None:
         flags.out.mkdir(parents=True, exist_ok=True)
         lab = workloads.open_lab(flags.workload, workloads.configure(flags))
         profile = workloads.cached_profile(flags.workload, lab)
-        for plan in dict.fromkeys(random_plans(profile.layout.depth, 2_000, np.random.default_rng(0))):
-            in_band = abs(plan_speedup(profile.layout, profile.latency, plan) / flags.speedup - 1) <= BAND
-            if in_band and len(ranking.rows) < PLANS and plan not in {row.plan for row in ranking.rows}:
+        for plan in workloads.plans_near(profile, flags.speedup):
+            if len(ranking.rows) < PLANS and plan not in {row.plan for row in ranking.rows}:
                 row = Row(plan, measure(lab, profile, plan, flags.epochs))
                 ranking = replace(ranking, rows=(*ranking.rows, row))
                 write_json(path, ranking)

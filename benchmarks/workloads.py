@@ -9,16 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from vitprune.core.config import Config
 from vitprune.core.errors import VitpruneError
+from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
 from vitprune.core.progress import NO_DEADLINE
 from vitprune.core.storage import read_json, write_json
 from vitprune.inputs.images import Example
 from vitprune.inputs.splits import Splits
 from vitprune.outputs.terminal import TerminalProgress
+from vitprune.predictor.costs import PlanCosts
+from vitprune.predictor.probes import random_plans
 from vitprune.runtimes.runners import resolve_deployment
 from vitprune.stages.effort import choose_effort
 from vitprune.stages.lab import Lab
@@ -27,6 +31,7 @@ from vitprune.stages.profile import check_belongs, sample_plans, start_profile
 
 ROOT = Path(__file__).parents[1]
 PROGRESS = TerminalProgress()
+BAND = 0.025
 
 
 class ImageBudget(NamedTuple):
@@ -65,9 +70,9 @@ WORKLOADS = {
 }
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, *other_workloads: str) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
-    flags.add_argument("--workload", choices=WORKLOADS, required=True)
+    flags.add_argument("--workload", choices=[*WORKLOADS, *other_workloads], required=True)
     flags.add_argument(
         "--data-root",
         type=Path,
@@ -102,9 +107,10 @@ def splits(name: str, config: Config, share: float = 1.0) -> Splits:
     )
 
 
-def open_lab(name: str, config: Config) -> Lab:
+def open_lab(name: str, config: Config, work_threads: int | None = None) -> Lab:
+    """`work_threads` lets two jobs share the cores. It suits only work that times no model."""
     deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
-    torch.set_num_threads(deployment.threads)
+    torch.set_num_threads(work_threads or deployment.threads)
     torch.manual_seed(config.seed)
     workload = load(config, deployment, None, splits(name, config), PROGRESS)
     effort = choose_effort(workload, config, 1, NO_DEADLINE)
@@ -117,7 +123,15 @@ def cached_profile(name: str, lab: Lab) -> Profile:
     profile = read_json(path, Profile) if path.exists() else start_profile(lab, with_settings=True)
     check_belongs(profile, lab.workload, path, PROGRESS)
     path.parent.mkdir(exist_ok=True)
+    lab.remember(profile)
     return sample_plans(profile, lab, partial(write_json, path), PROGRESS, NO_DEADLINE)
+
+
+def plans_near(profile: Profile, speedup: float) -> list[Plan]:
+    """Random plans that are all predicted to lie within 5% of each other's latency."""
+    costs = PlanCosts(profile.layout, profile.latency)
+    plans = dict.fromkeys(random_plans(costs.depth, 2_000, np.random.default_rng(0)))
+    return [plan for plan in plans if abs(costs.speedup(plan.mask(costs.depth)) / speedup - 1) <= BAND]
 
 
 def machine(device: str) -> str:

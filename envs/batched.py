@@ -7,26 +7,33 @@ import gymnasium
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
-from vitprune.core.plan import Masks
+from vitprune.core.plan import Floats, Masks
 from vitprune.core.problem import Problem
 from vitprune.envs.dynamics import Episodes, Observations, observation_space
 
 
 class BatchedEnv(VecEnv):
-    """Every episode has the problem's target. `on_plans` is handed the plans whenever the episodes end."""
+    """`on_plans` is handed the plans whenever the episodes end.
+
+    `draw` gives the limits of that many new episodes. Without it, each has the problem's target.
+    """
 
     render_mode = None
 
     def __init__(
-        self, problem: Problem, count: int, on_plans: Callable[[Masks], object] = lambda masks: None
+        self,
+        problem: Problem,
+        count: int,
+        on_plans: Callable[[Masks], object] = lambda masks: None,
+        draw: Callable[[int], Floats] | None = None,
     ):
         self.episodes = Episodes(problem)
-        self._limits = np.tile(problem.target.limits(), (count, 1))
+        self._draw = draw or (lambda count: np.tile(problem.target.limits(), (count, 1)))
         self._on_plans = on_plans
         super().__init__(count, observation_space(), gymnasium.spaces.Discrete(2))
 
     def reset(self) -> Observations:
-        return self.episodes.reset(self._limits)
+        return self.episodes.reset(self._draw(self.num_envs))
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Floats, Masks
+from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Floats, Masks, Plan
 from vitprune.core.problem import Outcome, Problem, penalty, total_shortfall, value
 
 KEEP, REMOVE = 0, 1
@@ -16,6 +16,8 @@ KEEP, REMOVE = 0, 1
 OBSERVATION_VERSION = 1
 OBSERVATION_SIZE = 37
 OBSERVATION_BOUND = 5.0
+# Where the entries that a policy reads by name begin. Each group of gaps has one entry for each limit.
+PLACE, LIMITS_SET, GAPS_NOW, GAPS_IF_KEPT = 0, 13, 17, 25
 
 Observations = NDArray[np.float32]
 
@@ -42,6 +44,7 @@ class Episodes:
         self.site = 0
         self.masks: Masks = np.zeros((len(limits), self.problem.sites), dtype=bool)
         self._paid = np.zeros(len(limits))
+        self.dense_value = value(self.problem.outcome(self.masks[0]), limits)
         return self._look()[0]
 
     def step(self, actions: np.ndarray) -> tuple[Observations, Floats]:
@@ -49,12 +52,18 @@ class Episodes:
         self.site += 1
         observations, worth = self._look()
         # The dense model's worth is paid last, so that each step's reward is what its own action changed.
-        earned = worth if self.done else worth - self.dense_value()
+        earned = worth if self.done else worth - self.dense_value
         rewards, self._paid = earned - self._paid, earned
         return observations, rewards
 
-    def dense_value(self) -> Floats:
-        return value(self.problem.outcome(np.zeros(self.problem.sites, dtype=bool)), self.limits)
+    def ends(self) -> dict[str, np.ndarray]:
+        """The last `info` of the episodes, as columns."""
+        return {
+            "plan": np.array([Plan.from_mask(mask) for mask in self.masks]),
+            "predicted_accuracy": self.problem.predictor.accuracy(self.masks),
+            "predicted_speedup": self.problem.costs.speedup(self.masks),
+            "is_success": self.on_course,
+        }
 
     def _look(self) -> tuple[Observations, Floats]:
         """The observation, and the plan's value so far less the penalty for a miss that is now certain."""

@@ -32,11 +32,7 @@ class Lattice:
 
     def snap(self, masks: Masks) -> Masks:
         """The plans with the same counts, at the sites that the ranking picks."""
-        snapped = np.empty_like(masks)
-        for kind in (ATTENTION_SITES, GELU_SITES):
-            ranks = self.scores[kind].argsort(kind="stable").argsort()
-            snapped[kind] = ranks < masks[kind].sum(axis=-1, keepdims=True)
-        return snapped
+        return lowest_first(self.scores, masks)
 
     def points(self) -> Masks:
         """Every plan of the lattice, indexed by the attention layers and the GELUs removed."""
@@ -50,3 +46,12 @@ class Lattice:
 
     def size_mb(self, masks: Masks) -> Floats:
         return self.costs.size_mb(self.snap(masks))
+
+
+def lowest_first(scores: Floats, masks: Masks) -> Masks:
+    """Plans that remove as many of each kind as `masks` do, at the sites with the lowest scores."""
+    chosen = np.empty_like(masks)
+    for kind in (ATTENTION_SITES, GELU_SITES):
+        ranks = scores[kind].argsort(kind="stable").argsort()
+        chosen[kind] = ranks < masks[kind].sum(axis=-1, keepdims=True)
+    return chosen

@@ -7,18 +7,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vitprune.core.errors import InputError
-from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
-from vitprune.core.storage import read_json
 from vitprune.core.target import Target
+from vitprune.envs import bundled
+from vitprune.envs.drawing import RENDER_MODES, check_render_mode, draw
 from vitprune.envs.dynamics import Episodes, Observations, observation_space
+from vitprune.envs.targets import as_target, start_target
 from vitprune.predictor.fit import build_problem
 
 __all__ = ["ViTPruneEnv"]
-
-BUNDLED_PROFILE = Path(__file__).with_name("profiles") / "dinov2-small-cifar10.json"
-GREATEST_DRAWN_SPEEDUP = 2.5
 
 
 class ViTPruneEnv(gymnasium.Env[Observations, np.int64]):
@@ -60,22 +57,23 @@ class ViTPruneEnv(gymnasium.Env[Observations, np.int64]):
     `predicted_speedup` and `is_success`.
 
     ## Arguments
-    - `profile`: a run's `profile.json`. The default was measured on DINOv2-small and CIFAR-10.
+    - `profile`: a run's `profile.json`, or a bundled profile's name. The default is DINOv2-small on a CPU.
     - `target`: a `Target`, or a mapping of its fields, for every episode.
+    - `render_mode`: `ansi` or `rgb_array`. Both show the attention layers over the GELUs. A site is kept
+      (`#`, blue), removed (`-`, red), being decided (`?`, yellow) or still ahead (`.`, grey).
     """
+
+    metadata = {"render_modes": RENDER_MODES, "render_fps": 4}  # noqa: RUF012
 
     def __init__(
         self,
-        profile: str | Path | Profile = BUNDLED_PROFILE,
+        profile: str | Path | Profile = bundled.DEFAULT,
         target: Target | Mapping[str, Any] | None = None,
         render_mode: str | None = None,
     ) -> None:
-        if render_mode is not None:
-            raise InputError(f"ViTPrune-v0 draws nothing, so render_mode must be None, not {render_mode!r}.")
-        if not isinstance(profile, Profile):
-            profile = read_json(Path(profile), Profile)
-        self._problem = build_problem(profile, _as_target(target))
-        self._episodes = Episodes(self._problem)
+        check_render_mode(render_mode)
+        self.render_mode = render_mode
+        self._episodes = Episodes(build_problem(bundled.open_profile(profile), as_target(target)))
         self.action_space = gymnasium.spaces.Discrete(2)
         self.observation_space = observation_space()
 
@@ -83,36 +81,16 @@ class ViTPruneEnv(gymnasium.Env[Observations, np.int64]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observations, dict[str, Any]]:
         super().reset(seed=seed)
-        target = _as_target(options.get("target", options)) if options else self._problem.target
-        if target == Target():
-            greatest = self._problem.costs.greatest_speedup
-            target = Target(speedup=self.np_random.uniform(1, np.clip(greatest, 1, GREATEST_DRAWN_SPEEDUP)))
+        target = start_target(self._episodes.problem, options, self.np_random)
         return self._episodes.reset(target.limits()[None])[0], {"target": target}
 
     def step(self, action: np.int64) -> tuple[Observations, float, bool, bool, dict[str, Any]]:
         if self._episodes.done:
             raise gymnasium.error.ResetNeeded("The episode has ended. Call reset() before the next step.")
         observations, rewards = self._episodes.step(np.asarray(action).reshape(1))
-        return observations[0], float(rewards[0]), self._episodes.done, False, self._info()
+        done = self._episodes.done
+        info = {key: column.item() for key, column in self._episodes.ends().items()} if done else {}
+        return observations[0], float(rewards[0]), done, False, info
 
-    def _info(self) -> dict[str, Any]:
-        if not self._episodes.done:
-            return {}
-        mask = self._episodes.masks[0]
-        return {
-            "plan": Plan.from_mask(mask),
-            "predicted_accuracy": float(self._problem.predictor.accuracy(mask)),
-            "predicted_speedup": float(self._problem.costs.speedup(mask)),
-            "is_success": bool(self._episodes.on_course[0]),
-        }
-
-
-def _as_target(target: Target | Mapping[str, Any] | None) -> Target:
-    if isinstance(target, Target):
-        return target
-    try:
-        return Target(**(target or {}))
-    except TypeError:
-        raise InputError(
-            f"A target gives numbers for speedup, max_drop, budget or max_size_mb, not {target!r}."
-        ) from None
+    def render(self) -> Any:
+        return draw(self._episodes, 0, self.render_mode) if self.render_mode else None

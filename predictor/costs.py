@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from itertools import combinations, permutations
 
 import numpy as np
@@ -67,7 +68,7 @@ class PlanCosts:
     def speedup(self, masks: Masks) -> Floats:
         return self.dense_latency_ms / self.latency_ms(masks)
 
-    @property
+    @cached_property
     def greatest_speedup(self) -> float:
         return float(self.speedup(leanest_mask(self.depth)))
 

@@ -1,104 +1,78 @@
 """From a profile to the problem that searchers solve."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from vitprune.core.errors import InputError
-from vitprune.core.plan import Floats, Masks, Plan
+from vitprune.core.analysis import MapSamples
+from vitprune.core.plan import Masks, Plan
 from vitprune.core.problem import Problem
-from vitprune.core.profile import Profile, Sample
+from vitprune.core.profile import Origin, Profile, Sample
 from vitprune.core.target import Target
-from vitprune.predictor.costs import PlanCosts, leanest_mask, plan_speedup
+from vitprune.predictor.costs import PlanCosts
+from vitprune.predictor.exchange import are_wrecked, dense_sample, distances, fit_exchange, smoothed_accuracy
 from vitprune.predictor.polynomial import fit_map, removed_counts
-from vitprune.predictor.settings import fastest_plan
-from vitprune.predictor.sites import fit_sites
+from vitprune.predictor.sites import Evidence, SitePredictor, correct_sites, fit_sites
 from vitprune.predictor.surface import Surface, bounded_surface
 
 
 def build_problem(profile: Profile, target: Target, setting: Plan = Plan()) -> Problem:
     """The search for depth under a setting, which must be among the samples. Its harm adds to the sites'."""
-    plans, accuracy = [sample.plan for sample in profile.samples], smoothed_accuracy(profile.samples)
-    depth_only = np.array([plan.setting == Plan() for plan in plans])
-    counts = fit_profile_map(profile)
+    predictor = _fit_predictor(profile, setting)
     return Problem(
-        predictor=fit_sites(counts, _masks(profile)[depth_only], accuracy[depth_only]),
-        count_predictor=counts,
+        predictor=predictor,
+        count_predictor=fit_profile_map(profile),
         costs=PlanCosts(profile.layout, profile.latency, setting),
         target=target,
         setting=setting,
-        setting_points=float(accuracy[plans.index(Plan())] - accuracy[plans.index(setting)]),
+        setting_points=predictor.setting_points,
     )
 
 
 def fit_profile_map(profile: Profile) -> Surface:
-    """MAP, fitted to the three walks as far as the model keeps half its accuracy; half the samples at least.
+    """MAP alone. It learns from the searchers' samples too, as the site terms do."""
+    samples = map_samples(profile, ("walk", "search"))
+    return bounded_surface(fit_map(*samples), samples.attention_removed, samples.gelu_removed)
+
+
+def map_samples(profile: Profile, origins: tuple[Origin, ...] = ("walk",)) -> MapSamples:
+    """The mean accuracy at each pair of counts, as far as half of it is kept; half the samples at least.
 
     Further on the loss levels off, and a polynomial that follows it there is wrong near the dense model.
     """
-    walked = np.array([sample.origin == "walk" or sample.plan == Plan() for sample in profile.samples])
-    smoothed = smoothed_accuracy(profile.samples)
-    walked &= smoothed >= min(_dense(profile.samples).accuracy / 2, np.median(smoothed[walked]))
-    masks, accuracy = _masks(profile)[walked], smoothed[walked]
-    return bounded_surface(fit_map(*removed_counts(masks), accuracy, profile.layout.depth), masks)
+    samples, depth = profile.trained_walks or profile.borrowed or profile.samples, profile.layout.depth
+    # Finetuning on labels moves a model away from the dense one, and not for the worse.
+    measured = np.array([sample.accuracy for sample in samples])
+    accuracy = measured if profile.trained_walks else smoothed_accuracy(samples)
+    used = np.array([each.origin in origins or each.plan == Plan() for each in samples])
+    used &= [each.plan.setting == Plan() for each in samples]
+    used &= accuracy >= min(dense_sample(samples).accuracy / 2, np.median(accuracy[used]))
+    counts = np.column_stack(removed_counts(_masks(samples, depth)[used]))
+    points, point_of = np.unique(counts, axis=0, return_inverse=True)
+    means = np.bincount(point_of, accuracy[used]) / np.bincount(point_of)
+    return MapSamples(points[:, 0], points[:, 1], means, depth)
 
 
-def smoothed_accuracy(samples: Sequence[Sample]) -> Floats:
-    """Each sample's accuracy as its divergence from the dense model implies it.
-
-    On a few hundred images, accuracy moves by chance more than one site moves it. Divergence is
-    far steadier, and the drop grows in step with it, so all samples together set one exchange rate.
-    """
-    dense_accuracy = _dense(samples).accuracy
-    accuracy = np.array([sample.accuracy for sample in samples], dtype=float)
-    divergence = np.array([sample.divergence for sample in samples], dtype=float)
-    if not divergence.sum() > 0:
-        return accuracy
-    # Should no drop show at all, plans must still be ranked by their divergence.
-    points_per_nat = max((dense_accuracy - accuracy).sum() / divergence.sum(), 1.0)
-    return dense_accuracy - points_per_nat * divergence
+def _fit_predictor(profile: Profile, setting: Plan) -> SitePredictor:
+    depth, exchange = profile.layout.depth, fit_exchange(profile.samples)
+    evidence, offset = _evidence(profile.samples, depth, setting)
+    if not profile.borrowed:
+        return SitePredictor(fit_sites(evidence), exchange, offset)
+    if not distances(profile.samples).any():
+        exchange = replace(fit_exchange(profile.borrowed), dense_accuracy=exchange.dense_accuracy)
+    borrowed = fit_sites(_evidence(profile.borrowed, depth, Plan())[0])
+    return SitePredictor(correct_sites(borrowed, evidence), exchange, offset)
 
 
-def check_reachable(profile: Profile, target: Target, levers: Collection[str] = ("depth",)) -> None:
-    """Refuses a target that no plan can meet, and names the most that is possible."""
-    costs = PlanCosts(profile.layout, profile.latency)
-    leanest, greatest = leanest_mask(costs.depth), greatest_speedup(profile, levers)
-    if target.budget is not None and target.budget > leanest.sum():
-        raise InputError(
-            f"--budget {target.budget} is out of reach: at most {leanest.sum()} sites can go, "
-            "since one attention layer must stay."
-        )
-    most, or_else = int(leanest.sum()), ""
-    if target.budget is not None:
-        most, or_else = target.budget, ", or raise --budget"
-        setting = fastest_plan(profile.layout, profile.latency, levers).setting
-        costs = PlanCosts(profile.layout, profile.latency, setting)
-        greatest = float(costs.speedup(costs.fastest_mask(most)))
-    if target.speedup is not None and target.speedup > max(greatest, 1):
-        raise InputError(
-            f"--speedup {target.speedup:g} is out of reach: the greatest possible speed-up here is "
-            f"{np.floor(greatest * 100) / 100:.2f}x (predicted from measured layer costs), with "
-            f"--levers {','.join(levers)} used to the utmost. Ask for less{or_else}."
-        )
-    if target.max_size_mb is not None and target.max_size_mb < (least := costs.least_size_mb(most)):
-        raise InputError(
-            f"--max-size-mb {target.max_size_mb:g} is out of reach: the smallest possible model has "
-            f"{np.ceil(least * 100) / 100:.2f} MB. Allow more{or_else}."
-        )
+def _evidence(samples: Sequence[Sample], depth: int, setting: Plan) -> tuple[Evidence, float]:
+    """The samples without a setting, and those under this one less its own distance; and that distance."""
+    plans, distance = [sample.plan for sample in samples], distances(samples)
+    offset = float(distance[plans.index(setting)])
+    distance = distance - [offset * (plan.setting == setting) for plan in plans]
+    usable = np.array([plan.setting in (Plan(), setting) for plan in plans])
+    return Evidence(_masks(samples, depth)[usable], distance[usable], are_wrecked(samples)[usable]), offset
 
 
-def greatest_speedup(profile: Profile, levers: Collection[str]) -> float:
-    return plan_speedup(
-        profile.layout, profile.latency, fastest_plan(profile.layout, profile.latency, levers)
-    )
-
-
-def _masks(profile: Profile) -> Masks:
-    return np.array([sample.plan.mask(profile.layout.depth) for sample in profile.samples])
-
-
-def _dense(samples: Sequence[Sample]) -> Sample:
-    for sample in samples:
-        if sample.plan == Plan():
-            return sample
-    raise InputError("The profile has no sample of the dense model (the empty plan). Make the profile again.")
+def _masks(samples: Sequence[Sample], depth: int) -> Masks:
+    return np.array([sample.plan.mask(depth) for sample in samples])

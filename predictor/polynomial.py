@@ -6,19 +6,13 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vitprune.core.analysis import FoldErrors, MapSamples
 from vitprune.core.errors import InputError
 from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Floats, Masks
 
 DEGREES = (1, 2, 3, 4)
 # Leaving two out of fewer samples leaves nothing to draw a line through.
 MIN_SAMPLES_TO_VALIDATE = 4
-
-
-@dataclass(frozen=True)
-class FoldErrors:
-    degree: int
-    mae: float
-    rmse: float
 
 
 @dataclass(frozen=True)
@@ -64,19 +58,38 @@ def fit_map(
     attention_removed: ArrayLike, gelu_removed: ArrayLike, accuracy: ArrayLike, depth: int
 ) -> Polynomial:
     """The least-squares fit, at the degree with the least leave-two-out RMSE."""
-    observed = np.asarray(accuracy, dtype=float)
+    return fit_maps(attention_removed, gelu_removed, np.asarray(accuracy, dtype=float)[None], depth)[0]
+
+
+def fit_maps(
+    attention_removed: ArrayLike, gelu_removed: ArrayLike, accuracies: Floats, depth: int
+) -> list[Polynomial]:
+    """A fit for each row of accuracies, at little more than the cost of one."""
     designs = {degree: monomials(attention_removed, gelu_removed, depth, degree) for degree in DEGREES}
-    validation: tuple[FoldErrors, ...] = ()
-    if len(observed) >= MIN_SAMPLES_TO_VALIDATE:
-        validation = tuple(_leave_two_out(degree, design, observed) for degree, design in designs.items())
-    # Rounding lets the lowest of several exact fits win.
-    degree = min(validation, key=lambda errors: round(errors.rmse, 8)).degree if validation else 1
-    return Polynomial(depth, degree, np.linalg.lstsq(designs[degree], observed)[0], validation)
+    validations: list[tuple[FoldErrors, ...]] = [()] * len(accuracies)
+    if accuracies.shape[1] >= MIN_SAMPLES_TO_VALIDATE:
+        by_degree = (_leave_two_out(degree, design, accuracies.T) for degree, design in designs.items())
+        validations = list(zip(*by_degree, strict=True))
+    fits = []
+    for observed, validation in zip(accuracies, validations, strict=True):
+        # Rounding lets the lowest of several exact fits win.
+        degree = min(validation, key=lambda errors: round(errors.rmse, 8)).degree if validation else 1
+        fits.append(Polynomial(depth, degree, np.linalg.lstsq(designs[degree], observed)[0], validation))
+    return fits
 
 
-def _leave_two_out(degree: int, design: Floats, observed: Floats) -> FoldErrors:
-    errors = []
+def check_enough(samples: MapSamples, source: object) -> None:
+    both_kinds = samples.attention_removed.any() and samples.gelu_removed.any()
+    if len(samples.accuracy) < MIN_SAMPLES_TO_VALIDATE or not both_kinds:
+        raise InputError(
+            f"{source} needs {MIN_SAMPLES_TO_VALIDATE} samples or more, with removals of both kinds."
+        )
+
+
+def _leave_two_out(degree: int, design: Floats, observed: Floats) -> list[FoldErrors]:
+    folds = []
     for pair in map(list, combinations(range(len(observed)), 2)):
-        coefficients = np.linalg.lstsq(np.delete(design, pair, axis=0), np.delete(observed, pair))[0]
-        errors.append(design[pair] @ coefficients - observed[pair])
-    return FoldErrors(degree, float(np.abs(errors).mean()), float(np.sqrt(np.square(errors).mean())))
+        coefficients = np.linalg.lstsq(np.delete(design, pair, axis=0), np.delete(observed, pair, axis=0))[0]
+        folds.append(design[pair] @ coefficients - observed[pair])
+    errors = np.vstack(folds).T
+    return [FoldErrors(degree, float(abs(each).mean()), float(np.sqrt((each**2).mean()))) for each in errors]

@@ -1,35 +1,107 @@
-"""MAP with a term for each site, so that it matters which layers go and not only how many."""
+"""MAP's plane with terms for each site and for neighbouring cuts, so that it matters which layers go."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from vitprune.core.plan import Floats, Masks
-from vitprune.predictor.polynomial import removed_counts
-from vitprune.predictor.surface import Surface, as_percentage
+from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Floats, Masks
+from vitprune.predictor.exchange import Exchange
+from vitprune.predictor.surface import as_percentage
 
-# In samples. A site measured alone costs more than it does among others, so its term is held back.
-SHRINKAGE = 0.5
+# In typical distances of one site. Past a few of those, a sample's noise grows in step with its distance.
+NOISE, STEADY_DISTANCE = 0.3, 3.0
+# A related model's weights are trusted to about this share of their size.
+BORROWED_SPREAD = 0.5
+
+
+class Evidence(NamedTuple):
+    masks: Masks
+    distances: Floats
+    wrecked: Masks
+
+
+class Belief(NamedTuple):
+    """A Gaussian over the weights of `_terms`."""
+
+    weights: Floats
+    covariance: Floats
 
 
 @dataclass(frozen=True)
 class SitePredictor:
-    """`site_points` is how much more each site loses than MAP expects of its kind."""
+    """A Bayesian linear regression of the distance from the dense model.
 
-    counts: Surface
-    site_points: Floats
+    Under a setting, which is `offset` away already, the accuracy falls by what the sites lose on top of it.
+    """
+
+    belief: Belief
+    exchange: Exchange
+    offset: float = 0.0
+
+    reach = 2
+
+    @property
+    def setting_points(self) -> float:
+        return self.exchange.dense_accuracy - float(self.exchange.accuracy(np.array(self.offset)))
+
+    def points(self, masks: Masks) -> Floats:
+        return -(_terms(masks) @ self.belief.weights)
 
     def accuracy(self, masks: Masks) -> Floats:
-        return as_percentage(self.counts.table[removed_counts(masks)] - masks @ self.site_points)
+        return as_percentage(self.exchange.accuracy(self.offset - self.points(masks)) + self.setting_points)
+
+    def uncertainty(self, masks: Masks) -> Floats:
+        terms = _terms(masks)
+        return np.sqrt(((terms @ self.belief.covariance) * terms).sum(axis=-1).clip(min=0))
 
 
-def fit_sites(counts: Surface, masks: Masks, accuracy: Floats) -> SitePredictor:
-    """A ridge regression on what MAP leaves unexplained.
+def fit_sites(evidence: Evidence) -> Belief:
+    masks, distances, _ = evidence
+    cut, sites = masks.any(axis=-1), masks.shape[1]
+    unit = _typical(distances[cut] / masks[cut].sum(axis=-1))
+    # A site that does great harm in every sample may have a great weight.
+    least = np.where(masks, distances[:, None], np.inf).min(axis=0)
+    spreads = np.full(_terms(masks).shape[-1], unit)
+    spreads[:sites] = np.where(np.isfinite(least), least, unit).clip(min=unit)
+    # Sites of one kind share a part of their weight, which is MAP's slope for that kind.
+    covariance, kinds = np.diag(spreads**2), np.arange(sites) % 2
+    covariance[:sites, :sites] += unit**2 * (kinds[:, None] == kinds)
+    return _learn(Belief(np.zeros(len(spreads)), covariance), evidence, unit)
 
-    Where MAP has run below 0, a model can get no worse, and the gap would pass for a merit of its sites.
-    """
-    expected = counts.table[removed_counts(masks)]
-    on_scale = expected > 0
-    design, unexplained = masks[on_scale].astype(float), (expected - accuracy)[on_scale]
-    gram = design.T @ design + SHRINKAGE * np.eye(design.shape[1])
-    return SitePredictor(counts, np.linalg.solve(gram, design.T @ unexplained))
+
+def correct_sites(borrowed: Belief, evidence: Evidence) -> Belief:
+    """Another model's weights, scaled to the distances measured on this one, and then fitted to them."""
+    expected, measured = (_terms(evidence.masks) @ borrowed.weights).sum(), evidence.distances.sum()
+    weights = borrowed.weights * (measured / expected if min(measured, expected) > 0 else 1)
+    unit = _typical(weights)
+    return _learn(
+        Belief(weights, np.diag((BORROWED_SPREAD * np.abs(weights).clip(min=unit)) ** 2)), evidence, unit
+    )
+
+
+def _terms(masks: Masks) -> Floats:
+    """The sites; whether any goes; and the neighbours that go together, with no layer between to make up."""
+    rows = (masks, masks[ATTENTION_SITES], masks[GELU_SITES])
+    neighbours = [(row[..., 1:] & row[..., :-1]).sum(axis=-1) for row in rows]
+    return np.concatenate([masks, np.stack([masks.any(axis=-1), *neighbours], axis=-1)], axis=-1, dtype=float)
+
+
+def _typical(distances: Floats) -> float:
+    return max(float(np.median(np.abs(distances))), 1e-6) if len(distances) else 1.0
+
+
+def _learn(prior: Belief, evidence: Evidence, unit: float) -> Belief:
+    """A wrecked model can get no worse, so its sample counts only where the others expect less harm."""
+    terms, distances = _terms(evidence.masks), evidence.distances
+    noise = NOISE * np.maximum(distances / STEADY_DISTANCE, unit)
+
+    def updated(belief: Belief, used: Masks) -> Belief:
+        rows, (weights, covariance) = terms[used], belief
+        gain = np.linalg.solve(rows @ covariance @ rows.T + np.diag(noise[used] ** 2), rows @ covariance).T
+        return Belief(
+            weights + gain @ (distances[used] - rows @ weights), covariance - gain @ rows @ covariance
+        )
+
+    sound = updated(prior, ~evidence.wrecked)
+    return updated(sound, evidence.wrecked & (terms @ sound.weights < distances))

@@ -10,15 +10,20 @@ from vitprune.predictor.polynomial import Polynomial, removed_counts
 
 @dataclass(frozen=True)
 class Surface:
-    """`table` is the predicted accuracy, by the number of attention layers and of GELUs removed.
-
-    It runs on below 0, so that terms added to it still tell a bad plan from a worse.
-    """
+    """`table` is the predicted accuracy, by the number of attention layers and of GELUs removed."""
 
     table: Floats
 
+    reach = 0
+
+    def points(self, masks: Masks) -> Floats:
+        return self.table[removed_counts(masks)]
+
     def accuracy(self, masks: Masks) -> Floats:
-        return as_percentage(self.table[removed_counts(masks)])
+        return as_percentage(self.points(masks))
+
+    def uncertainty(self, masks: Masks) -> Floats:
+        return np.zeros(masks.shape[:-1])
 
 
 def as_percentage(points: Floats) -> Floats:
@@ -26,16 +31,18 @@ def as_percentage(points: Floats) -> Floats:
     return np.where(points < 1, 1 / (2 - np.minimum(points, 1)), np.minimum(points, 100))
 
 
-def bounded_surface(polynomial: Polynomial, walked: Masks) -> Surface:
+def bounded_surface(
+    polynomial: Polynomial, attention_sampled: np.ndarray, gelu_sampled: np.ndarray
+) -> Surface:
     """The polynomial, lowered where it bends upward, which would lure a search into removing everything.
 
-    No removal gains accuracy. Past the `walked` plans' greatest count of either kind or of both together,
+    No removal gains accuracy. Past the samples' greatest count of either kind or of both together,
     each costs at least half of the cheaper kind's mean step.
     """
     side = polynomial.depth + 1
     table = polynomial.at(*np.mgrid[:side, :side])
-    most_attention, most_gelu = (int(counts.max()) for counts in removed_counts(walked))
-    most_sites = walked.sum(axis=-1).max()
+    most_attention, most_gelu = attention_sampled.max(), gelu_sampled.max()
+    most_sites = (attention_sampled + gelu_sampled).max()
     least_step = min(_mean_step(table[: most_attention + 1, 0]), _mean_step(table[0, : most_gelu + 1])) / 2
     for attention, gelu in np.ndindex(table.shape):
         is_beyond = attention > most_attention or gelu > most_gelu or attention + gelu > most_sites

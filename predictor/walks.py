@@ -15,17 +15,18 @@ def single_site_plans(depth: int) -> list[Plan]:
     return [Plan.from_mask(mask) for mask in np.eye(2 * depth, dtype=bool)]
 
 
-def walk_plans(site_harm: Floats) -> list[Plan]:
-    """MAP's three walks: attention only, GELU only, and both in turn. The least harmful sites go first.
-
-    The walks are interleaved, so that the list is of use however early it is cut off.
-    """
+def three_walks(site_harm: Floats) -> tuple[list[Plan], ...]:
+    """MAP's walks: attention only, GELU only, and both in turn. The least harmful sites go first."""
     attention = tuple(np.argsort(site_harm[ATTENTION_SITES], kind="stable"))[:-1]
     gelu = tuple(np.argsort(site_harm[GELU_SITES], kind="stable"))
     steps = math.ceil(WALKED_SHARE * len(gelu))
-    walks = (
+    return (
         [Plan(attention=attention[:step]) for step in range(1, steps + 1)],
         [Plan(gelu=gelu[:step]) for step in range(1, steps + 1)],
         [Plan(attention[: step // 2], gelu[: step - step // 2]) for step in range(2, len(gelu) + 1)],
     )
-    return list(dict.fromkeys(chain([Plan()], *zip_longest(*walks, fillvalue=Plan()))))
+
+
+def walk_plans(site_harm: Floats) -> list[Plan]:
+    """The three walks interleaved, so that the list is of use however early it is cut off."""
+    return list(dict.fromkeys(chain([Plan()], *zip_longest(*three_walks(site_harm), fillvalue=Plan()))))

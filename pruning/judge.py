@@ -41,14 +41,8 @@ class Judge:
         if plan == Plan():
             return self._selection.score(dense_logits)
         start = self._surgeon.first_change(plan)
-        pruned = self._surgeon.cut(plan, self._stand_ins)
-        resized, tokens = None, self._selection_trace[start]
-        if plan.image_size:
-            resized, tokens = self._at_size(plan.image_size)
-        repair(pruned, self._surgeon.dense, self.calibration_trace, start, resized, quick=True)
-
-        rest = pruned.blocks[start:]
-        classify = partial(in_batches, lambda batch: vit.classify(pruned, rest(batch)).cpu())
+        tokens = self._at_size(plan.image_size)[1] if plan.image_size else self._selection_trace[start]
+        classify = partial(_classify_from, self.repaired(plan), start)
         look = max(int(FIRST_LOOK_SHARE * len(tokens)), FIRST_LOOK_LEAST)
         if rival is None or look >= len(tokens):
             return self._selection.score(classify(tokens))
@@ -56,6 +50,18 @@ class Judge:
         if _clearly_above_zero(logit_errors(logits, dense_logits[:look]) - rival.logit_errors[:look]):
             return None
         return self._selection.score(torch.cat([logits, classify(tokens[look:])]))
+
+    def repaired(self, plan: Plan) -> vit.Model:
+        pruned, start = self._surgeon.cut(plan, self._stand_ins), self._surgeon.first_change(plan)
+        resized = self._at_size(plan.image_size)[0] if plan.image_size else None
+        repair(pruned, self._surgeon.dense, self.calibration_trace, start, resized, quick=True)
+        return pruned
+
+    @torch.no_grad()
+    def score_unrepaired(self, plan: Plan, stand_ins: Sequence[StandIn]) -> Score:
+        """For a plan at the dense image size."""
+        pruned, start = self._surgeon.view(plan, stand_ins), self._surgeon.first_change(plan)
+        return self._selection.score(_classify_from(pruned, start, self._selection_trace[start]))
 
     @torch.no_grad()
     def _record(self, images: Images) -> tuple[list[Tensor], Reference]:
@@ -76,6 +82,11 @@ class Judge:
     def _embed(self, model: vit.Model, images: Images) -> tuple[Tensor, Tensor]:
         tokens, labels = run_over(partial(vit.embed, model), images, self._surgeon.device)
         return tokens.to(self._surgeon.device), labels
+
+
+def _classify_from(model: vit.Model, start: int, tokens: Tensor) -> Tensor:
+    rest = model.blocks[start:]
+    return in_batches(lambda batch: vit.classify(model, rest(batch)).cpu(), tokens)
 
 
 def _clearly_above_zero(differences: Floats) -> bool:

@@ -39,15 +39,19 @@ def learn_site_scores(
         for kind, count in zip((ATTENTION_SITES, GELU_SITES), counts, strict=True):
             keep[kind][scores[kind].argsort(stable=True)[: min(count, 2 * (count + 1) * step // STEPS)]] = 0
         batch = torch.randperm(len(tokens), generator=generator)[:IMAGES_PER_STEP]
-        logits = _masked_logits(surgeon, stand_ins, tokens[batch], keep.requires_grad_())
-        scores -= torch.autograd.grad(
-            functional.cross_entropy(logits, answers[batch].to(logits.device)), keep
-        )[0]
+        scores -= mask_gradient(surgeon, stand_ins, tokens[batch], answers[batch], keep)
         # A site near the threshold flips in and out, so the last scores alone would be a coin toss.
         total += step * scores
         if deadline.passed:
             break
     return total.cpu().double().numpy()
+
+
+def mask_gradient(
+    surgeon: Surgeon, stand_ins: Sequence[StandIn], tokens: Tensor, answers: Tensor, keep: Tensor
+) -> Tensor:
+    logits = _masked_logits(surgeon, stand_ins, tokens, keep.requires_grad_())
+    return torch.autograd.grad(functional.cross_entropy(logits, answers.to(logits.device)), keep)[0]
 
 
 def _masked_logits(surgeon: Surgeon, stand_ins: Sequence[StandIn], tokens: Tensor, keep: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The benchmark scripts on a tiny model, so that they still run when hours are to be spent on them."""
 
+import shutil
 import sys
 from dataclasses import replace
 
@@ -7,10 +8,25 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from benchmarks import frontier, latency, peers, ranking, whole_run, workloads
+from benchmarks import (
+    frontier,
+    latency,
+    leaderboard,
+    peers,
+    policy,
+    predictor,
+    ranking,
+    search,
+    whole_run,
+    workloads,
+)
 from benchmarks.frontier_record import OURS, Frontier, Point, Spent, table
-from tests.helpers import TINY, TINY_NAME, tiny_vit
+from tests.helpers import ROOT, TINY, TINY_NAME, tiny_vit
+from vitprune import Plan
+from vitprune.agents import refit
+from vitprune.agents.base import SearchOptions
 from vitprune.core.config import Config
+from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate, ImageCounts, Result
 from vitprune.core.storage import read_json
 from vitprune.inputs.images import NO_LABEL
@@ -99,3 +115,62 @@ def test_ranking_takes_distinct_plans_and_correlates_each_measure(command, tmp_p
 
 def test_latency_error_is_nil_where_every_model_takes_the_same_time(command):
     assert command(latency, "--settings").count("median error 0.0%, worst 0.0%") == 2
+
+
+def test_leaderboard_shares_its_evaluations_and_then_only_reports(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "OPTIONS", SearchOptions(timesteps=500, trials=15))
+    flags = ["--speedups", "1", "--seeds", "2", "--evaluations", "4", "--searchers", "ppo", "map", "exact"]
+    printed = command(search, *flags)
+    board = read_json(tmp_path / "benchmarks/results/search-W1-1x.json", leaderboard.Leaderboard)
+    assert {entry.evaluations for entry in board.entries} == {4}
+    assert 4 <= len(board.samples) < 4 * len(board.entries)
+    assert {entry.predicted_regret_points for entry in board.entries if entry.searcher == "exact"} == {0}
+    monkeypatch.setattr(search, "workload_arena", lambda flags: pytest.fail("It measures again."))
+    assert command(search, *flags) == printed
+
+
+def test_leaderboard_says_where_ppo_wins_ties_and_loses():
+    correct = {"ppo": 60, "worse": 30, "near": 61, "better": 90}
+    plans = {name: Plan((block,)) for block, name in enumerate(correct)}
+    entries = tuple(
+        leaderboard.Entry(name, seed, plans[name], 6, 1, 0) for name in plans for seed in range(2)
+    )
+    verdicts = [
+        leaderboard.Verdict(plans[name], count, 1, "1" * count + "0" * (100 - count))
+        for name, count in correct.items()
+    ]
+    board = leaderboard.Leaderboard(1.5, 6, "a CPU", entries, (leaderboard.Verdict(Plan(), 95, 0), *verdicts))
+    assert [line.split()[-2] for line in leaderboard.table(board).splitlines()[-3:]] == [
+        "wins",
+        "ties",
+        "loses",
+    ]
+
+
+def test_true_regret_on_the_four_block_problem_is_against_the_best_of_all_plans(tmp_path, monkeypatch):
+    shutil.copy(ROOT / "benchmarks/results/four-blocks.json", tmp_path)
+    flags = ["--speedups", "1.6", "--seeds", "1", "--evaluations", "256", "--searchers", "exact"]
+    monkeypatch.setattr(sys, "argv", ["search", "--workload", "four-blocks", *flags, "--out", str(tmp_path)])
+    monkeypatch.setattr(refit, "EVALUATIONS_PER_ROUND", 256)
+    monkeypatch.setattr(refit, "PROPOSALS_PER_ROUND", 256)
+    search.main()
+    board = read_json(tmp_path / "search-four-blocks-1.6x.json", leaderboard.Leaderboard)
+    assert len({sample.plan for sample in read_json(tmp_path / "four-blocks.json", Profile).samples}) == 256
+    assert board.best.accuracy == max(sample.accuracy for sample in board.samples)
+
+
+@pytest.mark.filterwarnings("ignore:An input array is constant")
+def test_predictor_is_ranked_on_plans_that_it_was_not_fitted_to(command, tmp_path):
+    command(predictor, "--speedup", "1", "--plans", "4")
+    held_out = read_json(tmp_path / "benchmarks/results/predictor-W1-1x.json", predictor.HeldOut)
+    assert (
+        len({each.plan for each in held_out.samples} - {each.plan for each in held_out.profile.samples}) == 4
+    )
+
+
+def test_policy_benchmark_reports_each_profile(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["policy", "-n", "100"])
+    monkeypatch.setattr(policy, "TIMED_STEPS", 2)
+    monkeypatch.setattr(policy.bundled, "names", lambda: [policy.bundled.DEFAULT])
+    policy.main()
+    assert "on itself" in capsys.readouterr().out

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import islice, pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import TensorDataset
 
 import vitprune
-from tests.helpers import ROOT, random_images, tiny_vit, write_images
+from tests.helpers import ROOT, all_masks, random_images, tiny_vit, write_images
+from vitprune.agents import ppo
 from vitprune.agents.base import Proposals
 from vitprune.agents.registry import SEARCHERS
 from vitprune.cli import main
@@ -103,7 +105,7 @@ def test_tensorboard_holds_the_curves_and_the_pictures(run):
         f"search/{name}_best_{kind}" for name in ("ppo", "map", "tpe") for kind in ("predicted", "measured")
     }
     assert {"rollout/ep_rew_mean", "train/value_loss", "finetune/loss", *searches} <= set(tags["scalars"])
-    assert set(tags["images"]) == {"map/surface", "plan/chosen"}
+    assert set(tags["images"]) == {"map/surface", "plan/chosen", "search/front"}
 
 
 @pytest.mark.parametrize("extra", [[], ["--runtime", "onnx", "-b", "7"]], ids=str)
@@ -153,6 +155,59 @@ def test_search_on_a_profile_alone_needs_no_model_and_repeats(run, tmp_path, spa
     first, second = ([each["plan"] for each in stored(tmp_path / name)["searchers"]] for name in "ab")
     assert first == second
     assert "pruned" not in stored(tmp_path / "a")
+
+
+def test_result_holds_the_front_and_the_predictors_held_out_error(run):
+    result = read_json(run / "result.json", vitprune.Result)
+    for slower, faster in pairwise(result.front):
+        assert slower.speedup < faster.speedup
+        assert slower.predicted_accuracy > faster.predicted_accuracy
+    assert len(result.front) > 1
+    assert result.predictor.held_out_error_points > 0
+
+
+def test_saved_policy_and_samples_serve_another_run_with_no_training_or_repeat(
+    flags, run, tmp_path, monkeypatch
+):
+    measured, score = [], Judge.score
+    monkeypatch.setattr(
+        Judge, "score", lambda judge, plan, rival: measured.append(plan) or score(judge, plan)
+    )
+    monkeypatch.setattr(ppo, "PPO", None)
+    again = ["-i", str(run), "--profile", str(run), "--budget", "3", "--stop-after", "search"]
+    assert main([*flags, *again, "--out", str(tmp_path)]) == 0
+    assert not set(measured) & {sample.plan for sample in read_json(run / "profile.json", Profile).samples}
+
+
+def test_map_from_measures_only_the_dense_model_and_the_proposals(flags, run, tmp_path):
+    search = ["--map-from", str(run), "--budget", "2", "--algo", "exact", "--compare", "none"]
+    assert main([*flags, *search, "--stop-after", "search", "--out", str(tmp_path)]) == 0
+    profile = read_json(tmp_path / "profile.json", Profile)
+    assert [sample.origin for sample in profile.samples] == ["walk", "search", "search"]
+    assert profile.borrowed == read_json(run / "profile.json", Profile).samples
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        (["--map-from", "dinov2-small-cifar10"], "12 blocks"),
+        (["--map-from", "a", "--profile", "b"], "only one"),
+        (["-i", "nowhere"], "-i nowhere holds no policy"),
+        (["-i", str(ROOT / "tests/fixtures/run-v1/model.safetensors")], "holds no policy"),
+        (["-i", "a", "--algo", "map"], "Name ppo"),
+    ],
+)
+def test_a_bad_source_of_policy_or_predictor_is_refused(flags, tmp_path, capsys, extra, cause):
+    assert main([*flags, *extra, "--out", str(tmp_path / "out")]) == 2
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("budget", "warns"), [(1, False), (7, True)])
+def test_a_plan_beyond_the_samples_gets_a_warning(run, tmp_path, budget, warns):
+    search = ["--profile", str(run), "--algo", "exact", "--compare", "none", "--stop-after", "search"]
+    assert main(["run", *search, "--budget", str(budget), "--out", str(tmp_path)]) == 0
+    assert any("extrapolation" in note for note in stored(tmp_path)["notes"]) == warns
 
 
 def test_profile_of_another_deployment_is_refused(flags, run, tmp_path, capsys):
@@ -211,7 +266,10 @@ def test_slow_timings_take_no_search_time_from_a_later_searcher_or_aim(flags, ru
 
     def spy(problem, options, progress):
         granted.append(options.deadline.seconds_left)
-        return Proposals((vitprune.Plan(gelu=(1,)),))
+        fresh = (
+            plan for plan in map(vitprune.Plan.from_mask, all_masks(4)[1:]) if plan not in options.evaluated
+        )
+        return Proposals(tuple(islice(fresh, 2)))
 
     monkeypatch.setattr("vitprune.core.progress.time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(Stopwatch, "speedup", hour_long_and_too_slow)

@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 import vitprune
 from tests.helpers import ROOT
+from vitprune.cli import main
 from vitprune.core.config import Config
 from vitprune.core.storage import read_json
 
@@ -41,3 +42,9 @@ def test_profile_still_predicts_the_speedup_that_it_did(run):
     env.reset()
     infos = [env.step(int(removed))[-1] for removed in result.plan.mask(4)]
     assert infos[-1]["predicted_speedup"] == pytest.approx(result.speedup.predicted)
+
+
+def test_policy_still_answers_a_new_target(run, tmp_path):
+    flags = ["-i", str(run), "--budget", "2", "--compare", "none", "--stop-after", "search"]
+    assert main(["run", *flags, "--out", str(tmp_path)]) == 0
+    assert read_json(tmp_path / "plan.json", vitprune.Plan).mask(4).sum() == 2

@@ -15,7 +15,11 @@ if TYPE_CHECKING:
 
 __all__ = ["InputError", "Plan", "Progress", "Result", "Target", "VitpruneError", "apply", "compress", "load"]
 
-gymnasium.register("ViTPrune-v0", entry_point="vitprune.envs.vit_prune:ViTPruneEnv")
+gymnasium.register(
+    "ViTPrune-v0",
+    entry_point="vitprune.envs.vit_prune:ViTPruneEnv",
+    vector_entry_point="vitprune.envs.vector:ViTPruneVectorEnv",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vitprune import commands
+from vitprune.core.analysis import STUDIES
 from vitprune.core.config import CHOICES, DEFAULT_MODEL, DEFAULT_SPEEDUP, LEVERS, Config, split_names
 from vitprune.core.errors import InputError, VitpruneError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+DEFAULT_DEPLOYMENT = f"Deployment (default: cpu, torch, batch {Config.batch_size}, every core)"
+SAMPLE_EPOCHS_HELP = "also sample MAP as published: N epochs at each step of its walks, on inherited weights"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,6 +55,16 @@ def build_parser() -> argparse.ArgumentParser:
     _add_target_flags(run)
     _add_search_flags(run)
     _add_run_flags(run)
+
+    analyze = command(
+        "analyze",
+        commands.analyze,
+        "Run BoundaryDPT's studies, with plots.",
+        argument_default=argparse.SUPPRESS,
+    )
+    _add_input_flags(analyze)
+    _add_deployment_flags(analyze, DEFAULT_DEPLOYMENT)
+    _add_study_flags(analyze)
 
     predict = command("predict", commands.predict, "Classify images with a run's model.")
     predict.add_argument("run", type=Path, metavar="RUN")
@@ -101,7 +114,7 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=int, metavar="K", help="number of sites to remove")
     add("--max-size-mb", type=float, metavar="MB", help="greatest size of the weights")
     add("--plan", type=Path, metavar="FILE", help="apply this plan, and skip the search")
-    _add_deployment_flags(parser, f"Deployment (default: cpu, torch, batch {Config.batch_size}, every core)")
+    _add_deployment_flags(parser, DEFAULT_DEPLOYMENT)
 
 
 def _add_deployment_flags(parser: argparse.ArgumentParser, title: str) -> None:
@@ -115,7 +128,7 @@ def _add_deployment_flags(parser: argparse.ArgumentParser, title: str) -> None:
 def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Search").add_argument
     add("--env", choices=CHOICES["env"], help="the environment")
-    add("--algo", help=f"the lead searcher: ppo, map or tpe (default: {Config.algo})")
+    add("--algo", help="the lead searcher: ppo (default), dqn, tpe, map, greedy, random or exact")
     add(
         "--compare",
         type=split_names,
@@ -128,8 +141,14 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
         help="which sites go, or only how many (default: sites)",
     )
     add("--levers", type=split_names, metavar="A,B", help=f"some of {','.join(LEVERS)} (default: depth)")
-    add("-n", "--n-timesteps", type=int, metavar="N", help=f"PPO's steps (default: {Config.n_timesteps})")
-    add("--n-trials", type=int, metavar="N", help=f"TPE's trials (default: {Config.n_trials})")
+    add(
+        "-n",
+        "--n-timesteps",
+        type=int,
+        metavar="N",
+        help=f"PPO's and DQN's steps (default: {Config.n_timesteps})",
+    )
+    add("--n-trials", type=int, metavar="N", help=f"TPE's and random's trials (default: {Config.n_trials})")
     add(
         "--evaluations",
         type=int,
@@ -138,7 +157,31 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--profile", type=Path, metavar="FILE", help="search this profile.json, and measure no new one")
     add(
+        "--map-from", type=Path, metavar="RUN", help="start from a related model's predictor, and sample none"
+    )
+    add("--sample-epochs", type=float, metavar="N", help=SAMPLE_EPOCHS_HELP)
+    add("-i", "--trained-agent", type=Path, metavar="RUN", help="use this run's PPO policy, and train none")
+    add(
         "--hyperparams", nargs="+", action=_Pairs, metavar="K=V", help="arguments for Stable-Baselines3's PPO"
+    )
+
+
+def _add_study_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Studies").add_argument
+    add("--studies", type=split_names, metavar="A,B", help=f"some of {','.join(STUDIES)} (default: all)")
+    add("--profile", type=Path, metavar="FILE", help="take MAP's samples from this profile")
+    add("--table", type=Path, metavar="TABLE.csv", help="take them from a table, as `vitprune map` does")
+    add("--layers", type=int, metavar="N", help="blocks in the table's model")
+    add("--sample-epochs", type=float, metavar="N", help=SAMPLE_EPOCHS_HELP)
+    add("--map-from", type=Path, metavar="RUN", help="the other model of the transfer study")
+    add("--budget", type=int, metavar="K", help="sites to remove (default: a third of them)")
+    add("--epochs", type=float, metavar="N", help="finetuning in the recovery study (default: 0.25)")
+    add("--seed", type=int, help=f"(default: {Config.seed})")
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help=f"the folder to write (default: a new one in {Config.log_folder})",
     )
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from vitprune.core.config import Config
-from vitprune.core.errors import InputError
 from vitprune.core.storage import coerce, to_json
 
 DONE, TARGET_MISSED = 0, 3
@@ -23,6 +22,26 @@ def run(as_json: bool, progress: bool = False, **flags: Any) -> int:
     else:
         print_result(result)
     return TARGET_MISSED if result.target_met is False else DONE
+
+
+def analyze(
+    as_json: bool,
+    studies: tuple[str, ...] = (),
+    table: Path | None = None,
+    layers: int | None = None,
+    **flags: Any,
+) -> int:
+    config = coerce(Config, flags)
+    from vitprune.analyze import Request, analyze
+    from vitprune.outputs.study_text import study_lines
+    from vitprune.outputs.terminal import TerminalProgress
+
+    analysis, folder = analyze(Request(config, studies, table, layers), TerminalProgress())
+    if as_json:
+        print(to_json(analysis), end="")
+    else:
+        print(*study_lines(analysis), f"Figures and plots: {folder}", sep="\n")
+    return DONE
 
 
 def predict(run: Path, images: list[Path], as_json: bool) -> int:
@@ -51,18 +70,13 @@ def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: An
 
 def fit_table(table: Path, layers: int, budget: int, as_json: bool) -> int:
     from vitprune.inputs.map_table import read_map_table
-    from vitprune.predictor.polynomial import MIN_SAMPLES_TO_VALIDATE, fit_map
+    from vitprune.outputs.study_text import degree_lines
+    from vitprune.predictor.polynomial import check_enough, fit_map
+    from vitprune.predictor.studies import degree_study
 
-    if layers < 1:
-        raise InputError(f"--layers must be 1 or more, not {layers}.")
     samples = read_map_table(table, layers)
-    if len(samples.accuracy) < MIN_SAMPLES_TO_VALIDATE or not (
-        any(samples.attention_removed) and any(samples.gelu_removed)
-    ):
-        raise InputError(
-            f"{table} needs {MIN_SAMPLES_TO_VALIDATE} samples or more, with removals of both kinds."
-        )
-    polynomial = fit_map(samples.attention_removed, samples.gelu_removed, samples.accuracy, layers)
+    check_enough(samples, table)
+    polynomial = fit_map(*samples)
     split = polynomial.best_split(budget)
     if as_json:
         fit = {
@@ -71,10 +85,7 @@ def fit_table(table: Path, layers: int, budget: int, as_json: bool) -> int:
         }
         print(json.dumps({"degree": polynomial.degree, **asdict(split), **fit}, indent=1))
         return DONE
-    print(f"Leave-two-out errors over {len(samples.accuracy)} samples, in points:")
-    for errors in polynomial.validation:
-        chosen = "  (chosen)" if errors.degree == polynomial.degree else ""
-        print(f"  degree {errors.degree}: MAE {errors.mae:.4f}, RMSE {errors.rmse:.4f}{chosen}")
+    print(*degree_lines(degree_study(samples)), sep="\n")
     print(
         f"Remove {split.attention} attention layers and {split.gelu} GELUs: "
         f"predicted accuracy {split.predicted_accuracy:.2f}"

@@ -9,7 +9,7 @@ from torch import nn
 
 from vitprune.core.config import Config
 from vitprune.core.plan import Masks, Plan
-from vitprune.core.profile import Deployment, Profile
+from vitprune.core.profile import Deployment, Profile, Sample
 from vitprune.core.progress import Deadline, Progress
 from vitprune.core.result import Result
 from vitprune.core.storage import read_json
@@ -17,7 +17,8 @@ from vitprune.core.target import Target
 from vitprune.outputs.run_folder import check_destination
 from vitprune.outputs.run_log import RunLog
 from vitprune.predictor.costs import lever_shares
-from vitprune.predictor.fit import check_reachable, greatest_speedup
+from vitprune.predictor.reach import check_reachable, greatest_speedup
+from vitprune.predictor.trust import lies_outside
 from vitprune.pruning.distil import DistilOptions
 from vitprune.runtimes.runners import resolve_deployment, torch_threads
 from vitprune.stages.choose import Choice, choose
@@ -26,8 +27,8 @@ from vitprune.stages.effort import choose_effort
 from vitprune.stages.fastest import ATTEMPTS, fastest_within
 from vitprune.stages.lab import Lab
 from vitprune.stages.load import load
-from vitprune.stages.profile import check_belongs, sample_plans, start_profile
-from vitprune.stages.record import Record, finished_result, stored_profile
+from vitprune.stages.profile import borrowed_samples, check_belongs, sample_plans, start_profile, train_walks
+from vitprune.stages.record import Record, finished_result, profile_of, stored_profile
 from vitprune.stages.recovery import Candidate
 from vitprune.stages.saved import write_model
 from vitprune.stages.search import Finding, Search, check_searchers
@@ -43,6 +44,7 @@ PROFILE_SHARE_WITH_SETTINGS = 0.25
 
 def run(config: Config, progress: Progress, module: nn.Module | None = None, dataset: Any = None) -> Result:
     """`module` and `dataset`, where given, take the place of the config's model and data."""
+    config.check_search()
     check_searchers(config)
     check_destination(config)
     deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
@@ -50,8 +52,8 @@ def run(config: Config, progress: Progress, module: nn.Module | None = None, dat
     with closing(RunLog(progress)) as log, torch_threads(deployment.threads), torch.inference_mode(False):
         torch.manual_seed(config.seed)
         this = _Run(config, log)
-        if config.profile and config.on_profile_alone:
-            return this.on_profile_alone(read_json(config.profile, Profile), deployment)
+        if config.on_profile_alone:
+            return this.on_profile_alone(deployment)
         plan = read_json(config.plan, Plan) if config.plan else None
         stored = stored_profile(config)
         lab = this.load(deployment, module, dataset)
@@ -88,14 +90,21 @@ class _Run:
 
     def profile(self, lab: Lab, stored: Profile | None) -> Profile:
         with self.clock.stage("profile"):
-            profile = stored or start_profile(lab, self.config.varies_setting)
+            borrowed = self._borrowed(lab.workload.layout.depth)
+            profile = stored or replace(start_profile(lab, self.config.varies_setting), borrowed=borrowed)
+            lab.remember(profile)
             if self.config.varies_setting and not profile.latency.covers_settings:
                 profile = replace(profile, latency=lab.stopwatch.measure_table(with_settings=True))
             self._begin(profile)
-            if self.config.profile:
-                return profile
-            share = PROFILE_SHARE_WITH_SETTINGS if self.config.varies_setting else PROFILE_SHARE
-            return sample_plans(profile, lab, self.record.profile, self.log, self.deadline.share(share))
+            if not self.config.profile:
+                share = PROFILE_SHARE_WITH_SETTINGS if self.config.varies_setting else PROFILE_SHARE
+                profile = sample_plans(
+                    profile, lab, self.record.profile, self.log, self.deadline.share(share)
+                )
+            if self.config.sample_epochs:
+                options = DistilOptions(self.config.sample_epochs, seed=self.config.seed)
+                profile = train_walks(profile, lab, options, self.record.profile, self.log)
+            return profile
 
     def meet_target(self, lab: Lab, profile: Profile) -> _Attempt:
         self.record.map_surface()
@@ -138,7 +147,9 @@ class _Run:
             result = _beside_predictions(result, attempt.choice.winner, profile)
         return self._finish(result, attempt.choice)
 
-    def on_profile_alone(self, profile: Profile, deployment: Deployment) -> Result:
+    def on_profile_alone(self, deployment: Deployment) -> Result:
+        profile = stored_profile(self.config)
+        assert profile is not None
         if deployment != profile.deployment:
             self.log.note(f"These predictions hold for the profile's deployment alone: {profile.deployment}.")
         self._begin(profile)
@@ -153,6 +164,10 @@ class _Run:
         plan = choice.winner.result.plan
         self.record.plan(plan, profile.layout.depth)
         return self._finish(replace(result, plan=plan, target_met=choice.winner.shortfall == 0), choice)
+
+    def _borrowed(self, depth: int) -> tuple[Sample, ...] | None:
+        source = self.config.map_from
+        return borrowed_samples(profile_of(source), depth, source) if source else None
 
     def _begin(self, profile: Profile) -> None:
         if self.config.stop_after != "profile":
@@ -173,7 +188,13 @@ class _Run:
         with self.clock.stage("search"):
             findings = Search(profile, target, self.config, lab, self.log).run(searched_by)
             self.record.findings(findings)
-            return choose(findings, target, lab.teacher if lab else None, chosen_by)
+            choice = choose(findings, target, lab.teacher if lab else None, chosen_by)
+        if lies_outside(profile, plan := choice.winner.result.plan):
+            self.log.note(
+                f"No sample in the profile removes as many layers of both kinds as the plan ({plan}), "
+                "so its predicted accuracy is an extrapolation."
+            )
+        return choice
 
     def _finetune(self, lab: Lab, repaired: Candidate, deadline: Deadline) -> Candidate:
         with self.clock.stage("compress"):
@@ -182,9 +203,13 @@ class _Run:
 
     def _finish(self, result: Result, choice: Choice | None) -> Result:
         if choice:
-            found_by = choice.winner.result.name
             result = replace(
-                result, found_by=found_by, searchers=choice.searchers, comparison=choice.comparison
+                result,
+                found_by=choice.winner.result.name,
+                searchers=choice.searchers,
+                comparison=choice.comparison,
+                front=choice.front,
+                predictor=self.record.predictor_fit(),
             )
         return self.record.result(replace(result, seconds=self.clock.seconds()))
 

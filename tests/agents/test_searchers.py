@@ -2,17 +2,22 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
+from hypothesis import given, settings, strategies
 
 from tests.helpers import additive_profile, all_masks, made_up_profile, shared_file
 from vitprune import InputError, Plan, Target
 from vitprune.agents import ppo
-from vitprune.agents.base import SearchOptions
+from vitprune.agents.base import SearchOptions, Shortlist
+from vitprune.agents.policy import GuardedPolicy, restored, roll_out
 from vitprune.agents.registry import SEARCHERS
 from vitprune.core.profile import Sample
 from vitprune.core.progress import SILENT
+from vitprune.envs.dynamics import observation_space
 from vitprune.envs.lattice import Lattice
 from vitprune.inputs.map_table import read_map_table
 from vitprune.predictor.fit import build_problem
+from vitprune.predictor.walks import walk_plans
 
 SITE_POINTS = np.array([6, 0.4, 0.3, 5, 4, 1.0, 0.8, 7])
 PROBLEM = build_problem(additive_profile(SITE_POINTS), Target(speedup=1.6))
@@ -27,10 +32,83 @@ def test_known_best_is_the_brute_force_best():
     assert Plan.from_mask(fast_enough[(fast_enough @ SITE_POINTS).argmin()]) == KNOWN_BEST
 
 
-def test_ppo_policy_itself_learns_the_known_best_plan_from_most_seeds():
-    # Chance would hit it once in 256. Which seed misses differs with the CPU's rounding.
-    agents = (ppo.train(PROBLEM, replace(QUICK, seed=seed), SILENT, lambda masks: None) for seed in range(5))
-    assert [Plan.from_mask(ppo.roll_out(agent, PROBLEM)[0]) for agent in agents].count(KNOWN_BEST) >= 3
+@pytest.fixture(scope="module")
+def trained():
+    return SEARCHERS["ppo"](PROBLEM, replace(QUICK, whole_front=True), SILENT)
+
+
+def best_by_brute_force(target):
+    masks = all_masks(4)
+    return Plan.from_mask(masks[replace(PROBLEM, target=target).objective(masks).argmax()])
+
+
+@pytest.mark.parametrize(
+    "target", [Target(1.1), Target(1.6), Target(2.2), Target(budget=3), Target(max_size_mb=1.15)], ids=str
+)
+def test_one_stored_policy_gives_the_best_plan_for_any_target(trained, target):
+    mask = roll_out(restored(trained.policy), PROBLEM, target.limits()[None])[0]
+    assert Plan.from_mask(mask) == best_by_brute_force(target)
+
+
+def test_an_untrained_policy_already_meets_every_speedup_and_budget():
+    network = GuardedPolicy(observation_space(), Discrete(2), lambda _: 0)
+    for target in (Target(2.5), Target(budget=2), Target(max_size_mb=0.9)):
+        masks = roll_out(network, PROBLEM, np.tile(target.limits(), (50, 1)), deterministic=False)
+        seeing = masks[~masks[:, 0::2].all(axis=1)]
+        assert len(seeing) > 30
+        assert not replace(PROBLEM, target=target).shortfall(seeing).any()
+
+
+def test_a_given_policy_answers_a_new_target_without_training(trained, monkeypatch):
+    monkeypatch.setattr(ppo, "PPO", None)
+    options = SearchOptions(policy=trained.policy, timesteps=0)
+    plans = SEARCHERS["ppo"](replace(PROBLEM, target=Target(2)), options, SILENT).plans
+    assert plans == (best_by_brute_force(Target(2)),)
+
+
+@pytest.mark.parametrize("name", ["exact", "tpe"])
+def test_front_is_the_brute_force_front(name):
+    masks = all_masks(4)[~all_masks(4)[:, 0::2].all(axis=1)]
+    saved, lost = masks @ np.tile([2, 3], 4), -PROBLEM.predictor.accuracy(masks)
+    beaten = ((saved[:, None] <= saved) & (lost[:, None] > lost)).any(axis=1)
+    front = SEARCHERS[name](PROBLEM, replace(QUICK, whole_front=True, trials=256), SILENT).front
+    assert front == tuple(map(Plan.from_mask, masks[~beaten][saved[~beaten].argsort()]))
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    seed=strategies.integers(0, 999),
+    live_tokens=strategies.sampled_from([None, 1]),
+    target=strategies.sampled_from(
+        [Target(1.4), Target(2.4), Target(max_drop=9), Target(budget=4), Target(1.5, 20, None, 1.3)]
+    ),
+)
+def test_exact_gives_the_brute_force_best_few(seed, live_tokens, target):
+    rng, masks = np.random.default_rng(seed), all_masks(5)
+    plans = [*walk_plans(rng.random(10)), *map(Plan.from_mask, rng.choice(masks[1:], 20))]
+    losses = [rng.uniform(1, 5) * plan.mask(5).sum() for plan in plans]
+    samples = [Sample(plan, 90 - loss) for plan, loss in zip(plans, losses, strict=True)]
+    problem = build_problem(made_up_profile(5, samples, live_tokens), target)
+    found = SEARCHERS["exact"](problem, SearchOptions(proposals=4), SILENT).plans
+    objectives = problem.objective(np.array([plan.mask(5) for plan in found]))
+    assert objectives == pytest.approx(np.sort(problem.objective(masks))[::-1][: len(found)])
+    assert len(found) == max(min(4, np.count_nonzero(problem.shortfall(masks) == 0)), 1)
+
+
+def test_tpe_repeats_no_trial_and_stops_when_none_is_left(monkeypatch):
+    tried, add = [], Shortlist.add
+    monkeypatch.setattr(
+        Shortlist, "add", lambda self, masks: tried.append(tuple(masks[0])) or add(self, masks)
+    )
+    SEARCHERS["tpe"](build_problem(additive_profile(SITE_POINTS[:6]), Target(1.3)), QUICK, SILENT)
+    assert sorted(tried) == sorted(map(tuple, all_masks(3)))
+
+
+@pytest.mark.parametrize("name", SEARCHERS)
+def test_an_evaluated_plan_is_not_proposed_again(name):
+    brief = SearchOptions(proposals=3, timesteps=1_000, trials=30)
+    first = SEARCHERS[name](PROBLEM, brief, SILENT).plans
+    assert not set(SEARCHERS[name](PROBLEM, replace(brief, evaluated=first), SILENT).plans) & set(first)
 
 
 @pytest.mark.parametrize("name", SEARCHERS)
@@ -43,7 +121,7 @@ def test_searcher_proposes_distinct_plans_that_meet_the_target_best_first(name):
         assert plans[0] == KNOWN_BEST
 
 
-@pytest.mark.parametrize("name", ["ppo", "tpe"])
+@pytest.mark.parametrize("name", ["ppo", "dqn", "tpe", "random"])
 def test_same_seed_repeats_a_search_and_another_does_not(name):
     # Too short to converge, or any two seeds would agree.
     brief = SearchOptions(proposals=40, timesteps=500, trials=20)

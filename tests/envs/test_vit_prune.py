@@ -2,11 +2,15 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env as check_gymnasium
+from gymnasium.utils.env_checker import data_equivalence
+from hypothesis import given, settings, strategies
 from stable_baselines3.common.env_checker import check_env as check_sb3
 
 from tests.helpers import additive_profile, all_masks
 from vitprune import InputError, Plan, Target
+from vitprune.envs import bundled
 from vitprune.envs.batched import BatchedEnv
+from vitprune.envs.vector import ViTPruneVectorEnv
 from vitprune.predictor.fit import build_problem
 
 PROFILE = additive_profile(np.array([5, 1, 2, 6, 0.5, 3]), live_tokens=1)
@@ -30,8 +34,9 @@ def play(env, actions, **options):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_bundled_environment_passes_both_checkers():
-    env = gymnasium.make("vitprune:ViTPrune-v0")
+@pytest.mark.parametrize("profile", bundled.names())
+def test_bundled_environment_passes_both_checkers(profile):
+    env = gymnasium.make("vitprune:ViTPrune-v0", profile=profile)
     check_gymnasium(env.unwrapped)
     check_sb3(env)
 
@@ -100,3 +105,35 @@ def test_batched_environment_matches_the_plain_one_step_for_step(target):
         expected_observations, expected_rewards, _ = play(plain, actions[:, episode])
         np.testing.assert_allclose(seen, expected_observations, atol=1e-6)
         np.testing.assert_allclose(np.array(rewards)[:, episode], expected_rewards, atol=1e-4)
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(strategies.integers(0, 999), strategies.integers(1, 4), strategies.sampled_from([None, *TARGETS]))
+def test_vector_environment_matches_gymnasiums_own_loop_over_plain_ones(seed, count, target):
+    def transcript(mode):
+        envs = gymnasium.make_vec(
+            "ViTPrune-v0", count, mode, profile=PROFILE, target=target, render_mode="ansi"
+        )
+        actions = np.random.default_rng(seed).integers(0, 2, (16, count))
+        return [envs.reset(seed=seed), *((*envs.step(each), envs.render()) for each in actions)]
+
+    assert isinstance(gymnasium.make_vec("ViTPrune-v0", 2), ViTPruneVectorEnv)
+    assert data_equivalence(transcript("vector_entry_point"), transcript("sync"))
+
+
+def test_renderings_show_each_sites_fate():
+    frames = {}
+    for mode in ("ansi", "rgb_array"):
+        env = gymnasium.make("ViTPrune-v0", profile=PROFILE, render_mode=mode)
+        env.reset()
+        for action in (0, 1, 0):
+            env.step(action)
+        frames[mode] = env.render()
+    assert frames["ansi"].splitlines()[:2] == ["attention # # .", "GELU      - ? ."]
+    centres = frames["rgb_array"][16::32, 16::32].reshape(6, 3)
+    assert np.unique(centres, axis=0, return_inverse=True)[1].tolist() == [0, 0, 2, 1, 3, 2]
+
+
+def test_unknown_profile_is_refused_with_the_bundled_names():
+    with pytest.raises(InputError, match=bundled.DEFAULT):
+        gymnasium.make("ViTPrune-v0", profile="vit-huge")

@@ -15,8 +15,8 @@ from vitprune.predictor.costs import (
     plan_layers,
     stem_layer,
 )
-from vitprune.predictor.fit import check_reachable
 from vitprune.predictor.probes import fit_costs, probe_plans
+from vitprune.predictor.reach import check_reachable
 
 
 def costs_of(profile):

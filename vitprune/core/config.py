@@ -34,6 +34,7 @@ LEAST = {
     "n_trials": 1,
     "evaluations": 1,
     "epochs": 0,
+    "sample_epochs": 0.001,
     "time_limit": 0.01,
     "seed": 0,
 }
@@ -74,6 +75,9 @@ class Config:
     n_trials: int = 300
     evaluations: int = 6
     profile: Path | None = None
+    map_from: Path | None = None
+    sample_epochs: float | None = None
+    trained_agent: Path | None = None
     hyperparams: dict[str, Any] = field(default_factory=dict)
 
     epochs: float | None = None
@@ -99,10 +103,23 @@ class Config:
             raise InputError("--checkpoint holds only weights. Name their architecture with --model.")
         if self.plan and (self.stop_after or self.profile):
             raise InputError("--plan skips the profile and the search. Leave out --profile and --stop-after.")
+        if self.plan and (self.map_from or self.sample_epochs or self.trained_agent):
+            raise InputError("--plan skips the search. Leave out --map-from, --sample-epochs and -i.")
+        if self.trained_agent and "ppo" not in self.searchers:
+            raise InputError("-i gives PPO its policy. Name ppo in --algo or --compare.")
         if self.resume and not self.out:
             raise InputError("--resume continues the run in --out. Name that folder.")
         self._check_levers()
         _ = self.target
+
+    def check_search(self) -> None:
+        """What only a run forbids; `vitprune analyze` compares the two profiles."""
+        if self.map_from and self.profile:
+            raise InputError(
+                "--map-from makes a new profile, and --profile takes one as it is. Give only one."
+            )
+        if self.on_profile_alone and (self.map_from or self.sample_epochs):
+            raise InputError("--map-from and --sample-epochs measure a model. Give --model and --data.")
 
     def _check_levers(self) -> None:
         if not self.levers or not set(self.levers) <= set(LEVERS):
@@ -120,7 +137,7 @@ class Config:
 
     @property
     def on_profile_alone(self) -> bool:
-        return bool(self.profile and self.stop_after and not self.names_inputs)
+        return bool((self.profile or self.trained_agent) and self.stop_after and not self.names_inputs)
 
     @property
     def target(self) -> Target:

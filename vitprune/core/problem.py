@@ -19,6 +19,16 @@ class AccuracyModel(Protocol):
     def accuracy(self, masks: Masks) -> Floats:
         """Predicted accuracy in percent."""
 
+    def points(self, masks: Masks) -> Floats:
+        """Rises with the accuracy, and is a sum of terms for the counts and for the sites."""
+
+    def uncertainty(self, masks: Masks) -> Floats:
+        """Greater where the samples say less."""
+
+    @property
+    def reach(self) -> int:
+        """The sites of one term lie at most this far apart."""
+
 
 class CostModel(Protocol):
     @property
@@ -34,10 +44,11 @@ class CostModel(Protocol):
 
 @dataclass(frozen=True)
 class Policy:
-    """A trained agent's weights, and the version of the observation that it reads."""
+    """A trained agent's weights, and the versions of the observation and of the network."""
 
     weights: dict[str, np.ndarray]
     observation_version: int
+    network: int
 
 
 @dataclass(frozen=True)
@@ -109,12 +120,16 @@ class Problem:
 
     def shortfall(self, masks: Masks) -> Floats:
         """0 for a plan that is predicted to meet the target, and more the further it is from it."""
-        outcome = self.outcome(masks)
-        gaps = self.gaps(outcome, self.target.limits())
-        return total_shortfall(gaps, gaps, outcome.blind)
+        return self._shortfall(self.outcome(masks), self.target.limits())
 
-    def objective(self, masks: Masks) -> Floats:
-        return value(self.outcome(masks), self.target.limits()) - penalty(self.shortfall(masks))
+    def objective(self, masks: Masks, limits: Floats | None = None) -> Floats:
+        """Under the problem's own target, or under `limits`, which broadcast against the plans."""
+        outcome, limits = self.outcome(masks), self.target.limits() if limits is None else limits
+        return value(outcome, limits) - penalty(self._shortfall(outcome, limits))
+
+    def _shortfall(self, outcome: Outcome, limits: Floats) -> Floats:
+        gaps = self.gaps(outcome, limits)
+        return total_shortfall(gaps, gaps, outcome.blind)
 
 
 def value(outcome: Outcome, limits: Floats) -> Floats:

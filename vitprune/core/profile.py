@@ -1,6 +1,7 @@
 """What was measured of one model, on one data set and one deployment."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from vitprune.core.errors import InputError
@@ -107,10 +108,20 @@ class Sample:
     fingerprint: str = ""
     logit_error: float | None = None
 
+    @property
+    def error(self) -> float:
+        """What plans are ranked by. On few images, the error of the logits is the steadiest measure."""
+        measures = (self.logit_error, self.divergence, -self.accuracy)
+        return next(measure for measure in measures if measure is not None)
+
 
 @dataclass(frozen=True)
 class Profile:
-    """All that a search needs. `fingerprint` identifies the dense weights."""
+    """All that a search needs. `fingerprint` identifies the dense weights.
+
+    `borrowed` are a related model's samples, which the predictor starts from. `trained_walks` are MAP's
+    walks as published, finetuned at every step; where they are given, MAP alone is fitted to them.
+    """
 
     model: str
     fingerprint: str
@@ -120,9 +131,18 @@ class Profile:
     layout: Layout
     latency: LatencyTable
     samples: tuple[Sample, ...]
+    borrowed: tuple[Sample, ...] | None = None
+    trained_walks: tuple[Sample, ...] | None = None
 
     def __post_init__(self) -> None:
         if not self.layout.blocks:
             raise InputError("A profile's layout needs at least one block.")
-        for sample in self.samples:
+        for sample in (*self.samples, *(self.borrowed or ()), *(self.trained_walks or ())):
             sample.plan.check_fits(self.layout.depth)
+
+    def with_samples(self, further: Iterable[Sample]) -> "Profile":
+        """A plan that has a sample already keeps it."""
+        samples: dict[Plan, Sample] = {}
+        for sample in (*self.samples, *further):
+            samples.setdefault(sample.plan, sample)
+        return replace(self, samples=tuple(samples.values()))

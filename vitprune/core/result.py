@@ -53,6 +53,24 @@ class SearcherResult:
 
 
 @dataclass(frozen=True)
+class FrontPoint:
+    """Both figures are predicted."""
+
+    plan: Plan
+    speedup: float
+    predicted_accuracy: float
+
+
+@dataclass(frozen=True)
+class PredictorFit:
+    """The mean error on each sample when it is left out of the site terms, and the same for MAP alone."""
+
+    samples: int
+    held_out_error_points: float
+    map_error_points: float
+
+
+@dataclass(frozen=True)
 class Recovery:
     """The delivered plan's measured accuracy on the selection split, step by step."""
 
@@ -107,3 +125,5 @@ class Result:
     seconds: Seconds = Seconds()
     notes: tuple[str, ...] = ()
     folder: str | None = None
+    front: tuple[FrontPoint, ...] = ()
+    predictor: PredictorFit | None = None

@@ -44,4 +44,4 @@ class Target:
 
     def limits(self) -> Floats:
         """The four limits in field order, with NaN for those not set."""
-        return np.array([np.nan if limit is None else limit for limit in astuple(self)], dtype=float)
+        return np.array([self.speedup, self.max_drop, self.budget, self.max_size_mb], dtype=float)

@@ -3,22 +3,19 @@
 import csv
 import io
 import math
-from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from vitprune.core.analysis import MapSamples
 from vitprune.core.errors import InputError
 
 COLUMNS = ("attention_removed", "gelu_removed", "accuracy")
 
 
-@dataclass(frozen=True)
-class MapTable:
-    attention_removed: tuple[int, ...]
-    gelu_removed: tuple[int, ...]
-    accuracy: tuple[float, ...]
-
-
-def read_map_table(path: Path, layers: int) -> MapTable:
+def read_map_table(path: Path, layers: int) -> MapSamples:
+    if layers < 1:
+        raise InputError(f"--layers must be 1 or more, not {layers}.")
     rows = _rows(path)
     header = [cell.lower().replace(" ", "_") for cell in rows[0][1]] if rows else []
     if any(header.count(column) != 1 for column in COLUMNS):
@@ -36,7 +33,8 @@ def read_map_table(path: Path, layers: int) -> MapTable:
         )
     if not samples:
         raise InputError(f"{path} has no samples under its header.")
-    return MapTable(*zip(*samples, strict=True))
+    attention_removed, gelu_removed, accuracies = map(np.array, zip(*samples, strict=True))
+    return MapSamples(attention_removed, gelu_removed, accuracies, layers)
 
 
 def _rows(path: Path) -> list[tuple[int, list[str]]]:

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import Sample
+from vitprune.core.result import FrontPoint, SearcherResult
 
 KEPT_COLOUR, REMOVED_COLOUR = "#2f6f9f", "#e8e8e8"
 
@@ -23,6 +24,19 @@ def map_surface(accuracy: Floats, samples: Sequence[Sample]) -> Figure:
     axes.scatter(counts[:, 0], counts[:, 1], s=18, c="white", edgecolors="black", label="measured plans")
     axes.set(title="MAP", xlabel="GELUs removed", ylabel="attention layers removed")
     axes.legend(loc="upper right")
+    return figure
+
+
+def front(points: Sequence[FrontPoint], searchers: Sequence[SearcherResult]) -> Figure:
+    """The first searcher's front, and the plan that each searcher chose."""
+    figure = Figure(figsize=(6, 4.2), layout="constrained")
+    axes = figure.subplots()
+    speedups, accuracies = zip(*((point.speedup, point.predicted_accuracy) for point in points), strict=True)
+    axes.step(speedups, accuracies, ".-", c=KEPT_COLOUR, label=f"{searchers[0].name}'s front")
+    for searcher in searchers:
+        axes.scatter(searcher.speedup, searcher.predicted_accuracy, marker="x", zorder=3, label=searcher.name)
+    axes.set(xlabel="predicted speed-up", ylabel="predicted accuracy after a quick repair (%)")
+    axes.legend()
     return figure
 
 

@@ -6,16 +6,18 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from matplotlib.figure import Figure
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from vitprune.core.config import Config, flag
 from vitprune.core.errors import InputError
 from vitprune.core.problem import Policy
-from vitprune.core.storage import FORMAT_VERSION, as_fields, atomic_path, read_json, write_json
+from vitprune.core.storage import FORMAT_VERSION, as_fields, atomic_path, check_version, read_json, write_json
 
 CONFIG, PROFILE, PLAN, RESULT = "config.json", "profile.json", "plan.json", "result.json"
 CARD, WEIGHTS, ONNX, POLICY = "model.json", "model.safetensors", "model.onnx", "policy.safetensors"
-TENSORBOARD = "tensorboard"
+TENSORBOARD, ANALYSIS = "tensorboard", "analysis.json"
 
 # These say where a run is and how far it goes, and so may change when it is resumed.
 FREE_ON_RESUME = ("resume", "stop_after", "out", "log_folder", "tensorboard_log")
@@ -37,12 +39,39 @@ class RunFolder:
         with atomic_path(self.path / name) as scratch:
             scratch.write_bytes(content)
 
+    def write_figure(self, name: str, figure: Figure) -> None:
+        with atomic_path(self.path / name) as scratch:
+            figure.savefig(scratch, dpi=120)
+
     def write_policy(self, policy: Policy) -> None:
         versions = {
             "format_version": str(FORMAT_VERSION),
             "observation_version": str(policy.observation_version),
+            "network": str(policy.network),
         }
         self.write_bytes(POLICY, save(policy.weights, versions))
+
+
+def read_policy(source: Path) -> Policy:
+    """From a run's folder, or from the file itself."""
+    path = source / POLICY if source.is_dir() else source
+    try:
+        with safe_open(path, "numpy") as file:
+            weights, metadata = (
+                {name: file.get_tensor(name) for name in file.offset_keys()},
+                file.metadata() or {},
+            )
+        # Files from before there was a choice name no network.
+        versions = {"network": "1"} | metadata
+        version, observation, network = (
+            int(versions[key]) for key in ("format_version", "observation_version", "network")
+        )
+    except (OSError, SafetensorError, KeyError, ValueError, TypeError) as error:
+        raise InputError(
+            f"-i {source} holds no policy. Give the folder of a run in which PPO searched."
+        ) from error
+    check_version(path, version)
+    return Policy(weights, observation, network)
 
 
 def check_destination(config: Config) -> None:

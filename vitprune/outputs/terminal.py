@@ -19,6 +19,7 @@ BAR_FORMAT = "{desc:<28} {percentage:3.0f}%|{bar:24}| {elapsed} spent, {remainin
 BAR_DELAY_SECONDS = 1.0
 REDRAW_SECONDS, LOGGED_REDRAW_SECONDS = 0.2, 15.0
 LOGGED_WIDTH = 140
+SHOWN_SPEEDUPS = (1.2, 1.4, 1.6, 2.0)
 
 
 class TerminalProgress(Progress):
@@ -88,6 +89,13 @@ def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> T
 
 
 def _closing_lines(result: Result) -> Iterator[str]:
+    if result.front:
+        yield _front_line(result)
+    if fit := result.predictor:
+        yield (
+            f"The predictor is {fit.held_out_error_points:.2f} points off on held-out samples "
+            f"(mean of {fit.samples}; MAP alone: {fit.map_error_points:.2f})."
+        )
     if result.comparison:
         yield result.comparison
     if result.plan is not None:
@@ -109,6 +117,15 @@ def _closing_lines(result: Result) -> Iterator[str]:
         basis = "" if result.verified_file else " (predicted; no model was made)"
         yield f"Target {'met' if result.target_met else 'MISSED'}{basis}: {result.target}"
     yield f"Run folder: {result.folder}"
+
+
+def _front_line(result: Result) -> str:
+    firsts = (
+        next((point for point in result.front if point.speedup >= each), None) for each in SHOWN_SPEEDUPS
+    )
+    points = dict.fromkeys(filter(None, firsts)) or result.front[-1:]
+    listed = ", ".join(f"{point.predicted_accuracy:.1f}% at {point.speedup:.2f}x" for point in points)
+    return f"Predicted front of {result.searchers[0].name}: {listed} (all in result.json)"
 
 
 def _estimate(estimate: Estimate, unit: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Plan
 from vitprune.core.progress import NO_DEADLINE, Deadline
-from vitprune.core.result import SearcherResult
+from vitprune.core.result import FrontPoint, SearcherResult
 from vitprune.core.target import Target
 from vitprune.stages.recovery import Candidate, Teacher
 from vitprune.stages.search import Finding
@@ -24,6 +24,7 @@ class Choice:
     searchers: tuple[SearcherResult, ...]
     comparison: str | None
     candidate: Candidate | None
+    front: tuple[FrontPoint, ...]
 
 
 def choose(
@@ -49,7 +50,7 @@ def choose(
     searchers = tuple(
         replace(each.result, selection_accuracy=accuracy.get(each.result.plan)) for each in findings
     )
-    return Choice(winner, searchers, comparison, repaired.get(winner.result.plan))
+    return Choice(winner, searchers, comparison, repaired.get(winner.result.plan), findings[0].front)
 
 
 def contenders(findings: Sequence[Finding], target: Target) -> list[Plan]:

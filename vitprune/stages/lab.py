@@ -1,9 +1,10 @@
 """The instruments that measure plans on one workload, each made when it is first needed."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 
 from vitprune.core.plan import Floats, Plan
-from vitprune.core.profile import Origin, Sample
+from vitprune.core.profile import Origin, Profile, Sample
 from vitprune.core.progress import Deadline, Progress
 from vitprune.pruning.judge import Judge
 from vitprune.pruning.precision import rounding
@@ -20,6 +21,7 @@ class Lab:
         self.workload, self.effort, self._progress = workload, effort, progress
         self.recovery = "quick repair on {} images, scored on {}".format(*map(size, self._quick_images(None)))
         self._scores: dict[Plan, Score] = {}
+        self._remembered: dict[Plan, Sample] = {}
         self._rounding = partial(rounding, workload.surgeon.device, effort.bfloat16)
 
     @cached_property
@@ -44,7 +46,15 @@ class Lab:
                 self._scores[plan] = score
         return self._scores.get(plan)
 
+    def remember(self, profile: Profile) -> None:
+        """Takes over the samples that it would only measure again."""
+        if profile.data == self.workload.data_name:
+            alike = (each for each in profile.samples if each.recovery == self.recovery)
+            self._remembered = {each.plan: each for each in alike if each.logit_error is not None}
+
     def sample(self, plan: Plan, origin: Origin) -> Sample:
+        if plan in self._remembered:
+            return replace(self._remembered[plan], origin=origin)
         score = self.score(plan)
         assert score is not None
         fingerprint = self.workload.fingerprint

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
-from vitprune.core.result import Result
+from vitprune.core.result import PredictorFit, Result
 from vitprune.core.storage import read_json, write_json
+from vitprune.envs import bundled
 from vitprune.outputs import figures
 from vitprune.outputs.run_folder import PLAN, PROFILE, RESULT, TENSORBOARD, RunFolder
 from vitprune.outputs.run_log import RunLog
 from vitprune.predictor.fit import fit_profile_map
+from vitprune.predictor.trust import held_out_fit
 from vitprune.stages.search import Finding
 
 
@@ -34,12 +37,15 @@ class Record:
         self._log.picture("map/surface", figures.map_surface(accuracy, walked))
 
     def findings(self, findings: Sequence[Finding]) -> None:
-        samples = {sample.plan: sample for sample in self._profile.samples}
         for finding in findings:
-            samples |= {sample.plan: sample for sample in finding.samples if sample.plan not in samples}
+            self.profile(self._profile.with_samples(finding.samples))
             if finding.policy:
                 self.folder.write_policy(finding.policy)
-        self.profile(replace(self._profile, samples=tuple(samples.values())))
+        if front := findings[0].front:
+            self._log.picture("search/front", figures.front(front, [each.result for each in findings]))
+
+    def predictor_fit(self) -> PredictorFit | None:
+        return held_out_fit(self._profile)
 
     def plan(self, plan: Plan, depth: int) -> None:
         write_json(self.folder.path / PLAN, plan)
@@ -62,9 +68,17 @@ def finished_result(config: Config, plan: Plan | None) -> Result | None:
     return replace(result, folder=str(config.out)) if result.verified_file else None
 
 
+def profile_of(source: Path) -> Profile:
+    """From a run's folder, a file, or the name of a bundled profile."""
+    return bundled.open_profile(source / PROFILE if source.is_dir() else source)
+
+
 def stored_profile(config: Config) -> Profile | None:
     if config.profile:
-        return read_json(config.profile, Profile)
+        return profile_of(config.profile)
+    if config.trained_agent and config.on_profile_alone:
+        run = config.trained_agent
+        return profile_of(run if run.is_dir() else run.parent)
     return (
         read_json(config.out / PROFILE, Profile) if config.out and (config.out / PROFILE).exists() else None
     )

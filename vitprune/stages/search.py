@@ -1,13 +1,15 @@
 """Search: each searcher proposes plans on the predictor, and the proposals are really evaluated."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 from vitprune.agents.base import Proposals, SearchOptions
 from vitprune.agents.map import learn_lattice
+from vitprune.agents.policy import restored
 from vitprune.agents.ppo import check_hyperparams
+from vitprune.agents.refit import EVALUATIONS_PER_ROUND, Bench, later, measure_and_refit
 from vitprune.agents.registry import SEARCHERS
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
@@ -15,9 +17,11 @@ from vitprune.core.plan import Plan
 from vitprune.core.problem import Policy, Problem
 from vitprune.core.profile import Profile, Sample
 from vitprune.core.progress import Deadline, Progress
-from vitprune.core.result import SearcherResult
+from vitprune.core.result import FrontPoint, SearcherResult
 from vitprune.core.target import Target
-from vitprune.predictor.fit import build_problem, greatest_speedup
+from vitprune.outputs.run_folder import read_policy
+from vitprune.predictor.fit import build_problem
+from vitprune.predictor.reach import greatest_speedup
 from vitprune.predictor.settings import eased
 from vitprune.stages import grid
 from vitprune.stages.lab import Lab
@@ -27,8 +31,8 @@ AIMS = 3
 GRID_TIME_SHARE = 0.5
 HIGHER_AIM_TIME_SHARE = 0.7
 
-# From a target to plans that really were evaluated, best first.
-Propose = Callable[[Target, Trials, Deadline], Proposals]
+# From a target to plans that really were evaluated, best first. The last argument is from a lower aim.
+Propose = Callable[[Target, Trials, Deadline, Proposals | None], Proposals]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Finding:
     predicted_drop_points: float
     samples: tuple[Sample, ...] = ()
     policy: Policy | None = None
+    front: tuple[FrontPoint, ...] = ()
 
     @property
     def divergence(self) -> float:
@@ -55,7 +60,6 @@ class Search:
     ) -> None:
         self._profile, self._target, self._config = profile, target, config
         self._lab, self._progress = lab, progress
-        self._problems: dict[Plan, Problem] = {}
 
     def run(self, deadline: Deadline) -> list[Finding]:
         """The grid, where there is one, picks the setting under which the others search for depth."""
@@ -76,23 +80,27 @@ class Search:
 
     def _search_depth(self, problem: Problem, deadline: Deadline) -> list[Finding]:
         config, findings = self._config, []
-        options = SearchOptions(config.evaluations, config.seed, config.n_timesteps, config.n_trials)
-        options = replace(options, hyperparams=config.hyperparams)
+        options = SearchOptions(1, config.seed, config.n_timesteps, config.n_trials, None, config.hyperparams)
         if self._lab:
             scores = partial(self._lab.site_scores, seed=config.seed, deadline=deadline)
-            problem = replace(problem, learn_scores=cache(scores))
+            problem = replace(problem, learn_scores=scores)
         if config.search_space == "lattice":
             options = replace(options, lattice=learn_lattice(problem))
         # Fixed beforehand, so that one searcher's overrun starves no other. Finetuning pays for it.
         seconds = deadline.seconds_left / len(config.searchers)
         for name in config.searchers:
-            share = Deadline.after(seconds)
+            # PPO's policy is stored, and is to serve other targets as well.
+            own = replace(options, whole_front=name in (config.algo, "ppo"), deadline=Deadline.after(seconds))
+            if name == "ppo" and config.trained_agent:
+                own = replace(own, policy=read_policy(config.trained_agent), timesteps=0)
             if self._lab:
-                findings.append(self._measured(name, partial(self._propose, name, problem, options), share))
+                findings.append(
+                    self._measured(name, partial(self._propose, name, problem, own), own.deadline)
+                )
             else:
                 started = time.monotonic()
-                proposals = SEARCHERS[name](problem, replace(options, deadline=share), self._progress)
-                findings.append(self._finding(name, proposals.plans[0], proposals.policy, started))
+                proposals = SEARCHERS[name](problem, own, self._progress)
+                findings.append(self._finding(name, proposals.plans[0], proposals, started))
         return findings
 
     def _propose(
@@ -103,13 +111,25 @@ class Search:
         aim: Target,
         trials: Trials,
         deadline: Deadline,
+        earlier: Proposals | None,
     ) -> Proposals:
-        options = replace(options, deadline=deadline.share(0.5))
-        proposals = SEARCHERS[name](replace(problem, target=aim), options, self._progress)
-        ranked = trials.rank(proposals.plans, deadline)
-        return proposals if aim.wants_fastest else replace(proposals, plans=tuple(ranked))
+        """A higher aim gets one more round."""
 
-    def _propose_settings(self, aim: Target, trials: Trials, deadline: Deadline) -> Proposals:
+        def fit(samples: Sequence[Sample]) -> Problem:
+            return replace(
+                self._problem(problem.setting, samples), target=aim, learn_scores=problem.learn_scores
+            )
+
+        evaluations, options = self._config.evaluations, replace(options, deadline=deadline)
+        if earlier:
+            evaluations, options = min(evaluations, EVALUATIONS_PER_ROUND), later(options, earlier)
+        bench = Bench(fit, trials.evaluate)
+        proposals = measure_and_refit(
+            SEARCHERS[name], bench, evaluations, options, self._progress, trials.samples
+        )
+        return replace(earlier or proposals, plans=proposals.plans)
+
+    def _propose_settings(self, aim: Target, trials: Trials, deadline: Deadline, _: object) -> Proposals:
         settings = grid.Grid(self._profile, replace(self._problem(Plan()), target=aim), self._config.levers)
         return Proposals(tuple(settings.search(trials, deadline)))
 
@@ -119,25 +139,26 @@ class Search:
         started, trials = time.monotonic(), Trials(name, self._lab, self._progress)
         wanted, greatest = self._target.speedup, greatest_speedup(self._profile, self._config.levers)
         aim, needed = wanted and wanted * AIM_MARGIN, (wanted or 0) * TRIAL_MARGIN
-        seconds = deadline.seconds_left
+        seconds, proposals = deadline.seconds_left, None
         for _ in range(AIMS):
             aim = aim and max(min(aim, greatest), 1.0)
-            proposals = propose(replace(self._target, speedup=aim), trials, deadline)
+            proposals = propose(replace(self._target, speedup=aim), trials, deadline, proposals)
             plan, measured = trials.first_fast_enough(proposals.plans, needed)
             if not (wanted and aim) or measured >= needed or aim == greatest:
                 break
             aim *= wanted * AIM_MARGIN / measured
             deadline = Deadline.after(HIGHER_AIM_TIME_SHARE * seconds)
 
-        finding = self._finding(name, plan, proposals.policy, started)
+        assert proposals is not None
+        finding = self._finding(name, plan, proposals, started)
         return replace(
             finding,
-            result=replace(finding.result, evaluations=len(trials.scores), measured_speedup=measured),
+            result=replace(finding.result, evaluations=len(trials.tried), measured_speedup=measured),
             shortfall=finding.shortfall + (1 / measured - 1 / needed if measured < needed else 0),
             samples=trials.samples,
         )
 
-    def _finding(self, name: str, plan: Plan, policy: Policy | None, started: float) -> Finding:
+    def _finding(self, name: str, plan: Plan, proposals: Proposals, started: float) -> Finding:
         problem, mask = self._problem(plan.setting), plan.mask(self._profile.layout.depth)
         shortfall = float(problem.shortfall(mask))
         if self._config.search_space == "lattice":
@@ -145,15 +166,18 @@ class Search:
         outcome = problem.outcome(mask)
         accuracy, speedup = float(outcome.accuracy), float(1 / outcome.latency_share)
         result = SearcherResult(name, plan, accuracy, None, speedup, 0, time.monotonic() - started)
-        return Finding(result, shortfall, float(outcome.drop_points), policy=policy)
+        front = tuple(_front_point(problem, each) for each in proposals.front)
+        return Finding(result, shortfall, float(outcome.drop_points), policy=proposals.policy, front=front)
 
-    def _problem(self, setting: Plan) -> Problem:
-        if setting not in self._problems:
-            profile = self._profile
-            if self._lab and setting != Plan():
-                profile = replace(profile, samples=(*profile.samples, self._lab.sample(setting, "search")))
-            self._problems[setting] = build_problem(profile, self._target, setting)
-        return self._problems[setting]
+    def _problem(self, setting: Plan, further: Sequence[Sample] = ()) -> Problem:
+        if self._lab and setting != Plan():
+            further = [self._lab.sample(setting, "search"), *further]
+        return build_problem(self._profile.with_samples(further), self._target, setting)
+
+
+def _front_point(problem: Problem, plan: Plan) -> FrontPoint:
+    outcome = problem.outcome(plan.mask(problem.costs.depth))
+    return FrontPoint(plan, float(1 / outcome.latency_share), float(outcome.accuracy))
 
 
 def check_searchers(config: Config) -> None:
@@ -162,3 +186,5 @@ def check_searchers(config: Config) -> None:
             raise InputError(f"--algo and --compare take {', '.join(SEARCHERS)}, not {name}.")
     if config.hyperparams:
         check_hyperparams(config.hyperparams)
+    if config.trained_agent:
+        restored(read_policy(config.trained_agent), f"-i {config.trained_agent}")

@@ -1,11 +1,11 @@
 """Real evaluations of one searcher's proposals, and the pick among them."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Sample
 from vitprune.core.progress import Deadline, Progress
-from vitprune.pruning.score import Score
 from vitprune.stages.lab import Lab
 
 # The verdict needs the low end of a fresh timing to reach the target, so the search aims above it,
@@ -16,15 +16,20 @@ PLANS_TIMED = 3
 
 
 class Trials:
-    """`scores` holds None for a plan that was given up after a few images."""
+    """`tried` holds None for a plan that was given up after a few images."""
 
     def __init__(self, name: str, lab: Lab, progress: Progress) -> None:
         self._name, self._lab, self._progress = name, lab, progress
-        self.scores: dict[Plan, Score | None] = {}
+        self.tried: dict[Plan, Sample | None] = {}
 
     @property
     def samples(self) -> tuple[Sample, ...]:
-        return tuple(self._lab.sample(plan, "search") for plan, score in self.scores.items() if score)
+        return tuple(filter(None, self.tried.values()))
+
+    def evaluate(self, plan: Plan) -> Sample:
+        sample = self.tried[plan] = self._lab.sample(plan, "search")
+        self._log_best()
+        return sample
 
     def rank(self, plans: Iterable[Plan], deadline: Deadline) -> list[Plan]:
         """The most faithful first. Those that were given up, or that no time was left for, come last."""
@@ -32,16 +37,16 @@ class Trials:
         for plan in self._progress.track(f"Evaluating {self._name}'s plans", plans):
             if best is not None and deadline.passed:
                 break
-            score = self.scores[plan] = self._lab.score(plan, rival=best)
+            score = self._lab.score(plan, rival=best)
+            self.tried[plan] = self._lab.sample(plan, "search") if score else None
             if score and (best is None or score.logit_error < best.logit_error):
                 best = score
-            most = max(each.accuracy for each in self.scores.values() if each)
-            self._progress.scalar(f"search/{self._name}_best_measured", most, len(self.scores))
-        return sorted(plans, key=self._logit_error)
+            self._log_best()
+        return sorted(plans, key=lambda plan: sample.error if (sample := self.tried.get(plan)) else math.inf)
 
-    def _logit_error(self, plan: Plan) -> float:
-        score = self.scores.get(plan)
-        return score.logit_error if score else float("inf")
+    def _log_best(self) -> None:
+        most = max(sample.accuracy for sample in self.samples)
+        self._progress.scalar(f"search/{self._name}_best_measured", most, len(self.tried))
 
     def speedup(self, plan: Plan) -> float:
         return self._lab.stopwatch.speedup(plan).measured
@@ -54,5 +59,5 @@ class Trials:
             if measured[plan] >= speedup:
                 break
         pick = max(measured, key=measured.__getitem__)
-        self.scores[pick] = self._lab.score(pick)
+        self.tried[pick] = self._lab.sample(pick, "search")
         return pick, measured[pick]

@@ -1,0 +1,110 @@
+"""The searchers' leaderboard: regret, and real accuracy at equal evaluations. Run it again to continue."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import workloads
+from benchmarks.arenas import SMALL, Arena, small_arena, workload_arena
+from benchmarks.frontier_record import encode
+from benchmarks.leaderboard import Entry, Leaderboard, Verdict, table
+from benchmarks.workloads import PROGRESS
+from vitprune.agents import exact
+from vitprune.agents.base import Proposals, SearchOptions
+from vitprune.agents.refit import Bench, measure_and_refit
+from vitprune.agents.registry import SEARCHERS
+from vitprune.core.config import Config
+from vitprune.core.plan import Plan
+from vitprune.core.problem import Problem
+from vitprune.core.profile import Sample
+from vitprune.core.progress import Progress
+from vitprune.core.storage import read_json, write_json
+from vitprune.core.target import Target
+from vitprune.predictor.fit import build_problem
+
+OPTIONS = SearchOptions()
+
+
+def compete(board: Leaderboard, arena: Arena, name: str, seed: int) -> Leaderboard:
+    """The board with one more entry. The searcher learns only the samples that it asks for."""
+    shared, rounds = {sample.plan: sample for sample in board.samples}, []
+    learn_scores = arena.learn_scores and partial(arena.learn_scores, seed=seed)
+
+    def fit(samples: Sequence[Sample]) -> Problem:
+        problem = build_problem(arena.profile.with_samples(samples), Target(board.speedup))
+        return replace(problem, learn_scores=learn_scores)
+
+    def evaluate(plan: Plan) -> Sample:
+        if plan not in shared:
+            shared[plan] = arena.evaluate(plan)
+        return shared[plan]
+
+    def timed(problem: Problem, options: SearchOptions, progress: Progress) -> Proposals:
+        started = time.monotonic()
+        proposals = SEARCHERS[name](problem, options, progress)
+        rounds.append((proposals.plans, time.monotonic() - started))
+        return proposals
+
+    options = replace(OPTIONS, seed=1_000 * seed, whole_front=name == "ppo")
+    plans = measure_and_refit(timed, Bench(fit, evaluate), board.evaluations, options, PROGRESS).plans
+    start = fit(())
+    regret = start.objective(exact.contenders(start)).max() - start.objective(
+        rounds[0][0][0].mask(start.costs.depth)
+    )
+    entry = Entry(name, seed, plans[0], len(plans), sum(seconds for _, seconds in rounds), float(regret))
+    return replace(board, entries=(*board.entries, entry), samples=tuple(shared.values()))
+
+
+def judged(board: Leaderboard, arena: Callable[[], Arena], plan: Plan) -> Leaderboard:
+    if board.verdict(plan):
+        return board
+    if test := arena().test:
+        score = test(plan)
+        verdict = Verdict(plan, score.accuracy, score.logit_error, encode(score.correct))
+        return replace(board, verdicts=(*board.verdicts, verdict))
+    problem, truth = build_problem(arena().profile, Target(board.speedup)), arena().truth
+    meets = problem.shortfall(np.array([each.plan.mask(problem.costs.depth) for each in truth])) == 0
+    best = max(
+        (each for each, fits in zip(truth, meets, strict=True) if fits), key=lambda each: each.accuracy
+    )
+    own, best_verdict = (
+        Verdict(each.plan, each.accuracy, each.error) for each in (arena().evaluate(plan), best)
+    )
+    return replace(board, verdicts=(*board.verdicts, own), best=best_verdict)
+
+
+def main() -> None:
+    parser = workloads.parser(__doc__, SMALL)
+    parser.add_argument("--speedups", type=float, nargs="+", default=[1.3, 1.6])
+    parser.add_argument("--searchers", nargs="+", choices=SEARCHERS, default=list(SEARCHERS))
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--evaluations", type=int, default=Config.evaluations)
+    parser.add_argument("--work-threads", type=int, help="once the profile is measured, to share the cores")
+    parser.add_argument("--out", type=Path, default=workloads.ROOT / "benchmarks" / "results")
+    flags = parser.parse_args()
+    flags.out.mkdir(parents=True, exist_ok=True)
+    small = partial(small_arena, flags.out / f"{SMALL}.json", flags.device)
+    arena = cache(small if flags.workload == SMALL else partial(workload_arena, flags))
+    for speedup in flags.speedups:
+        path = flags.out / f"search-{flags.workload}-{speedup:g}x.json"
+        board = Leaderboard(speedup, flags.evaluations, workloads.machine(flags.device))
+        board = read_json(path, Leaderboard) if path.exists() else board
+        if board.evaluations != flags.evaluations:
+            parser.error(f"{path} was made with --evaluations {board.evaluations}. Choose another --out.")
+        done = {(entry.searcher, entry.seed) for entry in board.entries}
+        for seed in range(flags.seeds):
+            for name in (name for name in flags.searchers if (name, seed) not in done):
+                board = compete(board, arena(), name, seed)
+                write_json(path, board)
+        for plan in (Plan(), *(entry.plan for entry in board.entries)):
+            board = judged(board, arena, plan)
+            write_json(path, board)
+        print(table(board))
+
+
+if __name__ == "__main__":
+    workloads.run(main)

@@ -1,0 +1,104 @@
+"""A plot for each of `vitprune analyze`'s studies."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from vitprune.core.analysis import (
+    KIND_NAMES,
+    Analysis,
+    Criterion,
+    DegreeStudy,
+    GradientStudy,
+    RecoveryStudy,
+    StabilityStudy,
+    TransferStudy,
+)
+
+
+def study_figures(analysis: Analysis) -> Iterator[tuple[str, Figure]]:
+    for name, plot in PLOTS.items():
+        if study := getattr(analysis, name):
+            figure = Figure(figsize=(10 if name == "recovery" else 6, 4), layout="constrained")
+            figure.suptitle(analysis.source, fontsize="medium", parse_math=False)
+            plot(figure, study)
+            yield name, figure
+
+
+def _degree(figure: Figure, study: DegreeStudy) -> None:
+    axes, errors = figure.subplots(), study.errors
+    series = {"MAE": [each.mae for each in errors], "RMSE": [each.rmse for each in errors]}
+    _bars(axes, [each.degree for each in errors], series)
+    axes.set(title=f"MAP takes degree {study.chosen}", xlabel="degree", ylabel="leave-two-out error (points)")
+
+
+def _stability(figure: Figure, study: StabilityStudy) -> None:
+    axes = figure.subplots()
+    _bars(axes, range(len(study.layers_moved)), {"": study.layers_moved})
+    title = f"MAP's split of {study.budget} sites under noise"
+    axes.set(title=title, xlabel="layers that the split moves", ylabel="refits (%)")
+
+
+def _transfer(figure: Figure, study: TransferStudy) -> None:
+    axes, budgets = figure.subplots(), [split.budget for split in study.splits]
+    axes.plot(budgets, [split.own_attention for split in study.splits], "o-", label="its own MAP")
+    axes.plot(budgets, [split.borrowed_attention for split in study.splits], "s--", label="the borrowed MAP")
+    axes.set(title="Predicted best splits", xlabel="sites removed", ylabel="attention layers among them")
+    axes.legend()
+
+
+def _gradients(figure: Figure, study: GradientStudy) -> None:
+    axes = figure.subplots()
+    axes.semilogy(study.attention, "o-", label="attention")
+    axes.semilogy(study.gelu, "s-", label="GELU")
+    axes.set(title="Gradient disparity", xlabel="block", ylabel="measured gradient at the mask")
+    axes.legend()
+
+
+def _recovery(figure: Figure, study: RecoveryStudy) -> None:
+    each_site, last_block = figure.subplots(1, 2)
+    for index, (kind, name) in enumerate(KIND_NAMES.items()):
+        sites, colour = [site for site in study.sites if site.kind == kind], f"C{index}"
+        each_site.plot(np.array([site.cut for site in sites], float), "x:", c=colour, label=f"{name}, cut")
+        each_site.plot([site.repaired for site in sites], "o-", c=colour, label=f"{name}, repaired")
+    each_site.set(title="Each site alone", xlabel="block", ylabel="measured accuracy (%)", ylim=(0, 105))
+    each_site.legend()
+    steps = {
+        KIND_NAMES[site.kind]: [site.cut, site.cut_and_finetuned, site.repaired, site.repaired_and_finetuned]
+        for site in study.last_block
+    }
+    last_block.axhline(study.dense, c="grey", lw=1, label="dense")
+    _bars(last_block, ["cut", "cut,\nfinetuned", "repaired", "repaired,\nfinetuned"], steps)
+    last_block.set(title=f"The last block, with {study.epochs:g} epochs", ylim=(0, 105))
+    last_block.legend(loc="lower right")
+
+
+def _criteria(figure: Figure, study: Sequence[Criterion]) -> None:
+    axes = figure.subplots()
+    _bars(axes, [each.name for each in study], {"": [each.accuracy for each in study]})
+    axes.set(title="Which sites go", xlabel="criterion", ylabel="measured accuracy after a quick repair (%)")
+
+
+def _bars(axes: Axes, ticks: Sequence[object], series: Mapping[str, Sequence[float | None]]) -> None:
+    width = 0.8 / len(series)
+    for index, (label, heights) in enumerate(series.items()):
+        places = np.arange(len(ticks)) + (index - (len(series) - 1) / 2) * width
+        axes.bar_label(
+            axes.bar(places, np.array(heights, float), width, label=label), fmt="%.3g", fontsize="small"
+        )
+    axes.set_xticks(range(len(ticks)), [str(tick) for tick in ticks])
+    if len(series) > 1:
+        axes.legend()
+
+
+PLOTS: dict[str, Callable[[Figure, Any], None]] = {
+    "degree": _degree,
+    "stability": _stability,
+    "transfer": _transfer,
+    "gradients": _gradients,
+    "recovery": _recovery,
+    "criteria": _criteria,
+}
