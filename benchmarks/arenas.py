@@ -18,7 +18,7 @@ from vitprune.core.progress import NO_DEADLINE
 from vitprune.core.storage import read_json, write_json
 from vitprune.pruning.cut import Surgeon
 from vitprune.pruning.families import vit
-from vitprune.pruning.score import Reference, Score, run_over
+from vitprune.pruning.score import Reference, Score, first, run_over
 from vitprune.pruning.sizes import describe_layout, fingerprint
 from vitprune.runtimes.runners import resolve_deployment
 from vitprune.stages.effort import choose_effort
@@ -27,6 +27,8 @@ from vitprune.stages.load import load
 from vitprune.stages.profile import sample_plans, start_profile
 
 SMALL, SMALL_BLOCKS = "four-blocks", 4
+# Every distinct winner is tested, and that is most of the time.
+TEST_IMAGES = 1_000
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,9 @@ class Arena:
 def workload_arena(flags: argparse.Namespace) -> Arena:
     lab = workloads.open_lab(flags.workload, workloads.configure(flags), flags.work_threads)
     profile, surgeon = workloads.cached_profile(flags.workload, lab), lab.workload.surgeon
+    images = first(lab.workload.test, TEST_IMAGES)
     on_test = partial(
-        run_over, images=lab.workload.test, device=surgeon.device, progress=PROGRESS, title="Testing"
+        run_over, images=images, device=surgeon.device, progress=PROGRESS, title="Testing"
     )
     # The judge fits the head, which must come before the dense model is tested.
     judge, dense = lab.judge, Reference(*on_test(surgeon.dense))
