@@ -15,8 +15,8 @@ from vitprune.core.progress import Progress
 # A round evaluates the best proposals, and then the one that the predictor is least sure of.
 EVALUATIONS_PER_ROUND = 3
 PROPOSALS_PER_ROUND = 12
-# A later round starts from what the first one found, and so gets this much less of the steps and trials.
-LATER_ROUND_DIVISOR = 3
+# An agent that goes on from its policy gets this much less of the steps. The others start afresh.
+LATER_STEPS_DIVISOR = 3
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,9 @@ def measure_and_refit(
 
 def later(options: SearchOptions, earlier: Proposals) -> SearchOptions:
     """The options for searching on from an earlier result."""
+    timesteps = math.ceil(options.timesteps / LATER_STEPS_DIVISOR) if earlier.policy else options.timesteps
     return replace(
-        options,
-        timesteps=math.ceil(options.timesteps / LATER_ROUND_DIVISOR),
-        trials=math.ceil(options.trials / LATER_ROUND_DIVISOR),
-        policy=earlier.policy,
-        lattice=earlier.lattice,
-        whole_front=False,
+        options, timesteps=timesteps, policy=earlier.policy, lattice=earlier.lattice, whole_front=False
     )
 
 

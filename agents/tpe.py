@@ -28,7 +28,8 @@ def search(problem: Problem, options: SearchOptions, progress: Progress) -> Prop
         if not options.lattice:
             for mask in shortlist.evaluated:
                 trials.study.enqueue_trial(dict(zip(space, mask.astype(int).tolist(), strict=True)))
-        for _, trial in zip(progress.track(title, range(options.trials)), trials, strict=False):
+        count = options.trials + len(shortlist.evaluated)
+        for _, trial in zip(progress.track(title, range(count)), trials, strict=False):
             mask = as_mask(trial.params)
             values, shortfall = judge(mask)
             trial.set_constraint("shortfall", shortfall)

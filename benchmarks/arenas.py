@@ -46,9 +46,7 @@ def workload_arena(flags: argparse.Namespace) -> Arena:
     lab = workloads.open_lab(flags.workload, workloads.configure(flags), flags.work_threads)
     profile, surgeon = workloads.cached_profile(flags.workload, lab), lab.workload.surgeon
     images = first(lab.workload.test, TEST_IMAGES)
-    on_test = partial(
-        run_over, images=images, device=surgeon.device, progress=PROGRESS, title="Testing"
-    )
+    on_test = partial(run_over, images=images, device=surgeon.device, progress=PROGRESS, title="Testing")
     # The judge fits the head, which must come before the dense model is tested.
     judge, dense = lab.judge, Reference(*on_test(surgeon.dense))
 

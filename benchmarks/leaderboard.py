@@ -25,6 +25,7 @@ class Entry:
     evaluations: int
     seconds: float
     predicted_regret_points: float
+    meets_target: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def table(board: Leaderboard) -> str:
     dense = board.verdict(Plan())
     assert dense is not None
     columns = ["Searcher", "Predicted regret", "Evaluations", "Seconds", "Points lost", "Logit error"]
-    columns += ["True regret"] * bool(board.best) + ["PPO's lead", "PPO"]
+    columns += ["True regret"] if board.best else ["PPO's lead", "PPO"]
     title = (
         f"At a predicted {board.speedup:g}x, with {board.evaluations} evaluations, on {board.machine}. "
         f"The dense model scores {dense.accuracy:.1f}%. All but the predicted regret is measured."
@@ -76,7 +77,7 @@ def _rows(board: Leaderboard, dense: Verdict) -> Iterator[list[str]]:
         entries, own = [each for each in board.entries if each.searcher == searcher], verdicts(searcher)
         accuracy = np.array([each.accuracy for each in own])
         row = [
-            searcher,
+            searcher if all(each.meets_target for each in entries) else f"{searcher} (MISSED the target)",
             _over_seeds(np.array([each.predicted_regret_points for each in entries]), 2),
             f"{np.mean([each.evaluations for each in entries]):.1f}",
             f"{np.mean([each.seconds for each in entries]):.1f}",
@@ -84,8 +85,9 @@ def _rows(board: Leaderboard, dense: Verdict) -> Iterator[list[str]]:
             _over_seeds(np.array([each.logit_error for each in own]), 2),
         ]
         if board.best:
-            row.append(_over_seeds(board.best.accuracy - accuracy, 1))
-        yield row + (_lead(verdicts(LEAD), own) if verdicts(LEAD) and searcher != LEAD else ["", ""])
+            yield [*row, _over_seeds(board.best.accuracy - accuracy, 1)]
+        else:
+            yield row + (_lead(verdicts(LEAD), own) if verdicts(LEAD) and searcher != LEAD else ["", ""])
 
 
 def _over_seeds(values: Floats, digits: int) -> str:
@@ -100,8 +102,7 @@ def _lead(ours: list[Verdict], theirs: list[Verdict]) -> list[str]:
     """In points, with a bootstrap interval over the seeds and the paired test images."""
     rng = np.random.default_rng(0)
     own, other = (
-        np.array([100.0 * decode(each.correct) if each.correct else [each.accuracy] for each in verdicts])
-        for verdicts in (ours, theirs)
+        np.array([100.0 * decode(each.correct or "") for each in verdicts]) for verdicts in (ours, theirs)
     )
     leads = [
         rng.choice(

@@ -51,11 +51,11 @@ def compete(board: Leaderboard, arena: Arena, name: str, seed: int) -> Leaderboa
 
     options = replace(OPTIONS, seed=1_000 * seed, whole_front=name == "ppo")
     plans = measure_and_refit(timed, Bench(fit, evaluate), board.evaluations, options, PROGRESS).plans
-    start = fit(())
-    regret = start.objective(exact.contenders(start)).max() - start.objective(
-        rounds[0][0][0].mask(start.costs.depth)
-    )
-    entry = Entry(name, seed, plans[0], len(plans), sum(seconds for _, seconds in rounds), float(regret))
+    start, (first_proposals, _) = fit(()), rounds[0]
+    proposed, chosen = (plan.mask(start.costs.depth) for plan in (first_proposals[0], plans[0]))
+    regret = float(start.objective(exact.contenders(start)).max() - start.objective(proposed))
+    seconds = sum(seconds for _, seconds in rounds)
+    entry = Entry(name, seed, plans[0], len(plans), seconds, regret, not start.shortfall(chosen))
     return replace(board, entries=(*board.entries, entry), samples=tuple(shared.values()))
 
 

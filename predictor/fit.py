@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from vitprune.core.analysis import MapSamples
-from vitprune.core.plan import Masks, Plan
+from vitprune.core.plan import Floats, Masks, Plan
 from vitprune.core.problem import Problem
 from vitprune.core.profile import Origin, Profile, Sample
 from vitprune.core.target import Target
@@ -31,7 +31,7 @@ def build_problem(profile: Profile, target: Target, setting: Plan = Plan()) -> P
 
 
 def fit_profile_map(profile: Profile) -> Surface:
-    """MAP alone. It learns from the searchers' samples too, as the site terms do."""
+    """MAP alone. It learns from the searchers' samples too, unless its walks were finetuned."""
     samples = map_samples(profile, ("walk", "search"))
     return bounded_surface(fit_map(*samples), samples.attention_removed, samples.gelu_removed)
 
@@ -41,17 +41,25 @@ def map_samples(profile: Profile, origins: tuple[Origin, ...] = ("walk",)) -> Ma
 
     Further on the loss levels off, and a polynomial that follows it there is wrong near the dense model.
     """
-    samples, depth = profile.trained_walks or profile.borrowed or profile.samples, profile.layout.depth
-    # Finetuning on labels moves a model away from the dense one, and not for the worse.
-    measured = np.array([sample.accuracy for sample in samples])
-    accuracy = measured if profile.trained_walks else smoothed_accuracy(samples)
+    (samples, accuracy), depth = _map_accuracy(profile), profile.layout.depth
     used = np.array([each.origin in origins or each.plan == Plan() for each in samples])
     used &= [each.plan.setting == Plan() for each in samples]
-    used &= accuracy >= min(dense_sample(samples).accuracy / 2, np.median(accuracy[used]))
+    used &= accuracy >= min(dense_sample(profile.samples).accuracy / 2, np.median(accuracy[used]))
     counts = np.column_stack(removed_counts(_masks(samples, depth)[used]))
     points, point_of = np.unique(counts, axis=0, return_inverse=True)
     means = np.bincount(point_of, accuracy[used]) / np.bincount(point_of)
     return MapSamples(points[:, 0], points[:, 1], means, depth)
+
+
+def _map_accuracy(profile: Profile) -> tuple[Sequence[Sample], Floats]:
+    if profile.trained_walks:
+        # Finetuning on labels moves a model away from the dense one, and not for the worse.
+        return profile.trained_walks, np.array([sample.accuracy for sample in profile.trained_walks])
+    if profile.borrowed:
+        # The other model's walks, as the samples of this one have corrected them.
+        samples = (*profile.samples, *profile.borrowed)
+        return samples, _fit_predictor(profile, Plan()).accuracy(_masks(samples, profile.layout.depth))
+    return profile.samples, smoothed_accuracy(profile.samples)
 
 
 def _fit_predictor(profile: Profile, setting: Plan) -> SitePredictor:

@@ -24,13 +24,14 @@ def held_out_fit(profile: Profile) -> PredictorFit | None:
     ]
     if len(several) < 2:
         return None
-    measured, errors = smoothed_accuracy(samples).clip(0, 100), []
+    smoothed, errors = smoothed_accuracy(samples).clip(0, 100), []
     for fold in filter(None, (several[start::FOLDS] for start in range(FOLDS))):
         rest = tuple(sample for index, sample in enumerate(samples) if index not in fold)
         problem = build_problem(replace(profile, samples=rest, trained_walks=None), Target())
         masks = np.array([samples[index].plan.mask(depth) for index in fold])
-        predicted = [model.accuracy(masks) for model in (problem.predictor, problem.count_predictor)]
-        errors.append(abs(np.array(predicted) - measured[fold]))
+        ours, alone = (model.accuracy(masks) for model in (problem.predictor, problem.count_predictor))
+        raw = [samples[index].accuracy for index in fold]
+        errors.append(np.abs([ours - smoothed[fold], alone - smoothed[fold], ours - raw]))
     return PredictorFit(len(several), *np.hstack(errors).mean(axis=1).tolist())
 
 

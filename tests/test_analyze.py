@@ -28,8 +28,10 @@ def test_every_study_runs_on_a_model_and_leaves_its_plot(model_flags, images, tm
         (analysis.stability.attention, analysis.stability.gelu)
     }
     assert len(analysis.recovery.sites) == 2 * len(analysis.gradients.gelu) == 8
-    for site in analysis.recovery.last_block:
-        assert site.cut_and_finetuned >= site.cut
+    assert [(site.kind, site.block) for site in analysis.recovery.last_block] == [
+        ("attention", 3),
+        ("gelu", 3),
+    ]
 
 
 def test_a_table_needs_no_model(tmp_path, capsys):

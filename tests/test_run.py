@@ -179,11 +179,22 @@ def test_saved_policy_and_samples_serve_another_run_with_no_training_or_repeat(
     assert not set(measured) & {sample.plan for sample in read_json(run / "profile.json", Profile).samples}
 
 
+def test_samples_of_other_pixels_are_measured_again(flags, run, tmp_path, monkeypatch):
+    measured, score = [], Judge.score
+    monkeypatch.setattr(
+        Judge, "score", lambda judge, plan, rival: measured.append(plan) or score(judge, plan)
+    )
+    again = ["--profile", str(run), "--budget", "1", "--algo", "exact", "--compare", "none", "--mean", "0.3"]
+    assert main([*flags, *again, "--stop-after", "search", "--out", str(tmp_path)]) == 0
+    assert len(measured) == 2
+
+
 def test_map_from_measures_only_the_dense_model_and_the_proposals(flags, run, tmp_path):
     search = ["--map-from", str(run), "--budget", "2", "--algo", "exact", "--compare", "none"]
     assert main([*flags, *search, "--stop-after", "search", "--out", str(tmp_path)]) == 0
     profile = read_json(tmp_path / "profile.json", Profile)
     assert [sample.origin for sample in profile.samples] == ["walk", "search", "search"]
+    assert main(["analyze", "--profile", str(tmp_path), "--out", str(tmp_path / "studies")]) == 2
     assert profile.borrowed == read_json(run / "profile.json", Profile).samples
 
 
@@ -192,6 +203,8 @@ def test_map_from_measures_only_the_dense_model_and_the_proposals(flags, run, tm
     [
         (["--map-from", "dinov2-small-cifar10"], "12 blocks"),
         (["--map-from", "a", "--profile", "b"], "only one"),
+        (["--sample-epochs", "1", "--compare", "none"], "MAP alone"),
+        (["--sample-epochs", "1", "--time-limit", "9"], "--time-limit"),
         (["-i", "nowhere"], "-i nowhere holds no policy"),
         (["-i", str(ROOT / "tests/fixtures/run-v1/model.safetensors")], "holds no policy"),
         (["-i", "a", "--algo", "map"], "Name ppo"),

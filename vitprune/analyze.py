@@ -1,22 +1,31 @@
 """`vitprune analyze`: BoundaryDPT's studies, on a model, a profile or a table of samples."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from vitprune.core.analysis import STUDIES, WEIGHT_STUDIES, Analysis, MapSamples
+from vitprune.core.analysis import (
+    STUDIES,
+    WEIGHT_STUDIES,
+    Analysis,
+    Criterion,
+    DegreeStudy,
+    GradientStudy,
+    MapSamples,
+    RecoveryStudy,
+    StabilityStudy,
+    TransferStudy,
+)
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
-from vitprune.core.profile import Profile
+from vitprune.core.profile import Deployment, Profile
 from vitprune.core.progress import NO_DEADLINE, Progress
 from vitprune.core.storage import write_json
 from vitprune.inputs.map_table import read_map_table
 from vitprune.outputs.run_folder import ANALYSIS, PROFILE, RunFolder, check_destination
-from vitprune.outputs.study_figures import study_figures
+from vitprune.outputs.study_figures import study_figure
 from vitprune.predictor.fit import map_samples
 from vitprune.predictor.polynomial import check_enough, fit_map
 from vitprune.predictor.studies import degree_study, stability_study, transfer_study
@@ -63,7 +72,10 @@ class Request:
         return self.config.names_inputs or not (self.table or self.config.profile)
 
     def wants(self, study: str) -> bool:
-        return study in (self.studies or STUDIES)
+        is_possible = (
+            self.has_weights if study in WEIGHT_STUDIES else study != "transfer" or self.config.map_from
+        )
+        return study in self.studies if self.studies else bool(is_possible)
 
     def budget(self, depth: int) -> int:
         budget = self.config.budget
@@ -75,77 +87,106 @@ class Request:
 def analyze(request: Request, progress: Progress) -> tuple[Analysis, Path]:
     """Writes `analysis.json` and the plots after every study, and returns them with their folder."""
     config = request.config
+    if config.out and config.out.is_dir() and any(config.out.iterdir()):
+        raise InputError(f"--out {config.out} is not empty. Choose a new folder.")
     check_destination(config)
     deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
-    profile = profile_of(config.profile) if config.profile else None
-    other = profile_of(config.map_from) if config.map_from else None
+    profile = _with_own_walks(config.profile) if config.profile else None
+    other = _with_own_walks(config.map_from) if config.map_from else None
     with torch_threads(deployment.threads):
-        lab = None
-        if request.has_weights:
-            torch.manual_seed(config.seed)
-            workload = load(config, deployment, None, None, progress)
-            if profile:
-                check_belongs(profile, workload, config.profile, progress)
-            lab = Lab(workload, choose_effort(workload, config, 1, NO_DEADLINE), progress)
-            budget, folder = request.budget(workload.layout.depth), RunFolder.create(config)
-            profile = _measured(profile, lab, config, folder, progress)
-        source, samples = _samples(request, profile)
+        lab = _open_lab(config, deployment, profile, progress) if request.has_weights else None
+        studies = _Studies(request, profile, other, lab, progress)
+        analysis = Analysis(studies.source)
+        for name in filter(request.wants, STUDIES):
+            found = {name: getattr(studies, name)()}
+            analysis = replace(analysis, **found)
+            write_json(studies.folder.path / ANALYSIS, analysis)
+            studies.folder.write_figure(f"{name}.png", study_figure(name, found[name], studies.source))
+    return analysis, studies.folder.path
+
+
+class _Studies:
+    """A method for each study. Making one checks the input, and then makes the folder."""
+
+    def __init__(
+        self,
+        request: Request,
+        profile: Profile | None,
+        other: Profile | None,
+        lab: Lab | None,
+        progress: Progress,
+    ) -> None:
+        self._config, self._profile, self._other = request.config, profile, other
+        self._lab, self._progress = lab, progress
+        if lab:
+            self.source = f"{lab.workload.model_name} on {lab.workload.data_name}"
+        elif profile:
+            self.source = f"{profile.model} on {profile.data}"
+        else:
+            assert request.table and request.layers is not None
+            self.source, self._samples = request.table.name, read_map_table(request.table, request.layers)
         if not lab:
-            budget, folder = request.budget(samples.depth), RunFolder.create(config)
-        analysis = Analysis(source)
-        for finished in _studies(request, samples, budget, other, lab, progress):
-            analysis = replace(analysis, **finished)
-            write_json(folder.path / ANALYSIS, analysis)
-            for name, figure in study_figures(replace(Analysis(source), **finished)):
-                folder.write_figure(f"{name}.png", figure)
-    return analysis, folder.path
+            check_enough(self._samples, self.source)
+        self._budget = request.budget(lab.workload.layout.depth if lab else self._samples.depth)
+        self.folder = RunFolder.create(request.config)
 
+    @cached_property
+    def _samples(self) -> MapSamples:
+        """Measured only if a study asks for them."""
+        profile, lab, config = self._profile, self._lab, self._config
+        if lab:
+            save = partial(write_json, self.folder.path / PROFILE)
+            profile = profile or sample_plans(
+                start_profile(lab, False), lab, save, self._progress, NO_DEADLINE
+            )
+            if config.sample_epochs:
+                options = DistilOptions(config.sample_epochs, seed=config.seed)
+                profile = train_walks(profile, lab, options, save, self._progress)
+        assert profile is not None
+        return map_samples(profile)
 
-def _measured(
-    stored: Profile | None, lab: Lab, config: Config, folder: RunFolder, progress: Progress
-) -> Profile:
-    save = partial(write_json, folder.path / PROFILE)
-    profile = stored or start_profile(lab, with_settings=False)
-    lab.remember(profile)
-    if not stored or stored.borrowed:
-        profile = sample_plans(replace(profile, borrowed=None), lab, save, progress, NO_DEADLINE)
-    if config.sample_epochs:
-        profile = train_walks(
-            profile, lab, DistilOptions(config.sample_epochs, seed=config.seed), save, progress
+    def degree(self) -> DegreeStudy:
+        check_enough(self._samples, self.source)
+        return degree_study(self._samples)
+
+    def stability(self) -> StabilityStudy:
+        return stability_study(self._samples, self._budget, self._config.seed)
+
+    def transfer(self) -> TransferStudy:
+        assert self._other is not None
+        return transfer_study(
+            self._samples, map_samples(self._other), f"{self._other.model} on {self._other.data}"
         )
-    return profile
+
+    def gradients(self) -> GradientStudy:
+        assert self._lab is not None
+        return gradient_study(self._lab)
+
+    def criteria(self) -> tuple[Criterion, ...]:
+        assert self._lab is not None
+        attention = min(fit_map(*self._samples).best_split(self._budget).attention, self._samples.depth - 1)
+        return criteria_study(self._lab, attention, self._budget - attention, self._config.seed)
+
+    def recovery(self) -> RecoveryStudy:
+        assert self._lab is not None
+        epochs = DEFAULT_EPOCHS if self._config.epochs is None else self._config.epochs
+        return recovery_study(
+            self._lab, DistilOptions(epochs, checks=1, seed=self._config.seed), self._progress
+        )
 
 
-def _samples(request: Request, profile: Profile | None) -> tuple[str, MapSamples]:
+def _open_lab(config: Config, deployment: Deployment, profile: Profile | None, progress: Progress) -> Lab:
+    torch.manual_seed(config.seed)
+    workload = load(config, deployment, None, None, progress)
+    lab = Lab(workload, choose_effort(workload, config, 1, NO_DEADLINE), progress)
     if profile:
-        source, samples = f"{profile.model} on {profile.data}", map_samples(profile)
-    else:
-        assert request.table and request.layers is not None
-        source, samples = request.table.name, read_map_table(request.table, request.layers)
-    check_enough(samples, source)
-    return source, samples
+        check_belongs(profile, workload, config.profile, progress)
+        lab.remember(profile)
+    return lab
 
 
-def _studies(
-    request: Request,
-    samples: MapSamples,
-    budget: int,
-    other: Profile | None,
-    lab: Lab | None,
-    progress: Progress,
-) -> Iterator[dict[str, Any]]:
-    config = request.config
-    if request.wants("degree"):
-        yield {"degree": degree_study(samples)}
-    if request.wants("stability"):
-        yield {"stability": stability_study(samples, budget, config.seed)}
-    if request.wants("transfer") and other:
-        yield {"transfer": transfer_study(samples, map_samples(other), f"{other.model} on {other.data}")}
-    if request.wants("gradients") and lab:
-        yield {"gradients": gradient_study(lab)}
-    if request.wants("criteria") and lab:
-        attention = min(fit_map(*samples).best_split(budget).attention, samples.depth - 1)
-        yield {"criteria": criteria_study(lab, attention, budget - attention, config.seed)}
-    if request.wants("recovery") and lab:
-        epochs = DEFAULT_EPOCHS if config.epochs is None else config.epochs
-        yield {"recovery": recovery_study(lab, DistilOptions(epochs, checks=1, seed=config.seed), progress)}
+def _with_own_walks(source: Path) -> Profile:
+    profile = profile_of(source)
+    if profile.borrowed and not profile.trained_walks:
+        raise InputError(f"{source} borrowed its samples through --map-from. Name a run with its own.")
+    return profile

@@ -92,6 +92,9 @@ class _Run:
         with self.clock.stage("profile"):
             borrowed = self._borrowed(lab.workload.layout.depth)
             profile = stored or replace(start_profile(lab, self.config.varies_setting), borrowed=borrowed)
+            if profile.images != lab.images_id:
+                # This run's samples will join those of other images, and no later run may take either over.
+                profile = replace(profile, images=None)
             lab.remember(profile)
             if self.config.varies_setting and not profile.latency.covers_settings:
                 profile = replace(profile, latency=lab.stopwatch.measure_table(with_settings=True))
@@ -103,6 +106,7 @@ class _Run:
                 )
             if self.config.sample_epochs:
                 options = DistilOptions(self.config.sample_epochs, seed=self.config.seed)
+                self.log.note("MAP alone, which map and the lattice use, predicts the finetuned accuracy.")
                 profile = train_walks(profile, lab, options, self.record.profile, self.log)
             return profile
 

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import optuna
 import pytest
 from gymnasium.spaces import Discrete
 from hypothesis import given, settings, strategies
@@ -66,12 +67,24 @@ def test_a_given_policy_answers_a_new_target_without_training(trained, monkeypat
     assert plans == (best_by_brute_force(Target(2)),)
 
 
-@pytest.mark.parametrize("name", ["exact", "tpe"])
-def test_front_is_the_brute_force_front(name):
+def test_tpe_traces_its_front_with_a_study_of_two_objectives(monkeypatch):
+    studies, create = [], optuna.create_study
+    monkeypatch.setattr(
+        optuna, "create_study", lambda **given: studies.append(create(**given)) or studies[-1]
+    )
+    front = SEARCHERS["tpe"](PROBLEM, SearchOptions(trials=30, whole_front=True), SILENT).front
+    masks = np.array([plan.mask(4) for plan in front])
+    for trial in studies[1].best_trials:
+        accuracy, latency_share = trial.values[0], -trial.values[1]
+        fast_enough = 1 / PROBLEM.costs.speedup(masks) <= latency_share + 1e-9
+        assert PROBLEM.predictor.accuracy(masks[fast_enough]).max() >= accuracy - 1e-9
+
+
+def test_exact_front_is_the_brute_force_front():
     masks = all_masks(4)[~all_masks(4)[:, 0::2].all(axis=1)]
     saved, lost = masks @ np.tile([2, 3], 4), -PROBLEM.predictor.accuracy(masks)
     beaten = ((saved[:, None] <= saved) & (lost[:, None] > lost)).any(axis=1)
-    front = SEARCHERS[name](PROBLEM, replace(QUICK, whole_front=True, trials=256), SILENT).front
+    front = SEARCHERS["exact"](PROBLEM, SearchOptions(whole_front=True), SILENT).front
     assert front == tuple(map(Plan.from_mask, masks[~beaten][saved[~beaten].argsort()]))
 
 
@@ -108,7 +121,9 @@ def test_tpe_repeats_no_trial_and_stops_when_none_is_left(monkeypatch):
 def test_an_evaluated_plan_is_not_proposed_again(name):
     brief = SearchOptions(proposals=3, timesteps=1_000, trials=30)
     first = SEARCHERS[name](PROBLEM, brief, SILENT).plans
-    assert not set(SEARCHERS[name](PROBLEM, replace(brief, evaluated=first), SILENT).plans) & set(first)
+    second = SEARCHERS[name](PROBLEM, replace(brief, evaluated=first), SILENT).plans
+    assert second
+    assert not set(second) & set(first)
 
 
 @pytest.mark.parametrize("name", SEARCHERS)

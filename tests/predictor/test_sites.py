@@ -84,6 +84,7 @@ def test_a_borrowed_predictor_takes_this_models_scale_from_a_few_samples():
     problem = build_problem(replace(own, borrowed=sampled(lambda mask: mask @ site_points).samples), Target())
     unseen = Plan((1, 3), (0, 5)).mask(6)
     assert problem.predictor.accuracy(unseen) == pytest.approx(70 - 2 * unseen @ site_points, abs=0.7)
+    assert problem.count_predictor.accuracy(unseen) == pytest.approx(70 - 2 * unseen @ site_points, abs=4)
 
 
 def test_squared_logit_errors_set_the_order_where_a_profile_has_them():

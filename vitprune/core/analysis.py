@@ -8,7 +8,7 @@ import numpy as np
 from vitprune.core.plan import Floats, Plan
 
 TABLE_STUDIES = ("degree", "stability", "transfer")
-WEIGHT_STUDIES = ("gradients", "recovery", "criteria")
+WEIGHT_STUDIES = ("gradients", "criteria", "recovery")
 STUDIES = (*TABLE_STUDIES, *WEIGHT_STUDIES)
 KIND_NAMES = {"attention": "attention", "gelu": "GELU"}
 

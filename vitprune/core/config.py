@@ -120,6 +120,10 @@ class Config:
             )
         if self.on_profile_alone and (self.map_from or self.sample_epochs):
             raise InputError("--map-from and --sample-epochs measure a model. Give --model and --data.")
+        if self.sample_epochs and self.time_limit:
+            raise InputError("--sample-epochs cannot be fitted into --time-limit. Give only one.")
+        if self.sample_epochs and "map" not in self.searchers and self.search_space != "lattice":
+            raise InputError("--sample-epochs serves MAP alone. Name map in --algo or --compare.")
 
     def _check_levers(self) -> None:
         if not self.levers or not set(self.levers) <= set(LEVERS):
@@ -151,7 +155,7 @@ class Config:
 
     @property
     def minutes_allowed(self) -> float:
-        is_plain_demo = not (self.names_inputs or self.profile or self.epochs)
+        is_plain_demo = not (self.names_inputs or self.profile or self.epochs or self.sample_epochs)
         return self.time_limit or (DEMO_MINUTES if is_plain_demo else math.inf)
 
     @property

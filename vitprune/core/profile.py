@@ -117,7 +117,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Profile:
-    """All that a search needs. `fingerprint` identifies the dense weights.
+    """All that a search needs. `fingerprint` identifies the dense weights, and `images` the samples' pixels.
 
     `borrowed` are a related model's samples, which the predictor starts from. `trained_walks` are MAP's
     walks as published, finetuned at every step; where they are given, MAP alone is fitted to them.
@@ -131,6 +131,7 @@ class Profile:
     layout: Layout
     latency: LatencyTable
     samples: tuple[Sample, ...]
+    images: str | None = None
     borrowed: tuple[Sample, ...] | None = None
     trained_walks: tuple[Sample, ...] | None = None
 

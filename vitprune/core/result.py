@@ -63,11 +63,12 @@ class FrontPoint:
 
 @dataclass(frozen=True)
 class PredictorFit:
-    """The mean error on each sample when it is left out of the site terms, and the same for MAP alone."""
+    """Mean errors on held-out samples. Only the last is against accuracy as it was measured, not smoothed."""
 
     samples: int
     held_out_error_points: float
     map_error_points: float
+    raw_error_points: float
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A plot for each of `vitprune analyze`'s studies."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 
 from vitprune.core.analysis import (
     KIND_NAMES,
-    Analysis,
     Criterion,
     DegreeStudy,
     GradientStudy,
@@ -19,13 +18,11 @@ from vitprune.core.analysis import (
 )
 
 
-def study_figures(analysis: Analysis) -> Iterator[tuple[str, Figure]]:
-    for name, plot in PLOTS.items():
-        if study := getattr(analysis, name):
-            figure = Figure(figsize=(10 if name == "recovery" else 6, 4), layout="constrained")
-            figure.suptitle(analysis.source, fontsize="medium", parse_math=False)
-            plot(figure, study)
-            yield name, figure
+def study_figure(name: str, study: object, source: str) -> Figure:
+    figure = Figure(figsize=(10 if name == "recovery" else 6, 4), layout="constrained")
+    figure.suptitle(source, fontsize="medium", parse_math=False)
+    PLOTS[name](figure, study)
+    return figure
 
 
 def _degree(figure: Figure, study: DegreeStudy) -> None:

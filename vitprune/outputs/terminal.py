@@ -93,8 +93,9 @@ def _closing_lines(result: Result) -> Iterator[str]:
         yield _front_line(result)
     if fit := result.predictor:
         yield (
-            f"The predictor is {fit.held_out_error_points:.2f} points off on held-out samples "
-            f"(mean of {fit.samples}; MAP alone: {fit.map_error_points:.2f})."
+            f"The predictor is {fit.held_out_error_points:.2f} points off the smoothed accuracy of "
+            f"{fit.samples} held-out samples (MAP alone: {fit.map_error_points:.2f}), "
+            f"and {fit.raw_error_points:.2f} off their measured accuracy."
         )
     if result.comparison:
         yield result.comparison

@@ -1,5 +1,6 @@
 """The instruments that measure plans on one workload, each made when it is first needed."""
 
+import hashlib
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -46,9 +47,18 @@ class Lab:
                 self._scores[plan] = score
         return self._scores.get(plan)
 
+    @cached_property
+    def images_id(self) -> str:
+        digest = hashlib.sha256()
+        for images in self._quick_images(None):
+            for index in range(size(images)):
+                pixels, label = images[index]
+                digest.update(pixels.detach().cpu().numpy().tobytes() + f"{label},".encode())
+        return digest.hexdigest()[:16]
+
     def remember(self, profile: Profile) -> None:
         """Takes over the samples that it would only measure again."""
-        if profile.data == self.workload.data_name:
+        if profile.images == self.images_id:
             alike = (each for each in profile.samples if each.recovery == self.recovery)
             self._remembered = {each.plan: each for each in alike if each.logit_error is not None}
 

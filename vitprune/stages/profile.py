@@ -31,6 +31,7 @@ def start_profile(lab: Lab, with_settings: bool) -> Profile:
         layout=workload.layout,
         latency=lab.stopwatch.measure_table(with_settings),
         samples=(),
+        images=lab.images_id,
     )
 
 

@@ -1,11 +1,14 @@
 """Search: each searcher proposes plans on the predictor, and the proposals are really evaluated."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from vitprune.agents.base import Proposals, SearchOptions
+from vitprune.agents.fronts import speed_front
 from vitprune.agents.map import learn_lattice
 from vitprune.agents.policy import restored
 from vitprune.agents.ppo import check_hyperparams
@@ -150,7 +153,7 @@ class Search:
             deadline = Deadline.after(HIGHER_AIM_TIME_SHARE * seconds)
 
         assert proposals is not None
-        finding = self._finding(name, plan, proposals, started)
+        finding = self._finding(name, plan, proposals, started, trials.samples)
         return replace(
             finding,
             result=replace(finding.result, evaluations=len(trials.tried), measured_speedup=measured),
@@ -158,15 +161,18 @@ class Search:
             samples=trials.samples,
         )
 
-    def _finding(self, name: str, plan: Plan, proposals: Proposals, started: float) -> Finding:
-        problem, mask = self._problem(plan.setting), plan.mask(self._profile.layout.depth)
+    def _finding(
+        self, name: str, plan: Plan, proposals: Proposals, started: float, samples: Sequence[Sample] = ()
+    ) -> Finding:
+        """Its predictions are those of the predictor as refitted to the searcher's `samples`."""
+        problem, mask = self._problem(plan.setting, samples), plan.mask(self._profile.layout.depth)
         shortfall = float(problem.shortfall(mask))
         if self._config.search_space == "lattice":
             problem = replace(problem, predictor=problem.count_predictor)
         outcome = problem.outcome(mask)
         accuracy, speedup = float(outcome.accuracy), float(1 / outcome.latency_share)
         result = SearcherResult(name, plan, accuracy, None, speedup, 0, time.monotonic() - started)
-        front = tuple(_front_point(problem, each) for each in proposals.front)
+        front = tuple(_front(problem, proposals.front))
         return Finding(result, shortfall, float(outcome.drop_points), policy=proposals.policy, front=front)
 
     def _problem(self, setting: Plan, further: Sequence[Sample] = ()) -> Problem:
@@ -175,9 +181,16 @@ class Search:
         return build_problem(self._profile.with_samples(further), self._target, setting)
 
 
-def _front_point(problem: Problem, plan: Plan) -> FrontPoint:
-    outcome = problem.outcome(plan.mask(problem.costs.depth))
-    return FrontPoint(plan, float(1 / outcome.latency_share), float(outcome.accuracy))
+def _front(problem: Problem, plans: Sequence[Plan]) -> Iterator[FrontPoint]:
+    """The plans were chosen on an earlier predictor, so some may no longer belong."""
+    masks = np.array([plan.mask(problem.costs.depth) for plan in plans], dtype=bool).reshape(
+        -1, problem.sites
+    )
+    for mask in speed_front(problem, masks):
+        outcome = problem.outcome(mask)
+        yield FrontPoint(
+            problem.setting.with_sites(mask), float(1 / outcome.latency_share), float(outcome.accuracy)
+        )
 
 
 def check_searchers(config: Config) -> None:
