@@ -38,6 +38,7 @@ def measure_and_refit(
     """The evaluated plans, best first, with the first round's policy and front.
 
     No plan is evaluated twice, nor one that is `known`. The first is evaluated however late it is.
+    The loop ends early once only plans that miss the target are left.
     """
     samples, first, most = list(known), None, len(known) + evaluations
     deadline = options.deadline
@@ -53,7 +54,7 @@ def measure_and_refit(
         proposals = searcher(problem, this_round, progress)
         first = first or proposals
         picks = _picks(problem, proposals.plans, min(EVALUATIONS_PER_ROUND, most - len(samples)))
-        if not picks:
+        if not picks or (_any_meets(problem, this_round.evaluated) and not _any_meets(problem, picks)):
             break
         for plan in progress.track("Evaluating proposals", picks):
             if len(samples) == len(known) or not deadline.passed:
@@ -75,6 +76,10 @@ def _picks(problem: Problem, plans: Sequence[Plan], count: int) -> list[Plan]:
     depth = problem.costs.depth
     others = sorted(plans[best:], key=lambda plan: -float(problem.predictor.uncertainty(plan.mask(depth))))
     return [*plans[:best], *others][:count]
+
+
+def _any_meets(problem: Problem, plans: Sequence[Plan]) -> bool:
+    return any(problem.shortfall(plan.mask(problem.costs.depth)) == 0 for plan in plans)
 
 
 def _best_first(problem: Problem, samples: Sequence[Sample]) -> tuple[Plan, ...]:

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.helpers import additive_profile, all_masks, made_up_profile
+from tests.helpers import additive_profile, made_up_profile
 from vitprune import Plan, Target
 from vitprune.agents.base import SearchOptions
 from vitprune.agents.refit import Bench, measure_and_refit
@@ -65,11 +65,10 @@ def test_a_passed_deadline_still_gives_one_evaluated_plan():
     assert list(plans) == asked[:1] == asked
 
 
-def test_the_loop_ends_when_no_plan_is_left():
+def test_the_loop_ends_when_no_plan_that_meets_the_target_is_left():
     asked, profile = [], additive_profile(SITE_POINTS[:2])
     bench = Bench(
         lambda _: build_problem(profile, Target(1.0)), lambda plan: asked.append(plan) or Sample(plan, 50)
     )
     measure_and_refit(SEARCHERS["exact"], bench, 50, BRIEF, SILENT)
-    assert len(asked) == len(set(asked)) <= len(all_masks(1))
-    assert {Plan(), Plan(gelu=(0,))} <= set(asked)
+    assert sorted(asked, key=str) == sorted([Plan(), Plan(gelu=(0,))], key=str)
