@@ -57,8 +57,9 @@ class GuardedPolicy(ActorCriticPolicy):
         features = self.pi_features_extractor(observations)
         must_remove = (observations[:, [GAPS_IF_KEPT + each for each in (SPEEDUP, BUDGET, SIZE)]] > 0).any(1)
         must_keep = (observations[:, LIMITS_SET + BUDGET] > 0) & (observations[:, GAPS_NOW + BUDGET] <= 0)
-        guard = CERTAIN_LOGIT * torch.stack([must_keep, must_remove], dim=1)
-        return self.action_net(self.mlp_extractor.forward_actor(features)) + guard
+        forced = torch.stack([must_keep, must_remove], dim=1)
+        learned = self.action_net(self.mlp_extractor.forward_actor(features))
+        return torch.where(forced.any(dim=1, keepdim=True), CERTAIN_LOGIT * forced, learned)
 
     def get_distribution(self, obs: Any) -> Distribution:
         return self.action_dist.proba_distribution(self.logits(obs))

@@ -51,7 +51,7 @@ def steps_per_second() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-n", "--n-timesteps", type=int, default=SearchOptions.timesteps)
+    parser.add_argument("-n", "--n-timesteps", type=int, default=500_000)
     flags = parser.parse_args()
     torch.set_num_threads(2)
     print(f"Measured on {workloads.machine('cpu')}: {steps_per_second():,.0f} batched steps a second")

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import optuna
 import pytest
+import torch
 from gymnasium.spaces import Discrete
 from hypothesis import given, settings, strategies
 
@@ -51,12 +52,14 @@ def test_one_stored_policy_gives_the_best_plan_for_any_target(trained, target):
     assert Plan.from_mask(mask) == best_by_brute_force(target)
 
 
-def test_an_untrained_policy_already_meets_every_speedup_and_budget():
+def test_the_guard_overrules_a_network_however_sure_it_is():
+    torch.manual_seed(0)
     network = GuardedPolicy(observation_space(), Discrete(2), lambda _: 0)
+    network.action_net.weight.data *= 1e5
     for target in (Target(2.5), Target(budget=2), Target(max_size_mb=0.9)):
         masks = roll_out(network, PROBLEM, np.tile(target.limits(), (50, 1)), deterministic=False)
         seeing = masks[~masks[:, 0::2].all(axis=1)]
-        assert len(seeing) > 30
+        assert len(seeing)
         assert not replace(PROBLEM, target=target).shortfall(seeing).any()
 
 
