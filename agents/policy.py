@@ -49,7 +49,11 @@ class GuardedPolicy(ActorCriticPolicy):
     """Never takes an action that the observation shows to miss the target for certain."""
 
     def __init__(self, *spaces_and_rate: Any, **settings: Any) -> None:
-        ours = {"net_arch": NET_ARCH, "activation_fn": nn.ReLU, "features_extractor_class": FineFeatures}
+        ours: dict[str, Any] = {
+            "net_arch": NET_ARCH,
+            "activation_fn": nn.ReLU,
+            "features_extractor_class": FineFeatures,
+        }
         settings = ours | settings
         super().__init__(*spaces_and_rate, **settings)
 

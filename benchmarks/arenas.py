@@ -17,7 +17,6 @@ from vitprune.core.profile import Profile, Sample
 from vitprune.core.progress import NO_DEADLINE
 from vitprune.core.storage import read_json, write_json
 from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.families import vit
 from vitprune.pruning.score import Reference, Score, first, run_over
 from vitprune.pruning.sizes import describe_layout, fingerprint
 from vitprune.runtimes.runners import resolve_deployment
@@ -71,8 +70,8 @@ def _measure_every_plan(device: str) -> Profile:
     """The demonstration's model and digits, with only the first blocks."""
     config = Config(device=device, num_threads=2)
     deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
-    workload = load(config, deployment, None, None, PROGRESS)
-    dense = vit.with_blocks(workload.surgeon.dense, workload.surgeon.dense.blocks[:SMALL_BLOCKS])
+    workload = load(config, deployment, PROGRESS)
+    dense = workload.surgeon.family.with_blocks(workload.surgeon.family.blocks[:SMALL_BLOCKS])
     surgeon = Surgeon(dense, drop_dead_tokens=True)
     workload = replace(
         workload,

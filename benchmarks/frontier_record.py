@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from vitprune.core.intervals import drop_interval
-from vitprune.core.plan import Masks
+from vitprune.core.plan import Floats, Masks
 from vitprune.core.result import Estimate
 
 OURS = "ours"
@@ -50,7 +50,7 @@ class Frontier:
         return next((each for each in self.points if (each.method, each.target) == (method, target)), None)
 
 
-def encode(correct: Masks) -> str:
+def encode(correct: Masks | Floats) -> str:
     return "".join(map(str, correct.astype(int)))
 
 

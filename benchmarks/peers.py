@@ -18,7 +18,7 @@ from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
 from vitprune.predictor.settings import SCHEDULES, least_merging
 from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.families import vit
+from vitprune.pruning.families import adapt
 from vitprune.pruning.head import fit_head
 from vitprune.pruning.repair import correct_head
 from vitprune.pruning.score import first, run_over
@@ -34,7 +34,7 @@ class Draft:
     """A faster model before its recovery."""
 
     description: str
-    model: vit.Model
+    model: nn.Module
     image_size: int | None = None
     needs_head: bool = False
 
@@ -95,12 +95,13 @@ PEERS: dict[str, Callable[[Lab, Profile, float], Draft]] = {
 def refit_head(lab: Lab, draft: Draft) -> None:
     """On the labels where those may be used, and otherwise toward the dense model's logits."""
     lessons, model = lab.teacher.lessons, draft.model
-    images = first(lab.workload.calibration.at(draft.image_size), len(lessons.logits))
-    features = run_over(partial(vit.features, model), images, "cpu")[0]
+    images = first(lab.workload.calibration.at(draft.image_size), len(lessons.features))
+    features = run_over(adapt(model).features, images, "cpu")[0]
     if lessons.labels is not None:
         fit_head(model, features, lessons.labels)
     else:
-        correct_head(model, features, lessons.logits - vit.heads(model)[0](features))
+        assert lessons.logits is not None
+        correct_head(model, features, lessons.logits - adapt(model).heads[0](features))
 
 
 def _mildest(lab: Lab, speedup: float, draft: Callable[[Any], Draft], ladder: Sequence[Any]) -> Draft:
@@ -117,14 +118,14 @@ def _drop_blocks(lab: Lab, speedup: float, order: list[int]) -> Draft:
     dense = lab.workload.surgeon.dense
 
     def draft(count: int) -> Draft:
-        kept = [block for index, block in enumerate(dense.blocks) if index not in order[:count]]
-        model = Surgeon(vit.with_blocks(dense, kept), drop_dead_tokens=True).blank(Plan())
+        kept = [block for index, block in enumerate(adapt(dense).blocks) if index not in order[:count]]
+        model = Surgeon(adapt(dense).with_blocks(kept), drop_dead_tokens=True).blank(Plan())
         return Draft(f"blocks {sorted(order[:count])} gone", model, needs_head=True)
 
     return _mildest(lab, speedup, draft, range(1, len(order)))
 
 
-def _narrowed(lab: Lab, share: float) -> vit.Model:
+def _narrowed(lab: Lab, share: float) -> nn.Module:
     # Torch-Pruning passes silently over frozen weights.
     model: Any = copy.deepcopy(lab.workload.surgeon.dense).requires_grad_()
     answers = lab.judge.calibration.answers[:IMPORTANCE_IMAGES]

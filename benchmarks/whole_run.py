@@ -9,6 +9,7 @@ from benchmarks import workloads
 from vitprune import pipeline
 from vitprune.core.config import LEVERS, split_names
 from vitprune.outputs.terminal import print_result
+from vitprune.stages.load import Objects
 
 # getrusage counts in bytes on macOS, and in kibibytes elsewhere.
 PEAK_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
@@ -33,7 +34,7 @@ def main() -> None:
         log_folder=workloads.ROOT / "runs",
     )
     splits = workloads.splits(flags.workload, config, flags.image_share)
-    result = pipeline.run(config, workloads.PROGRESS, dataset=splits)
+    result = pipeline.run(config, workloads.PROGRESS, Objects(dataset=splits))
     print_result(result)
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * PEAK_UNIT_BYTES / 1e9
     minutes = result.seconds.total / 60

@@ -26,7 +26,7 @@ from vitprune.predictor.probes import random_plans
 from vitprune.runtimes.runners import resolve_deployment
 from vitprune.stages.effort import choose_effort
 from vitprune.stages.lab import Lab
-from vitprune.stages.load import load, read_splits
+from vitprune.stages.load import Objects, load, read_splits
 from vitprune.stages.profile import check_belongs, sample_plans, start_profile
 
 ROOT = Path(__file__).parents[1]
@@ -112,7 +112,7 @@ def open_lab(name: str, config: Config, work_threads: int | None = None) -> Lab:
     deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
     torch.set_num_threads(work_threads or deployment.threads)
     torch.manual_seed(config.seed)
-    workload = load(config, deployment, None, splits(name, config), PROGRESS)
+    workload = load(config, deployment, PROGRESS, Objects(dataset=splits(name, config)))
     effort = choose_effort(workload, config, 1, NO_DEADLINE)
     return Lab(workload, replace(effort, **WORKLOADS[name].images._asdict()), PROGRESS)
 

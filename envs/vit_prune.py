@@ -89,7 +89,9 @@ class ViTPruneEnv(gymnasium.Env[Observations, np.int64]):
             raise gymnasium.error.ResetNeeded("The episode has ended. Call reset() before the next step.")
         observations, rewards = self._episodes.step(np.asarray(action).reshape(1))
         done = self._episodes.done
-        info = {key: column.item() for key, column in self._episodes.ends().items()} if done else {}
+        info: dict[str, Any] = (
+            {key: column.item() for key, column in self._episodes.ends().items()} if done else {}
+        )
         return observations[0], float(rewards[0]), done, False, info
 
     def render(self) -> Any:

@@ -158,7 +158,7 @@ def _block_layers(
     layout: Layout, setting: Plan, tokens: list[int], index: int, place: int, no_attention: int, no_gelu: int
 ) -> list[Layer]:
     width, hidden = layout.blocks[index].width, layout.blocks[index].hidden
-    entering, leaving = tokens[index : index + 2]
+    entering, leaving = tokens[index], tokens[index + 1 if setting.merge else index]
     narrowed = layout.live_tokens is not None and place != BEFORE
     layers = []
     if not no_attention:

@@ -1,5 +1,6 @@
 """Which whole models to time, and the fit that turns their timings into a table of layer costs."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -20,6 +21,15 @@ def probe_plans(depth: int) -> list[Plan]:
     blocks = tuple(range(depth))
     plans = (Plan(), Plan(gelu=blocks), Plan(blocks[:-1], blocks), Plan(blocks[1:], blocks))
     return list(dict.fromkeys([*plans, Plan(blocks[:-1]), Plan(blocks[1:])]))
+
+
+def stage_probes(layout: Layout) -> list[Plan]:
+    """Where blocks differ in shape, these tell each shape's costs from the others'."""
+    stages = defaultdict(list)
+    for index, block in enumerate(layout.blocks):
+        stages[block.tokens, block.width, block.hidden].append(index)
+    plans = [plan for blocks in map(tuple, stages.values()) for plan in (Plan(blocks), Plan(gelu=blocks))]
+    return plans if len(stages) > 1 else []
 
 
 def probed_sizes(layout: Layout) -> list[int]:

@@ -14,23 +14,30 @@ class ConstantBranch(nn.Module):
         super().__init__()
         self.offset = nn.Parameter(offset)
 
-    def forward(self, tokens: Tensor, attn_mask: Tensor | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, attn_mask: Tensor | None = None, **places: Tensor | None) -> Tensor:
         return self.offset
 
 
 class PrunedBlock(nn.Module):
     """Two residual branches, under timm's parameter names.
 
-    Between the two, tokens may go: all but the first `live_tokens`, or those that `merge` takes.
+    The first block of a coarser stage begins with an `entry`, which changes the tokens' number and width.
+    Between the two branches, tokens may go: all but the first `live_tokens`, or those that `merge` takes.
     `guides_merge` says whether the attention layer has plain queries and keys for a merge to read.
     """
 
     def __init__(
-        self, norm1: nn.Module, attn: nn.Module, norm2: nn.Module, mlp: nn.Module, post_norm: bool
+        self,
+        norm1: nn.Module,
+        attn: nn.Module,
+        norm2: nn.Module,
+        mlp: nn.Module,
+        post_norm: bool,
+        entry: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.norm1, self.attn, self.norm2, self.mlp = norm1, attn, norm2, mlp
-        self.post_norm = post_norm
+        self.post_norm, self.entry = post_norm, entry
         self.live_tokens: int | None = None
         self.merge: TokenMerge | None = None
         self.guides_merge = False
@@ -39,22 +46,33 @@ class PrunedBlock(nn.Module):
     def is_whole(self) -> bool:
         return not (isinstance(self.attn, ConstantBranch) or isinstance(self.mlp, nn.Linear))
 
-    def forward(self, tokens: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+        **places: Tensor | None,
+    ) -> Tensor:
+        """`places` is whatever a family tells its attention layers of the tokens' positions."""
         torch._assert(attn_mask is None and not is_causal, "A pruned model takes no attention mask.")
         torch._assert(self.merge is None, "A model that merges tokens cannot be run block by block.")
-        return self.step(Stream(tokens)).tokens
+        return self.step(Stream(tokens), **places).tokens
 
-    def step(self, stream: Stream) -> Stream:
-        stream = self.attend(stream)
+    def step(self, stream: Stream, **places: Tensor | None) -> Stream:
+        stream = self.attend(stream, **places)
         return stream.plus(self.ffn_branch(stream.tokens))
 
-    def attend(self, stream: Stream) -> Stream:
+    def enter(self, tokens: Tensor) -> Tensor:
+        return tokens if self.entry is None else self.entry(tokens)
+
+    def attend(self, stream: Stream, **places: Tensor | None) -> Stream:
         """The residual stream between the two branches."""
+        stream = Stream(self.enter(stream.tokens), stream.sources)
         inputs = stream.tokens if self.post_norm else self.norm1(stream.tokens)
         if self.guides_merge:
             update, glance = attend_openly(self.attn, inputs, stream.attention_bias())
         else:
-            update, glance = self.attn(inputs, attn_mask=stream.attention_bias()), None
+            update, glance = self.attn(inputs, attn_mask=stream.attention_bias(), **places), None
         update = self.norm1(update) if self.post_norm else update
         if self.live_tokens is not None:
             return Stream(stream.tokens[:, : self.live_tokens] + update[:, : self.live_tokens])

@@ -37,6 +37,7 @@ def entropies(surgeon: Surgeon, tokens: Tensor) -> Floats:
     """The entropy of the branch's output, with each channel taken for a Gaussian, less a constant."""
     scores = []
     for block in surgeon.blocks:
+        tokens = in_batches(block.enter, tokens)
         for branch in (block.attention_branch, block.ffn_branch):
             update = in_batches(branch, tokens)
             scores.append(float(update.flatten(0, 1).std(dim=0).clamp(min=1e-12).log().mean()))

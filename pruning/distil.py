@@ -1,10 +1,9 @@
 """Finetuning with the dense model as teacher."""
 
-import copy
-import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -12,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
-from vitprune.pruning.families import vit
+from vitprune.pruning.families import adapt
 from vitprune.pruning.precision import rounding
 from vitprune.pruning.score import Images, Score, kl_divergences, size
+from vitprune.pruning.training import Training
 
 TEMPERATURE = 2.0
 WARM_UP_SHARE = 0.1
@@ -27,7 +27,7 @@ class Lessons:
 
     images: Images
     features: Tensor
-    logits: Tensor
+    logits: Tensor | None
     labels: Tensor | None
 
 
@@ -55,69 +55,84 @@ class Distilled(NamedTuple):
     epochs: float
 
 
+class Shelf(NamedTuple):
+    """Where the training's state is put after each epoch, and found after a stop."""
+
+    take: Callable[[], Mapping[str, Tensor] | None] = lambda: None
+    put: Callable[[Mapping[str, Tensor]], None] | None = None
+
+
+NO_SHELF = Shelf()
+
+
 def distil(
-    student: vit.Model,
+    student: nn.Module,
     lessons: Lessons,
     judge: Callable[[nn.Module], Score],
     before: Score,
     options: DistilOptions,
     progress: Progress,
+    shelf: Shelf = NO_SHELF,
 ) -> Distilled:
-    """Trains in place, and ends on the weights that `judge` scored best, be they those that it began with."""
-    best, best_weights = before, copy.deepcopy(student.state_dict())
-    parameters = vit.unfreeze_body(student)
-    rates = [options.relative_rate * _magnitude(parameter) for parameter in parameters]
-    groups = [{"params": [parameter]} for parameter in parameters]
-    optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
-    spread = float(lessons.features.var(dim=0, correction=0).mean()) + 1e-12
+    """Trains in place. However it ends, it is on the best weights by `judge`, be they the first ones."""
+    training = Training(student, before, options.relative_rate)
+    if state := shelf.take():
+        training.restore(state)
+    try:
+        progress.scalar("finetune/selection_accuracy", before.accuracy, 0)
+        if options.epochs and not options.deadline.passed:
+            _train(training, lessons, judge, options, progress, shelf)
+    finally:
+        training.end_on_best()
+    return Distilled(training.best, training.images_seen / size(lessons.images))
 
-    started, seconds = time.monotonic(), options.deadline.seconds_left
-    seen, done, checks = 0, 0.0, 0
-    progress.scalar("finetune/selection_accuracy", before.accuracy, 0)
+
+def _train(
+    training: Training,
+    lessons: Lessons,
+    judge: Callable[[nn.Module], Score],
+    options: DistilOptions,
+    progress: Progress,
+    shelf: Shelf,
+) -> None:
+    student, images = training.student, size(lessons.images)
+    spread = float(lessons.features.var(dim=0, correction=0).mean()) + 1e-12
+    started, seconds, done_before = time.monotonic(), options.deadline.seconds_left, training.done
     with progress.task("Finetuning", PROGRESS_STEPS) as advance:
-        for batch in _endless_batches(size(lessons.images), options):
-            if done >= 1 or not options.epochs or not seconds:
+        advance(int(done_before * PROGRESS_STEPS))
+        for batch in islice(_endless_batches(images, options), training.steps, None):
+            if (was := training.done) >= 1:
                 break
-            with rounding(parameters[0].device, options.bfloat16):
+            with rounding(next(student.parameters()).device, options.bfloat16):
                 loss = _loss(student, lessons, batch, spread, options)
             if not loss.isfinite():
                 progress.note("The finetuning loss is no longer finite. The best weights so far are kept.")
                 break
-            seen += len(batch)
-            was = done
-            done = min(
-                max(seen / size(lessons.images) / options.epochs, (time.monotonic() - started) / seconds), 1
-            )
-            for group, rate in zip(optimiser.param_groups, rates, strict=True):
-                group["lr"] = rate * _schedule((was + done) / 2)
-            optimiser.zero_grad()
-            loss.backward()
-            nn.utils.clip_grad_norm_(parameters, 1.0)
-            optimiser.step()
-            progress.scalar("finetune/loss", loss.item(), seen)
+            by_time = done_before + (1 - done_before) * (time.monotonic() - started) / seconds
+            training.images_seen += len(batch)
+            done = training.done = min(max(training.images_seen / images / options.epochs, by_time), 1)
+            training.step(loss, _schedule((was + done) / 2))
+            progress.scalar("finetune/loss", loss.item(), training.images_seen)
             advance(int(done * PROGRESS_STEPS) - int(was * PROGRESS_STEPS))
-
-            if int(done * options.checks) > checks:
-                checks = int(done * options.checks)
-                score = judge(student)
-                progress.scalar("finetune/selection_accuracy", score.accuracy, seen)
-                if score.rank > best.rank:
-                    best, best_weights = score, copy.deepcopy(student.state_dict())
-    optimiser.zero_grad()
-    student.requires_grad_().load_state_dict(best_weights)
-    return Distilled(best, seen / size(lessons.images))
+            if int(done * options.checks) > int(was * options.checks):
+                training.consider(score := judge(student))
+                progress.scalar("finetune/selection_accuracy", score.accuracy, training.images_seen)
+            if shelf.put and (done >= 1 or training.images_seen % images == 0):
+                shelf.put(training.state())
 
 
 def _loss(
-    student: vit.Model, lessons: Lessons, batch: Tensor, spread: float, options: DistilOptions
+    student: nn.Module, lessons: Lessons, batch: Tensor, spread: float, options: DistilOptions
 ) -> Tensor:
     """The student stays in eval mode: with so few steps, dropout only pulls it away from the teacher."""
     device = next(student.parameters()).device
     images = [lessons.images[index][0] for index in batch.tolist()]
-    features, logits = vit.features_and_logits(student, torch.stack(images).to(device))
+    features, logits = adapt(student).features_and_logits(torch.stack(images).to(device))
+    loss = options.feature_weight * functional.mse_loss(features, lessons.features[batch].to(device)) / spread
+    if logits is None or lessons.logits is None:
+        return loss
     soft = kl_divergences(logits / TEMPERATURE, lessons.logits[batch].to(device) / TEMPERATURE).mean()
-    aligned = functional.mse_loss(features, lessons.features[batch].to(device)) / spread
-    loss = TEMPERATURE**2 * soft + options.feature_weight * aligned
+    loss = loss + TEMPERATURE**2 * soft
     if lessons.labels is None:
         return loss
     return loss + options.label_weight * functional.cross_entropy(logits, lessons.labels[batch].to(device))
@@ -131,8 +146,3 @@ def _endless_batches(count: int, options: DistilOptions) -> Iterator[Tensor]:
 
 def _schedule(done: float) -> float:
     return min(done / WARM_UP_SHARE, (1 - done) / (1 - WARM_UP_SHARE))
-
-
-def _magnitude(parameter: Tensor) -> float:
-    # The floor lets a tensor of zeros move too.
-    return max(float(parameter.detach().norm()) / math.sqrt(parameter.numel()), 1e-3)

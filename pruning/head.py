@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitprune.core.errors import InputError
-from vitprune.pruning.families import vit
+from vitprune.pruning.families import adapt
 
 INVERSE_STRENGTHS = (0.003, 0.03, 0.3, 3.0)
 DEFAULT_INVERSE_STRENGTH = 0.3
@@ -18,7 +18,7 @@ NEVER = -30.0
 
 
 @torch.no_grad()
-def fit_head(model: vit.Model, features: Tensor, labels: Tensor) -> None:
+def fit_head(model: nn.Module, features: Tensor, labels: Tensor) -> None:
     """Sets the model's head to a logistic regression, regularised as held-out images favour."""
     if len(labels.unique()) < 2:
         raise InputError("The calibration images are all of one class, so no head can be fitted. Add images.")
@@ -30,7 +30,7 @@ def fit_head(model: vit.Model, features: Tensor, labels: Tensor) -> None:
     weight, bias = torch.tensor(fitted.coef_).float() / spread, torch.tensor(fitted.intercept_).float()
     if len(fitted.classes_) == 2:
         weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
-    for head in vit.heads(model):
+    for head in adapt(model).heads:
         head.weight.zero_()
         head.bias.fill_(NEVER)
         head.weight[fitted.classes_] = weight.to(head.weight)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitprune.core.plan import Floats, Plan
+from vitprune.pruning.blocks import MergingBlocks
 from vitprune.pruning.cut import StandIn, Surgeon
-from vitprune.pruning.families import vit
+from vitprune.pruning.families import adapt
 from vitprune.pruning.repair import dense_trace, in_batches, repair
 from vitprune.pruning.score import Images, Reference, Score, logit_errors, run_over
 
@@ -51,7 +52,7 @@ class Judge:
             return None
         return self._selection.score(torch.cat([logits, classify(tokens[look:])]))
 
-    def repaired(self, plan: Plan) -> vit.Model:
+    def repaired(self, plan: Plan) -> nn.Module:
         pruned, start = self._surgeon.cut(plan, self._stand_ins), self._surgeon.first_change(plan)
         resized = self._at_size(plan.image_size)[0] if plan.image_size else None
         repair(pruned, self._surgeon.dense, self.calibration_trace, start, resized, quick=True)
@@ -68,25 +69,26 @@ class Judge:
         dense = self._surgeon.dense
         tokens, labels = self._embed(dense, images)
         trace = list(dense_trace(self._surgeon, tokens))
-        return trace, Reference(in_batches(partial(vit.classify, dense), trace[-1]).cpu(), labels)
+        return trace, Reference(in_batches(adapt(dense).outputs, trace[-1]).cpu(), labels)
 
     def _at_size(self, image_size: int) -> tuple[list[Tensor], Tensor]:
         """The calibration trace and the selection tokens. Only the last size is kept, to bound memory."""
         if image_size not in self._resized:
             self._resized.clear()
-            stem = vit.stem(self._surgeon.dense, image_size)
+            stem = adapt(self._surgeon.dense).stem(image_size)
             calibration, selection = (self._embed(stem, images)[0] for images in self._images_at(image_size))
             self._resized[image_size] = list(dense_trace(self._surgeon, calibration)), selection
         return self._resized[image_size]
 
-    def _embed(self, model: vit.Model, images: Images) -> tuple[Tensor, Tensor]:
-        tokens, labels = run_over(partial(vit.embed, model), images, self._surgeon.device)
+    def _embed(self, model: nn.Module, images: Images) -> tuple[Tensor, Tensor]:
+        tokens, labels = run_over(adapt(model).embed, images, self._surgeon.device)
         return tokens.to(self._surgeon.device), labels
 
 
-def _classify_from(model: vit.Model, start: int, tokens: Tensor) -> Tensor:
-    rest = model.blocks[start:]
-    return in_batches(lambda batch: vit.classify(model, rest(batch)).cpu(), tokens)
+def _classify_from(model: nn.Module, start: int, tokens: Tensor) -> Tensor:
+    family = adapt(model)
+    rest = MergingBlocks(*family.blocks[start:])
+    return in_batches(lambda batch: family.outputs(rest(batch)).cpu(), tokens)
 
 
 def _clearly_above_zero(differences: Floats) -> bool:

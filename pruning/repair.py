@@ -1,9 +1,7 @@
 """Closed-form repair: least squares that steer a pruned model's activations back to the dense model's."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from itertools import islice
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +10,8 @@ from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.pruning.blocks import PrunedBlock
 from vitprune.pruning.cut import StandIn, Surgeon
-from vitprune.pruning.families import vit
+from vitprune.pruning.families import adapt
+from vitprune.pruning.families.layers import ffn_output
 from vitprune.pruning.fuse import linear_from
 from vitprune.pruning.ridge import Ridge
 from vitprune.pruning.tokens import Stream
@@ -49,6 +48,7 @@ def fit_stand_ins(surgeon: Surgeon, tokens: Tensor, progress: Progress = SILENT)
     stand_ins = []
     for block in progress.track("Fitting stand-ins", surgeon.blocks):
         ridge, outputs = Ridge(STAND_IN_STRENGTHS), []
+        tokens = in_batches(block.enter, tokens)
         total = torch.zeros_like(tokens[0, 0])
         for batch in batches(tokens):
             update = block.attention_branch(batch)
@@ -65,8 +65,8 @@ def fit_stand_ins(surgeon: Surgeon, tokens: Tensor, progress: Progress = SILENT)
 
 @torch.no_grad()
 def repair(
-    pruned: vit.Model,
-    dense: vit.Model,
+    pruned: nn.Module,
+    dense: nn.Module,
     trace: Iterable[Tensor],
     start: int,
     resized_trace: Iterable[Tensor] | None = None,
@@ -87,7 +87,8 @@ def repair(
     full, resized = next(goals)
     sizes = [len(batch) for batch in batches(full)]
     streams, is_narrow = [Stream(batch) for batch in resized.split(sizes)], False
-    blocks = cast(list[PrunedBlock], list(pruned.blocks[start:]))
+    family = adapt(pruned)
+    blocks = family.blocks[start:]
     for block, (full, resized) in zip(progress.track("Repairing", blocks), goals, strict=True):
         is_narrow = is_narrow or block.live_tokens is not None
         # A norm after the FFN makes its output no linear function of its weights.
@@ -96,15 +97,15 @@ def repair(
         else:
             streams = [block.attend(stream) for stream in streams]
             streams = _refit_ffn(block, streams, (full if is_narrow else resized).split(sizes))
-    if vit.heads(pruned):
+    if family.heads and family.pools:
         outputs = [stream.restored() for stream in streams]
-        features = torch.cat([vit.pooled(pruned, tokens) for tokens in outputs])
-        logits = torch.cat([vit.classify(pruned, tokens) for tokens in outputs])
-        correct_head(pruned, features, in_batches(partial(vit.classify, dense), full) - logits)
+        features = torch.cat([family.pooled(tokens) for tokens in outputs])
+        logits = torch.cat([family.outputs(tokens) for tokens in outputs])
+        correct_head(pruned, features, in_batches(adapt(dense).outputs, full) - logits)
 
 
 def repair_plan(
-    pruned: vit.Model,
+    pruned: nn.Module,
     surgeon: Surgeon,
     plan: Plan,
     tokens: Tensor,
@@ -118,18 +119,18 @@ def repair_plan(
 
 
 @torch.no_grad()
-def correct_head(model: vit.Model, features: Tensor, errors: Tensor) -> None:
+def correct_head(model: nn.Module, features: Tensor, errors: Tensor) -> None:
     """`errors` is what the model's logits lack, on the images that gave these pooled features."""
     ridge = Ridge(REFIT_STRENGTHS)
     ridge.add(features[:, None], errors[:, None])
     correction = ridge.solve()
-    for head in vit.heads(model):
+    for head in adapt(model).heads:
         _correct(head, *correction)
 
 
 def _refit_ffn(block: PrunedBlock, streams: list[Stream], goals: Iterable[Tensor]) -> list[Stream]:
     """Corrects the FFN's last layer, and returns the block's output."""
-    layer = vit.ffn_output(block.mlp)
+    layer = ffn_output(block.mlp)
     ridge = Ridge(REFIT_STRENGTHS, intercept=layer.bias is not None)
     hidden: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):

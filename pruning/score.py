@@ -1,8 +1,13 @@
-"""How well a model's logits do, against the labels and against the dense model."""
+"""How well a model's outputs do, against the labels and against the dense model.
 
-from collections.abc import Callable, Iterable
+Outputs are logits, or a backbone's features, shaped (images, tokens, channels).
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -20,9 +25,11 @@ class Score:
     """For each image, the KL divergence from the dense model's prediction in nats, and the logits' error.
 
     The divergence says more of the accuracy lost, but on few images those near a class boundary rule it.
+    Of features, `correct` is each image's mean cosine to the dense model's tokens, and the divergence is
+    what that lacks of 1.
     """
 
-    correct: Masks
+    correct: Masks | Floats
     agreement: float
     divergences: Floats
     logit_errors: Floats
@@ -45,6 +52,29 @@ class Score:
         """Greater is better. Without labels, accuracy is only a noisier sign of how faithful a model is."""
         return (self.accuracy if self.has_labels else 0.0, -self.logit_error)
 
+    def as_tensors(self) -> dict[str, Tensor]:
+        return {name: torch.tensor(np.asarray(value)) for name, value in vars(self).items()}
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Score":
+        values: dict[str, Any] = {
+            name: tensor.numpy() if tensor.ndim else tensor.item() for name, tensor in tensors.items()
+        }
+        return cls(**values)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Score"]) -> "Score":
+        """One score over all the parts' images."""
+        return cls(
+            np.hstack([np.asarray(part.correct) for part in parts]),
+            float(
+                np.average([part.agreement for part in parts], weights=[len(part.correct) for part in parts])
+            ),
+            np.concatenate([part.divergences for part in parts]),
+            np.concatenate([part.logit_errors for part in parts]),
+            parts[0].has_labels,
+        )
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -55,9 +85,15 @@ class Reference:
 
     @property
     def answers(self) -> Tensor:
+        if are_features(self.dense_logits):
+            return self.dense_logits
         return torch.where(self.labels < 0, self.dense_logits.argmax(dim=1), self.labels)
 
     def score(self, logits: Tensor) -> Score:
+        if are_features(logits):
+            alike = similarities(logits.cpu(), self.dense_logits).double().numpy()
+            errors = logit_errors(logits.cpu(), self.dense_logits)
+            return Score(alike, 100 * float(alike.mean()), 1 - alike, errors, has_labels=False)
         picks = logits.cpu().argmax(dim=1)
         agreement = 100 * float((picks == self.dense_logits.argmax(dim=1)).double().mean())
         divergences = kl_divergences(logits.cpu(), self.dense_logits).clamp(min=0).double().numpy()
@@ -65,8 +101,27 @@ class Reference:
         return Score((picks == self.answers).numpy(), agreement, divergences, errors, has_labels)
 
 
+def are_features(outputs: Tensor) -> bool:
+    return outputs.ndim == 3
+
+
+def similarities(features: Tensor, dense_features: Tensor) -> Tensor:
+    return functional.cosine_similarity(features, dense_features, dim=2).clamp(max=1).mean(dim=1)
+
+
+def task_loss(outputs: Tensor, answers: Tensor) -> Tensor:
+    if are_features(outputs):
+        return 1 - similarities(outputs, answers).mean()
+    return functional.cross_entropy(outputs, answers)
+
+
 def logit_errors(logits: Tensor, dense_logits: Tensor) -> Floats:
-    """The root mean square, less any shift of all logits alike, which changes no prediction."""
+    """The root mean square, less any shift of all logits alike, which changes no prediction.
+
+    Of features, it is that of the distance between their directions.
+    """
+    if are_features(logits):
+        return (2 - 2 * similarities(logits, dense_logits)).sqrt().double().numpy()
     return (logits - dense_logits).std(dim=1, correction=0).double().numpy()
 
 

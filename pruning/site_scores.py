@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Floats
 from vitprune.core.progress import Deadline, Progress
 from vitprune.pruning.cut import StandIn, Surgeon
-from vitprune.pruning.families import vit
+from vitprune.pruning.score import task_loss
 
 STEPS = 48
 IMAGES_PER_STEP = 8
@@ -50,15 +49,16 @@ def learn_site_scores(
 def mask_gradient(
     surgeon: Surgeon, stand_ins: Sequence[StandIn], tokens: Tensor, answers: Tensor, keep: Tensor
 ) -> Tensor:
-    logits = _masked_logits(surgeon, stand_ins, tokens, keep.requires_grad_())
-    return torch.autograd.grad(functional.cross_entropy(logits, answers.to(logits.device)), keep)[0]
+    outputs = _masked_outputs(surgeon, stand_ins, tokens, keep.requires_grad_())
+    return torch.autograd.grad(task_loss(outputs, answers.to(outputs.device)), keep)[0]
 
 
-def _masked_logits(surgeon: Surgeon, stand_ins: Sequence[StandIn], tokens: Tensor, keep: Tensor) -> Tensor:
+def _masked_outputs(surgeon: Surgeon, stand_ins: Sequence[StandIn], tokens: Tensor, keep: Tensor) -> Tensor:
     for block, stand_in, (attention, gelu) in zip(surgeon.blocks, stand_ins, keep.view(-1, 2), strict=True):
         assert stand_in.linear_ffn is not None
+        tokens = block.enter(tokens)
         constant, attended = stand_in.attention_offset, block.attention_branch(tokens)
         tokens = tokens + constant + attention * (attended - constant)
         linear, whole = block.ffn_branch(tokens, stand_in.linear_ffn), block.ffn_branch(tokens)
         tokens = tokens + linear + gelu * (whole - linear)
-    return vit.classify(surgeon.dense, tokens)
+    return surgeon.family.outputs(tokens)

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from vitprune.core.profile import BlockShape, Layout
 from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.families import vit
+from vitprune.pruning.families.layers import ffn_output
 
 
 def count_parameters(*modules: nn.Module) -> int:
@@ -36,23 +36,21 @@ def fingerprint(model: nn.Module) -> str:
 
 @torch.no_grad()
 def describe_layout(surgeon: Surgeon, input_size: tuple[int, ...]) -> Layout:
-    stream = vit.embed(surgeon.dense, torch.zeros(1, *input_size, device=surgeon.device))
-    _, tokens, width = stream.shape
-    blocks = tuple(
-        BlockShape(
-            tokens,
-            width,
-            hidden=vit.ffn_output(block.mlp).in_features,
-            attention_bytes=stream.itemsize * (count_parameters(block.norm1, block.attn) - width),
-            gelu_bytes=stream.itemsize * (count_parameters(block.mlp) - width * (width + 1)),
+    family, blocks = surgeon.family, []
+    stream = family.embed(torch.zeros(1, *input_size, device=surgeon.device))
+    for block in surgeon.blocks:
+        stream = block.enter(stream)
+        _, tokens, width = stream.shape
+        attention_bytes = stream.itemsize * (count_parameters(block.norm1, block.attn) - width)
+        gelu_bytes = stream.itemsize * (count_parameters(block.mlp) - width * (width + 1))
+        blocks.append(
+            BlockShape(tokens, width, ffn_output(block.mlp).in_features, attention_bytes, gelu_bytes)
         )
-        for block in surgeon.blocks
-    )
     return Layout(
-        blocks,
+        tuple(blocks),
         size_bytes=len(serialised(surgeon.dense)),
         live_tokens=surgeon.live_tokens,
-        prefix_tokens=surgeon.dense.num_prefix_tokens,
-        patch_size=vit.patch_size(surgeon.dense),
+        prefix_tokens=family.prefix_tokens,
+        patch_size=family.patch_size,
         image_size=input_size[-1] if input_size[-1] == input_size[-2] else None,
     )

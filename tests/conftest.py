@@ -7,8 +7,17 @@ import pytest
 from safetensors.torch import save_file
 
 from tests.helpers import TINY, TINY_NAME, tiny_vit, write_images
+from vitprune.stages import effort
 
 COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_timings():
+    """No test asserts a speed, so none needs a steady one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(effort, "MOST_TIMING_SECONDS", 0.3)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,30 @@ SHARED_DATA = ROOT.parent / "shared" / "data"
 
 TINY_NAME = "vit_tiny_patch16_224"
 TINY = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 4, "num_heads": 2, "num_classes": 5}
+FLAT = TINY | {"depth": 2}
+# The grids have 8, 4 and 2 tokens a side, so the first stage shifts its windows.
+STAGED = {
+    "img_size": 32,
+    "embed_dim": 8,
+    "depths": (2, 1, 1),
+    "num_heads": (1, 2, 2),
+    "window_size": 4,
+    "num_classes": 5,
+}
+FAMILIES = {
+    "vit": (TINY_NAME, FLAT),
+    "deit": ("deit_tiny_distilled_patch16_224", FLAT),
+    "dinov2": ("vit_small_patch14_dinov2", FLAT),
+    "dinov2-registers-swiglu": ("vit_giant_patch14_reg4_dinov2", FLAT | {"mlp_ratio": 4}),
+    "clip": ("vit_base_patch16_clip_quickgelu_224", FLAT),
+    "siglip": ("vit_base_patch16_siglip_224", FLAT),
+    "post-norm": ("vit_base_patch16_rpn_224", FLAT),
+    "beit": ("beit_base_patch16_224", FLAT | {"use_shared_rel_pos_bias": True}),
+    "eva02": ("eva02_base_patch14_224", FLAT),
+    "dinov3": ("vit_small_patch16_dinov3", FLAT | {"global_pool": "token"}),
+    "swin": ("swin_tiny_patch4_window7_224", STAGED),
+    "swin-v2": ("swinv2_tiny_window8_256", STAGED),
+}
 
 
 def shared_file(name):
@@ -41,6 +65,11 @@ def randomise(model, seed=0):
 
 def tiny_vit(name=TINY_NAME, seed=0, **arguments):
     return randomise(timm.create_model(name, **TINY | arguments), seed)
+
+
+def tiny_model(family, **changes):
+    name, arguments = FAMILIES[family]
+    return randomise(timm.create_model(name, **arguments | changes))
 
 
 def random_images(count, side=16, seed=0):

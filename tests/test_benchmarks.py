@@ -39,7 +39,14 @@ def config(images, tmp_path, monkeypatch):
     """Takes W1's place."""
     save_file(tiny_vit(num_classes=3).state_dict(), tmp_path / "dense.safetensors")
     config = Config(TINY_NAME, tmp_path / "dense.safetensors", TINY | {"num_classes": 3}, data=images)
-    config = replace(config, num_threads=torch.get_num_threads(), algo="map", compare=(), evaluations=1)
+    config = replace(
+        config,
+        num_threads=torch.get_num_threads(),
+        algo="map",
+        compare=(),
+        evaluations=1,
+        skip_accuracy_check=True,
+    )
     reference = workloads.Reference(config, False, 0.005, workloads.ImageBudget(20, 25, 64, 64, 30))
     monkeypatch.setitem(workloads.WORKLOADS, "W1", reference)
     monkeypatch.setattr(workloads, "ROOT", tmp_path)

@@ -11,9 +11,20 @@ from vitprune.core.result import Result
 from vitprune.core.target import Target
 
 if TYPE_CHECKING:
-    from vitprune.api import apply, compress, load
+    from vitprune.api import apply, compress, fuse, load
 
-__all__ = ["InputError", "Plan", "Progress", "Result", "Target", "VitpruneError", "apply", "compress", "load"]
+__all__ = [
+    "InputError",
+    "Plan",
+    "Progress",
+    "Result",
+    "Target",
+    "VitpruneError",
+    "apply",
+    "compress",
+    "fuse",
+    "load",
+]
 
 gymnasium.register(
     "ViTPrune-v0",
@@ -24,7 +35,7 @@ gymnasium.register(
 
 def __getattr__(name: str) -> Any:
     # These need torch, which takes seconds to import.
-    if name in ("apply", "compress", "load"):
+    if name in ("apply", "compress", "fuse", "load"):
         from vitprune import api
 
         return getattr(api, name)

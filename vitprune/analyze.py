@@ -177,8 +177,10 @@ class _Studies:
 
 def _open_lab(config: Config, deployment: Deployment, profile: Profile | None, progress: Progress) -> Lab:
     torch.manual_seed(config.seed)
-    workload = load(config, deployment, None, None, progress)
+    workload = load(config, deployment, progress)
     lab = Lab(workload, choose_effort(workload, config, 1, NO_DEADLINE), progress)
+    if not config.skip_accuracy_check:
+        lab.check_labels()
     if profile:
         check_belongs(profile, workload, config.profile, progress)
         lab.remember(profile)

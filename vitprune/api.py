@@ -15,10 +15,12 @@ from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Result
 from vitprune.core.storage import coerce
-from vitprune.inputs.images import resize
+from vitprune.inputs.images import Transform, resize
+from vitprune.inputs.models import as_timm
 from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.families import vit
+from vitprune.pruning.families import adapt, supported
 from vitprune.pruning.repair import fit_stand_ins, repair_plan
+from vitprune.pruning.unfused import fuse_pairs, unfuse
 from vitprune.stages.saved import read_model
 
 PathLike = str | os.PathLike[str]
@@ -26,13 +28,19 @@ NAME_LISTS = ("levers", "compare")
 
 
 def compress(
-    model: nn.Module | PathLike, data: Dataset[Any] | PathLike, *, progress: Progress = SILENT, **options: Any
+    model: nn.Module | PathLike,
+    data: Dataset[Any] | PathLike,
+    *,
+    transform: Transform | None = None,
+    progress: Progress = SILENT,
+    **options: Any,
 ) -> Result:
     """Searches, prunes, finetunes and verifies, and writes a run folder, which `result.folder` names.
 
-    `model` is a timm model, which is left as it is, or anything that `--model` takes. `data` is a folder,
-    or a Dataset of (image, class index) whose images are PIL images or preprocessed tensors. `options` are
-    the flags of `vitprune run`, such as `speedup=1.5` or `batch_size=1`.
+    `model` is a timm or torchvision model, which is left as it is, or anything that `--model` takes.
+    `data` is a folder, a manifest, or a Dataset of (image, class index) whose images are PIL images or
+    preprocessed tensors. `transform` takes the place of the model's preprocessing, from an RGB image to a
+    tensor. `options` are the flags of `vitprune run`, such as `speedup=1.5` or `batch_size=1`.
 
     Bad input raises `InputError`. A missed target does not raise: check `result.target_met`.
     """
@@ -42,15 +50,20 @@ def compress(
     module = dataset = None
     if isinstance(model, str | os.PathLike):
         options["model"] = os.fspath(model)
+    elif isinstance(model, nn.Module):
+        module, options["in_memory_model"] = model, True
     else:
-        module, options["in_memory_model"] = vit.supported(model), True
+        raise InputError(f"The model must be a name, a path or an nn.Module, not a {type(model).__name__}.")
+    if transform is not None and not callable(transform):
+        raise InputError(f"transform must be a function from an image to a tensor, not {transform!r}.")
+    options["in_memory_transform"] = transform is not None
     if isinstance(data, str | os.PathLike):
         options["data"] = data
     elif data is None:
         raise InputError("The data must be a path or a Dataset, not None.")
     else:
         dataset, options["in_memory_data"] = data, True
-    return pipeline.run(coerce(Config, options), progress, module, dataset)
+    return pipeline.run(coerce(Config, options), progress, pipeline.Objects(module, dataset, transform))
 
 
 def load(run: PathLike) -> nn.Module:
@@ -59,35 +72,59 @@ def load(run: PathLike) -> nn.Module:
 
 
 @torch.no_grad()
-def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None) -> nn.Module:
-    """A copy of a timm ViT with the plan cut and fused, in eval mode. It keeps all its tokens.
+def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None, *, fuse: bool = True) -> nn.Module:
+    """A copy of a timm or torchvision model with the plan cut and fused, in eval mode. No token is dropped.
 
     Given `images`, a few hundred preprocessed for the dense model, the copy is repaired in closed form.
     Without them the identity replaces each removed GELU, and the model needs finetuning to be of use.
+    With `fuse=False`, such an FFN keeps both its layers, until `vitprune.fuse` joins them.
     """
     if not isinstance(plan, Plan):
         raise InputError(
             f"plan must be a vitprune.Plan, such as Plan(gelu=(2,)), not a {type(plan).__name__}."
         )
-    model = copy.deepcopy(vit.supported(dense)).eval()
+    if not isinstance(dense, nn.Module):
+        raise InputError(f"The model must be an nn.Module, not a {type(dense).__name__}.")
+    model = supported(as_timm(dense))
     if plan == Plan():
         return model
     surgeon = Surgeon(model)
-    if images is None:
-        return surgeon.cut(plan, surgeon.identity_stand_ins())
+    pruned = (
+        surgeon.cut(plan, surgeon.identity_stand_ins())
+        if images is None
+        else _repaired(surgeon, plan, images)
+    )
+    if not fuse:
+        unfuse(pruned, surgeon, plan)
+    return pruned.eval()
+
+
+def fuse(model: nn.Module) -> nn.Module:
+    """A copy of a model from `apply(..., fuse=False)`, or of one that holds it, with the same outputs.
+
+    Each FFN without a GELU becomes one linear layer, which is where its time is saved.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be an nn.Module, not a {type(model).__name__}.")
+    fused = copy.deepcopy(model)
+    fuse_pairs(fused)
+    return fused.eval()
+
+
+def _repaired(surgeon: Surgeon, plan: Plan, images: Tensor) -> nn.Module:
     plan.check_fits(len(surgeon.blocks))
-    tokens = _embed(model, images)
+    tokens = _embed(surgeon.dense, images)
     pruned = surgeon.cut(plan, fit_stand_ins(surgeon, tokens))
     resized = _embed(pruned, resize(images, [plan.image_size] * 2)) if plan.image_size else None
     repair_plan(pruned, surgeon, plan, tokens, resized)
     return pruned
 
 
-def _embed(model: vit.Model, images: Tensor) -> Tensor:
+def _embed(model: nn.Module, images: Tensor) -> Tensor:
     if not (torch.is_tensor(images) and images.ndim == 4 and images.is_floating_point() and len(images)):
         raise InputError("images must be a float tensor of shape (images, channels, height, width).")
     try:
-        return vit.embed(model, images.to(next(model.parameters())))
+        return adapt(model).embed(images.to(next(model.parameters())))
     except (AssertionError, RuntimeError) as error:
         raise InputError(
             f"The model does not take images of shape {tuple(images.shape)}: {first_line(error)}."

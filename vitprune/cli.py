@@ -73,7 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command("eval", commands.evaluate, "Measure the accuracy and latency of a run's model here.")
     evaluate.add_argument("run", type=Path, metavar="RUN")
     evaluate.add_argument(
-        "--data", type=Path, help="image folder; its test split if it has one (default: the run's)"
+        "--data", type=Path, help="folder or manifest; its test split if it has one (default: the run's)"
     )
     _add_deployment_flags(evaluate, "Deployment (default: the run's)")
 
@@ -90,14 +90,31 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_input_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Model and data").add_argument
-    add("--model", help=f"timm name, hf-hub:ID, or a folder (default: {DEFAULT_MODEL})")
+    add("--model", help=f"timm or torchvision name, hf-hub:ID, or a folder (default: {DEFAULT_MODEL})")
     add("--checkpoint", type=Path, metavar="FILE", help="weights for --model, as safetensors or a state dict")
+    add("--use-ema", action="store_true", help="take the checkpoint's EMA weights")
     add("--model-kwargs", nargs="+", action=_Pairs, metavar="K=V", help="arguments for timm.create_model")
     add("--img-size", type=int, metavar="N", help="image side in pixels (default: the model's)")
     add("--crop-pct", type=float, metavar="SHARE", help="centre crop (default: the model's)")
     add("--mean", type=float, nargs="+", help="normalisation mean (default: the model's)")
     add("--std", type=float, nargs="+", help="normalisation deviation (default: the model's)")
-    add("--data", type=Path, metavar="DIR", help="image folder (default: scikit-learn's digits)")
+    add(
+        "--data",
+        type=Path,
+        metavar="PATH",
+        help="image folder or CSV manifest (default: scikit-learn's digits)",
+    )
+    add("--class-map", type=Path, metavar="FILE", help="the model's class names, in the order of its outputs")
+    add(
+        "--task",
+        choices=CHOICES["task"],
+        help="features prunes a backbone, and needs no labels (default: classify)",
+    )
+    add(
+        "--skip-accuracy-check",
+        action="store_true",
+        help="go on though the dense model and the labels disagree",
+    )
 
 
 def _add_target_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,20 +1,22 @@
 """A run, from a checkpoint, images and a target to a smaller model that was measured."""
 
+import errno
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Self
 
 import torch
-from torch import nn
 
 from vitprune.core.config import Config
-from vitprune.core.plan import Masks, Plan
+from vitprune.core.plan import Floats, Masks, Plan
 from vitprune.core.profile import Deployment, Profile, Sample
 from vitprune.core.progress import Deadline, Progress
 from vitprune.core.result import Result
-from vitprune.core.storage import read_json
+from vitprune.core.storage import read_json, write_failure
 from vitprune.core.target import Target
-from vitprune.outputs.run_folder import check_destination
+from vitprune.outputs.journal import Journal
+from vitprune.outputs.run_folder import UNFINISHED, RunFolder, check_destination
 from vitprune.outputs.run_log import RunLog
 from vitprune.predictor.costs import lever_shares
 from vitprune.predictor.reach import check_reachable, greatest_speedup
@@ -26,10 +28,12 @@ from vitprune.stages.clock import Clock
 from vitprune.stages.effort import choose_effort
 from vitprune.stages.fastest import ATTEMPTS, fastest_within
 from vitprune.stages.lab import Lab
-from vitprune.stages.load import load
+from vitprune.stages.load import Objects, Workload, load
 from vitprune.stages.profile import borrowed_samples, check_belongs, sample_plans, start_profile, train_walks
 from vitprune.stages.record import Record, finished_result, profile_of, stored_profile
 from vitprune.stages.recovery import Candidate
+from vitprune.stages.resuming import settled_effort
+from vitprune.stages.salvage import Salvage
 from vitprune.stages.saved import write_model
 from vitprune.stages.search import Finding, Search, check_searchers
 from vitprune.stages.verify import verify
@@ -42,25 +46,28 @@ CHOICE_SHARE = 0.5
 PROFILE_SHARE_WITH_SETTINGS = 0.25
 
 
-def run(config: Config, progress: Progress, module: nn.Module | None = None, dataset: Any = None) -> Result:
-    """`module` and `dataset`, where given, take the place of the config's model and data."""
+def run(config: Config, progress: Progress, given: Objects = Objects()) -> Result:
     config.check_search()
     check_searchers(config)
     check_destination(config)
     deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
     # Leaving inference mode also turns gradients on, whatever the caller had set.
-    with closing(RunLog(progress)) as log, torch_threads(deployment.threads), torch.inference_mode(False):
+    with (
+        _Run(config, RunLog(progress)) as this,
+        torch_threads(deployment.threads),
+        torch.inference_mode(False),
+    ):
         torch.manual_seed(config.seed)
-        this = _Run(config, log)
         if config.on_profile_alone:
             return this.on_profile_alone(deployment)
         plan = read_json(config.plan, Plan) if config.plan else None
         stored = stored_profile(config)
-        lab = this.load(deployment, module, dataset)
+        workload = this.load(deployment, given)
         if stored:
-            check_belongs(stored, lab.workload, config.profile or config.out, log)
+            check_belongs(stored, workload, config.profile or config.out, this.log)
         if finished := finished_result(config, plan):
             return finished
+        lab = this.open_lab(workload)
         if plan is not None:
             return this.verify(lab, this.follow(lab, plan))
         profile = this.profile(lab, stored)
@@ -78,15 +85,37 @@ class _Attempt:
 class _Run:
     def __init__(self, config: Config, log: RunLog) -> None:
         self.config, self.target, self.log = config, config.target, log
-        self.clock = Clock(config.minutes_allowed)
+        self.clock, self.journal = Clock(config.minutes_allowed), Journal()
+        self.salvage = Salvage(self.target, log)
 
-    def load(self, deployment: Deployment, module: nn.Module | None, dataset: Any) -> Lab:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with closing(self.journal):
+            if error is None:
+                self.journal.discard()
+            elif isinstance(error, KeyboardInterrupt) and self.journal.folder:
+                self.salvage.write(RunFolder(self.journal.folder.parent))
+            elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise write_failure(error.filename or "a file", error) from error
+
+    def load(self, deployment: Deployment, given: Objects) -> Workload:
+        if self.config.out and (self.config.out / UNFINISHED).exists():
+            self.journal.open(self.config.out)
         with self.clock.stage("load"):
-            workload = load(self.config, deployment, module, dataset, self.log)
+            return load(self.config, deployment, self.log, given)
+
+    def open_lab(self, workload: Workload) -> Lab:
+        with self.clock.stage("load"):
             attempts = ATTEMPTS if self.target.wants_fastest else 1
-            effort = choose_effort(workload, self.config, attempts, self.clock.deadline)
-        self.deadline = self.clock.deadline.less(effort.verify_seconds)
-        return Lab(workload, effort, self.log)
+            choose = partial(choose_effort, workload, self.config, attempts, self.clock.deadline)
+            lab = Lab(workload, settled_effort(self.journal, workload, choose), self.log, self.journal)
+            if not self.config.skip_accuracy_check:
+                lab.check_labels()
+        self.deadline = self.clock.deadline.less(lab.effort.verify_seconds)
+        self.salvage.lab = lab
+        return lab
 
     def profile(self, lab: Lab, stored: Profile | None) -> Profile:
         with self.clock.stage("profile"):
@@ -98,7 +127,7 @@ class _Run:
             lab.remember(profile)
             if self.config.varies_setting and not profile.latency.covers_settings:
                 profile = replace(profile, latency=lab.stopwatch.measure_table(with_settings=True))
-            self._begin(profile)
+            self._begin(profile, lab)
             if not self.config.profile:
                 share = PROFILE_SHARE_WITH_SETTINGS if self.config.varies_setting else PROFILE_SHARE
                 profile = sample_plans(
@@ -116,8 +145,9 @@ class _Run:
             # The most accurate plan that keeps the other limits is the likeliest to keep the drop as well.
             return self._attempt(lab, profile, replace(self.target, max_drop=None), self.deadline)
 
-        def attempt(speedup: float, left: int) -> tuple[_Attempt, Masks]:
+        def attempt(speedup: float, left: int) -> tuple[_Attempt, Masks | Floats]:
             made = self._attempt(lab, profile, Target(speedup=speedup), self.deadline.share(1 / left))
+            self.salvage.offer(made.candidate)
             return made, made.candidate.score.correct
 
         greatest = greatest_speedup(profile, self.config.levers)
@@ -129,8 +159,8 @@ class _Run:
         return _Attempt(lab.teacher.repair(Plan()))
 
     def follow(self, lab: Lab, plan: Plan) -> _Attempt:
-        lab.workload.layout.tokens_left(plan)
-        self.record = Record(self.config, self.log)
+        lab.workload.surgeon.view(plan, lab.workload.surgeon.blank_stand_ins())
+        self._open_folder(lab)
         with self.clock.stage("compress"):
             repaired = lab.teacher.repair(plan)
         return _Attempt(self._finetune(lab, repaired, self.deadline))
@@ -156,7 +186,7 @@ class _Run:
         assert profile is not None
         if deployment != profile.deployment:
             self.log.note(f"These predictions hold for the profile's deployment alone: {profile.deployment}.")
-        self._begin(profile)
+        self._begin(profile, None)
         return self.stop_early(profile, None)
 
     def stop_early(self, profile: Profile, lab: Lab | None) -> Result:
@@ -173,11 +203,16 @@ class _Run:
         source = self.config.map_from
         return borrowed_samples(profile_of(source), depth, source) if source else None
 
-    def _begin(self, profile: Profile) -> None:
+    def _begin(self, profile: Profile, lab: Lab | None) -> None:
         if self.config.stop_after != "profile":
             check_reachable(profile, self.target, self.config.levers)
-        self.record = Record(self.config, self.log)
+        self._open_folder(lab)
         self.record.profile(profile)
+
+    def _open_folder(self, lab: Lab | None) -> None:
+        self.record = Record(self.config, self.log, self.journal)
+        if lab:
+            settled_effort(self.journal, lab.workload, lambda: lab.effort)
 
     def _attempt(self, lab: Lab, profile: Profile, target: Target, deadline: Deadline) -> _Attempt:
         choice = self._search(
@@ -189,6 +224,7 @@ class _Run:
     def _search(
         self, lab: Lab | None, profile: Profile, target: Target, searched_by: Deadline, chosen_by: Deadline
     ) -> Choice:
+        self.salvage.profile = profile
         with self.clock.stage("search"):
             findings = Search(profile, target, self.config, lab, self.log).run(searched_by)
             self.record.findings(findings)
@@ -201,6 +237,7 @@ class _Run:
         return choice
 
     def _finetune(self, lab: Lab, repaired: Candidate, deadline: Deadline) -> Candidate:
+        self.salvage.offer(repaired)
         with self.clock.stage("compress"):
             options = DistilOptions(self.config.most_epochs, deadline, seed=self.config.seed)
             return lab.teacher.finetune(repaired, options)

@@ -1,1 +1,34 @@
-"""One adapter for each model family. Nothing outside this folder knows timm's class names."""
+"""One adapter for each family of models. Nothing outside this package knows timm's class names."""
+
+from torch import nn
+
+from vitprune.core.errors import InputError
+from vitprune.pruning.blocks import PrunedBlock
+from vitprune.pruning.families.backbone import Backbone, BackboneFamily
+from vitprune.pruning.families.base import Family
+from vitprune.pruning.families.beit import BeitFamily
+from vitprune.pruning.families.eva import EvaFamily
+from vitprune.pruning.families.swin import SwinFamily
+from vitprune.pruning.families.vit import VitFamily
+
+FAMILIES: tuple[type[Family], ...] = (VitFamily, BeitFamily, EvaFamily, SwinFamily)
+
+
+def adapt(model: nn.Module) -> Family:
+    if isinstance(model, Backbone):
+        return BackboneFamily(model, adapt(model.model))
+    for family in FAMILIES:
+        if isinstance(model, family.model_types):
+            return family(model)
+    raise InputError(
+        f"ViTPrune-v0 takes vision transformers of the ViT, BEiT, EVA and Swin families, not a "
+        f"{type(model).__name__}, and vitprune has no other environment that does. Choose another --model."
+    )
+
+
+def supported(model: nn.Module) -> nn.Module:
+    """The model itself, if it can be cut."""
+    if any(isinstance(module, PrunedBlock) for module in model.modules()):
+        raise InputError("This model is already pruned. Start from the dense model.")
+    adapt(model).check()
+    return model

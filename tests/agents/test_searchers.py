@@ -3,7 +3,6 @@ from dataclasses import replace
 import numpy as np
 import optuna
 import pytest
-import torch
 from gymnasium.spaces import Discrete
 from hypothesis import given, settings, strategies
 
@@ -52,15 +51,16 @@ def test_one_stored_policy_gives_the_best_plan_for_any_target(trained, target):
     assert Plan.from_mask(mask) == best_by_brute_force(target)
 
 
-def test_the_guard_overrules_a_network_however_sure_it_is():
-    torch.manual_seed(0)
+@pytest.mark.parametrize(
+    ("favoured", "target"),
+    [(0, Target(2.5)), (0, Target(budget=2)), (0, Target(max_size_mb=0.9)), (1, Target(budget=2))],
+    ids=str,
+)
+def test_the_guard_overrules_a_network_however_sure_it_is(favoured, target):
     network = GuardedPolicy(observation_space(), Discrete(2), lambda _: 0)
-    network.action_net.weight.data *= 1e5
-    for target in (Target(2.5), Target(budget=2), Target(max_size_mb=0.9)):
-        masks = roll_out(network, PROBLEM, np.tile(target.limits(), (50, 1)), deterministic=False)
-        seeing = masks[~masks[:, 0::2].all(axis=1)]
-        assert len(seeing)
-        assert not replace(PROBLEM, target=target).shortfall(seeing).any()
+    network.action_net.bias.data[favoured] = 1e6
+    masks = roll_out(network, PROBLEM, np.tile(target.limits(), (50, 1)), deterministic=False)
+    assert not replace(PROBLEM, target=target).shortfall(masks).any()
 
 
 def test_a_given_policy_answers_a_new_target_without_training(trained, monkeypatch):

@@ -12,19 +12,19 @@ from vitprune.core.card import Preprocessing
 from vitprune.core.progress import SILENT
 from vitprune.inputs.classes import classes_for, match_classes
 from vitprune.inputs.datasets import read_dataset
-from vitprune.inputs.folders import read_folder
 from vitprune.inputs.images import Example, ImageSet, read_image
-from vitprune.inputs.map_table import MapTable, read_map_table
+from vitprune.inputs.map_table import read_map_table
+from vitprune.inputs.sources import list_images
 
 RAW = Preprocessing((3, 4, 4), (0, 0, 0), (1, 1, 1))
 
 
+def read_folder(root, progress):
+    return list_images(root, progress).split()
+
+
 def files(examples):
     return [example.read.args[0] for example in examples]
-
-
-def parts(splits):
-    return splits.calibration, splits.selection, splits.test
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_splits_are_disjoint_balanced_and_from_the_right_folders(tmp_path, folde
     for folder in folders:
         for name in ("cat", "dog"):
             write_images(tmp_path / folder / name, 20)
-    splits = parts(read_folder(tmp_path, SILENT))
+    splits = read_folder(tmp_path, SILENT).parts
     assert len({path for split in splits for path in files(split)}) == 40 * len(folders)
     for split, (folder, count) in zip(splits, sources, strict=True):
         assert {path.parents[1] for path in files(split)} == {tmp_path / folder}
@@ -87,7 +87,8 @@ def test_damaged_image_is_named_and_skipped(tmp_path):
     damaged = tmp_path / "3.JPG"
     damaged.write_bytes(damaged.read_bytes()[:-40])
     splits = read_folder(tmp_path, SILENT)
-    assert (splits.skipped, sum(map(len, parts(splits))), splits.class_ids) == ((str(damaged),), 6, ())
+    assert [str(damaged) in cause for cause in splits.skipped] == [True]
+    assert (sum(map(len, splits.parts)), splits.class_ids) == (6, ())
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_exif_rotation_is_applied(tmp_path):
 def test_dataset_items_keep_their_labels_through_the_split():
     labels = torch.arange(24) % 12
     splits = read_dataset(TensorDataset(labels.float().view(-1, 1, 1, 1).expand(-1, 3, 4, 4), labels))
-    for split in parts(splits):
+    for split in splits.parts:
         images = ImageSet(split, RAW, splits.class_ids)
         assert images.batch(len(split))[:, 0, 0, 0].tolist() == images.labels
 
@@ -161,11 +162,12 @@ def test_head_is_kept_only_for_its_own_classes(head_size, label_names, ids, need
         ("attention_removed,gelu_removed,accuracy\n1,2,80.5\n", "utf-8"),
         ("Accuracy;GELU removed;Attention removed\r\n80,5 %;2;1\r\n;;\r\n", "utf-8-sig"),
         ("attention_removed\tgelu_removed\taccuracy\tnote\n1.0\t2\t80.5\tok\n", "utf-16"),
+        ("sep=;\nRésumé\n\nattention_removed;gelu_removed;accuracy\n1;2;80,5\n", "cp1252"),
     ],
 )
 def test_map_table_reads_as_spreadsheets_save_it(tmp_path, text, encoding):
     (tmp_path / "t.csv").write_bytes(text.encode(encoding))
-    assert read_map_table(tmp_path / "t.csv", 12) == MapTable((1,), (2,), (80.5,))
+    assert np.ravel(read_map_table(tmp_path / "t.csv", 12)[:3]).tolist() == [1, 2, 80.5]
 
 
 @pytest.mark.parametrize("row", ["13,0,80", "1.5,0,80", "1,0,nan", "1,0", "1,0,80,5"])

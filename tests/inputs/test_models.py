@@ -5,17 +5,18 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torchvision
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
 from timm.models.vision_transformer import VisionTransformer
 
-from tests.helpers import TINY, TINY_NAME, random_images, randomise, tiny_vit
+from tests.helpers import FAMILIES, TINY, TINY_NAME, random_images, randomise, tiny_model, tiny_vit
 from vitprune import InputError
 from vitprune.inputs import architecture, repository
 from vitprune.inputs.images import Example, ImageSet
-from vitprune.inputs.models import load_model, resized
-from vitprune.pruning.families import vit
+from vitprune.inputs.models import ModelRequest, adopt, load_model, resized
+from vitprune.pruning.families import supported
 
 SIZES = {
     "hidden_size": 24,
@@ -27,7 +28,7 @@ SIZES = {
 
 
 def load(name, checkpoint=None, **arguments):
-    return load_model(str(name), checkpoint, arguments, vit.supported, lambda text: None)
+    return load_model(ModelRequest(str(name), checkpoint, arguments), supported, lambda text: None)
 
 
 def saved(model, folder):
@@ -96,25 +97,48 @@ def test_timm_folder_gives_its_weights_and_not_random_ones(tmp_path):
     assert source.preprocessing.input_size == (3, 16, 16)
 
 
-@pytest.mark.parametrize(
-    ("file_name", "write"),
-    [
-        ("a.safetensors", save_file),
-        ("a.pth", torch.save),
-        ("a.pt", lambda weights, path: torch.save({"epoch": 3, "model_state_dict": weights}, path)),
-        (
-            "a.ckpt",
-            lambda weights, path: torch.save(
-                {"state_dict": {f"module.{k}": v for k, v in weights.items()}}, path
-            ),
-        ),
-    ],
-)
-def test_checkpoint_sets_the_weights_the_class_count_and_the_image_size(tmp_path, file_name, write):
-    original, images = tiny_vit(), random_images(2)
-    write(original.state_dict(), tmp_path / file_name)
-    source = load(TINY_NAME, tmp_path / file_name, patch_size=4, embed_dim=24, depth=4, num_heads=2)
+@pytest.mark.parametrize("kind", ["DeiTForImageClassification", "DeiTForImageClassificationWithTeacher"])
+def test_hugging_face_deit_gives_the_logits_of_transformers(tmp_path, kind):
+    config = transformers.DeiTConfig(**SIZES, intermediate_size=48, num_labels=3)
+    original, images = saved(getattr(transformers, kind)(config), tmp_path), random_images(2, 32)
+    torch.testing.assert_close(load(tmp_path).module(images), original(images).logits, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("side", [32, 20])
+def test_hugging_face_dinov2_with_registers_gives_the_tokens_of_transformers(tmp_path, side):
+    config = transformers.Dinov2WithRegistersConfig(**SIZES, num_register_tokens=3)
+    original, images = saved(transformers.Dinov2WithRegistersModel(config), tmp_path), random_images(2, side)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": side}))
+    expected = original(images).last_hidden_state
+    torch.testing.assert_close(load(tmp_path).module.forward_features(images), expected, atol=1e-4, rtol=0)
+
+
+def test_torchvision_vit_gives_its_own_logits_from_a_file_and_from_memory(tmp_path):
+    original = randomise(torchvision.models.VisionTransformer(16, 4, 2, 2, 24, 50, num_classes=3))
+    torch.save(original.state_dict(), tmp_path / "a.pth")
+    images = random_images(2)
+    for source in (load("vit_b_16", tmp_path / "a.pth", num_heads=2), adopt(original, supported)):
+        torch.testing.assert_close(source.module(images), original(images), atol=1e-5, rtol=0)
+        assert source.preprocessing.mean == (0.485, 0.456, 0.406)
+
+
+@pytest.mark.parametrize(("family", "given_size"), [("vit", None), ("beit", None), ("swin", 32)])
+def test_checkpoint_sets_the_class_count_and_the_image_size(tmp_path, family, given_size):
+    name, arguments = FAMILIES[family]
+    original = tiny_model(family)
+    save_file(original.state_dict(), tmp_path / "a.safetensors")
+    sizes = {key: value for key, value in arguments.items() if key not in ("img_size", "num_classes")}
+    source = load_model(ModelRequest(name, tmp_path / "a.safetensors", sizes, given_size), supported, print)
+    images = random_images(2, arguments["img_size"])
     assert torch.equal(source.module(images), original(images))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [({"depth": 10**9}, "1 to 128"), ({"embed_dim": 3 * 2**20}, "parameters")]
+)
+def test_model_past_the_limits_is_refused_before_it_is_built(arguments, cause):
+    with pytest.raises(InputError, match=cause):
+        load(TINY_NAME, **arguments)
 
 
 def test_checkpoint_that_only_partly_fits_is_refused(tmp_path):
@@ -125,7 +149,7 @@ def test_checkpoint_that_only_partly_fits_is_refused(tmp_path):
 
 def test_pickled_model_is_refused_with_the_way_to_convert_it(tmp_path):
     torch.save(tiny_vit(), tmp_path / "whole.pt")
-    with pytest.raises(InputError, match="save_file"):
+    with pytest.raises(InputError, match=r"torch\.save\(torch\.load\(.*whole\.pt"):
         load(TINY_NAME, tmp_path / "whole.pt", **TINY)
 
 

@@ -7,7 +7,7 @@ from tests.helpers import random_images, tiny_vit
 from vitprune import Plan
 from vitprune.pruning import criteria
 from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.families import vit
+from vitprune.pruning.families import adapt
 from vitprune.pruning.inherit import cut_further
 
 IMAGES = random_images(8)
@@ -23,7 +23,7 @@ def test_gradient_at_an_attention_mask_is_the_finite_difference_of_scaling_its_b
             parameter *= scale
         return float(functional.cross_entropy(model(IMAGES.double()), answers))
 
-    tokens = vit.embed(surgeon.dense, IMAGES.double())
+    tokens = adapt(surgeon.dense).embed(IMAGES.double())
     sizes = criteria.gradients(surgeon, surgeon.identity_stand_ins(), tokens, answers)
     assert sizes[2] == pytest.approx(abs(loss(1.001) - loss(0.999)) / 0.002, rel=1e-3)
 
@@ -33,7 +33,7 @@ def test_a_faint_branch_has_the_least_magnitude_and_its_entropy_falls_by_the_log
     faint = tiny_vit()
     faint.blocks[3].mlp.fc2.weight *= 0.01
     before, after = (
-        criteria.entropies(Surgeon(each), vit.embed(each, IMAGES)) for each in (tiny_vit(), faint)
+        criteria.entropies(Surgeon(each), adapt(each).embed(IMAGES)) for each in (tiny_vit(), faint)
     )
     assert after - before == pytest.approx([0] * 7 + [np.log(0.01)], abs=1e-3)
     assert criteria.magnitudes(Surgeon(faint)).argmin() == 7

@@ -13,7 +13,7 @@ from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline
 from vitprune.inputs.images import resize
 from vitprune.pruning.cut import Surgeon
 from vitprune.pruning.distil import DistilOptions, Lessons, distil
-from vitprune.pruning.families import vit
+from vitprune.pruning.families import adapt
 from vitprune.pruning.head import fit_head
 from vitprune.pruning.judge import Judge
 from vitprune.pruning.precision import bfloat16_holds, rounding
@@ -69,7 +69,7 @@ def test_one_very_long_token_does_not_spoil_the_repair_of_the_others():
         dense.pos_embed[0, 5, 0], block.norm2.weight[0] = 30, 1
         block.mlp.fc1.weight[0], block.mlp.fc1.bias[0] = 20 * torch.eye(24)[0], -85
         block.mlp.fc2.weight[:, 0] = length
-        tokens, repaired = vit.embed(dense, HELD_OUT), vitprune.apply(dense, Plan(gelu=(0,)), CALIBRATION)
+        tokens, repaired = adapt(dense).embed(HELD_OUT), vitprune.apply(dense, Plan(gelu=(0,)), CALIBRATION)
         assert block(tokens)[:, 5].norm(dim=1).median() > length
         return (repaired.blocks[0](tokens) - block(tokens))[:, others].square().median()
 
@@ -130,7 +130,7 @@ def test_repair_copes_with_one_image():
 @torch.no_grad()
 def test_judge_with_its_shared_prefix_scores_what_the_whole_model_does(plan):
     surgeon = Surgeon(tiny_vit(), drop_dead_tokens=True)
-    tokens = vit.embed(surgeon.dense, CALIBRATION)
+    tokens = adapt(surgeon.dense).embed(CALIBRATION)
     stand_ins = fit_stand_ins(surgeon, tokens)
     whole = surgeon.cut(plan, stand_ins)
     repair(whole, surgeon.dense, dense_trace(surgeon, tokens), surgeon.first_change(plan), quick=True)
@@ -153,7 +153,7 @@ def test_learned_scores_single_out_the_only_layers_that_do_anything(bfloat16, se
     dense.head.bias -= dense(CALIBRATION).mean(dim=0)
     for parameter in dense.head.parameters():
         parameter *= 10
-    surgeon, tokens = Surgeon(dense), vit.embed(dense, CALIBRATION)
+    surgeon, tokens = Surgeon(dense), adapt(dense).embed(CALIBRATION)
     answers = dense(CALIBRATION).argmax(dim=1)
     with rounding(CPU, bfloat16):
         stand_ins = fit_stand_ins(surgeon, tokens)
@@ -173,7 +173,7 @@ def test_fitted_head_separates_separable_classes(present):
 @pytest.fixture
 def finetune():
     dense = tiny_vit().requires_grad_(False)
-    lessons = Lessons(unlabelled(CALIBRATION), vit.features(dense, CALIBRATION), dense(CALIBRATION), None)
+    lessons = Lessons(unlabelled(CALIBRATION), adapt(dense).features(CALIBRATION), dense(CALIBRATION), None)
     reference = Reference(dense(HELD_OUT), torch.full((128,), -1))
     judge = torch.no_grad()(lambda model: reference.score(model(HELD_OUT)))
 
@@ -241,7 +241,7 @@ def test_bfloat16_is_refused_where_a_large_offset_swamps_the_signal(offset, hold
 
 def test_judge_gives_up_only_on_a_plan_that_is_clearly_worse():
     surgeon = Surgeon(tiny_vit())
-    stand_ins = fit_stand_ins(surgeon, vit.embed(surgeon.dense, CALIBRATION))
+    stand_ins = fit_stand_ins(surgeon, adapt(surgeon.dense).embed(CALIBRATION))
     judge = Judge(surgeon, stand_ins, lambda size: (unlabelled(CALIBRATION), unlabelled(HELD_OUT)))
     mild, harsh = Plan(gelu=(3,)), Plan((0, 1, 2), range(4))
     assert judge.score(harsh, rival=judge.score(mild)) is None

@@ -62,5 +62,5 @@ def test_without_labels_the_winner_and_the_verdict_follow_the_logit_error():
     )
     assert choice.winner.result.name == "tpe"
     assert choice.comparison.startswith(
-        "PPO lost to TPE, the best of the others: a logit error of 0.7 against 0.5"
+        "PPO lost to TPE, the best of the others: an output error of 0.7 against 0.5"
     )

@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vitprune.core.errors import InputError
+from vitprune.core.limits import MAX_PIXELS
 from vitprune.core.plan import Plan
 
+Task = Literal["classify", "features"]
+# In the order of Pillow's numbers for them.
+INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 # Above 1, an image is padded.
 LEAST_CROP, GREATEST_CROP = 0.1, 2
 
@@ -39,6 +43,11 @@ class Preprocessing:
             raise InputError(f"--mean and --std need 1 or {channels} values each, and --std must be above 0.")
         if not all(map(math.isfinite, (*self.mean, *self.std))):
             raise InputError("--mean and --std must be finite numbers, such as 0.5.")
+        if (
+            self.interpolation not in INTERPOLATIONS
+            or not 1 <= min(self.input_size) <= max(self.input_size) <= MAX_PIXELS**0.5
+        ):
+            raise InputError(f"Images cannot be resized to {self.input_size} by {self.interpolation!r}.")
         if not LEAST_CROP <= self.crop_pct <= GREATEST_CROP:
             raise InputError(
                 f"--crop-pct is a share, from {LEAST_CROP} to {GREATEST_CROP}, not {self.crop_pct}."
@@ -53,6 +62,7 @@ class ModelCard:
     """`class_ids` are folder names, in the order of the logits; `labels` are the names to show.
 
     `architecture` is the dense model's, and `preprocessing` has the plan's image size.
+    With `own_transform`, the images went through a function of the user's in place of `preprocessing`.
     """
 
     architecture: Architecture
@@ -61,6 +71,12 @@ class ModelCard:
     preprocessing: Preprocessing
     class_ids: tuple[str, ...]
     labels: tuple[str, ...]
+    task: Task = "classify"
+    own_transform: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.labels) != len(self.class_ids):
+            raise InputError("A model needs as many labels as class_ids.")
 
     def pruned(self, plan: Plan) -> "ModelCard":
         return replace(self, plan=plan, preprocessing=self.preprocessing.at(plan.image_size))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from vitprune.core.card import Task
 from vitprune.core.errors import InputError
 from vitprune.core.profile import Runtime
 from vitprune.core.target import Target
@@ -22,6 +23,7 @@ LEVERS = ("depth", "tokens", "resolution")
 
 CHOICES = {
     "env": ENVIRONMENTS,
+    "task": get_args(Task),
     "runtime": get_args(Runtime),
     "search_space": get_args(SearchSpace),
     "stop_after": get_args(Stage),
@@ -52,8 +54,13 @@ class Config:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     data: Path | None = None
+    use_ema: bool = False
+    class_map: Path | None = None
+    task: Task = "classify"
+    skip_accuracy_check: bool = False
     in_memory_model: bool = False
     in_memory_data: bool = False
+    in_memory_transform: bool = False
 
     speedup: float | None = None
     max_drop: float | None = None
@@ -101,6 +108,10 @@ class Config:
             raise InputError(f"--seed must be below {2**31}.")
         if self.checkpoint and not self.model:
             raise InputError("--checkpoint holds only weights. Name their architecture with --model.")
+        if self.use_ema and not self.checkpoint:
+            raise InputError("--use-ema chooses among the weights of a --checkpoint. Name that file.")
+        if self.in_memory_transform and (self.mean or self.std or self.crop_pct):
+            raise InputError("transform does all the preprocessing. Leave out mean, std and crop_pct.")
         if self.plan and (self.stop_after or self.profile):
             raise InputError("--plan skips the profile and the search. Leave out --profile and --stop-after.")
         if self.plan and (self.map_from or self.sample_epochs or self.trained_agent):
@@ -130,6 +141,8 @@ class Config:
             raise InputError(f"--levers takes some of {','.join(LEVERS)}, not '{','.join(self.levers)}'.")
         if "depth" not in self.levers and (self.budget is not None or self.max_size_mb is not None):
             raise InputError("--budget and --max-size-mb are met by removing layers. Add depth to --levers.")
+        if self.varies_setting and self.task == "features":
+            raise InputError("--task features keeps every token. Leave out --levers.")
         if self.varies_setting and self.on_profile_alone:
             raise InputError(
                 "Tokens and resolution are chosen by trial. Give --model and --data, or no --levers."

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from vitprune.core.errors import InputError
+from vitprune.core.limits import check_depth
 from vitprune.core.plan import MERGE_KINDS, Plan, grid_side
 
 Runtime = Literal["torch", "onnx"]
@@ -49,6 +50,11 @@ class Layout:
     patch_size: int = 1
     image_size: int | None = None
 
+    def __post_init__(self) -> None:
+        check_depth(self.depth, "The profile's layout")
+        sizes = [size for block in self.blocks for size in (block.tokens, block.width, block.hidden)]
+        _check_range("size", [self.patch_size, self.size_bytes, self.live_tokens, *sizes], 1)
+
     @property
     def depth(self) -> int:
         return len(self.blocks)
@@ -60,6 +66,9 @@ class Layout:
 
     def tokens_left(self, plan: Plan) -> list[int]:
         """The tokens that enter each block, and then those that leave the last; dead ones included."""
+        if plan.image_size is None and not plan.merge:
+            plan.check_fits(self.depth)
+            return [block.tokens for block in (*self.blocks, self.blocks[-1])]
         patches = plan.patches_left(self.patches(plan.image_size), self.depth)
         return [self.prefix_tokens + count for count in patches]
 
@@ -136,10 +145,12 @@ class Profile:
     trained_walks: tuple[Sample, ...] | None = None
 
     def __post_init__(self) -> None:
-        if not self.layout.blocks:
-            raise InputError("A profile's layout needs at least one block.")
         for sample in (*self.samples, *(self.borrowed or ()), *(self.trained_walks or ())):
             sample.plan.check_fits(self.layout.depth)
+            # A backbone's is a cosine, and may lie below 0.
+            _check_range("accuracy", [sample.accuracy], -100, 100)
+            _check_range("divergence or logit error", [sample.divergence, sample.logit_error], 0)
+        _check_range("latency", [cost.latency_ms for cost in self.latency.costs], 0)
 
     def with_samples(self, further: Iterable[Sample]) -> "Profile":
         """A plan that has a sample already keeps it."""
@@ -147,3 +158,9 @@ class Profile:
         for sample in (*self.samples, *further):
             samples.setdefault(sample.plan, sample)
         return replace(self, samples=tuple(samples.values()))
+
+
+def _check_range(name: str, numbers: Iterable[float | None], least: float, most: float = 1e11) -> None:
+    for number in numbers:
+        if number is not None and not least <= number <= most:
+            raise InputError(f"A profile's {name} is from {least} to {most:g}, not {number}.")

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from vitprune.core.errors import InputError, VitpruneError, first_line
+from vitprune.core.limits import MAX_JSON_BYTES, read_limited
 
 FORMAT_VERSION = 1
+SCRATCH_PREFIX = ".writing-"
 
 T = TypeVar("T")
 
@@ -20,15 +22,20 @@ T = TypeVar("T")
 def atomic_path(path: Path) -> Iterator[Path]:
     """A scratch path that is renamed to `path` when the block ends without an error."""
     try:
-        with TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
+        with TemporaryDirectory(dir=path.parent, prefix=SCRATCH_PREFIX) as folder:
             yield Path(folder, path.name)
             # A very large ONNX model brings a second file, which must be there first.
             for written in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
                 written.replace(path.with_name(written.name))
     except OSError as error:
-        raise VitpruneError(
-            f"Cannot write {path}: {error.strerror or error}. Free some space, or choose another --out."
-        ) from error
+        raise write_failure(path, error) from error
+
+
+def write_failure(path: object, error: OSError) -> VitpruneError:
+    return VitpruneError(
+        f"Cannot write {path}: {error.strerror or error}. Free some space and add --resume, "
+        "or choose another --out."
+    )
 
 
 def as_fields(value: Any) -> dict[str, Any]:
@@ -48,14 +55,17 @@ def write_json(path: Path, value: Any) -> None:
         scratch.write_text(to_json(value), encoding="utf-8")
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """Any JSON file that holds an object."""
+def read_document(path: Path) -> Any:
+    """Any JSON file."""
+    raw = read_limited(path, MAX_JSON_BYTES)
     try:
-        fields = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        return json.loads(raw, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {first_line(error)}.") from error
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    fields = read_document(path)
     if not isinstance(fields, dict):
         raise InputError(f"{path} must hold a JSON object, between braces.")
     return fields
@@ -84,6 +94,15 @@ def check_version(path: Path, version: object) -> None:
         raise InputError(f"{path} has format version {version}, from a newer vitprune. Upgrade to open it.")
     if version != FORMAT_VERSION:
         raise InputError(f'{path} needs the field "format_version": {FORMAT_VERSION}.')
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python's reader would keep the last value, and drop the other without a word."""
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if fields.setdefault(name, value) is not value and fields[name] != value:
+            raise ValueError(f'"{name}" stands twice')
+    return fields
 
 
 def _first_fault(error: ValidationError) -> str:

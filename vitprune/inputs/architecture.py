@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import nn
 
 from vitprune.core.card import Architecture
 from vitprune.core.errors import InputError, first_line
+from vitprune.core.limits import MAX_PARAMETERS, check_depth
+from vitprune.inputs.checkpoints import class_count
 
 # With every size overridden, this entry point builds any plain ViT.
 PLAIN_VIT = "vit_base_patch16_224"
@@ -21,17 +23,36 @@ def build(architecture: Architecture) -> Any:
     """The model, with fresh weights."""
     if not timm.is_model(architecture.name):
         raise InputError(f"timm {timm.__version__} has no model {architecture.name}. Upgrade timm.")
-    try:
-        model = timm.create_model(architecture.name, pretrained=False, **architecture.arguments)
-    except (TypeError, ValueError, AssertionError, RuntimeError, KeyError) as error:
-        raise InputError(
-            f"timm cannot build {architecture.name} with {architecture.arguments}: {first_line(error)}. "
-            "Check --model-kwargs."
-        ) from error
+    model = create(architecture.name, architecture.arguments)
     for module in model.modules():
         if architecture.norm_eps is not None and isinstance(module, nn.LayerNorm):
             module.eps = architecture.norm_eps
     return model.eval()
+
+
+def create(name: str, arguments: Mapping[str, Any]) -> Any:
+    """With fresh weights. A model past the limits is refused before it takes any memory."""
+    depths = arguments.get("depths", [arguments.get("depth")])
+    if isinstance(depths, list | tuple) and all(isinstance(each, int) for each in depths):
+        check_depth(sum(depths), f"The model {name}")
+    parameters = 0
+    with suppress(Exception), torch.device("meta"):
+        parameters = sum(
+            each.numel() for each in timm.create_model(name, pretrained=False, **arguments).parameters()
+        )
+    if parameters > MAX_PARAMETERS:
+        raise InputError(
+            f"The model {name} has {parameters:,} parameters, and vitprune takes {MAX_PARAMETERS:,} at most. "
+            "Check --model-kwargs."
+        )
+    try:
+        return timm.create_model(name, pretrained=False, **arguments).eval()
+    # An argument of the wrong kind can fail anywhere in a model's constructor.
+    except Exception as error:
+        raise InputError(
+            f"timm cannot build {name} with {dict(arguments)}: {first_line(error)}. "
+            "Check --model and --model-kwargs."
+        ) from error
 
 
 @torch.no_grad()
@@ -68,7 +89,7 @@ def _candidates(model: Any) -> Iterator[Architecture]:
     norm_eps = norms[0] if len(set(norms)) == 1 else None
     sizes = {
         "img_size": list(model.patch_embed.img_size),
-        "num_classes": getattr(model.head, "out_features", 0),
+        "num_classes": class_count(model.state_dict()),
     }
     if name := getattr(model, "pretrained_cfg", {}).get("architecture"):
         yield Architecture(name, _json_only(timm.models.get_model_args(model)) | sizes, norm_eps)

@@ -1,46 +1,89 @@
-"""Weights from a file. No code in a checkpoint is ever run."""
+"""A model's weights, out of whatever a training script saved with them."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from vitprune.core.errors import InputError
+from vitprune.inputs.weight_files import how_to_convert, read_file
 
 Weights = dict[str, Tensor]
 
 WRAPPER_KEYS = ("state_dict", "model", "model_state_dict")
-PREFIXES = ("module.", "_orig_mod.")
+DEEPEST_NESTING = 3
+# The patch embedding in timm, torchvision and transformers. Whatever stands before it is a wrapper's prefix.
+FIRST_LAYER = re.compile(
+    r"(|.*?\.)(patch_embed|conv_proj|((vit|deit|dinov2\w*)\.)?embeddings\.patch_embeddings)\."
+)
+EMA = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])", re.IGNORECASE)
+# What trainers keep beside the model. Any other tensor there may be a layer that the model needs.
+BOOKKEEPING = re.compile(r"loss|criterion|metric|accuracy|n_averaged|num_updates|(^|\.)(initted|step|decay)$")
+BEIT_POSITIONS = re.compile(r"(blocks\.0\.attn|rel_pos_bias)\.relative_position_bias_table")
 
 
-def read_weights(path: Path) -> Weights:
-    if not path.is_file():
-        raise InputError(f"The weights file {path} does not exist. Check the path.")
-    try:
-        stored: Any = (
-            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
-    # A damaged file makes the unpickler raise nearly anything.
-    except Exception as error:
+class _Copy(NamedTuple):
+    """One model's weights, with the keys and the prefix that they were found under."""
+
+    keys: tuple[str, ...]
+    prefix: str
+    weights: Weights
+
+    @property
+    def place(self) -> str:
+        return ".".join((*self.keys, self.prefix)).strip(".") or "the top level"
+
+
+def read_weights(path: Path, use_ema: bool = False, note: Callable[[str], None] = lambda _: None) -> Weights:
+    copies = list(_copies(read_file(path)))
+    if not copies:
+        raise InputError(f"{path} holds no state dict of a vision transformer. {how_to_convert(path)}")
+    averaged = [each for each in copies if EMA.search(each.place)]
+    if use_ema and not averaged:
+        raise InputError(f"{path} holds no EMA weights. Leave out --use-ema.")
+    wanted = averaged if use_ema else [each for each in copies if not EMA.search(each.place)] or averaged
+    wanted = [each for each in wanted if set(each.keys) <= set(WRAPPER_KEYS)] or wanted
+    if len(wanted) > 1:
         raise InputError(
-            f"{path} is damaged, or holds more than plain weights. Save the weights alone, "
-            "with safetensors.torch.save_file(model.state_dict(), 'weights.safetensors')."
-        ) from error
-    for key in WRAPPER_KEYS:
-        if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
-            stored = stored[key]
-    if not isinstance(stored, Mapping) or not stored or not all(map(torch.is_tensor, stored.values())):
-        raise InputError(f"{path} holds no state dict, bare or under one of: {', '.join(WRAPPER_KEYS)}.")
-    return {_without_prefixes(str(name)): tensor for name, tensor in stored.items()}
+            f"{path} holds several models, under {' and '.join(each.place for each in wanted)}. "
+            "Save the state dict of the one to prune by itself."
+        )
+    taken, is_ema = wanted[0], bool(EMA.search(wanted[0].place))
+    if averaged or len(copies) > 1:
+        hint = " --use-ema takes its EMA weights." if averaged and not is_ema else ""
+        note(f"Of {path}, the {'EMA' if is_ema else 'plain'} weights under {taken.place} are taken.{hint}")
+    return taken.weights
+
+
+def _copies(stored: Any, keys: tuple[str, ...] = ()) -> Iterator[_Copy]:
+    if not isinstance(stored, Mapping) or len(keys) > DEEPEST_NESTING:
+        return
+    # torch.compile leaves its mark wherever in the model it was applied.
+    tensors = {
+        str(name).replace("_orig_mod.", ""): each for name, each in stored.items() if isinstance(each, Tensor)
+    }
+    prefixes = sorted({match[1] for match in map(FIRST_LAYER.match, tensors) if match}, key=len, reverse=True)
+    owner = {name: next((each for each in prefixes if name.startswith(each)), None) for name in tensors}
+    strays = {name: tensors[name] for name in tensors if owner[name] is None and not BOOKKEEPING.search(name)}
+    for prefix in prefixes:
+        own = {name.removeprefix(prefix): tensors[name] for name in tensors if owner[name] == prefix}
+        outside = {
+            f"{name} (outside {prefix})" if name in own else name: each for name, each in strays.items()
+        }
+        yield _Copy(keys, prefix, own | outside)
+    for key, inner in stored.items():
+        yield from _copies(inner, (*keys, str(key)))
 
 
 def load_exactly(model: nn.Module, weights: Weights, source: object) -> None:
     """Loads every weight or fails, for a partly random model would give confident wrong numbers."""
     expected = model.state_dict()
+    # Older versions of timm stored tables that the model now computes.
+    computed = {name for name, _ in model.named_buffers(remove_duplicate=False)} - expected.keys()
+    weights = {name: tensor for name, tensor in weights.items() if name not in computed}
     faults = {
         "missing": expected.keys() - weights.keys(),
         "not in the model": weights.keys() - expected.keys(),
@@ -54,26 +97,31 @@ def load_exactly(model: nn.Module, weights: Weights, source: object) -> None:
             f"{len(names)} {fault}, such as {min(names)}" for fault, names in faults.items() if names
         )
         raise InputError(
-            f"The weights in {source} do not fit the model: {found}. Check --model and --model-kwargs."
+            f"The weights in {source} do not fit the model: {found}. "
+            "Check --model, --model-kwargs and --img-size."
         )
     model.load_state_dict(weights)
 
 
-def class_count(weights: Weights) -> int:
-    return len(weights["head.weight"]) if "head.weight" in weights else 0
+def renamed(weights: Weights, renames: Sequence[tuple[str, str]]) -> Weights:
+    """Each pair is a pattern and its replacement, and they apply in turn."""
+    for pattern, replacement in renames:
+        weights = {re.sub(pattern, replacement, name): tensor for name, tensor in weights.items()}
+    return weights
+
+
+def class_count(weights: Mapping[str, Tensor]) -> int:
+    return next((len(weights[name]) for name in ("head.weight", "head.fc.weight") if name in weights), 0)
 
 
 def trained_image_size(model: Any, weights: Weights) -> int | None:
-    """The side of the square images that the position embedding fits, where that is not the model's own."""
-    stored, own = weights.get("pos_embed"), getattr(model, "pos_embed", None)
-    if stored is None or own is None or stored.ndim != 3 or stored.shape[1] == own.shape[1]:
-        return None
-    patches = stored.shape[1] - (own.shape[1] - model.patch_embed.num_patches)
-    side = math.isqrt(max(patches, 0))
-    return side * model.patch_embed.patch_size[0] if side and side**2 == patches else None
-
-
-def _without_prefixes(name: str) -> str:
-    while name.startswith(PREFIXES):
-        name = name.partition(".")[2]
-    return name
+    """The side of the square images that the stored positions fit, where that is not the model's own."""
+    own, side = model.state_dict(), 0.0
+    changed = [name for name in own if name in weights and own[name].shape != weights[name].shape]
+    if "pos_embed" in changed and weights["pos_embed"].ndim == 3:
+        patches = model.patch_embed.num_patches + weights["pos_embed"].shape[1] - own["pos_embed"].shape[1]
+        side = math.sqrt(max(patches, 0))
+    elif tables := [name for name in changed if BEIT_POSITIONS.match(name)]:
+        # One row for each offset between two patches, and three for the class token.
+        side = (math.sqrt(max(len(weights[tables[0]]) - 3, 0)) + 1) / 2
+    return int(side) * model.patch_embed.patch_size[0] if side and side.is_integer() else None

@@ -1,11 +1,14 @@
 """Which of a model's outputs each of the data's classes is."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
 from vitprune.core.errors import InputError
+from vitprune.inputs.class_maps import read_class_map
 from vitprune.inputs.splits import Splits
 
 
@@ -19,14 +22,22 @@ class Classes:
 
 
 def classes_for(
-    splits: Splits, head_size: int, label_names: Sequence[str], note: Callable[[str], None]
+    splits: Splits,
+    head_size: int,
+    label_names: Sequence[str],
+    note: Callable[[str], None],
+    class_map: Path | None = None,
 ) -> Classes:
     """A class without images counts only if the head fits with it, for it may be a stray folder."""
-    classes = match_classes(splits.class_ids, head_size, label_names)
-    seen = {example.class_id for example in (*splits.calibration, *splits.selection, *splits.test)}
-    if classes.needs_new_head and (empty := [name for name in splits.class_ids if name not in seen]):
-        note(f"These hold no images, and are not taken for classes: {', '.join(empty)}.")
-        classes = match_classes([name for name in splits.class_ids if name in seen], head_size, label_names)
+    seen = {example.class_id for part in splits.parts for example in part}
+    used = [name for name in splits.class_ids if name in seen]
+    if class_map and (head_size or used):
+        classes = mapped_classes(used, head_size, read_class_map(class_map), class_map)
+    else:
+        classes = match_classes(splits.class_ids, head_size, label_names)
+        if classes.needs_new_head and (empty := [name for name in splits.class_ids if name not in used]):
+            note(f"These hold no images, and are not taken for classes: {', '.join(empty)}.")
+            classes = match_classes(used, head_size, label_names)
     if classes.needs_new_head:
         _check_learnable(splits, note)
     return classes
@@ -80,8 +91,28 @@ def match_classes(data_ids: Sequence[str], head_size: int, label_names: Sequence
     return Classes(data_ids, data_ids, needs_new_head=True)
 
 
+def mapped_classes(data_ids: Sequence[str], head_size: int, names: tuple[str, ...], path: Path) -> Classes:
+    """The data names its classes as the map does, or else gives their indices."""
+    if head_size and head_size != len(names):
+        raise InputError(
+            f"--class-map {path} names {len(names)} classes, and the model's head has {head_size}. "
+            "Name them all, or leave the map out to have a new head fitted."
+        )
+    indices = tuple(map(str, range(len(names))))
+    if set(data_ids) <= set(names):
+        return Classes(names, names, needs_new_head=not head_size)
+    if set(data_ids) <= set(indices) and not set(names) & set(indices):
+        return Classes(indices, names, needs_new_head=not head_size)
+    folder_of = {_spelling(name): name for name in data_ids}
+    ids = tuple(folder_of.get(_spelling(name), name) for name in names)
+    if len(set(ids)) < len(ids) or not set(data_ids) <= set(ids):
+        unknown = min(set(data_ids) - set(ids) or set(data_ids) - set(names))
+        raise InputError(f"--data has the class '{unknown}', which --class-map {path} does not name. Add it.")
+    return Classes(ids, names, needs_new_head=not head_size)
+
+
 def _spelling(name: str) -> str:
-    return name.casefold().replace("_", " ").replace("-", " ")
+    return unicodedata.normalize("NFC", name).casefold().replace("_", " ").replace("-", " ")
 
 
 def _both_named(data_ids: tuple[str, ...], label_names: tuple[str, ...]) -> bool:

@@ -1,72 +1,28 @@
 """Image folders: one subfolder for each class, with or without split folders above them."""
 
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-
-from timm.utils.misc import natural_key
 
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
-from vitprune.inputs.images import Example, read_image
-from vitprune.inputs.splits import Splits, make_splits
+from vitprune.inputs.listing import SPLIT_NAMES, ImageFile, Listing, check_files
 
-EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-}
-
-
-@dataclass(frozen=True)
-class Listing:
-    """The readable images by split. Those of a folder without split folders count as `train`."""
-
-    examples: dict[str, list[Example]]
-    class_ids: tuple[str, ...]
-    skipped: tuple[str, ...]
-
-
-def read_folder(root: Path, progress: Progress) -> Splits:
-    listing = list_folder(root, progress)
-    calibration, selection, test = make_splits(str(root), **listing.examples)
-    return Splits(root.resolve().name, listing.class_ids, calibration, selection, test, listing.skipped)
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
+# Pillow reads these only with a plugin. They are listed all the same, to be named as skipped.
+PLUGIN_EXTENSIONS = (".heic", ".heif")
 
 
 def list_folder(root: Path, progress: Progress) -> Listing:
-    if not root.is_dir():
-        fault = "is a file" if root.exists() else "does not exist"
-        raise InputError(
-            f"--data {root} {fault}. Give a folder of images, with one subfolder for each class."
-        )
-    files = [(split, *entry) for folder, split in _split_folders(root) for entry in _labelled_files(folder)]
+    folders = _split_folders(root)
+    files = [file for folder, split in folders for file in _labelled_files(folder, split)]
     if not files:
         raise InputError(f"--data {root} holds no images. vitprune reads {', '.join(EXTENSIONS)}.")
-    _check_all_or_none_labelled([(path, class_id) for _, path, class_id in files])
-
-    examples: dict[str, list[Example]] = {"train": [], "val": [], "test": []}
-    skipped = []
-    for split, path, class_id in progress.track("Checking images", files):
-        try:
-            read_image(path)
-        except InputError:
-            skipped.append(str(path))
-        else:
-            examples[split].append(Example(partial(read_image, path), class_id))
+    _check_all_or_none_labelled(files)
     # An empty class keeps its place, or every class after it would shift against the model's outputs.
-    labelled = files[0][2] is not None
-    class_ids = {
-        entry.name for folder, _ in _split_folders(root) for entry in _visible(folder) if entry.is_dir()
-    }
-    return Listing(examples, tuple(sorted(class_ids, key=_class_order)) if labelled else (), tuple(skipped))
-
-
-def _class_order(class_id: str) -> tuple[object, ...]:
-    return natural_key(class_id), class_id
+    class_ids = {entry.name for folder, _ in folders for entry in _visible(folder) if entry.is_dir()}
+    return check_files(root, files, () if files[0].class_id is None else class_ids, progress)
 
 
 def _split_folders(root: Path) -> list[tuple[Path, str]]:
@@ -88,13 +44,15 @@ def _split_folders(root: Path) -> list[tuple[Path, str]]:
     )
 
 
-def _labelled_files(folder: Path) -> list[tuple[Path, str | None]]:
-    paths = _images_under(folder)
-    return [(path, None if path.parent == folder else path.relative_to(folder).parts[0]) for path in paths]
+def _labelled_files(folder: Path, split: str) -> list[ImageFile]:
+    return [
+        ImageFile(path, split, None if path.parent == folder else path.relative_to(folder).parts[0])
+        for path in _images_under(folder)
+    ]
 
 
-def _check_all_or_none_labelled(files: list[tuple[Path, str | None]]) -> None:
-    loose = [path for path, class_id in files if class_id is None]
+def _check_all_or_none_labelled(files: list[ImageFile]) -> None:
+    loose = [file.path for file in files if file.class_id is None]
     if 0 < len(loose) < len(files):
         raise InputError(
             f"{loose[0]} lies outside the class folders ({len(loose)} such images in all). "
@@ -102,12 +60,14 @@ def _check_all_or_none_labelled(files: list[tuple[Path, str | None]]) -> None:
         )
 
 
-def _images_under(folder: Path) -> list[Path]:
+def _images_under(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    if (real := folder.resolve()) in above:
+        raise InputError(f"{folder} links back to {real}, which holds it. Remove that link.")
     images = []
     for entry in _visible(folder):
         if entry.is_dir():
-            images += _images_under(entry)
-        elif entry.suffix.lower() in EXTENSIONS:
+            images += _images_under(entry, (*above, real))
+        elif entry.suffix.lower() in EXTENSIONS + PLUGIN_EXTENSIONS:
             images.append(entry)
     return images
 

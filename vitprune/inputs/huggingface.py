@@ -1,23 +1,21 @@
-"""ViT and DINOv2 in the `transformers` layout, converted to timm models."""
+"""ViT, DeiT and DINOv2 in the `transformers` layout, converted to timm models."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from timm.layers import resample_abs_pos_embed
 
-from vitprune.core.card import Architecture, Preprocessing
+from vitprune.core.card import INTERPOLATIONS, Architecture, Preprocessing
 from vitprune.core.errors import InputError
 from vitprune.inputs.architecture import PLAIN_VIT, mlp_ratio
-from vitprune.inputs.checkpoints import Weights
+from vitprune.inputs.checkpoints import Weights, renamed
 
-MODEL_TYPES = ("vit", "dinov2")
+MODEL_TYPES = ("vit", "deit", "dinov2", "dinov2_with_registers")
 ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
-PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 
 RENAMES = (
-    (r"^(vit|dinov2)\.", ""),
+    (r"^(vit|deit|dinov2\w*)\.", ""),
     (r"^embeddings\.position_embeddings", "pos_embed"),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
     (r"^embeddings\.", ""),
@@ -30,41 +28,47 @@ RENAMES = (
     (r"layernorm_after", "norm2"),
     (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
     (r"^layernorm\.", "norm."),
-    (r"^classifier\.", "head."),
+    (r"^(cls_)?classifier\.", "head."),
+    (r"^distillation_classifier\.", "head_dist."),
+    (r"^distillation_token", "dist_token"),
+    (r"^register_tokens", "reg_token"),
 )
 UNUSED = ("mask_token", "pooler.")
 
 
 def convert_weights(stored: Weights, note: Callable[[str], None]) -> Weights:
-    weights = {}
-    for name, tensor in stored.items():
-        for pattern, replacement in RENAMES:
-            name = re.sub(pattern, replacement, name)
-        if not name.startswith(UNUSED):
-            weights[name] = tensor.float()
+    weights = {
+        name: each.float() for name, each in renamed(stored, RENAMES).items() if not name.startswith(UNUSED)
+    }
     for query in [name for name in weights if ".attn.query." in name]:
         parts = [weights.pop(query.replace("query", part)) for part in ("query", "key", "value")]
         weights[query.replace("query", "qkv")] = torch.cat(parts)
     if "head.weight" in weights and weights["head.weight"].shape[1] != weights["cls_token"].shape[-1]:
         note("This DINOv2 head also reads the mean patch token, which timm's cannot. It is left out.")
         del weights["head.weight"], weights["head.bias"]
+    if "dist_token" in weights and "head.weight" in weights and "head_dist.weight" not in weights:
+        # timm averages two heads, where this model has one.
+        for part in ("weight", "bias"):
+            weights[f"head_dist.{part}"] = torch.zeros_like(weights[f"head.{part}"])
+            weights[f"head.{part}"] = 2 * weights[f"head.{part}"]
     return weights
 
 
 def convert_config(config: dict[str, Any], image_size: tuple[int, int], classes: int) -> Architecture:
     width = config["hidden_size"]
-    name, arguments = PLAIN_VIT, {}
-    hidden = (
-        config["intermediate_size"] if config["model_type"] == "vit" else int(width * config["mlp_ratio"])
-    )
+    is_dinov2, arguments = config["model_type"].startswith("dinov2"), {}
+    name = "deit_base_distilled_patch16_224" if config["model_type"] == "deit" else PLAIN_VIT
+    hidden = int(width * config["mlp_ratio"]) if is_dinov2 else config["intermediate_size"]
     if config.get("use_swiglu_ffn"):
         # timm counts the gate and the value as one layer of twice the width.
         name, hidden = "vit_giant_patch14_dinov2", 2 * ((int(hidden * 2 / 3) + 7) // 8 * 8)
     else:
         activation = config.get("hidden_act", "gelu")
         arguments["act_layer"] = ACTIVATIONS.get(activation, activation)
-    if config["model_type"] == "dinov2":
+    if is_dinov2:
         arguments["init_values"] = 1.0
+    if registers := config.get("num_register_tokens"):
+        arguments |= {"reg_tokens": registers, "no_embed_class": True}
     arguments |= {
         "img_size": list(image_size),
         "patch_size": config["patch_size"],
@@ -92,14 +96,21 @@ def convert_preprocessing(config: dict[str, Any], processor: dict[str, Any]) -> 
         std=tuple(processor.get("image_std", [0.5] * channels) if normalises else [1.0] * channels),
         crop_pct=final[0] / resized[0],
         crop_mode="center" if isinstance(size, dict) and "shortest_edge" in size else "squash",
-        interpolation=PILLOW_FILTERS[processor.get("resample", 2)],
+        interpolation=INTERPOLATIONS[processor.get("resample", 2)],
     )
 
 
 def fit_positions(weights: Weights, grid: tuple[int, int]) -> None:
-    """Resizes the position embedding as `transformers` does on every call, which is without antialiasing."""
-    if weights["pos_embed"].shape[1] != grid[0] * grid[1] + 1:
-        weights["pos_embed"] = resample_abs_pos_embed(weights["pos_embed"], list(grid), antialias=False)
+    """Resizes the position embedding as `transformers` does on each call: antialiased only with registers."""
+    prefix, has_registers = 1 + ("dist_token" in weights), "reg_token" in weights
+    if weights["pos_embed"].shape[1] != grid[0] * grid[1] + prefix:
+        weights["pos_embed"] = resample_abs_pos_embed(
+            weights["pos_embed"], list(grid), num_prefix_tokens=prefix, antialias=has_registers
+        )
+    if has_registers:
+        # Registers have no position, so timm gives none to any of the leading tokens.
+        weights["cls_token"] = weights["cls_token"] + weights["pos_embed"][:, :1]
+        weights["pos_embed"] = weights["pos_embed"][:, 1:]
 
 
 def label_names(config: dict[str, Any], classes: int) -> tuple[str, ...]:
@@ -111,7 +122,8 @@ def check_type(config: dict[str, Any], source: str) -> None:
     if config.get("model_type") not in MODEL_TYPES:
         raise InputError(
             f"--model {source} is of type {config.get('model_type')}. Of the transformers library's types, "
-            f"vitprune reads {' and '.join(MODEL_TYPES)}. Choose one of those, or a timm VisionTransformer."
+            f"vitprune reads {', '.join(MODEL_TYPES)}. "
+            "For BEiT, Swin, CLIP or SigLIP, name timm's copy of the model."
         )
 
 

@@ -1,13 +1,16 @@
 """From image files to the tensors that a model takes."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from timm.data import create_transform
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -15,16 +18,35 @@ from torchvision.transforms import InterpolationMode, functional
 
 from vitprune.core.card import Preprocessing
 from vitprune.core.errors import InputError, first_line
+from vitprune.core.limits import MAX_PIXELS
 
 NO_LABEL = -1
+Transform = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class Example:
-    """An image that is read when it is needed. A tensor counts as already preprocessed."""
+    """An image that is read when it is needed. A tensor counts as already preprocessed.
+
+    One that comes from a file has its path as `name`, and a `digest` of its pixels.
+    """
 
     read: Callable[[], Image.Image | Tensor]
     class_id: str | None = None
+    name: str = ""
+    digest: str = ""
+
+    def transformed(self, transform: Transform, channels: int) -> "Example":
+        def read() -> Tensor:
+            image = self.read()
+            pixels = transform(_plain(image, channels) if isinstance(image, Image.Image) else image)
+            if not isinstance(pixels, Tensor):
+                raise InputError(
+                    f"transform must give a tensor, not a {type(pixels).__name__}. End it with ToTensor."
+                )
+            return pixels
+
+        return replace(self, read=read)
 
 
 class ImageSet(Dataset[tuple[Tensor, int]]):
@@ -41,9 +63,11 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 
     def at(self, image_size: int | None) -> "ImageSet":
         """The same images for a model of another size."""
+        return self.using(self._preprocessing.at(image_size))
+
+    def using(self, preprocessing: Preprocessing) -> "ImageSet":
         other = copy.copy(self)
-        other._preprocessing = self._preprocessing.at(image_size)
-        other._transform = create_transform(**asdict(other._preprocessing))
+        other._preprocessing, other._transform = preprocessing, create_transform(**asdict(preprocessing))
         return other
 
     def __len__(self) -> int:
@@ -56,8 +80,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image = self._examples[index].read()
         if isinstance(image, Image.Image):
-            mode = "L" if self._given_shape[0] == 1 else "RGB"
-            return self._transform(_eight_bit(image).convert(mode)), self.labels[index]
+            return self._transform(_plain(image, self._given_shape[0])), self.labels[index]
         if tuple(image.shape) != self._given_shape or not image.is_floating_point():
             raise InputError(
                 f"The data gives {image.dtype} tensors of shape {tuple(image.shape)}, but the model takes "
@@ -74,15 +97,43 @@ def resize(images: Tensor, size: Sequence[int]) -> Tensor:
 def read_image(path: Path) -> Image.Image:
     """The decoded image, turned the way that a viewer shows it."""
     try:
-        with Image.open(path) as image:
+        with _own_pixel_limit(), Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
             image.load()
-            return ImageOps.exif_transpose(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the image {path}: {first_line(error)}.") from error
+            return _eight_bit(ImageOps.exif_transpose(image))
+    except UnidentifiedImageError as error:
+        raise InputError(f"Cannot read the image {path}: Pillow does not know its format.") from error
+    # Each of Pillow's decoders fails on a damaged file in a way of its own.
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"Cannot read the image {path}: {cause}.") from error
+
+
+@contextmanager
+def _own_pixel_limit() -> Iterator[None]:
+    """Pillow's is below a 200-megapixel phone's. It refuses at twice the setting, and warns from there."""
+    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = before
+
+
+def _plain(image: Image.Image, channels: int) -> Image.Image:
+    """Alpha is dropped, as timm and torchvision drop it in training."""
+    image = image.convert("RGBA") if image.mode == "P" else _eight_bit(image)
+    return image.convert("L" if channels == 1 else "RGB")
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion clips 16-bit values, which turns nearly every pixel white.
-    if image.mode.startswith("I;16"):
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image
+    """Pillow's own conversion clips deep values, which turns nearly every pixel white or black."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    pixels = np.asarray(image)
+    white = 1.0 if image.mode == "F" else 2**16 - 1
+    if not 0 <= pixels.min() <= pixels.max() <= white:
+        raise InputError(f"An image of mode {image.mode} must have values from 0 to {white:g}. Rescale it.")
+    scaled = (pixels * 255).round() if image.mode == "F" else pixels >> 8
+    return Image.fromarray(scaled.astype(np.uint8))

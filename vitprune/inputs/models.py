@@ -3,7 +3,7 @@
 import copy
 import difflib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,17 @@ from timm.data import resolve_model_data_config
 from timm.layers import to_2tuple
 from torch import nn
 
-from vitprune.core.card import Preprocessing
+from vitprune.core.card import Architecture, Preprocessing
 from vitprune.core.errors import DownloadError, InputError, first_line
 from vitprune.core.plan import grid_side
 from vitprune.core.storage import read_object
-from vitprune.inputs import huggingface
-from vitprune.inputs.architecture import build, input_size
-from vitprune.inputs.checkpoints import class_count, load_exactly, read_weights, trained_image_size
+from vitprune.inputs import huggingface, torchvision_vit
+from vitprune.inputs.architecture import build, create, input_size
+from vitprune.inputs.checkpoints import Weights, class_count, load_exactly, read_weights, trained_image_size
 from vitprune.inputs.repository import Repository, find_repository
+
+Check = Callable[[nn.Module], object]
+Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -31,43 +34,77 @@ class SourceModel:
     label_names: tuple[str, ...] = ()
 
 
-def load_model(
-    name: str,
-    checkpoint: Path | None,
-    arguments: Mapping[str, Any],
-    check: Callable[[nn.Module], object],
-    note: Callable[[str], None],
-) -> SourceModel:
+@dataclass(frozen=True)
+class ModelRequest:
+    name: str
+    checkpoint: Path | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    image_size: int | None = None
+    use_ema: bool = False
+
+
+def load_model(request: ModelRequest, check: Check, note: Note) -> SourceModel:
     """`check` refuses an unsupported timm architecture before its weights are fetched."""
+    name, checkpoint = request.name, request.checkpoint
     if checkpoint is not None and not checkpoint.is_file():
         raise InputError(f"--checkpoint {checkpoint} is not a file. Check the path.")
+    if name in torchvision_vit.HEADS:
+        return _from_torchvision(request, note)
     repository = None if timm.is_model(name) else find_repository(name)
     if repository is None:
         _check_timm_name(name)
-        return _from_timm(name, checkpoint, dict(arguments), check)
+        return _from_timm(request, check, note)
     config = read_object(repository.require("config.json"))
     if "architecture" in config:
-        return _from_timm(repository.timm_name, checkpoint, dict(arguments), check)
+        return _from_timm(replace(request, name=repository.timm_name), check, note)
     huggingface.check_type(config, repository.name)
     try:
-        return _from_transformers(repository, config, checkpoint, arguments, note)
-    except (KeyError, TypeError, IndexError) as error:
+        return _from_transformers(repository, config, request, note)
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError) as error:
         raise InputError(f"--model {name} has an incomplete configuration or weights: {error!r}.") from error
 
 
-def adopt(module: nn.Module) -> SourceModel:
+def adopt(module: nn.Module, check: Check) -> SourceModel:
     """A copy of the caller's model, which stays as it is."""
-    return _with_timm_config(copy.deepcopy(module).cpu().float().eval())
+    model = as_timm(module).cpu().float()
+    check(model)
+    if isinstance(module, torchvision_vit.Model):
+        return SourceModel(model, torchvision_vit.preprocessing(input_size(model)))
+    return _with_timm_config(model)
+
+
+def as_timm(module: nn.Module) -> nn.Module:
+    """A copy in eval mode. A torchvision ViT is converted."""
+    if not isinstance(module, torchvision_vit.Model):
+        return copy.deepcopy(module).eval()
+    heads = torchvision_vit.head_count(module)
+    model = _loaded(
+        *torchvision_vit.convert(module.state_dict(), heads, "The model"), {}, "the torchvision model"
+    )
+    return model.to(next(module.parameters()))
 
 
 def resized(source: SourceModel, size: int) -> SourceModel:
     """A copy for square images of another size, with its position embedding resampled."""
+    if input_size(source.module)[1:] == (size, size):
+        return source
     grid_side(size, source.module.patch_embed.patch_size[0], "--img-size")
+    if not _can_resize(source.module):
+        raise InputError(
+            f"A {type(source.module).__name__} cannot be resized. Make it with img_size={size} instead."
+        )
     module = copy.deepcopy(source.module)
     module.set_input_size((size, size))
     return replace(
         source, module=module, preprocessing=replace(source.preprocessing, input_size=input_size(module))
     )
+
+
+def _can_resize(model: Any) -> bool:
+    """A model without a position embedding would change its windows too, and so what it computes."""
+    return hasattr(model, "pos_embed") and hasattr(model, "set_input_size")
 
 
 def _check_timm_name(name: str) -> None:
@@ -81,29 +118,37 @@ def _check_timm_name(name: str) -> None:
         raise InputError(f"--model {name} is unknown. {hint}")
 
 
-def _from_timm(
-    name: str, checkpoint: Path | None, arguments: dict[str, Any], check: Callable[[nn.Module], object]
-) -> SourceModel:
-    model = _create(name, arguments)
+def _from_timm(request: ModelRequest, check: Check, note: Note) -> SourceModel:
+    name, arguments = request.name, dict(request.arguments)
+    model = create(name, arguments)
     check(model)
-    if checkpoint is None:
+    if request.image_size and not _can_resize(model):
+        arguments["img_size"] = request.image_size
+    if request.checkpoint is None:
         return _with_timm_config(_download(name, arguments, model))
-    weights = read_weights(checkpoint)
+    weights = read_weights(request.checkpoint, request.use_ema, note)
     arguments["num_classes"] = class_count(weights)
     if "img_size" not in arguments and (size := trained_image_size(model, weights)):
         arguments["img_size"] = size
-    model = _create(name, arguments)
-    load_exactly(model, weights, checkpoint)
+    model = create(name, arguments)
+    load_exactly(model, weights, request.checkpoint)
     return _with_timm_config(model)
 
 
-def _create(name: str, arguments: dict[str, Any]) -> Any:
-    try:
-        return timm.create_model(name, pretrained=False, **arguments).eval()
-    except (TypeError, ValueError, AssertionError, RuntimeError, KeyError) as error:
-        raise InputError(
-            f"timm cannot build --model {name}: {first_line(error)}. Check it and --model-kwargs."
-        ) from error
+def _from_torchvision(request: ModelRequest, note: Note) -> SourceModel:
+    name, checkpoint = request.name, request.checkpoint
+    stored = read_weights(checkpoint, request.use_ema, note) if checkpoint else torchvision_vit.download(name)
+    architecture, weights = torchvision_vit.convert(stored, torchvision_vit.HEADS[name], checkpoint or name)
+    model = _loaded(architecture, weights, request.arguments, checkpoint or name)
+    return SourceModel(model, torchvision_vit.preprocessing(input_size(model), name))
+
+
+def _loaded(
+    architecture: Architecture, weights: Weights, arguments: Mapping[str, Any], source: object
+) -> Any:
+    model = build(replace(architecture, arguments=architecture.arguments | dict(arguments)))
+    load_exactly(model, weights, source)
+    return model
 
 
 def _download(name: str, arguments: dict[str, Any], blank: Any) -> Any:
@@ -133,14 +178,10 @@ def _with_timm_config(model: Any) -> SourceModel:
 
 
 def _from_transformers(
-    repository: Repository,
-    config: dict[str, Any],
-    checkpoint: Path | None,
-    arguments: Mapping[str, Any],
-    note: Callable[[str], None],
+    repository: Repository, config: dict[str, Any], request: ModelRequest, note: Note
 ) -> SourceModel:
-    path = checkpoint or repository.require("model.safetensors", "pytorch_model.bin")
-    weights = huggingface.convert_weights(read_weights(path), note)
+    path = request.checkpoint or repository.require("model.safetensors", "pytorch_model.bin")
+    weights = huggingface.convert_weights(read_weights(path, request.use_ema, note), note)
     processor = repository.find("preprocessor_config.json")
     if processor is None:
         note(f"{repository.name} has no preprocessor_config.json. Unless given, --mean and --std are 0.5.")
@@ -148,6 +189,5 @@ def _from_transformers(
     (_, height, width), patch = preprocessing.input_size, to_2tuple(config["patch_size"])
     huggingface.fit_positions(weights, (height // patch[0], width // patch[1]))
     architecture = huggingface.convert_config(config, (height, width), class_count(weights))
-    model = build(replace(architecture, arguments=architecture.arguments | dict(arguments)))
-    load_exactly(model, weights, checkpoint or repository.name)
+    model = _loaded(architecture, weights, request.arguments, request.checkpoint or repository.name)
     return SourceModel(model, preprocessing, huggingface.label_names(config, class_count(weights)))

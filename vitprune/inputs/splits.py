@@ -1,8 +1,9 @@
 """Three disjoint splits: calibration to fit on, selection to choose on, and test to report on."""
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +15,7 @@ MIN_IMAGES = 5
 
 @dataclass(frozen=True)
 class Splits:
-    """Any prefix of a split keeps its class proportions. `skipped` names unreadable files."""
+    """Any prefix of a split keeps its class proportions. `skipped` tells of each unreadable file."""
 
     name: str
     class_ids: tuple[str, ...]
@@ -22,6 +23,29 @@ class Splits:
     selection: Sequence[Example]
     test: Sequence[Example]
     skipped: tuple[str, ...] = ()
+
+    @property
+    def parts(self) -> tuple[Sequence[Example], ...]:
+        return self.calibration, self.selection, self.test
+
+    @property
+    def digest(self) -> str:
+        """Of the files' pixels and labels; of a Dataset, which may augment, the labels alone."""
+        listed = [[(each.digest, each.class_id) for each in part] for part in self.parts]
+        return hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]
+
+    def repeats(self) -> list[tuple[Example, Example]]:
+        """Each image whose pixels stand in an earlier split as well, after that one."""
+        earlier: dict[str, Example] = {}
+        pairs = []
+        for part in self.parts:
+            pairs += [(earlier[each.digest], each) for each in part if each.digest in earlier]
+            earlier |= {each.digest: each for each in part if each.digest}
+        return pairs
+
+    def mapped(self, change: Callable[[Example], Example]) -> "Splits":
+        calibration, selection, test = (list(map(change, part)) for part in self.parts)
+        return replace(self, calibration=calibration, selection=selection, test=test)
 
 
 def make_splits(

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,11 +14,19 @@ from safetensors.numpy import save
 from vitprune.core.config import Config, flag
 from vitprune.core.errors import InputError
 from vitprune.core.problem import Policy
-from vitprune.core.storage import FORMAT_VERSION, as_fields, atomic_path, check_version, read_json, write_json
+from vitprune.core.storage import (
+    FORMAT_VERSION,
+    SCRATCH_PREFIX,
+    as_fields,
+    atomic_path,
+    check_version,
+    read_json,
+    write_json,
+)
 
 CONFIG, PROFILE, PLAN, RESULT = "config.json", "profile.json", "plan.json", "result.json"
 CARD, WEIGHTS, ONNX, POLICY = "model.json", "model.safetensors", "model.onnx", "policy.safetensors"
-TENSORBOARD, ANALYSIS = "tensorboard", "analysis.json"
+TENSORBOARD, ANALYSIS, UNFINISHED = "tensorboard", "analysis.json", "unfinished"
 
 # These say where a run is and how far it goes, and so may change when it is resumed.
 FREE_ON_RESUME = ("resume", "stop_after", "out", "log_folder", "tensorboard_log")
@@ -28,10 +37,13 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def create(cls, config: Config) -> "RunFolder":
+    def create(cls, config: Config, claim: Callable[[Path], None] = lambda _: None) -> "RunFolder":
+        """`claim` keeps other processes out of the folder. One may have begun there just before."""
         check_destination(config)
         folder = cls(config.out or _new_folder(config))
         folder.path.mkdir(parents=True, exist_ok=True)
+        claim(folder.path)
+        check_destination(config)
         write_json(folder.path / CONFIG, _as_stored(config))
         return folder
 
@@ -79,7 +91,7 @@ def check_destination(config: Config) -> None:
     _check_writable(*(("--out", config.out) if config.out else ("--log-folder", config.log_folder)))
     if config.tensorboard_log:
         _check_writable("--tensorboard-log", config.tensorboard_log)
-    if not config.out or not config.out.exists() or not any(config.out.iterdir()):
+    if not config.out or not config.out.exists() or all(map(_is_scratch, config.out.iterdir())):
         return
     if not (config.resume and (config.out / CONFIG).exists()):
         raise InputError(
@@ -93,6 +105,12 @@ def check_destination(config: Config) -> None:
                 f"The run in {config.out} has {flag(name)} {before.get(name)}, not {now.get(name)}. "
                 "Resume it with its own settings, or choose a new --out."
             )
+
+
+def _is_scratch(entry: Path) -> bool:
+    """What a run leaves that is killed before it has written its settings."""
+    holds_a_lock_at_most = entry.name == UNFINISHED and all(each.name == "lock" for each in entry.glob("*"))
+    return holds_a_lock_at_most or entry.name.startswith(SCRATCH_PREFIX)
 
 
 def _as_stored(config: Config) -> Config:

@@ -7,11 +7,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from torch.utils.tensorboard import SummaryWriter
 
 from vitprune.core.progress import Progress
-
-FLUSH_SECONDS = 5
+from vitprune.outputs.events import EventFile
 
 
 class RunLog(Progress):
@@ -20,16 +18,12 @@ class RunLog(Progress):
     def __init__(self, caller: Progress) -> None:
         self.notes: list[str] = []
         self._caller = caller
-        self._writer: SummaryWriter | None = None
+        self._writer: EventFile | None = None
         self._offset: dict[str, int] = {}
         self._last_step: dict[str, int] = {}
 
     def open_tensorboard(self, folder: Path) -> None:
-        self._writer = SummaryWriter(str(folder), flush_secs=FLUSH_SECONDS)
-
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
+        self._writer = EventFile(folder)
 
     def note(self, text: str) -> None:
         self.notes.append(text)
@@ -51,4 +45,4 @@ class RunLog(Progress):
         if self._writer:
             canvas = FigureCanvasAgg(figure)
             canvas.draw()
-            self._writer.add_image(tag, np.asarray(canvas.buffer_rgba())[..., :3], dataformats="HWC")
+            self._writer.add_picture(tag, np.asarray(canvas.buffer_rgba())[..., :3])

@@ -85,7 +85,20 @@ def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> T
         for name, model in (("dense", dense), ("pruned", pruned))
     ]
     title = f"Measured on the test images ({result.deployment})"
-    return _table(title, ("model", "accuracy", "agreement", "latency", "parameters", "MACs", "size"), rows, 1)
+    return _table(
+        title,
+        (
+            "model",
+            "similarity" if result.metric == "similarity" else "accuracy",
+            "agreement",
+            "latency",
+            "parameters",
+            "MACs",
+            "size",
+        ),
+        rows,
+        1,
+    )
 
 
 def _closing_lines(result: Result) -> Iterator[str]:

@@ -17,23 +17,28 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
 
-INPUT, OUTPUT = "images", "logits"
+INPUT = "images"
 ERRORS_ONLY = 3
 
 
 def export(
-    model: nn.Module, input_size: tuple[int, ...], path: Path, metadata: Mapping[str, str] | None = None
+    model: nn.Module,
+    input_size: tuple[int, ...],
+    path: Path,
+    metadata: Mapping[str, str] | None = None,
+    output: str = "logits",
 ) -> None:
     """Writes the model with a free batch size; in one file, unless it is over ONNX's 2 GB."""
     # Given one image, the exporter would take the batch size for a constant.
     example = next(model.parameters()).new_zeros(2, *input_size)
     try:
-        with _quiet_exporter():
+        # An attention bias that wants gradients sends the exporter down a path that fails.
+        with _quiet_exporter(), torch.no_grad():
             program = torch.onnx.export(
                 model,
                 (example,),
                 input_names=[INPUT],
-                output_names=[OUTPUT],
+                output_names=[output],
                 dynamic_shapes=({0: "batch"},),
                 verbose=False,
             )
@@ -61,7 +66,7 @@ def open_session(path: Path, deployment: Deployment) -> Callable[[Tensor], Tenso
     # onnxruntime's errors share no narrower base class.
     except Exception as error:
         raise InputError(f"onnxruntime cannot open {path}: {first_line(error)}.") from error
-    return lambda images: torch.from_numpy(session.run([OUTPUT], {INPUT: images.cpu().numpy()})[0])
+    return lambda images: torch.from_numpy(session.run(None, {INPUT: images.cpu().numpy()})[0])
 
 
 @contextmanager

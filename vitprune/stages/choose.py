@@ -85,7 +85,7 @@ def _compare(lead: Finding, rival: Finding, target: Target, repaired: dict[Plan,
     if not our_score.has_labels:
         own, other = our_score.logit_error, their_score.logit_error
         return sentence(
-            other - own, f"a logit error of {own:.3g} against {other:.3g}, measured on the selection images"
+            other - own, f"an output error of {own:.3g} against {other:.3g}, measured on the selection images"
         )
     gain = drop_interval(our_score.correct, their_score.correct)
     chance = ", which chance could explain" if gain.low <= 0 <= gain.high else ""

@@ -4,11 +4,10 @@ import math
 import statistics
 import timeit
 from dataclasses import dataclass
-from functools import partial
 
 from vitprune.core.config import Config
 from vitprune.core.progress import Deadline
-from vitprune.pruning.families import vit
+from vitprune.pruning.families import adapt
 from vitprune.pruning.precision import bfloat16_holds, has_bfloat16, rounding
 from vitprune.runtimes.runners import torch_runner
 from vitprune.stages.load import Workload
@@ -17,6 +16,7 @@ PACE_IMAGES, PACE_CALLS = 8, 4
 # In a small model the casts cost more than the products gain.
 LEAST_BFLOAT16_GAIN = 1.3
 GRID_EVALUATIONS = 10
+MOST_TIMING_SECONDS = 12.0
 # What the ONNX exporter takes for each block, and what the verdict's least timing takes in dense calls.
 EXPORT_SECONDS_PER_BLOCK = 0.7
 VERDICT_CALLS = 50
@@ -64,8 +64,12 @@ def choose_effort(workload: Workload, config: Config, attempts: int, deadline: D
         return max(least, min(most, activations / (block.tokens * block.width)))
 
     quick_images = images(fitting(4e6, 32, 256), 16, time_share=0.2, passes=1.5 * pace * evaluations)
-    selection_images = images(2_000, 64, time_share=0.12, passes=1 + 3 * attempts + 0.7 * finalists)
-    timing_seconds = min(12.0, 0.025 * seconds)
+    most_selected, most_lessons = 2_000.0, 50_000.0
+    if workload.card.task == "features":
+        # Every token of these images is kept.
+        most_selected, most_lessons = fitting(50e6, 64, 2_000), fitting(250e6, 256, 50_000)
+    selection_images = images(most_selected, 64, time_share=0.12, passes=1 + 3 * attempts + 0.7 * finalists)
+    timing_seconds = min(MOST_TIMING_SECONDS, 0.025 * seconds)
     verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * image_seconds)
     export_seconds = EXPORT_SECONDS_PER_BLOCK * (workload.layout.depth + 2)
     return Effort(
@@ -77,7 +81,9 @@ def choose_effort(workload: Workload, config: Config, attempts: int, deadline: D
             fitting(32e6, 128, 4_096), 16, time_share=0.15, passes=(1 + 2 * pace) * finalists
         ),
         selection_images=selection_images,
-        lesson_images=images(50_000, max(64, 4 * len(workload.card.labels)), time_share=0.1, passes=pace),
+        lesson_images=images(
+            most_lessons, max(64, 4 * len(workload.card.labels)), time_share=0.1, passes=pace
+        ),
         timing_seconds=timing_seconds,
         selection_seconds=0.7 * min(selection_images, counts.selection) * image_seconds,
         verify_seconds=export_seconds + 1.7 * counts.test * image_seconds + EXPECTED_SPELLS * verdict_seconds,
@@ -88,7 +94,7 @@ def _may_round(workload: Workload) -> bool:
     dense, device = workload.surgeon.dense, workload.surgeon.device
     if not has_bfloat16(device):
         return False
-    return bfloat16_holds(partial(vit.features, dense), workload.calibration.batch(PACE_IMAGES).to(device))
+    return bfloat16_holds(adapt(dense).features, workload.calibration.batch(PACE_IMAGES).to(device))
 
 
 def _seconds_per_image(workload: Workload, bfloat16: bool) -> float:

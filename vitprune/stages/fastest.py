@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from vitprune.core.intervals import drop_interval
-from vitprune.core.plan import Masks
+from vitprune.core.plan import Floats, Masks
 from vitprune.core.progress import Progress
 from vitprune.pruning.distil import DistilOptions
 
@@ -22,9 +22,9 @@ T = TypeVar("T")
 
 def fastest_within(
     max_drop: float,
-    dense_correct: Masks,
+    dense_correct: Masks | Floats,
     greatest_speedup: float,
-    attempt: Callable[[float, int], tuple[T, Masks]],
+    attempt: Callable[[float, int], tuple[T, Masks | Floats]],
     progress: Progress,
 ) -> T | None:
     """Bisects the latency. None means that no pruned model can be trusted to keep the limit.
@@ -52,7 +52,7 @@ def fastest_within(
     return best
 
 
-def worst_case_drop(dense_correct: Masks, pruned_correct: Masks) -> float:
+def worst_case_drop(dense_correct: Masks | Floats, pruned_correct: Masks | Floats) -> float:
     return drop_interval(dense_correct, pruned_correct, confidence=1 - 2 * RISK / MODELS_COMPARED).high
 
 

@@ -4,9 +4,12 @@ import hashlib
 from dataclasses import replace
 from functools import cached_property, partial
 
+import torch
+
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import Origin, Profile, Sample
 from vitprune.core.progress import Deadline, Progress
+from vitprune.outputs.journal import Journal, Tensors
 from vitprune.pruning.judge import Judge
 from vitprune.pruning.precision import rounding
 from vitprune.pruning.score import Images, Score, first, size
@@ -15,23 +18,27 @@ from vitprune.stages.effort import Effort
 from vitprune.stages.latency import Stopwatch
 from vitprune.stages.load import Workload
 from vitprune.stages.recovery import Teacher
+from vitprune.stages.sanity import check_dense
 
 
 class Lab:
-    def __init__(self, workload: Workload, effort: Effort, progress: Progress) -> None:
+    def __init__(
+        self, workload: Workload, effort: Effort, progress: Progress, journal: Journal | None = None
+    ) -> None:
+        self._journal = journal or Journal()
         self.workload, self.effort, self._progress = workload, effort, progress
         self.recovery = "quick repair on {} images, scored on {}".format(*map(size, self._quick_images(None)))
-        self._scores: dict[Plan, Score] = {}
+        self.scores: dict[Plan, Score] = {}
         self._remembered: dict[Plan, Sample] = {}
         self._rounding = partial(rounding, workload.surgeon.device, effort.bfloat16)
 
     @cached_property
     def stopwatch(self) -> Stopwatch:
-        return Stopwatch(self.workload, self.effort.timing_seconds, self._progress)
+        return Stopwatch(self.workload, self.effort.timing_seconds, self._progress, self._journal)
 
     @cached_property
     def teacher(self) -> Teacher:
-        return Teacher(self.workload, self.effort, self._progress)
+        return Teacher(self.workload, self.effort, self._progress, self._journal)
 
     @cached_property
     def judge(self) -> Judge:
@@ -41,11 +48,17 @@ class Lab:
 
     def score(self, plan: Plan, rival: Score | None = None) -> Score | None:
         """A real evaluation, made only once. It is given up if the plan is clearly worse than `rival`."""
-        judge = self.judge
-        with self._rounding():
-            if plan not in self._scores and (score := judge.score(plan, rival)):
-                self._scores[plan] = score
-        return self._scores.get(plan)
+
+        def evaluate() -> Tensors:
+            judge = self.judge
+            with self._rounding():
+                score = judge.score(plan, rival)
+            return score.as_tensors() if score else {}
+
+        key = f"evaluation {plan} against {rival and rival.logit_error}"
+        if plan not in self.scores and (tensors := self._journal.once(key, evaluate)):
+            self.scores[plan] = Score.from_tensors(tensors)
+        return self.scores.get(plan)
 
     @cached_property
     def images_id(self) -> str:
@@ -55,6 +68,11 @@ class Lab:
                 pixels, label = images[index]
                 digest.update(pixels.detach().cpu().numpy().tobytes() + f"{label},".encode())
         return digest.hexdigest()[:16]
+
+    def check_labels(self) -> None:
+        """A head that is fitted to the labels cannot have them in another order."""
+        if self.workload.metric == "top1" and not self.workload.needs_head:
+            check_dense(self.workload, self.teacher.selection)
 
     def remember(self, profile: Profile) -> None:
         """Takes over the samples that it would only measure again."""
@@ -73,12 +91,16 @@ class Lab:
         )
 
     def site_scores(self, attention: int, gelu: int, seed: int, deadline: Deadline) -> Floats:
-        tokens, answers = self.judge.calibration_trace[0], self.judge.calibration.answers
-        surgeon, stand_ins = self.workload.surgeon, self.teacher.stand_ins
-        with self._rounding():
-            return learn_site_scores(
-                surgeon, stand_ins, tokens, answers, (attention, gelu), seed, self._progress, deadline
-            )
+        def learn() -> Tensors:
+            tokens, answers = self.judge.calibration_trace[0], self.judge.calibration.answers
+            surgeon, stand_ins = self.workload.surgeon, self.teacher.stand_ins
+            with self._rounding():
+                scores = learn_site_scores(
+                    surgeon, stand_ins, tokens, answers, (attention, gelu), seed, self._progress, deadline
+                )
+            return {"scores": torch.from_numpy(scores)}
+
+        return self._journal.once(f"sites {attention} {gelu} {seed}", learn)["scores"].numpy()
 
     def _quick_images(self, image_size: int | None) -> tuple[Images, Images]:
         return (

@@ -1,9 +1,11 @@
 """Timing on the user's deployment: the table of layer costs, and single plans."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from functools import cached_property, partial
 
 import numpy as np
+import torch
 from torch import nn
 
 from vitprune.core.intervals import speedup_interval
@@ -11,9 +13,9 @@ from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import LatencyTable
 from vitprune.core.progress import Progress
 from vitprune.core.result import Estimate
+from vitprune.outputs.journal import Journal
 from vitprune.predictor import probes
 from vitprune.predictor.costs import dense_layers, plan_layers, stem_layer
-from vitprune.pruning.families import vit
 from vitprune.runtimes.runners import Runner, open_runner
 from vitprune.runtimes.timing import Call, Repeats, steady_times, time_pair, time_side_by_side
 from vitprune.stages.load import Workload
@@ -32,8 +34,8 @@ DENSE_CALLS = 3
 class Stopwatch:
     """Speed does not depend on the weights, so a plan can be timed before it is recovered."""
 
-    def __init__(self, workload: Workload, seconds: float, progress: Progress) -> None:
-        self._workload, self._progress = workload, progress
+    def __init__(self, workload: Workload, seconds: float, progress: Progress, journal: Journal) -> None:
+        self._workload, self._progress, self._journal = workload, progress, journal
         self._seconds = seconds
         self._plan_repeats = Repeats(seconds / 3, min_rounds=11, max_rounds=100)
         self._stand_ins = workload.surgeon.blank_stand_ins()
@@ -57,7 +59,15 @@ class Stopwatch:
 
     def speedup(self, plan: Plan) -> Estimate:
         if plan not in self._speedups:
-            self._speedups[plan] = self.speedup_of(self.open_plan(plan))
+            timing = self._journal.once(
+                f"timing {plan}",
+                lambda: {
+                    "ratios": torch.tensor(
+                        astuple(self.speedup_of(self.open_plan(plan)))[:3], dtype=torch.float64
+                    )
+                },
+            )
+            self._speedups[plan] = Estimate(*timing["ratios"].tolist())
         return self._speedups[plan]
 
     def speedup_of(self, call: Call) -> Estimate:
@@ -68,7 +78,8 @@ class Stopwatch:
         layout, rng = self._workload.layout, np.random.default_rng(0)
         sizes: list[int | None] = [None]
         count = CHECK_PLANS_WITH_SETTINGS if with_settings else CHECK_PLANS
-        plans, checks = probes.probe_plans(layout.depth), probes.random_plans(layout.depth, count, rng)
+        plans = list(dict.fromkeys([*probes.probe_plans(layout.depth), *probes.stage_probes(layout)]))
+        checks = probes.random_plans(layout.depth, count, rng)
         if with_settings:
             sizes += probes.probed_sizes(layout)
             plans += probes.size_probes(layout)
@@ -80,8 +91,8 @@ class Stopwatch:
             checks = [probes.with_random_setting(plan, layout, rng) for plan in checks]
         models += [plan_layers(layout, plan) for plan in plans + checks]
 
-        dense = self._workload.surgeon.dense
-        openers = [partial(self.open, vit.stem(dense, size), size) for size in sizes]
+        family = self._workload.surgeon.family
+        openers = [partial(self.open, family.stem(size), size) for size in sizes]
         times_ms = self.time_all([*openers, *(partial(self.open_plan, plan) for plan in plans + checks)])
 
         fitted = len(models) - len(checks)

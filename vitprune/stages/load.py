@@ -7,25 +7,25 @@ from torch import nn
 
 from vitprune.core.card import ModelCard, Preprocessing
 from vitprune.core.config import DEFAULT_MODEL, Config
-from vitprune.core.errors import DownloadError
+from vitprune.core.errors import DownloadError, InputError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Deployment, Layout
 from vitprune.core.progress import Progress
 from vitprune.core.result import ImageCounts
 from vitprune.inputs import architecture, models
-from vitprune.inputs.classes import classes_for
+from vitprune.inputs.classes import Classes, classes_for
 from vitprune.inputs.datasets import read_dataset, read_digits
-from vitprune.inputs.folders import read_folder
-from vitprune.inputs.images import ImageSet
+from vitprune.inputs.images import ImageSet, Transform
+from vitprune.inputs.sources import list_images
 from vitprune.inputs.splits import Splits
-from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.families import vit
+from vitprune.pruning.cut import NO_SETTINGS, Surgeon
+from vitprune.pruning.families import adapt, supported
 from vitprune.pruning.sizes import describe_layout, fingerprint
 from vitprune.stages.demo import train_small_vit
+from vitprune.stages.saved import surgeon_for
 
 # The digits have 8 by 8 pixels, so more tokens would only cost time.
 DEMO_IMAGE_SIZE = 56
-SKIPPED_FILES_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Workload:
     model_name: str
     data_name: str
     fingerprint: str
+    data_digest: str
     surgeon: Surgeon
     layout: Layout
     card: ModelCard
@@ -47,6 +48,8 @@ class Workload:
 
     @property
     def metric(self) -> str:
+        if self.card.task == "features":
+            return "similarity"
         return "top1" if self.test.labels[0] >= 0 else "agreement"
 
     @property
@@ -54,38 +57,48 @@ class Workload:
         return self.card.preprocessing.input_size
 
 
-def load(
-    config: Config, deployment: Deployment, module: nn.Module | None, dataset: Any, progress: Progress
-) -> Workload:
-    """`module` and `dataset`, where given, take the place of the config's model and data.
+@dataclass(frozen=True)
+class Objects:
+    """What a caller in Python gives in place of flags. The benchmarks give `dataset` as ready `Splits`."""
 
-    The benchmarks give `dataset` as ready `Splits`.
-    """
-    splits = read_splits(config, progress) if dataset is None else dataset
+    module: nn.Module | None = None
+    dataset: Any = None
+    transform: Transform | None = None
+
+
+def load(config: Config, deployment: Deployment, progress: Progress, given: Objects = Objects()) -> Workload:
+    splits = read_splits(config, progress) if given.dataset is None else given.dataset
     splits = splits if isinstance(splits, Splits) else read_dataset(splits)
-    name, source = _load_model(config, module, splits, progress)
+    name, source = _load_model(config, given.module, splits, progress)
     if config.img_size:
         source = models.resized(source, config.img_size)
+    if config.varies_setting and not adapt(source.module).takes_settings:
+        raise InputError(f"{NO_SETTINGS} Leave out --levers.")
     preprocessing = _override(source.preprocessing, config)
+    if transform := given.transform:
+        splits = splits.mapped(lambda example: example.transformed(transform, preprocessing.input_size[0]))
 
-    dense = source.module
-    weights_id = fingerprint(dense)
-    head_size = vit.heads(dense)[0].out_features if vit.heads(dense) else 0
-    classes = classes_for(splits, head_size, source.label_names, progress.note)
-    if classes.needs_new_head:
+    dense, weights_id = source.module, fingerprint(source.module)
+    classes = _classes(config, source, splits, progress)
+    if classes.needs_new_head or not classes.ids:
         dense.reset_classifier(len(classes.ids))
-    card = ModelCard(architecture.describe(dense), Plan(), True, preprocessing, classes.ids, classes.labels)
-    surgeon = Surgeon(dense.to(deployment.device).requires_grad_(False), card.drops_dead_tokens)
-
-    sets = [
-        ImageSet(split, preprocessing, classes.ids)
-        for split in (splits.calibration, splits.selection, splits.test)
-    ]
-    calibration, selection, test = sets
+    card = ModelCard(
+        architecture.describe(dense),
+        Plan(),
+        drops_dead_tokens=config.task == "classify",
+        preprocessing=preprocessing,
+        class_ids=classes.ids,
+        labels=classes.labels,
+        task=config.task,
+        own_transform=bool(transform),
+    )
+    surgeon = surgeon_for(dense.to(deployment.device).requires_grad_(False), card)
+    calibration, selection, test = (ImageSet(part, preprocessing, classes.ids) for part in splits.parts)
     return Workload(
         model_name=name,
         data_name=splits.name,
         fingerprint=weights_id,
+        data_digest=splits.digest,
         surgeon=surgeon,
         layout=describe_layout(surgeon, preprocessing.input_size),
         card=card,
@@ -99,27 +112,39 @@ def load(
 
 
 def read_splits(config: Config, progress: Progress) -> Splits:
-    splits = read_folder(config.data, progress) if config.data else read_digits()
-    note_skipped(splits.skipped, progress)
+    splits = list_images(config.data, progress).split() if config.data else read_digits()
+    if repeats := splits.repeats():
+        progress.note(
+            f"{len(repeats)} image(s) stand in two splits, such as {repeats[0][0].name} and "
+            f"{repeats[0][1].name}. That flatters the measured accuracy: remove the copies."
+        )
     return splits
 
 
-def note_skipped(skipped: tuple[str, ...], progress: Progress) -> None:
-    if skipped:
-        more = ", ..." if len(skipped) > SKIPPED_FILES_NAMED else ""
-        progress.note(
-            f"Skipped {len(skipped)} unreadable image(s): {', '.join(skipped[:SKIPPED_FILES_NAMED])}{more}"
+def _classes(config: Config, source: models.SourceModel, splits: Splits, progress: Progress) -> Classes:
+    family = adapt(source.module)
+    if config.task == "features":
+        return Classes((), ())
+    if not family.pools:
+        raise InputError(
+            "The model pools no tokens, so it cannot classify. Set global_pool to token or avg, "
+            "or give --task features."
         )
+    head_size = family.heads[0].out_features if family.heads else 0
+    return classes_for(splits, head_size, source.label_names, progress.note, config.class_map)
 
 
 def _load_model(
     config: Config, module: nn.Module | None, splits: Splits, progress: Progress
 ) -> tuple[str, models.SourceModel]:
     if module is not None:
-        return type(module).__name__, models.adopt(vit.supported(module))
+        return type(module).__name__, models.adopt(module, supported)
     name, is_demo = config.model or DEFAULT_MODEL, not config.names_inputs
+    request = models.ModelRequest(
+        name, config.checkpoint, config.model_kwargs, config.img_size, config.use_ema
+    )
     try:
-        source = models.load_model(name, config.checkpoint, config.model_kwargs, vit.supported, progress.note)
+        source = models.load_model(request, supported, progress.note)
     except DownloadError:
         if not is_demo:
             raise

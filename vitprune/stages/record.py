@@ -12,6 +12,7 @@ from vitprune.core.result import PredictorFit, Result
 from vitprune.core.storage import read_json, write_json
 from vitprune.envs import bundled
 from vitprune.outputs import figures
+from vitprune.outputs.journal import Journal
 from vitprune.outputs.run_folder import PLAN, PROFILE, RESULT, TENSORBOARD, RunFolder
 from vitprune.outputs.run_log import RunLog
 from vitprune.predictor.fit import fit_profile_map
@@ -22,8 +23,8 @@ from vitprune.stages.search import Finding
 class Record:
     """Making one makes the run's folder, so that waits until nothing more can be wrong with the input."""
 
-    def __init__(self, config: Config, log: RunLog) -> None:
-        self.folder, self._log = RunFolder.create(config), log
+    def __init__(self, config: Config, log: RunLog, journal: Journal) -> None:
+        self.folder, self._log = RunFolder.create(config, journal.open), log
         shared = config.tensorboard_log
         log.open_tensorboard(shared / self.folder.path.name if shared else self.folder.path / TENSORBOARD)
 

@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from vitprune.core.plan import Plan
 from vitprune.core.progress import Progress
 from vitprune.core.result import Recovery
+from vitprune.outputs.journal import Journal, Tensors
 from vitprune.pruning.cut import StandIn
-from vitprune.pruning.distil import Distilled, DistilOptions, Lessons, distil
-from vitprune.pruning.families import vit
+from vitprune.pruning.distil import NO_SHELF, Distilled, DistilOptions, Lessons, Shelf, distil
+from vitprune.pruning.families import adapt
+from vitprune.pruning.families.layers import ffn_output
 from vitprune.pruning.head import fit_head
 from vitprune.pruning.precision import rounding
 from vitprune.pruning.repair import fit_stand_ins, repair_plan
 from vitprune.pruning.score import Images, Reference, Score, first, run_over
 from vitprune.stages.effort import Effort
 from vitprune.stages.load import Workload
-
-NEAR_CHANCE = 2
+from vitprune.stages.sanity import is_near_chance
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Candidate:
     """A pruned model, with its score on the selection split."""
 
     plan: Plan
-    model: vit.Model
+    model: nn.Module
     score: Score
     repair_seconds: float
     recovery: Recovery | None = None
@@ -40,9 +41,9 @@ class Teacher:
     Making one fits the dense model's head, if the workload needs that.
     """
 
-    def __init__(self, workload: Workload, effort: Effort, progress: Progress) -> None:
+    def __init__(self, workload: Workload, effort: Effort, progress: Progress, journal: Journal) -> None:
         self._workload, self._effort, self._progress = workload, effort, progress
-        self._surgeon = workload.surgeon
+        self._surgeon, self._journal = workload.surgeon, journal
         self._rounding = partial(rounding, workload.surgeon.device, effort.bfloat16)
         self._lesson_images = first(workload.calibration, effort.lesson_images)
         self._selection_images = self._selection_at(None)
@@ -56,10 +57,10 @@ class Teacher:
             *self._run(self._surgeon.dense, self._selection_images, "Scoring the dense model")
         )
         self.dense_score = self.selection.score(self.selection.dense_logits)
-        if self.dense_score.accuracy < min(NEAR_CHANCE * 100 / len(workload.card.labels), 60):
+        if workload.needs_head and is_near_chance(self.dense_score.accuracy, len(workload.card.labels)):
             progress.note(
-                f"The dense model scores only {self.dense_score.accuracy:.1f}%, which is near chance. "
-                "Check the order of the class folders, --mean and --std before trusting this run."
+                f"With its new head the dense model scores only {self.dense_score.accuracy:.1f}%, which is "
+                "near chance. Check the labels, --mean and --std before trusting this run."
             )
 
     @cached_property
@@ -78,9 +79,10 @@ class Teacher:
                 "fitted. The points lost include what that gains."
             )
         dense, device = self._surgeon.dense, self._surgeon.device
-        if len(vit.heads(dense)) == 1:
-            logits = vit.heads(dense)[0](features.to(device)).cpu()
-        else:
+        heads, logits = self._surgeon.family.heads, None
+        if len(heads) == 1:
+            logits = heads[0](features.to(device)).cpu()
+        elif heads:
             # Two heads read two tokens, which the pooled features no longer tell apart.
             logits = self._run(dense, self._lesson_images, "Reading the dense logits")[0]
         return Lessons(self._lesson_images, features, logits, labels if covers_head else None)
@@ -90,12 +92,12 @@ class Teacher:
 
     def repair(self, plan: Plan) -> Candidate:
         """Where no layer is removed, the trained weights may be better than any that few images give."""
-        surgeon, count = self._surgeon, self._effort.repair_images
+        surgeon = self._surgeon
         model, started = surgeon.cut(plan, self.stand_ins), time.monotonic()
         if plan != Plan():
-            resized = self._embedded(count, plan.image_size) if plan.image_size else None
-            with self._rounding():
-                repair_plan(model, surgeon, plan, self._embedded(count), resized, self._progress)
+            model.load_state_dict(
+                self._journal.once(f"repair {plan}", partial(self._refit, model, plan)), strict=False
+            )
         seconds = time.monotonic() - started
         score = self.score(model, plan.image_size)
         unrepaired = self._unrepaired_score(plan) if plan == plan.setting else None
@@ -107,12 +109,19 @@ class Teacher:
         """Trains the candidate's model in place."""
         unrepaired = self._unrepaired_score(repaired.plan)
         cut = None if unrepaired is None else unrepaired.accuracy
-        score, epochs = self.train(repaired.model, repaired.plan.image_size, repaired.score, options)
+        key, journal = f"finetuning {repaired.plan}", self._journal
+        shelf = Shelf(partial(journal.recall, key), partial(journal.keep, key))
+        score, epochs = self.train(repaired.model, repaired.plan.image_size, repaired.score, options, shelf)
         recovery = Recovery(self.dense_score.accuracy, cut, repaired.score.accuracy, score.accuracy, epochs)
         return replace(repaired, score=score, recovery=recovery)
 
     def train(
-        self, model: vit.Model, image_size: int | None, before: Score, options: DistilOptions
+        self,
+        model: nn.Module,
+        image_size: int | None,
+        before: Score,
+        options: DistilOptions,
+        shelf: Shelf = NO_SHELF,
     ) -> Distilled:
         if not options.epochs:
             return Distilled(before, 0.0)
@@ -121,7 +130,17 @@ class Teacher:
         # The last look at the selection images comes after the training.
         deadline = options.deadline.less(self._effort.selection_seconds)
         options = replace(options, deadline=deadline, bfloat16=self._effort.bfloat16)
-        return distil(model, lessons, judge, before, options, self._progress)
+        return distil(model, lessons, judge, before, options, self._progress, shelf)
+
+    def _refit(self, model: nn.Module, plan: Plan) -> Tensors:
+        """Repairs in place, and returns the layers that a repair may change."""
+        count, family = self._effort.repair_images, adapt(model)
+        resized = self._embedded(count, plan.image_size) if plan.image_size else None
+        with self._rounding():
+            repair_plan(model, self._surgeon, plan, self._embedded(count), resized, self._progress)
+        layers = (*(ffn_output(block.mlp) for block in family.blocks), *family.heads)
+        refitted = {parameter for layer in layers for parameter in layer.parameters()}
+        return {name: each.detach() for name, each in model.named_parameters() if each in refitted}
 
     def _unrepaired_score(self, plan: Plan) -> Score | None:
         """None where a gated FFN has no form without a repair."""
@@ -137,12 +156,18 @@ class Teacher:
 
     @cached_property
     def _features(self) -> tuple[Tensor, Tensor]:
-        features = partial(vit.features, self._surgeon.dense)
-        with self._rounding():
-            return self._run(features, self._lesson_images, "Reading the dense features")
+        def read() -> Tensors:
+            with self._rounding():
+                features, labels = self._run(
+                    self._surgeon.family.features, self._lesson_images, "Reading the dense features"
+                )
+            return {"features": features, "labels": labels}
+
+        found = self._journal.once("features", read)
+        return found["features"], found["labels"]
 
     def _embedded(self, count: int, image_size: int | None = None) -> Tensor:
-        embed, device = partial(vit.embed, vit.stem(self._surgeon.dense, image_size)), self._surgeon.device
+        embed, device = adapt(self._surgeon.family.stem(image_size)).embed, self._surgeon.device
         return run_over(embed, first(self._workload.calibration.at(image_size), count), device)[0].to(device)
 
     def _run(self, function: Callable[[Tensor], Tensor], images: Images, title: str) -> tuple[Tensor, Tensor]:

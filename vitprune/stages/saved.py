@@ -8,19 +8,33 @@ from vitprune.core.card import ModelCard
 from vitprune.core.errors import InputError
 from vitprune.core.storage import atomic_path, read_json, to_json, write_json
 from vitprune.inputs.architecture import build
-from vitprune.inputs.checkpoints import load_exactly, read_weights
+from vitprune.inputs.checkpoints import load_exactly
+from vitprune.inputs.weight_files import read_file
 from vitprune.outputs.run_folder import CARD, ONNX, PLAN, WEIGHTS, RunFolder
 from vitprune.pruning.cut import Surgeon
+from vitprune.pruning.families.backbone import Backbone
 from vitprune.pruning.sizes import serialised
 from vitprune.runtimes import onnx
 
 
-def write_model(folder: RunFolder, model: nn.Module, card: ModelCard) -> None:
+def surgeon_for(dense: nn.Module, card: ModelCard) -> Surgeon:
+    return Surgeon(Backbone(dense) if card.task == "features" else dense, card.drops_dead_tokens)
+
+
+def write_weights(folder: RunFolder, model: nn.Module, card: ModelCard) -> None:
+    """All that `vitprune.load` needs. The card comes last, so that it never describes other weights."""
+    for outdated in (CARD, ONNX):
+        (folder.path / outdated).unlink(missing_ok=True)
     folder.write_bytes(WEIGHTS, serialised(model))
-    write_json(folder.path / CARD, card)
     write_json(folder.path / PLAN, card.plan)
+    write_json(folder.path / CARD, card)
+
+
+def write_model(folder: RunFolder, model: nn.Module, card: ModelCard) -> None:
+    write_weights(folder, model, card)
+    input_size, output = card.preprocessing.input_size, "features" if card.task == "features" else "logits"
     with atomic_path(folder.path / ONNX) as scratch:
-        onnx.export(read_model(folder.path), card.preprocessing.input_size, scratch, {CARD: to_json(card)})
+        onnx.export(read_model(folder.path), input_size, scratch, {CARD: to_json(card)}, output)
 
 
 def read_card(run: Path) -> ModelCard:
@@ -32,6 +46,6 @@ def read_card(run: Path) -> ModelCard:
 
 def read_model(run: Path) -> nn.Module:
     card = read_card(run)
-    model = Surgeon(build(card.architecture), card.drops_dead_tokens).blank(card.plan)
-    load_exactly(model, read_weights(run / WEIGHTS), run / WEIGHTS)
+    model = surgeon_for(build(card.architecture), card).blank(card.plan)
+    load_exactly(model, read_file(run / WEIGHTS), run / WEIGHTS)
     return model

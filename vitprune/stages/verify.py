@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from vitprune.core.card import ModelCard
 from vitprune.core.errors import VitpruneError
@@ -13,7 +14,7 @@ from vitprune.core.progress import Progress
 from vitprune.core.result import ModelFigures, Result
 from vitprune.core.target import BYTES_PER_MB
 from vitprune.outputs.run_folder import ONNX, WEIGHTS, RunFolder
-from vitprune.pruning.score import Reference, Score, run_over
+from vitprune.pruning.score import Images, Reference, Score, run_over, size
 from vitprune.pruning.sizes import count_macs, count_parameters
 from vitprune.runtimes import onnx
 from vitprune.runtimes.runners import Runner, open_runner, torch_runner
@@ -25,6 +26,7 @@ VERDICT_MIN_ROUNDS, VERDICT_SPELLS = 25, 5
 # Relative to the greatest logit. Rounding stays far below this, and a wrong graph far above.
 EXPORT_TOLERANCE = 1e-2
 EXPORT_IMAGES = 5
+TEST_PART = 64
 
 
 def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> Result:
@@ -38,9 +40,7 @@ def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> R
     verified_file = ONNX if workload.deployment.runtime == "onnx" else WEIGHTS
     pruned = runners[verified_file]
 
-    test = Reference(*run_over(dense, workload.test, "cpu", progress, "Testing the dense model"))
-    dense_score = test.score(test.dense_logits)
-    pruned_score = test.score(run_over(pruned, test_images, "cpu", progress, "Testing the pruned model")[0])
+    dense_score, pruned_score = _test(dense, pruned, workload.test, test_images, progress)
     drop_points = drop_interval(dense_score.correct, pruned_score.correct)
     repeats = Repeats(lab.effort.timing_seconds, VERDICT_MIN_ROUNDS)
     dense_call, pruned_call = lab.stopwatch.bind(dense), lab.stopwatch.bind(pruned, plan.image_size)
@@ -74,9 +74,22 @@ def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> R
     )
 
 
+def _test(
+    dense: Runner, pruned: Runner, images: Images, pruned_images: Images, progress: Progress
+) -> tuple[Score, Score]:
+    """A part at a time, for a backbone's outputs on all the images would not fit in memory."""
+    dense_scores, pruned_scores, everything = [], [], range(size(images))
+    for start in progress.track("Testing both models", everything[::TEST_PART]):
+        part = everything[start : start + TEST_PART]
+        reference = Reference(*run_over(dense, Subset(images, part), "cpu"))
+        dense_scores.append(reference.score(reference.dense_logits))
+        pruned_scores.append(reference.score(run_over(pruned, Subset(pruned_images, part), "cpu")[0]))
+    return Score.joined(dense_scores), Score.joined(pruned_scores)
+
+
 def _check_export(runners: dict[str, Runner], images: Tensor, plan: Plan, folder: RunFolder) -> None:
     expected, exported = (runners[name](images).cpu() for name in (WEIGHTS, ONNX))
-    errors = (exported - expected).abs().amax(dim=1)
+    errors = (exported - expected).abs().flatten(1).amax(dim=1)
     # Rounding can tip a near tie between two merges on the odd image.
     if not (errors.median() if plan.merge else errors.max()) <= EXPORT_TOLERANCE * expected.abs().max():
         raise VitpruneError(

@@ -1,0 +1,87 @@
+"""A model of any family that is wanted for its features, under `--task features`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from vitprune.pruning.blocks import PrunedBlock
+from vitprune.pruning.families.base import Family
+from vitprune.pruning.precision import exactly
+
+
+class Backbone(nn.Module):
+    """Gives every token's features, as (images, tokens, channels). Its other two methods are timm's."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.num_features = model, model.num_features
+        self.training = model.training
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.forward_features(images).flatten(1, -2)
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        return self.model.forward_features(images)
+
+    def forward_intermediates(self, images: Tensor, *arguments: Any, **options: Any) -> Any:
+        return self.model.forward_intermediates(images, *arguments, **options)
+
+
+class BackboneFamily(Family):
+    def __init__(self, model: Backbone, inner: Family) -> None:
+        super().__init__(model)
+        self._inner = inner
+
+    def open_blocks(self) -> list[PrunedBlock]:
+        return self._inner.open_blocks()
+
+    def check(self) -> None:
+        self._inner.check()
+
+    @property
+    def blocks(self) -> list[Any]:
+        return self._inner.blocks
+
+    @property
+    def heads(self) -> list[nn.Linear]:
+        return []
+
+    @property
+    def live_tokens(self) -> None:
+        return None
+
+    @property
+    def prefix_tokens(self) -> int:
+        return self._inner.prefix_tokens
+
+    @property
+    def patch_size(self) -> int:
+        return self._inner.patch_size
+
+    @property
+    def patch_count(self) -> int:
+        return self._inner.patch_count
+
+    @property
+    def norm(self) -> nn.Module:
+        return self._inner.norm
+
+    def with_blocks(self, blocks: Iterable[nn.Module], merging: bool = False) -> nn.Module:
+        return Backbone(self._inner.with_blocks(blocks))
+
+    def stem(self, image_size: int | None = None) -> nn.Module:
+        return Backbone(self._inner.stem())
+
+    def embed(self, images: Tensor) -> Tensor:
+        return self._inner.embed(images)
+
+    def outputs(self, tokens: Tensor) -> Tensor:
+        with exactly(tokens):
+            return self.norm(tokens)
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.model(images)
+
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, None]:
+        return self.model(images), None

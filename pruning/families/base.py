@@ -1,0 +1,114 @@
+"""What pruning needs of a model, as it is for most of timm's transformers."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from vitprune.core.errors import InputError
+from vitprune.pruning.blocks import MergingBlocks, PrunedBlock
+from vitprune.pruning.precision import exactly
+
+
+class Family(ABC):
+    """A dense or pruned model, seen as an embedding, a row of blocks and a head.
+
+    Between those, tokens have the shape (images, tokens, channels).
+    """
+
+    model_types: ClassVar[tuple[type[nn.Module], ...]]
+    block_types: ClassVar[tuple[type[nn.Module], ...]]
+    # Whether a plan may merge tokens or shrink the image. Not where attention depends on a token's place.
+    takes_settings: ClassVar[bool] = False
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    @abstractmethod
+    def open_blocks(self) -> list[PrunedBlock]:
+        """Equal copies of the dense blocks, with any LayerScale folded into their weights."""
+
+    def check(self) -> None:
+        for block in self.blocks:
+            # Subclasses and look-alikes wire their branches differently.
+            if type(block) not in self.block_types:
+                raise InputError(f"vitprune cannot cut a {type(block).__name__}. Choose another --model.")
+
+    @property
+    def blocks(self) -> list[Any]:
+        return list(self.model.blocks)
+
+    @property
+    def heads(self) -> list[nn.Linear]:
+        """The layers whose mean output is the logits. A backbone has none."""
+        return [self.model.head] if isinstance(self.model.head, nn.Linear) else []
+
+    @property
+    def pools(self) -> bool:
+        return bool(self.model.global_pool)
+
+    @property
+    def live_tokens(self) -> int | None:
+        """How many leading tokens the head reads, or None if it reads them all."""
+        return 1 if self.model.global_pool == "token" else None
+
+    @property
+    def prefix_tokens(self) -> int:
+        return self.model.num_prefix_tokens
+
+    @property
+    def patch_size(self) -> int:
+        return self.model.patch_embed.patch_size[0]
+
+    @property
+    def patch_count(self) -> int:
+        return self.model.patch_embed.num_patches
+
+    @property
+    def norm(self) -> nn.Module:
+        """The norm after the last block."""
+        return self.model.norm
+
+    def with_blocks(self, blocks: Iterable[nn.Module], merging: bool = False) -> nn.Module:
+        """A model around other blocks, that shares this one's embedding and head."""
+        return self._shell(blocks=MergingBlocks(*blocks) if merging else nn.Sequential(*blocks))
+
+    def stem(self, image_size: int | None = None) -> nn.Module:
+        """All that no plan removes."""
+        return self.with_blocks([])
+
+    def embed(self, images: Tensor) -> Tensor:
+        """The tokens that enter the first block."""
+        with exactly(images):
+            return self._shell(blocks=nn.Sequential(), norm=nn.Identity()).forward_features(images)
+
+    def pooled(self, tokens: Tensor) -> Tensor:
+        """What the head reads, given the tokens that leave the last block."""
+        return self.model.forward_head(self.norm(tokens), pre_logits=True)
+
+    def outputs(self, tokens: Tensor) -> Tensor:
+        """What the model returns, given the tokens that leave the last block."""
+        with exactly(tokens):
+            return self.model.forward_head(self.norm(tokens))
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.model.forward_head(self.model.forward_features(images), pre_logits=True)
+
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        tokens = self.model.forward_features(images)
+        with exactly(tokens):
+            return self.model.forward_head(tokens, pre_logits=True), self.model.forward_head(tokens)
+
+    def unfreeze_body(self) -> list[nn.Parameter]:
+        """Leaves only the blocks and the head trainable. Training the embedding upsets every later layer."""
+        self.model.requires_grad_(False)
+        for part in (*self.blocks, self.norm, *self.heads):
+            part.requires_grad_()
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+    def _shell(self, **parts: nn.Module) -> Any:
+        shell = copy.copy(self.model)
+        shell._modules = self.model._modules | parts
+        return shell

@@ -1,0 +1,105 @@
+"""Swin V1 and V2: stages on ever coarser grids, with attention inside shifted windows."""
+
+import copy
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from timm.models.swin_transformer import SwinTransformer, SwinTransformerBlock
+from timm.models.swin_transformer_v2 import SwinTransformerV2, SwinTransformerV2Block
+from torch import Tensor, nn
+
+from vitprune.pruning.blocks import PrunedBlock
+from vitprune.pruning.families.base import Family
+from vitprune.pruning.precision import exactly
+
+Grid = tuple[int, int]
+
+
+class Downsampling(nn.Module):
+    def __init__(self, merging: nn.Module, grid: Grid) -> None:
+        super().__init__()
+        self.merging, self.grid = merging, grid
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.merging(tokens.unflatten(1, self.grid)).flatten(1, 2)
+
+
+class WindowAttention(nn.Module):
+    """timm shifts, pads and masks the windows in the block, so that is kept, without its other layers."""
+
+    def __init__(self, block: Any, grid: Grid) -> None:
+        super().__init__()
+        del block.norm1, block.norm2, block.mlp
+        self.windows, self.grid = block, grid
+
+    def forward(self, tokens: Tensor, attn_mask: None = None) -> Tensor:
+        return self.windows._attn(tokens.unflatten(1, self.grid)).flatten(1, 2)
+
+
+class Stage(nn.Module):
+    """Takes and gives feature maps, channels last, as timm's stages do."""
+
+    def __init__(self, blocks: Iterable[nn.Module], grid: Grid) -> None:
+        super().__init__()
+        self.blocks, self.grid = nn.Sequential(*blocks), grid
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.blocks(features.flatten(1, 2)).unflatten(1, self.grid)
+
+
+class SwinFamily(Family):
+    model_types = (SwinTransformer, SwinTransformerV2)
+    block_types = (SwinTransformerBlock, SwinTransformerV2Block)
+
+    def open_blocks(self) -> list[PrunedBlock]:
+        blocks = []
+        for index, stage in enumerate(copy.deepcopy(self.model.layers)):
+            entry = Downsampling(stage.downsample, self._grid(index - 1)) if index else None
+            for block in stage.blocks:
+                norm1, norm2, mlp = block.norm1, block.norm2, block.mlp
+                attention = WindowAttention(block, self._grid(index))
+                post_norm = type(block) is SwinTransformerV2Block
+                blocks.append(PrunedBlock(norm1, attention, norm2, mlp, post_norm, entry))
+                entry = None
+        return blocks
+
+    @property
+    def blocks(self) -> list[Any]:
+        return [block for stage in self.model.layers for block in stage.blocks]
+
+    @property
+    def heads(self) -> list[nn.Linear]:
+        return [self.model.head.fc] if isinstance(self.model.head.fc, nn.Linear) else []
+
+    @property
+    def prefix_tokens(self) -> int:
+        return 0
+
+    def with_blocks(self, blocks: Iterable[nn.Module], merging: bool = False) -> nn.Module:
+        stages: list[list[nn.Module]] = [[]]
+        for block in blocks:
+            if block.entry is not None:
+                stages.append([])
+            stages[-1].append(block)
+        return self._shell(
+            layers=nn.Sequential(*(Stage(each, self._grid(index)) for index, each in enumerate(stages)))
+        )
+
+    def stem(self, image_size: int | None = None) -> nn.Module:
+        return self._shell(layers=nn.Sequential(*(stage.downsample for stage in self.model.layers)))
+
+    def embed(self, images: Tensor) -> Tensor:
+        with exactly(images):
+            return self.model.patch_embed(images).flatten(1, 2)
+
+    def pooled(self, tokens: Tensor) -> Tensor:
+        return super().pooled(tokens[:, None])
+
+    def outputs(self, tokens: Tensor) -> Tensor:
+        # The head averages a map, whose shape does not matter.
+        return super().outputs(tokens[:, None])
+
+    def _grid(self, stage: int) -> Grid:
+        height, width = self.model.patch_embed.grid_size
+        return math.ceil(height / 2**stage), math.ceil(width / 2**stage)

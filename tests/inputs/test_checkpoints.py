@@ -1,0 +1,127 @@
+"""Checkpoints as training scripts save them."""
+
+import argparse
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.helpers import tiny_model
+from tests.inputs.trained import ACCURACY, Notes, dense_accuracy, trained
+from vitprune import InputError
+from vitprune.inputs.checkpoints import load_exactly, read_weights
+
+
+def prefixed(prefix, weights):
+    return {prefix + name: tensor for name, tensor in weights.items()}
+
+
+def changed(weights, change):
+    return {name: change(tensor) for name, tensor in weights.items()}
+
+
+def blank(weights):
+    return changed(weights, torch.zeros_like)
+
+
+class AttributeDict(dict):
+    pass
+
+
+FORMS = {
+    "bare": lambda weights: weights,
+    "state_dict": lambda weights: {"state_dict": weights, "epoch": 3},
+    "model": lambda weights: {"model": weights, "optimizer": {"state": {0: {"exp_avg": torch.ones(2)}}}},
+    "model_state_dict": lambda weights: {"model_state_dict": weights, "loss": torch.tensor(0.3)},
+    "own key": lambda weights: {"net": weights},
+    "ddp": partial(prefixed, "module."),
+    "compiled ddp": partial(prefixed, "_orig_mod.module."),
+    "compiled blocks": lambda weights: {
+        name.replace(".mlp.", ".mlp._orig_mod."): each for name, each in weights.items()
+    },
+    "lightning": lambda weights: {
+        "state_dict": prefixed("net.", weights) | {"criterion.weight": torch.ones(12)},
+        "hyper_parameters": AttributeDict(rate=0.1, folder=Path("data"), seen=defaultdict(list, a=[1])),
+        "callbacks": {"ModelCheckpoint": {"best": torch.tensor(0.2)}},
+    },
+    "namespace": lambda weights: {"model": weights, "args": argparse.Namespace(rate=0.1, out=Path("a"))},
+    "numpy": lambda weights: {"model": weights, "best": np.float64(0.9), "history": np.arange(3)},
+    "float16": partial(changed, change=torch.Tensor.half),
+    "bfloat16": partial(changed, change=torch.Tensor.bfloat16),
+}
+WITH_EMA = {
+    "timm": lambda plain, ema: {"state_dict": plain, "state_dict_ema": ema},
+    "deit": lambda plain, ema: {"model": plain, "model_ema": ema},
+    "torchvision": lambda plain, ema: {
+        "model": plain,
+        "model_ema": prefixed("module.", ema) | {"n_averaged": torch.tensor(3)},
+    },
+    "lightning": lambda plain, ema: {"state_dict": prefixed("model.", plain) | prefixed("ema.module.", ema)},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_accuracy_of_the_clean_one(clean, tmp_path, form):
+    torch.save(FORMS[form](trained().state_dict()), tmp_path / "a.ckpt")
+    assert dense_accuracy(clean, checkpoint=tmp_path / "a.ckpt") == ACCURACY
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.bin"])
+def test_safetensors_file_is_known_by_its_content(clean, tmp_path, name):
+    save_file(trained().state_dict(), tmp_path / name)
+    assert dense_accuracy(clean, checkpoint=tmp_path / name) == ACCURACY
+
+
+def test_older_pytorch_format_loads_beside_a_namespace(clean, tmp_path):
+    stored = {"model": trained().state_dict(), "args": argparse.Namespace(rate=0.1)}
+    torch.save(stored, tmp_path / "a.pth", _use_new_zipfile_serialization=False)
+    assert dense_accuracy(clean, checkpoint=tmp_path / "a.pth") == ACCURACY
+
+
+@pytest.mark.parametrize("form", WITH_EMA)
+@pytest.mark.parametrize("use_ema", [False, True])
+def test_ema_weights_are_taken_on_request_and_the_run_says_which(clean, tmp_path, form, use_ema):
+    weights, notes = trained().state_dict(), Notes()
+    torch.save(WITH_EMA[form](*[weights, blank(weights)][:: -1 if use_ema else 1]), tmp_path / "a.pt")
+    assert dense_accuracy(clean, notes, checkpoint=tmp_path / "a.pt", use_ema=use_ema) == ACCURACY
+    assert f"the {'EMA' if use_ema else 'plain'} weights under" in notes.text
+
+
+@pytest.mark.parametrize(
+    ("form", "options", "cause"),
+    [
+        (lambda weights: {"student": weights, "teacher": weights}, {}, "under student and teacher"),
+        (lambda weights: weights, {"use_ema": True}, "no EMA weights"),
+        (lambda weights: prefixed("net.", weights) | {"adapter.weight": torch.ones(1)}, {}, "adapter.weight"),
+        (lambda weights: prefixed("net.", weights) | {"head.bias": torch.ones(12)}, {}, "outside net"),
+        (lambda weights: {"model": trained()}, {}, "whole model"),
+    ],
+)
+def test_unclear_checkpoint_is_refused(clean, tmp_path, form, options, cause):
+    torch.save(form(trained().state_dict()), tmp_path / "a.pt")
+    with pytest.raises(InputError, match=cause):
+        dense_accuracy(clean, checkpoint=tmp_path / "a.pt", **options)
+
+
+def test_function_that_a_checkpoint_names_is_not_called(tmp_path):
+    class MakesAFile:
+        def __reduce__(self):
+            return torch.save, (1, str(tmp_path / "made"))
+
+    torch.save({"model": trained().state_dict(), "extra": MakesAFile()}, tmp_path / "a.pt")
+    assert read_weights(tmp_path / "a.pt").keys() == trained().state_dict().keys()
+    assert not (tmp_path / "made").exists()
+
+
+def test_tables_that_older_timm_stored_are_passed_over():
+    source, blank_model = (
+        tiny_model("swin"),
+        tiny_model("swin").apply(lambda each: each.requires_grad_(False)),
+    )
+    blank_model.head.fc.weight.zero_()
+    load_exactly(blank_model, source.state_dict() | dict(source.named_buffers()), "old.pth")
+    assert torch.equal(blank_model.head.fc.weight, source.head.fc.weight)

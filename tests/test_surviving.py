@@ -1,0 +1,148 @@
+"""Runs that are killed, interrupted or short of disk."""
+
+import errno
+import multiprocessing
+import os
+import random
+import shutil
+import time
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import vitprune
+from tests.helpers import write_images
+from tests.test_run import BRIEF, stored
+from vitprune.cli import main
+from vitprune.outputs.journal import Journal
+from vitprune.pruning.judge import Judge
+from vitprune.pruning.training import Training
+from vitprune.stages import effort, recovery
+
+KILLS = int(os.environ.get("VITPRUNE_KILLS", 2))
+EPOCHS, STEPS_PER_EPOCH = 3, 6
+STEPS = {"evaluation": (Judge, "score"), "repair": (recovery, "repair_plan"), "batch": (Training, "step")}
+
+
+@pytest.fixture(scope="module")
+def flags(model_flags, images, tmp_path_factory):
+    flags, base = ["run", *model_flags, "--data", str(images), *BRIEF], tmp_path_factory.mktemp("profile")
+    assert main([*flags, "--stop-after", "profile", "--out", str(base)]) == 0
+    return [*flags, "--profile", str(base), "--budget", "3", "--epochs", str(EPOCHS), "--resume"]
+
+
+def counting(patch, interrupt_at=None):
+    """Counts the steps that are completed, and raises Ctrl-C in place of one."""
+    counts = Counter()
+
+    def wrap(name, real):
+        def counted(*arguments, **options):
+            if (name, counts[name]) == interrupt_at:
+                raise KeyboardInterrupt
+            counts[name] += 1
+            return real(*arguments, **options)
+
+        return counted
+
+    for name, (owner, attribute) in STEPS.items():
+        patch.setattr(owner, attribute, wrap(name, getattr(owner, attribute)))
+    return counts
+
+
+@pytest.fixture(scope="module")
+def alone(flags, tmp_path_factory):
+    out, started = tmp_path_factory.mktemp("alone"), time.monotonic()
+    with pytest.MonkeyPatch.context() as patch:
+        counts = counting(patch)
+        assert main([*flags, "--out", str(out)]) == 0
+    return out, counts, time.monotonic() - started
+
+
+def assert_same_run(out, expected):
+    assert stored(out, "plan.json") == stored(expected, "plan.json")
+    torch.testing.assert_close(
+        *(load_file(each / "model.safetensors") for each in (out, expected)), atol=0, rtol=0
+    )
+    assert {each.name for each in out.iterdir()} == {each.name for each in expected.iterdir()}
+
+
+def run_briefly(flags, begun):
+    effort.MOST_TIMING_SECONDS = 0.3
+    begun.set()
+    main(flags)
+
+
+@pytest.mark.parametrize("seed", range(KILLS))
+def test_run_that_is_killed_and_resumed_ends_as_the_one_left_alone(flags, alone, tmp_path, seed):
+    expected, _, seconds = alone
+    context, flags = multiprocessing.get_context("forkserver"), [*flags, "--out", str(tmp_path)]
+    context.set_forkserver_preload(["vitprune.pipeline"])
+    process = context.Process(target=run_briefly, args=(flags, begun := context.Event()))
+    process.start()
+    assert begun.wait(120)
+    process.join(random.Random(seed).uniform(0, seconds))
+    process.kill()
+    process.join()
+    assert main(flags) == 0
+    assert_same_run(tmp_path, expected)
+
+
+def test_ctrl_c_keeps_the_best_so_far_and_resuming_repeats_one_epoch_at_most(flags, alone, tmp_path, capsys):
+    (expected, needed, _), flags, spent = alone, [*flags, "--out", str(tmp_path)], Counter()
+
+    def attempt(interrupt_at):
+        with pytest.MonkeyPatch.context() as patch:
+            counts = counting(patch, interrupt_at)
+            status = main(flags)
+        spent.update(counts)
+        return status
+
+    assert attempt(("evaluation", 2)) == 130
+    plan = stored(tmp_path, "plan.json")
+    assert len(plan["attention"] + plan["gelu"]) == 3
+    assert attempt(("batch", STEPS_PER_EPOCH + 2)) == 130
+    assert "best model so far" in capsys.readouterr().err
+    assert vitprune.load(tmp_path)(torch.zeros(1, 3, 16, 16)).shape == (1, 3)
+    assert attempt(None) == 0
+    assert needed["batch"] == EPOCHS * STEPS_PER_EPOCH
+    assert spent - needed == {"batch": 2}
+    assert_same_run(tmp_path, expected)
+
+
+def test_full_disk_is_named_and_the_run_goes_on_once_there_is_room(flags, alone, tmp_path, capsys):
+    flags, real = [*flags, "--out", str(tmp_path)], Path.write_bytes
+
+    def write_half(path, content):
+        if not path.name.startswith("finetuning"):
+            return real(path, content)
+        real(path, content[: len(content) // 2])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "write_bytes", write_half)
+        assert main(flags) == 1
+    assert "No space left on device. Free some space" in capsys.readouterr().err
+    assert main(flags) == 0
+    assert_same_run(tmp_path, alone[0])
+
+
+def test_run_is_not_resumed_on_other_images(flags, images, tmp_path, monkeypatch, capsys):
+    data = shutil.copytree(images, tmp_path / "data")
+    flags = [*flags, "--algo", "greedy", "--data", str(data), "--out", str(tmp_path / "run")]
+    counting(monkeypatch, ("evaluation", 0))
+    assert main(flags) == 130
+    write_images(data / "train" / "red", 1)
+    assert main(flags) == 2
+    assert "other images" in capsys.readouterr().err
+
+
+def test_folder_that_another_run_is_writing_is_left_alone(flags, tmp_path, capsys):
+    with closing(Journal()) as other:
+        other.open(tmp_path)
+        assert main([*flags, "--out", str(tmp_path)]) == 2
+    assert "Another process" in capsys.readouterr().err
+    assert not (tmp_path / "config.json").exists()

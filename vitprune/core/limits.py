@@ -1,0 +1,28 @@
+"""The greatest inputs that vitprune takes. Past them it refuses, before they cost time or memory."""
+
+from pathlib import Path
+
+from vitprune.core.errors import InputError
+
+MAX_PIXELS = 256_000_000
+MAX_JSON_BYTES = 64_000_000
+MAX_TABLE_BYTES = 1_000_000_000
+MAX_BLOCKS = 128
+MAX_PARAMETERS = 10_000_000_000
+
+
+def check_depth(blocks: int, source: object) -> None:
+    if not 1 <= blocks <= MAX_BLOCKS:
+        raise InputError(f"{source} has {blocks} blocks, and vitprune takes 1 to {MAX_BLOCKS}. Correct it.")
+
+
+def read_limited(path: Path, most_bytes: int) -> bytes:
+    try:
+        if (size := path.stat().st_size) > most_bytes:
+            raise InputError(
+                f"{path} has {size / 1e6:,.0f} MB, and such a file may have {most_bytes / 1e6:,.0f} MB. "
+                "Check that it is the right one."
+            )
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -1,0 +1,86 @@
+"""What an unfinished run has measured so far.
+
+A resumed run starts from the top with the same seed, and finds each dear result here instead of
+computing it. So no stage needs to know where the run was stopped.
+"""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from vitprune.core.errors import InputError
+from vitprune.core.storage import FORMAT_VERSION, SCRATCH_PREFIX, atomic_path, check_version
+from vitprune.outputs.run_folder import UNFINISHED
+
+Tensors = dict[str, Tensor]
+
+
+class Journal:
+    """Until it is opened, it keeps nothing."""
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        self._lock: FileLock | None = None
+
+    def open(self, run: Path) -> None:
+        """Takes the run's folder for this process alone. The system frees it if the process dies."""
+        if self.folder:
+            return
+        folder = run / UNFINISHED
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(folder / "lock")
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another process is writing the run in {run}. Wait for it, or choose a new --out."
+            ) from None
+        self.folder = folder
+        for half_written in list(run.rglob(f"{SCRATCH_PREFIX}*")):
+            shutil.rmtree(half_written, ignore_errors=True)
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.release()
+
+    def discard(self) -> None:
+        self.close()
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder = None
+
+    def recall(self, key: str) -> Tensors | None:
+        """An entry that a loss of power has damaged counts as absent."""
+        if not self.folder or not (path := self._path(key)).exists():
+            return None
+        try:
+            with safe_open(path, "pt") as file:
+                version = (file.metadata() or {}).get("format_version", "")
+                check_version(path, int(version) if version.isdigit() else None)
+                return {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+        except SafetensorError:
+            return None
+
+    def keep(self, key: str, tensors: Mapping[str, Tensor]) -> None:
+        if self.folder:
+            copies = {
+                name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
+            }
+            with atomic_path(self._path(key)) as scratch:
+                scratch.write_bytes(save(copies, {"format_version": str(FORMAT_VERSION)}))
+
+    def once(self, key: str, compute: Callable[[], Tensors]) -> Tensors:
+        tensors = self.recall(key)
+        if tensors is None:
+            self.keep(key, tensors := compute())
+        return tensors
+
+    def _path(self, key: str) -> Path:
+        assert self.folder
+        return self.folder / f"{key.split()[0]}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.safetensors"
