@@ -6,6 +6,7 @@ import pytest
 
 from tests.inputs.trained import ACCURACY, NAMES, Notes, dense_accuracy, open_lab
 from vitprune import InputError
+from vitprune.inputs.tables import tidy
 
 
 @pytest.fixture
@@ -55,6 +56,13 @@ def test_class_map_names_the_indices_of_a_manifest_that_lacks_a_class(rows, tmp_
     assert accuracy == pytest.approx(100 * 10 / 11)
 
 
+@pytest.mark.parametrize(
+    ("saved", "label"), [("a\xa0 b", "a b"), ("\uff13", "3"), ("1.2E+01", "12"), ("1e5", "1e5")]
+)
+def test_label_has_one_spelling(saved, label):
+    assert tidy(saved) == label
+
+
 def test_column_that_is_not_read_is_named(rows, tmp_path):
     notes = Notes()
     assert (
@@ -68,6 +76,8 @@ def test_column_that_is_not_read_is_named(rows, tmp_path):
     ("line", "cause"),
     [
         ("a.png,,train", "line 3 has no label"),
+        ("a.png,#REF!,train", "line 3 has no label"),
+        ("a.png,cat\x1b,train", "line 3: the label"),
         ("a.png,cat,holdout", "line 3: the split"),
         ("b.png,dog,train", "line 3: b.png has a second label"),
         ("a.png,Cat,train", "'Cat' and 'cat'"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from vitprune.core.errors import InputError
 from vitprune.core.storage import read_document
-from vitprune.inputs.tables import Columns, read_table, read_text, whole_number
+from vitprune.inputs.tables import Columns, read_table, read_text, tidy
 
 COLUMNS: Columns = {
     "name": ("label", "class", "class_name", "category"),
@@ -34,14 +34,14 @@ def _json_pairs(document: Any, path: Path) -> list[tuple[Any, Any]]:
         return list(enumerate(document))
     if not isinstance(document, dict):
         raise InputError(f"--class-map {path} must hold a list of names, or an object of names and indices.")
-    if all(type(index) in (int, float) for index in document.values()):
+    if all(type(index) in (int, float) for index in document.values()) or not all(map(str.isdigit, document)):
         return [(index, name) for name, index in document.items()]
     # Keras's ImageNet index gives each class a WordNet ID and then a name.
     return [(index, name[0] if name and isinstance(name, list) else name) for index, name in document.items()]
 
 
 def _in_order(pairs: Sequence[tuple[Any, Any]], path: Path) -> tuple[str, ...]:
-    by_index = {whole_number(str(index).strip()): name for index, name in pairs}
+    by_index = {tidy(str(index)): name for index, name in pairs}
     names = []
     for index in range(max(len(pairs), 1)):
         name = by_index.get(str(index))
@@ -49,7 +49,7 @@ def _in_order(pairs: Sequence[tuple[Any, Any]], path: Path) -> tuple[str, ...]:
             raise InputError(
                 f"--class-map {path} has no name for class {index}. Name each class once, counting from 0."
             )
-        names.append(whole_number(str(name).strip()))
+        names.append(tidy(str(name)))
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise InputError(f"--class-map {path} names '{name}' {count} times. Give each class its own name.")

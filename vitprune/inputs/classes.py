@@ -1,6 +1,5 @@
 """Which of a model's outputs each of the data's classes is."""
 
-import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from vitprune.core.errors import InputError
 from vitprune.inputs.class_maps import read_class_map
 from vitprune.inputs.splits import Splits
+from vitprune.inputs.tables import tidy
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def mapped_classes(data_ids: Sequence[str], head_size: int, names: tuple[str, ..
 
 
 def _spelling(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold().replace("_", " ").replace("-", " ")
+    return tidy(name).casefold().replace("_", " ").replace("-", " ")
 
 
 def _both_named(data_ids: tuple[str, ...], label_names: tuple[str, ...]) -> bool:

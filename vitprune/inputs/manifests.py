@@ -1,6 +1,7 @@
 """A CSV manifest: one row for each image, with its path and, if known, its label and its split."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,15 +9,15 @@ from pathlib import Path
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
 from vitprune.inputs.listing import SPLIT_NAMES, ImageFile, Listing, check_files
-from vitprune.inputs.tables import Columns, Row, read_table, whole_number
+from vitprune.inputs.tables import Columns, Row, read_table, tidy
 
 COLUMNS: Columns = {
     "path": ("file", "file_name", "file_path", "image", "image_path"),
     "label": ("class", "class_name", "category", "target"),
     "split": ("set", "subset"),
 }
-# How spreadsheets, pandas and databases write a missing value. "None" may well be a class.
-BLANKS = ("", "#n/a", "n/a", "nan", "null")
+# How spreadsheets, pandas and databases write a missing or failed value. "None" may well be a class.
+BLANK = re.compile(r"|#?n/a|nan|null|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
 def list_manifest(manifest: Path, progress: Progress) -> Listing:
@@ -55,9 +56,11 @@ def _split(row: Row) -> str:
 def _label(row: Row) -> str | None:
     if "label" not in row.cells:
         return None
-    if row.cells["label"].lower() in BLANKS:
+    if BLANK.fullmatch(label := tidy(row.cells["label"])):
         raise InputError(f"{row.place} has no label. Label every image, or remove the column.")
-    return whole_number(row.cells["label"])
+    if any(unicodedata.category(character) == "Cc" for character in label):
+        raise InputError(f"{row.place}: the label {label!r} holds a control character. Remove it.")
+    return label
 
 
 def _check_one_spelling(class_ids: Iterable[str], manifest: Path) -> None:

@@ -72,9 +72,11 @@ def read_table(path: Path, columns: Columns, optional: Sequence[str] = ()) -> Ta
     )
 
 
-def whole_number(text: str) -> str:
-    """Spreadsheets and pandas write 3 as 3.0. Any other text stays as it is."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
+def tidy(name: str) -> str:
+    """One spelling of a class's name or index, whatever spaces, digits and number format it was saved with."""
+    name = " ".join(unicodedata.normalize("NFKC", name).split())
+    is_float = re.fullmatch(r"-?\d+[.,]0+|-?\d([.,]\d+)?[eE][+-]\d\d?", name)
+    return str(int(number)) if is_float and (number := float(name.replace(",", "."))).is_integer() else name
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
