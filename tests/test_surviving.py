@@ -8,14 +8,16 @@ import shutil
 import time
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torchvision.transforms import Compose, Resize, ToTensor
 
 import vitprune
-from tests.helpers import write_images
+from tests.helpers import tiny_vit, write_images
 from tests.test_run import BRIEF, stored
 from vitprune.cli import main
 from vitprune.outputs.journal import Journal
@@ -137,7 +139,23 @@ def test_run_is_not_resumed_on_other_images(flags, images, tmp_path, monkeypatch
     assert main(flags) == 130
     write_images(data / "train" / "red", 1)
     assert main(flags) == 2
-    assert "other images" in capsys.readouterr().err
+    assert "other weights, images" in capsys.readouterr().err
+
+
+def test_finished_run_is_not_returned_for_another_transform(images, tmp_path):
+    (tmp_path / "plan.json").write_text('{"format_version": 1, "gelu": [1]}')
+    options = {"plan": tmp_path / "plan.json", "epochs": 0, "out": tmp_path / "run", "resume": True}
+    compress = partial(vitprune.compress, tiny_vit(), images, **options)
+    transform = Compose([Resize(16), ToTensor()])
+    assert compress(transform=transform) == compress(transform=transform)
+    with pytest.raises(vitprune.InputError, match="other weights, images"):
+        compress(transform=lambda image: 2 * transform(image))
+
+
+def test_run_that_was_killed_before_it_wrote_its_settings_starts_anew(flags, tmp_path):
+    with closing(Journal()) as killed:
+        killed.open(tmp_path)
+    assert main([*flags, "--stop-after", "profile", "--out", str(tmp_path)]) == 0
 
 
 def test_folder_that_another_run_is_writing_is_left_alone(flags, tmp_path, capsys):

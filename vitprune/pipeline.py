@@ -16,7 +16,7 @@ from vitprune.core.result import Result
 from vitprune.core.storage import read_json, write_failure
 from vitprune.core.target import Target
 from vitprune.outputs.journal import Journal
-from vitprune.outputs.run_folder import UNFINISHED, RunFolder, check_destination
+from vitprune.outputs.run_folder import CONFIG, UNFINISHED, RunFolder, check_destination
 from vitprune.outputs.run_log import RunLog
 from vitprune.predictor.costs import lever_shares
 from vitprune.predictor.reach import check_reachable, greatest_speedup
@@ -32,7 +32,7 @@ from vitprune.stages.load import Objects, Workload, load
 from vitprune.stages.profile import borrowed_samples, check_belongs, sample_plans, start_profile, train_walks
 from vitprune.stages.record import Record, finished_result, profile_of, stored_profile
 from vitprune.stages.recovery import Candidate
-from vitprune.stages.resuming import settled_effort
+from vitprune.stages.resuming import check_same_inputs, settled_effort
 from vitprune.stages.salvage import Salvage
 from vitprune.stages.saved import write_model
 from vitprune.stages.search import Finding, Search, check_searchers
@@ -66,6 +66,7 @@ def run(config: Config, progress: Progress, given: Objects = Objects()) -> Resul
         if stored:
             check_belongs(stored, workload, config.profile or config.out, this.log)
         if finished := finished_result(config, plan):
+            check_same_inputs(finished.inputs_digest, workload)
             return finished
         lab = this.open_lab(workload)
         if plan is not None:
@@ -93,7 +94,8 @@ class _Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with closing(self.journal):
-            if error is None:
+            # After --stop-after, the measurements still serve the run's later stages.
+            if error is None and (self.config.on_profile_alone or not self.config.stop_after):
                 self.journal.discard()
             elif isinstance(error, KeyboardInterrupt) and self.journal.folder:
                 self.salvage.write(RunFolder(self.journal.folder.parent))
@@ -101,7 +103,7 @@ class _Run:
                 raise write_failure(error.filename or "a file", error) from error
 
     def load(self, deployment: Deployment, given: Objects) -> Workload:
-        if self.config.out and (self.config.out / UNFINISHED).exists():
+        if self.config.out and all((self.config.out / name).exists() for name in (CONFIG, UNFINISHED)):
             self.journal.open(self.config.out)
         with self.clock.stage("load"):
             return load(self.config, deployment, self.log, given)

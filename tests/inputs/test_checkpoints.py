@@ -52,6 +52,7 @@ FORMS = {
     "numpy": lambda weights: {"model": weights, "best": np.float64(0.9), "history": np.arange(3)},
     "float16": partial(changed, change=torch.Tensor.half),
     "bfloat16": partial(changed, change=torch.Tensor.bfloat16),
+    "float8": lambda weights: weights | {"head.weight": weights["head.weight"].to(torch.float8_e4m3fn)},
 }
 WITH_EMA = {
     "timm": lambda plain, ema: {"state_dict": plain, "state_dict_ema": ema},
@@ -98,6 +99,7 @@ def test_ema_weights_are_taken_on_request_and_the_run_says_which(clean, tmp_path
         (lambda weights: weights, {"use_ema": True}, "no EMA weights"),
         (lambda weights: prefixed("net.", weights) | {"adapter.weight": torch.ones(1)}, {}, "adapter.weight"),
         (lambda weights: prefixed("net.", weights) | {"head.bias": torch.ones(12)}, {}, "outside net"),
+        (lambda weights: prefixed("net.", weights) | {"metric_fc.weight": torch.ones(2, 2)}, {}, "metric_fc"),
         (lambda weights: {"model": trained()}, {}, "whole model"),
     ],
 )
@@ -105,6 +107,14 @@ def test_unclear_checkpoint_is_refused(clean, tmp_path, form, options, cause):
     torch.save(form(trained().state_dict()), tmp_path / "a.pt")
     with pytest.raises(InputError, match=cause):
         dense_accuracy(clean, checkpoint=tmp_path / "a.pt", **options)
+
+
+def test_head_under_a_key_of_its_own_is_reported(tmp_path):
+    torch.save(
+        {"model": trained().state_dict(), "classifier": {"weight": torch.ones(2, 2)}}, tmp_path / "a.pt"
+    )
+    read_weights(tmp_path / "a.pt", note=(notes := Notes()).note)
+    assert "under classifier, which are NOT used" in notes.text
 
 
 def test_function_that_a_checkpoint_names_is_not_called(tmp_path):

@@ -34,6 +34,12 @@ def test_wrong_order_stops_the_run_and_the_advice_mends_it(tmp_path, names, caus
     assert dense_accuracy(data, class_map=tmp_path / "classes.txt") == ACCURACY
 
 
+def test_order_that_the_user_gave_is_not_doubted_far_above_chance(tmp_path):
+    data = write_folder(tmp_path / "data", ONE_CAPITAL)
+    (tmp_path / "classes.txt").write_text("\n".join(["ant", "Bee", *NAMES[2:]]))
+    assert dense_accuracy(data, class_map=tmp_path / "classes.txt") == pytest.approx(100 * 9 / 12)
+
+
 def test_wrong_normalisation_stops_the_run_and_the_right_one_is_named(clean):
     with pytest.raises(InputError, match=r"near chance.*with --mean 0.5 0.5 0.5 --std 0.5 0.5 0.5\."):
         dense_accuracy(clean, mean=[100], std=[50])
@@ -73,6 +79,7 @@ def test_class_map_reads_as_people_save_it(tmp_path, name, content):
         ("a.txt", "\n".join([NAMES[1], *NAMES[1:]]), "2 times"),
         ("a.txt", "a\n\nb", "no name for class 1"),
         ("a.json", '{"a": 1, "b": 2}', "no name for class 0"),
+        ("a.csv", "name,rank\na,1\nb,0", "column rank"),
         ("a.pkl", "", "pickle"),
     ],
 )

@@ -78,6 +78,8 @@ def test_column_that_is_not_read_is_named(rows, tmp_path):
         ("a.png,,train", "line 3 has no label"),
         ("a.png,#REF!,train", "line 3 has no label"),
         ("a.png,cat\x1b,train", "line 3: the label"),
+        ('a.png,"cat,train\nc.png,cat,train', "stray quote"),
+        ('a.png,"cat,train\nc.png,cat",train', "stray quote"),
         ("a.png,cat,holdout", "line 3: the split"),
         ("b.png,dog,train", "line 3: b.png has a second label"),
         ("a.png,Cat,train", "'Cat' and 'cat'"),

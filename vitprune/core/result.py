@@ -128,3 +128,4 @@ class Result:
     folder: str | None = None
     front: tuple[FrontPoint, ...] = ()
     predictor: PredictorFit | None = None
+    inputs_digest: str | None = None

@@ -20,17 +20,21 @@ FIRST_LAYER = re.compile(
     r"(|.*?\.)(patch_embed|conv_proj|((vit|deit|dinov2\w*)\.)?embeddings\.patch_embeddings)\."
 )
 EMA = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])", re.IGNORECASE)
-# What trainers keep beside the model. Any other tensor there may be a layer that the model needs.
+# What trainers keep beside the model. A matrix, or any other tensor, may be a layer that the model needs.
 BOOKKEEPING = re.compile(r"loss|criterion|metric|accuracy|n_averaged|num_updates|(^|\.)(initted|step|decay)$")
 BEIT_POSITIONS = re.compile(r"(blocks\.0\.attn|rel_pos_bias)\.relative_position_bias_table")
 
 
 class _Copy(NamedTuple):
-    """One model's weights, with the keys and the prefix that they were found under."""
+    """One model's weights, with the keys and the prefix that they were found under.
+
+    `outside` names those that stood beside the prefix.
+    """
 
     keys: tuple[str, ...]
     prefix: str
     weights: Weights
+    outside: tuple[str, ...]
 
     @property
     def place(self) -> str:
@@ -38,7 +42,8 @@ class _Copy(NamedTuple):
 
 
 def read_weights(path: Path, use_ema: bool = False, note: Callable[[str], None] = lambda _: None) -> Weights:
-    copies = list(_copies(read_file(path)))
+    found = list(_copies(read_file(path)))
+    copies = [each for each in found if each.weights]
     if not copies:
         raise InputError(f"{path} holds no state dict of a vision transformer. {how_to_convert(path)}")
     averaged = [each for each in copies if EMA.search(each.place)]
@@ -55,10 +60,18 @@ def read_weights(path: Path, use_ema: bool = False, note: Callable[[str], None] 
     if averaged or len(copies) > 1:
         hint = " --use-ema takes its EMA weights." if averaged and not is_ema else ""
         note(f"Of {path}, the {'EMA' if is_ema else 'plain'} weights under {taken.place} are taken.{hint}")
+    if taken.outside:
+        note(
+            f"In {path}, {taken.outside[0]} stands outside {taken.place}, and is taken for a part of it. "
+            "Check that your model pools its tokens as --model does."
+        )
+    if loose := [each.place for each in found if not each.weights]:
+        note(f"{path} has further layers under {' and '.join(loose)}, which are NOT used.")
     return taken.weights
 
 
 def _copies(stored: Any, keys: tuple[str, ...] = ()) -> Iterator[_Copy]:
+    """Layers that are no model's give a copy without weights."""
     if not isinstance(stored, Mapping) or len(keys) > DEEPEST_NESTING:
         return
     # torch.compile leaves its mark wherever in the model it was applied.
@@ -67,13 +80,19 @@ def _copies(stored: Any, keys: tuple[str, ...] = ()) -> Iterator[_Copy]:
     }
     prefixes = sorted({match[1] for match in map(FIRST_LAYER.match, tensors) if match}, key=len, reverse=True)
     owner = {name: next((each for each in prefixes if name.startswith(each)), None) for name in tensors}
-    strays = {name: tensors[name] for name in tensors if owner[name] is None and not BOOKKEEPING.search(name)}
+    strays = {
+        name: tensors[name]
+        for name in tensors
+        if owner[name] is None and (tensors[name].ndim > 1 or not BOOKKEEPING.search(name))
+    }
     for prefix in prefixes:
         own = {name.removeprefix(prefix): tensors[name] for name in tensors if owner[name] == prefix}
         outside = {
             f"{name} (outside {prefix})" if name in own else name: each for name, each in strays.items()
         }
-        yield _Copy(keys, prefix, own | outside)
+        yield _Copy(keys, prefix, own | outside, tuple(outside))
+    if not prefixes and any(name.endswith("weight") and each.ndim > 1 for name, each in tensors.items()):
+        yield _Copy(keys, "", {}, ())
     for key, inner in stored.items():
         yield from _copies(inner, (*keys, str(key)))
 
@@ -90,7 +109,7 @@ def load_exactly(model: nn.Module, weights: Weights, source: object) -> None:
         "of another shape": {
             name for name in expected.keys() & weights.keys() if expected[name].shape != weights[name].shape
         },
-        "not finite": {name for name, tensor in weights.items() if not tensor.isfinite().all()},
+        "not finite": {name for name, tensor in weights.items() if not tensor.float().isfinite().all()},
     }
     if any(faults.values()):
         found = "; ".join(
@@ -112,6 +131,10 @@ def renamed(weights: Weights, renames: Sequence[tuple[str, str]]) -> Weights:
 
 def class_count(weights: Mapping[str, Tensor]) -> int:
     return next((len(weights[name]) for name in ("head.weight", "head.fc.weight") if name in weights), 0)
+
+
+def shows_image_size(weights: Weights) -> bool:
+    return "pos_embed" in weights or any(map(BEIT_POSITIONS.match, weights))
 
 
 def trained_image_size(model: Any, weights: Weights) -> int | None:

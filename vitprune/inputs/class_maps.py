@@ -11,7 +11,7 @@ from vitprune.inputs.tables import Columns, read_table, read_text, tidy
 
 COLUMNS: Columns = {
     "name": ("label", "class", "class_name", "category"),
-    "index": ("id", "idx", "class_id", "class_index"),
+    "index": ("id", "idx", "class_id", "class_idx", "class_index", "label_id"),
 }
 
 
@@ -22,7 +22,13 @@ def read_class_map(path: Path) -> tuple[str, ...]:
     if suffix == ".json":
         pairs = _json_pairs(read_document(path), path)
     elif suffix in (".csv", ".tsv"):
-        rows = read_table(path, COLUMNS, optional=("index",)).rows
+        table = read_table(path, COLUMNS, optional=("index",))
+        rows = table.rows
+        if table.unread_columns and "index" not in rows[0].cells:
+            raise InputError(
+                f"--class-map {path} has the column {table.unread_columns[0]}. If that gives the order, "
+                "name it index; if the rows do, remove it."
+            )
         pairs = [(row.cells.get("index", index), row.cells["name"]) for index, row in enumerate(rows)]
     else:
         pairs = list(enumerate(read_text(path).strip().splitlines()))

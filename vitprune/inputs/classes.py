@@ -14,11 +14,15 @@ from vitprune.inputs.tables import tidy
 
 @dataclass(frozen=True)
 class Classes:
-    """In the order of the logits: the folder names, and the names to show."""
+    """In the order of the logits: the folder names, and the names to show.
+
+    `order_is_assumed` where nothing but their number ties the classes to the head.
+    """
 
     ids: tuple[str, ...]
     labels: tuple[str, ...]
     needs_new_head: bool = False
+    order_is_assumed: bool = False
 
 
 def classes_for(
@@ -82,7 +86,7 @@ def match_classes(data_ids: Sequence[str], head_size: int, label_names: Sequence
         numbers = tuple(map(str, range(head_size)))
         return Classes(numbers, numbers)
     if len(data_ids) == head_size and not _both_named(data_ids, label_names):
-        return Classes(data_ids, data_ids)
+        return Classes(data_ids, data_ids, order_is_assumed=True)
     if len(data_ids) < 2:
         raise InputError(
             f"--data has the one class {data_ids[0]}, and a head needs two. "

@@ -18,7 +18,14 @@ from vitprune.core.plan import grid_side
 from vitprune.core.storage import read_object
 from vitprune.inputs import huggingface, torchvision_vit
 from vitprune.inputs.architecture import build, create, input_size
-from vitprune.inputs.checkpoints import Weights, class_count, load_exactly, read_weights, trained_image_size
+from vitprune.inputs.checkpoints import (
+    Weights,
+    class_count,
+    load_exactly,
+    read_weights,
+    shows_image_size,
+    trained_image_size,
+)
 from vitprune.inputs.repository import Repository, find_repository
 
 Check = Callable[[nn.Module], object]
@@ -132,6 +139,11 @@ def _from_timm(request: ModelRequest, check: Check, note: Note) -> SourceModel:
         arguments["img_size"] = size
     model = create(name, arguments)
     load_exactly(model, weights, request.checkpoint)
+    if not (request.image_size or "img_size" in arguments or shows_image_size(weights)):
+        note(
+            f"{request.checkpoint} does not show its image size, so {input_size(model)[-1]} is assumed. "
+            "If it was trained at another, give --img-size."
+        )
     return _with_timm_config(model)
 
 

@@ -55,9 +55,9 @@ def read_table(path: Path, columns: Columns, optional: Sequence[str] = ()) -> Ta
         names, delimiter, index, header = max(
             starts, key=lambda start: len(set(start[0]) - {None}), default=([], ",", 0, [])
         )
-        lines = list(islice(_rows(text, delimiter), index + 1, None))
+        lines = list(islice(_rows(text, delimiter, strict=True), index + 1, None))
     except csv.Error as error:
-        raise InputError(f"{path} is not a CSV file: {error}.") from error
+        raise InputError(f"{path} is not a valid CSV file: {error}. Look for a stray quote.") from error
     if not set(required) <= set(names):
         raise InputError(f"{path} must start with a line that names these columns: {','.join(required)}.")
     for name in columns:
@@ -73,14 +73,16 @@ def read_table(path: Path, columns: Columns, optional: Sequence[str] = ()) -> Ta
 
 
 def tidy(name: str) -> str:
-    """One spelling of a class's name or index, whatever spaces, digits and number format it was saved with."""
+    """One spelling of a class's name or index, whatever spaces and number format it was saved with."""
     name = " ".join(unicodedata.normalize("NFKC", name).split())
     is_float = re.fullmatch(r"-?\d+[.,]0+|-?\d([.,]\d+)?[eE][+-]\d\d?", name)
     return str(int(number)) if is_float and (number := float(name.replace(",", "."))).is_integer() else name
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _rows(text: str, delimiter: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=strict
+    )
     for row in reader:
         if any(cells := [cell.strip() for cell in row]):
             yield reader.line_num, cells
@@ -90,7 +92,10 @@ def _row(place: str, cells: list[str], names: Sequence[str | None]) -> Row:
     needed = max(index for index, name in enumerate(names) if name) + 1
     if len(cells) < needed or any(cells[len(names) :]):
         raise InputError(f"{place}: {len(cells)} values stand under {len(names)} columns. Correct the line.")
-    return Row(place, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+    named = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    if any("\n" in cell or "\r" in cell for cell in named.values()):
+        raise InputError(f"{place}: a value runs over several lines. Look for a stray quote.")
+    return Row(place, named)
 
 
 def _spelling(heading: str) -> str:

@@ -43,7 +43,8 @@ def read_file(path: Path) -> Any:
     # A damaged file makes the readers raise nearly anything.
     except Exception as error:
         raise InputError(
-            f"{path} is damaged, or holds more than plain weights. {how_to_convert(path)}"
+            f"{path} is damaged, or is in a form that cannot be read safely. If it holds a dictionary, "
+            f"save that again with torch.save's defaults. {how_to_convert(path)}"
         ) from error
 
 

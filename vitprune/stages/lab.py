@@ -55,9 +55,13 @@ class Lab:
                 score = judge.score(plan, rival)
             return score.as_tensors() if score else {}
 
-        key = f"evaluation {plan} against {rival and rival.logit_error}"
-        if plan not in self.scores and (tensors := self._journal.once(key, evaluate)):
-            self.scores[plan] = Score.from_tensors(tensors)
+        key, given_up = f"evaluation {plan}", f"hopeless {plan} against {rival and rival.logit_error}"
+        if plan not in self.scores and self._journal.recall(given_up) is None:
+            if (tensors := self._journal.recall(key)) is None:
+                tensors = evaluate()
+                self._journal.keep(key if tensors else given_up, tensors)
+            if tensors:
+                self.scores[plan] = Score.from_tensors(tensors)
         return self.scores.get(plan)
 
     @cached_property

@@ -1,5 +1,6 @@
 """Load: the dense model, and its images in three splits."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +27,7 @@ from vitprune.stages.saved import surgeon_for
 
 # The digits have 8 by 8 pixels, so more tokens would only cost time.
 DEMO_IMAGE_SIZE = 56
+DIGESTED_IMAGES = 16
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Workload:
     card: ModelCard
     deployment: Deployment
     needs_head: bool
+    order_is_assumed: bool
     calibration: ImageSet
     selection: ImageSet
     test: ImageSet
@@ -51,6 +54,12 @@ class Workload:
         if self.card.task == "features":
             return "similarity"
         return "top1" if self.test.labels[0] >= 0 else "agreement"
+
+    @property
+    def inputs_digest(self) -> str:
+        """Of the weights, the images and the order of the classes."""
+        inputs = ascii((self.fingerprint, self.data_digest, self.card.class_ids))
+        return hashlib.sha256(inputs.encode()).hexdigest()[:16]
 
     @property
     def input_size(self) -> tuple[int, int, int]:
@@ -98,12 +107,14 @@ def load(config: Config, deployment: Deployment, progress: Progress, given: Obje
         model_name=name,
         data_name=splits.name,
         fingerprint=weights_id,
-        data_digest=splits.digest,
+        data_digest=splits.digest
+        + (_pixels_digest(selection) if given.dataset is not None or transform else ""),
         surgeon=surgeon,
         layout=describe_layout(surgeon, preprocessing.input_size),
         card=card,
         deployment=deployment,
         needs_head=classes.needs_new_head,
+        order_is_assumed=classes.order_is_assumed,
         calibration=calibration,
         selection=selection,
         test=test,
@@ -119,6 +130,12 @@ def read_splits(config: Config, progress: Progress) -> Splits:
             f"{repeats[0][1].name}. That flatters the measured accuracy: remove the copies."
         )
     return splits
+
+
+def _pixels_digest(images: ImageSet) -> str:
+    """Of the first few images as the model gets them; empty if they are augmented at random."""
+    once, again = (images.batch(DIGESTED_IMAGES).detach().cpu().numpy().tobytes() for _ in range(2))
+    return hashlib.sha256(once).hexdigest()[:16] if once == again else ""
 
 
 def _classes(config: Config, source: models.SourceModel, splits: Splits, progress: Progress) -> Classes:

@@ -13,19 +13,21 @@ from vitprune.stages.effort import Effort
 from vitprune.stages.load import Workload
 
 
+def check_same_inputs(digest: str | None, workload: Workload) -> None:
+    """A result of an older release has no digest."""
+    if digest not in (None, workload.inputs_digest):
+        raise InputError(
+            "The run in --out began with other weights, images or classes than these. "
+            "Put those back, or choose a new --out."
+        )
+
+
 def settled_effort(journal: Journal, workload: Workload, choose: Callable[[], Effort]) -> Effort:
     """The image counts that the run began with. They follow the pace, which differs from start to start."""
-    inputs = {
-        "weights": workload.fingerprint,
-        "images": workload.data_digest,
-        "classes": ascii(workload.card.class_ids),
-    }
-    tensors = {name: torch.tensor(list(text.encode()), dtype=torch.uint8) for name, text in inputs.items()}
-    for name, stored in journal.once("inputs", lambda: tensors).items():
-        if not torch.equal(stored, tensors[name]):
-            raise InputError(
-                f"The run in --out began with other {name} than these. Put those back, or choose a new --out."
-            )
+    digest = torch.tensor(list(workload.inputs_digest.encode()), dtype=torch.uint8)
+    check_same_inputs(
+        bytes(journal.once("inputs", lambda: {"digest": digest})["digest"].tolist()).decode(), workload
+    )
     fields = journal.once(
         "effort", lambda: {name: torch.from_numpy(np.array(each)) for name, each in asdict(choose()).items()}
     )

@@ -24,7 +24,7 @@ TRIAL_IMAGES = 96
 CONFIDENCE = 0.99
 # Above chance by as much again, but by no fewer and no more points than these.
 LEAST_LEAD, GREATEST_LEAD = 3, 10
-CLASSES_NAMED = 12
+CLASSES_NAMED = 200
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def is_near_chance(accuracy: float, classes: int) -> bool:
 
 
 def check_dense(workload: Workload, selection: Reference) -> None:
-    """For a model's own head. A wrong order may move only a few classes, so it is looked for in any case."""
+    """For a model's own head. An assumed order may be wrong for only a few classes, far above chance."""
     ids = workload.card.class_ids
     picks, labels = selection.dense_logits.argmax(dim=1).numpy(), selection.labels.numpy()
     correct = picks == labels
@@ -58,7 +58,8 @@ def check_dense(workload: Workload, selection: Reference) -> None:
         ]
         return max(helpful, key=lambda each: each.accuracy, default=None)
 
-    near_chance, remedy = is_near_chance(accuracy, len(ids)), best(_orders(ids, picks, labels))
+    near_chance = is_near_chance(accuracy, len(ids))
+    remedy = best(_orders(ids, picks, labels)) if near_chance or workload.order_is_assumed else None
     if not (near_chance or remedy):
         return
     remedy = remedy or best(_normalisations(workload))

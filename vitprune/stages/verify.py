@@ -71,6 +71,7 @@ def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> R
         speedup=speedup,
         drop_points=drop_points,
         images=workload.counts,
+        inputs_digest=workload.inputs_digest,
     )
 
 
