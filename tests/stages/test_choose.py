@@ -47,7 +47,7 @@ def test_when_time_is_up_only_the_most_faithful_plan_that_is_fast_enough_is_repa
     assert [each.selection_accuracy for each in choice.searchers] == [None, None, 60]
     assert choice.candidate.plan == Plan(gelu=(5,))
     assert choice.comparison.endswith(
-        "0.30 against 0.20 nats from the dense model, measured after the quick repair."
+        "a divergence of 0.300 against 0.200 from the dense model, measured after the quick repair."
     )
 
 

@@ -79,7 +79,9 @@ def _compare(lead: Finding, rival: Finding, target: Target, repaired: dict[Plan,
         points = round(ours.predicted_accuracy - theirs.predicted_accuracy, 2)
         return sentence(points, f"{points:+.2f} points, predicted")
     if not {ours.plan, theirs.plan} <= repaired.keys():
-        divergences = f"{lead.divergence:.2f} against {rival.divergence:.2f} nats from the dense model"
+        divergences = (
+            f"a divergence of {lead.divergence:.3f} against {rival.divergence:.3f} from the dense model"
+        )
         return sentence(rival.divergence - lead.divergence, f"{divergences}, measured after the quick repair")
     our_score, their_score = repaired[ours.plan].score, repaired[theirs.plan].score
     if not our_score.has_labels:
