@@ -14,12 +14,14 @@ from vitprune.cli import main
 from vitprune.core.config import Config
 from vitprune.core.storage import read_json
 
-RUNS = [ROOT / "tests" / "fixtures" / "run-v1"]
+FIXTURES = ROOT / "tests" / "fixtures"
+RUNS, SWIN = [FIXTURES / "run-v1"], FIXTURES / "run-v1-swin"
 IMAGES = torch.arange(3 * 3 * 16 * 16).mul(0.37).sin().reshape(3, 3, 16, 16)
 
-pytestmark = pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
+every_run = pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
 
 
+@every_run
 @torch.no_grad()
 def test_both_model_files_still_give_the_logits_that_they_gave(run):
     expected = torch.tensor(json.loads(run.with_suffix(".logits.json").read_text()))
@@ -28,6 +30,7 @@ def test_both_model_files_still_give_the_logits_that_they_gave(run):
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
+@every_run
 def test_records_still_open_and_agree(run):
     result = read_json(run / "result.json", vitprune.Result)
     assert result.plan == read_json(run / "plan.json", vitprune.Plan)
@@ -36,6 +39,7 @@ def test_records_still_open_and_agree(run):
         assert policy.metadata() == {"format_version": "1", "observation_version": "1"}
 
 
+@every_run
 def test_profile_still_predicts_the_speedup_that_it_did(run):
     result = read_json(run / "result.json", vitprune.Result)
     env = gymnasium.make("ViTPrune-v0", profile=run / "profile.json")
@@ -44,7 +48,19 @@ def test_profile_still_predicts_the_speedup_that_it_did(run):
     assert infos[-1]["predicted_speedup"] == pytest.approx(result.speedup.predicted)
 
 
+@pytest.mark.parametrize("run", [*RUNS, SWIN], ids=lambda run: run.name)
 def test_policy_still_answers_a_new_target(run, tmp_path):
     flags = ["-i", str(run), "--budget", "2", "--compare", "none", "--stop-after", "search"]
     assert main(["run", *flags, "--out", str(tmp_path)]) == 0
     assert read_json(tmp_path / "plan.json", vitprune.Plan).mask(4).sum() == 2
+
+
+@pytest.mark.parametrize(
+    ("run", "side"), [(SWIN, 32), (FIXTURES / "run-v1-beit-backbone", 16)], ids=["swin", "beit"]
+)
+@torch.no_grad()
+def test_other_families_still_give_the_outputs_that_they_gave(run, side):
+    expected = torch.tensor(json.loads(run.with_suffix(".outputs.json").read_text()))
+    image = torch.arange(3 * side * side).mul(0.37).sin().reshape(1, 3, side, side)
+    torch.testing.assert_close(vitprune.load(run)(image).flatten(), expected, atol=1e-4, rtol=1e-4)
+    assert read_json(run / "result.json", vitprune.Result).target_met
