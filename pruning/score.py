@@ -65,8 +65,9 @@ class Score:
     @classmethod
     def joined(cls, parts: Sequence["Score"]) -> "Score":
         """One score over all the parts' images."""
+        correct: list[Any] = [part.correct for part in parts]
         return cls(
-            np.hstack([np.asarray(part.correct) for part in parts]),
+            np.concatenate(correct),
             float(
                 np.average([part.agreement for part in parts], weights=[len(part.correct) for part in parts])
             ),
