@@ -8,7 +8,7 @@ run: $(INSTALLED)
 	$(BIN)/python train_agent.py --env ViTPrune-v0 $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(ARGS) --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -2,6 +2,8 @@ import os
 
 # Set before the Hub client is imported: no test may download anything.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Two test processes share two cores, and further threads would only wait for each other.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 from safetensors.torch import save_file

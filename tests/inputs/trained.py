@@ -34,6 +34,7 @@ class Notes(Progress):
 
 
 @cache
+@torch.enable_grad()
 def trained():
     torch.manual_seed(0)
     model = timm.create_model(TINY_NAME, **ARGUMENTS)
