@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
 
 from benchmarks.frontier_record import decode
-from vitprune.core.intervals import CONFIDENCE
+from vitprune.core.intervals import CONFIDENCE, mean_interval
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import Sample
 
@@ -94,8 +93,8 @@ def _over_seeds(values: Floats, digits: int) -> str:
     """The mean, with Student's interval."""
     if len(values) < 2:
         return f"{values.mean():.{digits}f}"
-    margin = stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * stats.sem(values)
-    return f"{values.mean():.{digits}f} ± {margin:.{digits}f}"
+    mean = mean_interval(values)
+    return f"{mean.measured:.{digits}f} ± {mean.high - mean.measured:.{digits}f}"
 
 
 def _lead(ours: list[Verdict], theirs: list[Verdict]) -> list[str]:

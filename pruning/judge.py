@@ -75,7 +75,7 @@ class Judge:
         """The calibration trace and the selection tokens. Only the last size is kept, to bound memory."""
         if image_size not in self._resized:
             self._resized.clear()
-            stem = adapt(self._surgeon.dense).stem(image_size)
+            stem = self._surgeon.family.stem(image_size)
             calibration, selection = (self._embed(stem, images)[0] for images in self._images_at(image_size))
             self._resized[image_size] = list(dense_trace(self._surgeon, calibration)), selection
         return self._resized[image_size]

@@ -92,8 +92,8 @@ class Reference:
 
     def score(self, logits: Tensor) -> Score:
         if are_features(logits):
-            alike = similarities(logits.cpu(), self.dense_logits).double().numpy()
-            errors = logit_errors(logits.cpu(), self.dense_logits)
+            cosines = similarities(logits.cpu(), self.dense_logits)
+            alike, errors = cosines.double().numpy(), _distances(cosines)
             return Score(alike, 100 * float(alike.mean()), 1 - alike, errors, has_labels=False)
         picks = logits.cpu().argmax(dim=1)
         agreement = 100 * float((picks == self.dense_logits.argmax(dim=1)).double().mean())
@@ -122,8 +122,12 @@ def logit_errors(logits: Tensor, dense_logits: Tensor) -> Floats:
     Of features, it is that of the distance between their directions.
     """
     if are_features(logits):
-        return (2 - 2 * similarities(logits, dense_logits)).sqrt().double().numpy()
+        return _distances(similarities(logits, dense_logits))
     return (logits - dense_logits).std(dim=1, correction=0).double().numpy()
+
+
+def _distances(cosines: Tensor) -> Floats:
+    return (2 - 2 * cosines).sqrt().double().numpy()
 
 
 def kl_divergences(logits: Tensor, dense_logits: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def drop_interval(
     Marks that are shares, as against right or wrong, get Student's.
     """
     if dense_correct.dtype != bool:
-        return _mean_interval(100 * np.subtract(dense_correct, pruned_correct, dtype=float), confidence)
+        return mean_interval(100 * np.subtract(dense_correct, pruned_correct, dtype=float), confidence)
     lost = np.count_nonzero(dense_correct > pruned_correct)
     gained = np.count_nonzero(pruned_correct > dense_correct)
     # Half an image joins each of the four cells, so that no disagreement seen is not taken for none possible.
@@ -35,7 +35,8 @@ def drop_interval(
     return Estimate(float(100 * (lost - gained) / len(dense_correct)), float(100 * low), float(100 * high))
 
 
-def _mean_interval(points: Floats, confidence: float) -> Estimate:
+def mean_interval(points: Floats, confidence: float = CONFIDENCE) -> Estimate:
+    """Student's."""
     mean, count = float(points.mean()), len(points)
     margin = float(stats.t.ppf((1 + confidence) / 2, count - 1) * stats.sem(points)) if count > 1 else 100
     return Estimate(mean, mean - margin, mean + margin)

@@ -39,7 +39,7 @@ def classes_for(
         classes = mapped_classes(used, head_size, read_class_map(class_map), class_map)
     else:
         classes = match_classes(splits.class_ids, head_size, label_names)
-        if classes.needs_new_head and (empty := [name for name in splits.class_ids if name not in used]):
+        if classes.needs_new_head and (empty := [name for name in splits.class_ids if name not in seen]):
             note(f"These hold no images, and are not taken for classes: {', '.join(empty)}.")
             classes = match_classes(used, head_size, label_names)
     if classes.needs_new_head:

@@ -13,7 +13,7 @@ from timm.layers import to_2tuple
 from torch import nn
 
 from vitprune.core.card import Architecture, Preprocessing
-from vitprune.core.errors import DownloadError, InputError, first_line
+from vitprune.core.errors import InputError
 from vitprune.core.plan import grid_side
 from vitprune.core.storage import read_object
 from vitprune.inputs import huggingface, torchvision_vit
@@ -26,7 +26,7 @@ from vitprune.inputs.checkpoints import (
     shows_image_size,
     trained_image_size,
 )
-from vitprune.inputs.repository import Repository, find_repository
+from vitprune.inputs.repository import Repository, downloading_weights, find_repository
 
 Check = Callable[[nn.Module], object]
 Note = Callable[[str], None]
@@ -167,14 +167,8 @@ def _download(name: str, arguments: dict[str, Any], blank: Any) -> Any:
     # Asked for another class count, timm would put a random head in place of the trained one.
     if arguments.get("num_classes") not in (None, 0, blank.pretrained_cfg.get("num_classes")):
         arguments = arguments | {"num_classes": 0}
-    try:
+    with downloading_weights(name, "the connection and --model-kwargs"):
         return timm.create_model(name, pretrained=True, **arguments).eval()
-    # timm passes on whatever the Hub client or the loader raised.
-    except Exception as error:
-        raise DownloadError(
-            f"The pretrained weights of --model {name} cannot be loaded ({first_line(error)}). "
-            "Check the connection and --model-kwargs, or give the weights as --checkpoint."
-        ) from error
 
 
 def _with_timm_config(model: Any) -> SourceModel:

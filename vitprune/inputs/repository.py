@@ -1,5 +1,7 @@
 """The files of a model repository, in a folder or on the Hugging Face Hub."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +49,18 @@ class Repository:
                 f"--model {self.name} is no folder here, and cannot be downloaded from the Hugging Face Hub "
                 f"({cause}). Check the name and the connection."
             ) from error
+
+
+@contextmanager
+def downloading_weights(name: str, to_check: str = "the connection") -> Iterator[None]:
+    try:
+        yield
+    # timm and torch.hub pass on whatever the network or the loader raised.
+    except Exception as error:
+        raise DownloadError(
+            f"The pretrained weights of --model {name} cannot be loaded ({first_line(error)}). "
+            f"Check {to_check}, or give the weights as --checkpoint."
+        ) from error
 
 
 def find_repository(name: str) -> Repository | None:

@@ -7,9 +7,10 @@ from typing import Any
 from torchvision.models import VisionTransformer, get_model_weights
 
 from vitprune.core.card import Architecture, Preprocessing
-from vitprune.core.errors import DownloadError, InputError, first_line
+from vitprune.core.errors import InputError
 from vitprune.inputs.architecture import PLAIN_VIT, mlp_ratio
 from vitprune.inputs.checkpoints import Weights, class_count, renamed
+from vitprune.inputs.repository import downloading_weights
 
 Model = VisionTransformer
 
@@ -65,14 +66,8 @@ def preprocessing(input_size: tuple[int, int, int], name: str = "vit_b_16") -> P
 
 
 def download(name: str) -> Weights:
-    try:
+    with downloading_weights(name):
         return dict(_default_weights(name).get_state_dict(progress=False, weights_only=True))
-    # torch.hub passes on whatever the network or the loader raised.
-    except Exception as error:
-        raise DownloadError(
-            f"The pretrained weights of --model {name} cannot be loaded ({first_line(error)}). "
-            "Check the connection, or give the weights as --checkpoint."
-        ) from error
 
 
 def _default_weights(name: str) -> Any:
