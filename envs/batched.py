@@ -12,47 +12,16 @@ from vitprune.core.problem import Problem
 from vitprune.envs.dynamics import Episodes, Observations, observation_space
 
 
-class BatchedEnv(VecEnv):
-    """`on_plans` is handed the plans whenever the episodes end.
-
-    `draw` gives the limits of that many new episodes. Without it, each has the problem's target.
-    """
+class RowsEnv(VecEnv):
+    """Its episodes are rows of one array and not separate environments, so it answers for each."""
 
     render_mode = None
-
-    def __init__(
-        self,
-        problem: Problem,
-        count: int,
-        on_plans: Callable[[Masks], object] = lambda masks: None,
-        draw: Callable[[int], Floats] | None = None,
-    ):
-        self.episodes = Episodes(problem)
-        self._draw = draw or (lambda count: np.tile(problem.target.limits(), (count, 1)))
-        self._on_plans = on_plans
-        super().__init__(count, observation_space(), gymnasium.spaces.Discrete(2))
-
-    def reset(self) -> Observations:
-        return self.episodes.reset(self._draw(self.num_envs))
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
 
-    def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards = self.episodes.step(self._actions)
-        dones = np.full(self.num_envs, self.episodes.done)
-        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
-        if self.episodes.done:
-            for info, last, success in zip(infos, observations, self.episodes.on_course, strict=True):
-                info.update(terminal_observation=last, is_success=bool(success))
-            self._on_plans(self.episodes.masks)
-            observations = self.reset()
-        return observations, rewards.astype(np.float32), dones, infos
-
     def close(self) -> None:
         pass
-
-    # The episodes are rows of one array and not separate environments, so this object answers for each.
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         return [getattr(self, attr_name) for _ in self._get_indices(indices)]
@@ -70,3 +39,36 @@ class BatchedEnv(VecEnv):
         self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None
     ) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
+
+
+class BatchedEnv(RowsEnv):
+    """`on_plans` is handed the plans whenever the episodes end.
+
+    `draw` gives the limits of that many new episodes. Without it, each has the problem's target.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        count: int,
+        on_plans: Callable[[Masks], object] = lambda masks: None,
+        draw: Callable[[int], Floats] | None = None,
+    ):
+        self.episodes = Episodes(problem)
+        self._draw = draw or (lambda count: np.tile(problem.target.limits(), (count, 1)))
+        self._on_plans = on_plans
+        super().__init__(count, observation_space(), gymnasium.spaces.Discrete(2))
+
+    def reset(self) -> Observations:
+        return self.episodes.reset(self._draw(self.num_envs))
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards = self.episodes.step(self._actions)
+        dones = np.full(self.num_envs, self.episodes.done)
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        if self.episodes.done:
+            for info, last, success in zip(infos, observations, self.episodes.on_course, strict=True):
+                info.update(terminal_observation=last, is_success=bool(success))
+            self._on_plans(self.episodes.masks)
+            observations = self.reset()
+        return observations, rewards.astype(np.float32), dones, infos

@@ -1,26 +1,40 @@
 """The profiles that come with the package."""
 
 from pathlib import Path
+from typing import TypeVar
 
 from vitprune.core.errors import InputError
+from vitprune.core.joint import JointProfile
 from vitprune.core.profile import Profile
-from vitprune.core.storage import read_json
+from vitprune.core.storage import read_json, read_object
 
 FOLDER = Path(__file__).with_name("profiles")
-DEFAULT = "dinov2-small-cifar10"
+DEFAULT, JOINT_DEFAULT = "dinov2-small-cifar10", "resnet18-neu-det"
+
+T = TypeVar("T")
 
 
-def names() -> list[str]:
-    return sorted(path.stem for path in FOLDER.glob("*.json"))
+def names(folder: Path = FOLDER) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.json"))
 
 
 def open_profile(source: str | Path | Profile) -> Profile:
     """A file, or else the bundled profile of that name."""
-    if isinstance(source, Profile):
+    return source if isinstance(source, Profile) else _open(source, FOLDER, Profile, "ViTPrune-v0")
+
+
+def open_joint_profile(source: str | Path | JointProfile) -> JointProfile:
+    if isinstance(source, JointProfile):
         return source
+    return _open(source, FOLDER / "joint", JointProfile, "JointCompress-v0")
+
+
+def _open(source: str | Path, folder: Path, kind: type[T], env: str) -> T:
     path = Path(source)
-    if not path.is_file() and str(source) in names():
-        path = FOLDER / f"{source}.json"
+    if not path.is_file() and str(source) in names(folder):
+        path = folder / f"{source}.json"
     if not path.exists():
-        raise InputError(f"Cannot read {source}. Name a profile.json, or one of {', '.join(names())}.")
-    return read_json(path, Profile)
+        raise InputError(f"Cannot read {source}. Name a profile.json, or one of {', '.join(names(folder))}.")
+    if (own := read_object(path).get("env", "ViTPrune-v0")) != env:
+        raise InputError(f"{source} is a profile of {own}, not of {env}. Check --env.")
+    return read_json(path, kind)

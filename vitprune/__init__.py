@@ -31,6 +31,7 @@ gymnasium.register(
     entry_point="vitprune.envs.vit_prune:ViTPruneEnv",
     vector_entry_point="vitprune.envs.vector:ViTPruneVectorEnv",
 )
+gymnasium.register("JointCompress-v0", entry_point="vitprune.envs.joint.env:JointCompressEnv")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,9 @@
 """What to remove from a model."""
 
 import operator
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 import numpy as np
@@ -19,14 +20,21 @@ GELU_SITES = np.s_[..., 1::2]
 
 MergeKind = Literal["tome", "gtp", "ward"]
 MERGE_KINDS: tuple[MergeKind, ...] = get_args(MergeKind)
+Precision = Literal["float32", "int8", "int4", "float16"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+Importance = Literal["activation", "l1", "decore"]
+IMPORTANCES: tuple[Importance, ...] = get_args(Importance)
 
 
 @dataclass(frozen=True)
 class Plan:
     """The blocks, counted from 0, that lose their attention layer and those that lose their GELU.
 
-    The other fields are the plan's setting: the side of the images in pixels, how many tokens each block
+    The next three fields are the plan's setting: the side of the images in pixels, how many tokens each block
     merges away, and by which method (ToMe's, unless `merge_kind` is "gtp" or "ward").
+
+    The rest are for JointCompress-v0, and name layers as the dense model does: the output channels that
+    each keeps, its precision where that is not float32, and the measure that picks the channels.
     """
 
     attention: tuple[int, ...] = ()
@@ -34,6 +42,9 @@ class Plan:
     image_size: int | None = None
     merge: tuple[int, ...] | None = None
     merge_kind: MergeKind | None = None
+    widths: dict[str, int] | None = field(default=None, hash=False)
+    precisions: dict[str, Precision] | None = field(default=None, hash=False)
+    importance: Importance | None = None
 
     def __post_init__(self) -> None:
         if self.image_size is not None and not (isinstance(self.image_size, int) and self.image_size > 0):
@@ -47,6 +58,13 @@ class Plan:
             object.__setattr__(self, kind, _sorted_blocks(kind, getattr(self, kind)))
         object.__setattr__(self, "merge", _trimmed_counts(() if self.merge is None else self.merge) or None)
         object.__setattr__(self, "merge_kind", self.merge and (self.merge_kind or MERGE_KINDS[0]))
+        if self.importance not in (None, *IMPORTANCES):
+            raise InputError(
+                f"A plan's importance is one of {', '.join(IMPORTANCES)}, not {self.importance!r}."
+            )
+        object.__setattr__(self, "widths", _sorted_widths(self.widths or {}) or None)
+        object.__setattr__(self, "precisions", _lowered(self.precisions or {}) or None)
+        object.__setattr__(self, "importance", self.widths and (self.importance or IMPORTANCES[0]))
 
     def __str__(self) -> str:
         parts = [f"attention {_listed(self.attention)}", f"GELU {_listed(self.gelu)}"]
@@ -54,12 +72,21 @@ class Plan:
             parts.append(f"{self.image_size} px")
         if self.merge:
             parts.append(f"{self.merge_kind} {_listed(self.merge)}")
+        if self.is_joint and not (self.attention or self.gelu):
+            del parts[:2]
+        if self.widths:
+            parts.append(f"{len(self.widths)} narrowed")
+        parts += [f"{count} in {name}" for name, count in Counter((self.precisions or {}).values()).items()]
         return "; ".join(parts)
+
+    @property
+    def is_joint(self) -> bool:
+        return bool(self.widths or self.precisions)
 
     @property
     def setting(self) -> "Plan":
         """This plan's image size and token merging, with every layer kept."""
-        return replace(self, attention=(), gelu=())
+        return Plan(image_size=self.image_size, merge=self.merge, merge_kind=self.merge_kind)
 
     def with_sites(self, mask: Masks) -> "Plan":
         sites = Plan.from_mask(mask)
@@ -117,6 +144,20 @@ def _trimmed_counts(counts: Iterable[int]) -> tuple[int, ...]:
     if min(numbers, default=0) < 0:
         raise InputError(f"A plan's merge counts tokens, 0 or more in each block, not {numbers}.")
     return tuple(numbers[: len(np.trim_zeros(numbers, "b"))])
+
+
+def _sorted_widths(widths: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(widths, Mapping) or not all(type(each) is int and each > 0 for each in widths.values()):
+        raise InputError(f"A plan's widths give each layer's name 1 or more channels, not {widths!r}.")
+    return dict(sorted(widths.items()))
+
+
+def _lowered(precisions: Mapping[str, Precision]) -> dict[str, Precision]:
+    if not isinstance(precisions, Mapping) or not all(each in PRECISIONS for each in precisions.values()):
+        raise InputError(
+            f"A plan's precisions give each layer's name one of {', '.join(PRECISIONS)}, not {precisions!r}."
+        )
+    return {name: each for name, each in sorted(precisions.items()) if each != "float32"}
 
 
 def _listed(numbers: Iterable[int]) -> str:

@@ -15,6 +15,7 @@ BYTES_PER_MB = 1e6
 class Target:
     """Limits that must all hold. `max_drop` is in points; `budget` is the exact number of sites to remove.
 
+    `fewer_params` is the least percentage of the parameters to remove, in JointCompress-v0.
     `max_drop` alone asks for the fastest model within it. Any other target asks for the most accurate.
     """
 
@@ -22,6 +23,7 @@ class Target:
     max_drop: float | None = None
     budget: int | None = None
     max_size_mb: float | None = None
+    fewer_params: float | None = None
 
     def __post_init__(self) -> None:
         if self.speedup is not None and not 1 <= self.speedup < math.inf:
@@ -32,10 +34,12 @@ class Target:
             raise InputError(f"--budget is a number of sites to remove, 0 or more, not {self.budget}.")
         if self.max_size_mb is not None and not 0 < self.max_size_mb < math.inf:
             raise InputError(f"--max-size-mb is a size above 0, not {self.max_size_mb}.")
+        if self.fewer_params is not None and not 1 <= self.fewer_params < 100:
+            raise InputError(f"--fewer-params is a percentage, such as 75, not {self.fewer_params}.")
 
     def __str__(self) -> str:
         forms = ("at least {:g}x faster", "at most {:g} points lost", "{} sites removed", "at most {:g} MB")
-        limits = zip(forms, astuple(self), strict=True)
+        limits = zip((*forms, "at least {:g}% fewer parameters"), astuple(self), strict=True)
         return ", ".join(form.format(limit) for form, limit in limits if limit is not None) or "none"
 
     @property
@@ -43,5 +47,5 @@ class Target:
         return self.max_drop is not None and self == Target(max_drop=self.max_drop)
 
     def limits(self) -> Floats:
-        """The four limits in field order, with NaN for those not set."""
+        """ViTPrune-v0's four limits in field order, with NaN for those not set."""
         return np.array([self.speedup, self.max_drop, self.budget, self.max_size_mb], dtype=float)

@@ -1,0 +1,1 @@
+"""The searchers of JointCompress-v0."""

@@ -1,0 +1,1 @@
+"""JointCompress-v0."""

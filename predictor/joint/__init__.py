@@ -1,0 +1,1 @@
+"""Predictions for plans of widths and precisions."""
