@@ -5,7 +5,7 @@ from scipy.optimize import nnls
 
 from vitprune.core.joint import LayerFacts
 from vitprune.core.plan import PRECISIONS, Floats
-from vitprune.predictor.joint.space import Choices, Shapes, Space
+from vitprune.predictor.joint.space import Shapes, Space
 
 # Those of 4 bits include a scale and a zero point for each block of weights.
 BYTES_PER_WEIGHT = np.array([4, 1, 0.5 + 4.5 / 32, 2])
@@ -64,8 +64,7 @@ class Costs:
 
     def _fit(self) -> Floats:
         space = self._space
-        dense: Choices = np.zeros(len(space), dtype=int)
-        between = max(1 - self._terms(space.shapes(dense))[0], 0.05) / (1 + self._attended.sum())
+        between = space.profile.between_ms / space.profile.latency_ms / (1 + self._attended.sum())
         prior = np.array([1.0] * len(PRECISIONS) + [between] * 4 + [0.0])
         timed = [
             each

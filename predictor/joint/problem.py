@@ -31,6 +31,13 @@ class Reward:
         if not (0 <= self.latency_power <= 1 and 0 <= self.size_power <= 1):
             raise InputError("latency_power and size_power are from 0 to 1.")
 
+    def value(
+        self, accuracy: Floats | float, latency_share: Floats | float, size_share: Floats | float
+    ) -> Floats:
+        if self.reward == "target":
+            return np.asarray(accuracy)
+        return np.asarray(accuracy / (latency_share**self.latency_power * size_share**self.size_power))
+
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Reward":
         try:
@@ -91,11 +98,7 @@ class JointProblem:
         latency, size = costs.latency_share(shapes), costs.size_bytes(shapes) / self.space.profile.size_bytes
         shares = np.maximum(np.stack([latency, costs.params_share(shapes), size], axis=-1), 1e-6)
         error = self.fidelity.squared_error(choices, shapes)
-        value = self.fidelity.accuracy(error)
-        if self.reward.reward == "product":
-            value = value / (
-                shares[..., 0] ** self.reward.latency_power * shares[..., 2] ** self.reward.size_power
-            )
+        value = self.reward.value(self.fidelity.accuracy(error), shares[..., 0], shares[..., 2])
         return Outcome(error, shares, value, np.maximum(shares - self.limits, 0).sum(axis=-1))
 
     def burden(self, outcome: Outcome) -> Floats:

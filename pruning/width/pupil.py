@@ -14,11 +14,14 @@ LEAST_BATCH_FOR_STATISTICS = 8
 
 
 class Pupil(nn.Module):
-    """Its features are the inputs of the `taps`, each averaged over the image."""
+    """Its features are the inputs of the `taps`, each averaged over the image, times `scales`."""
 
-    def __init__(self, model: nn.Module, taps: Sequence[str], learns_all: bool = True) -> None:
+    def __init__(
+        self, model: nn.Module, taps: Sequence[str], scales: Tensor | None = None, learns_all: bool = True
+    ) -> None:
         super().__init__()
         self.model, self._taps, self._learns_all = model, taps, learns_all
+        self._scales = torch.ones(()) if scales is None else scales
 
     def forward(self, images: Tensor) -> Tensor:
         return as_logits(self.model(images))
@@ -37,7 +40,7 @@ class Pupil(nn.Module):
                 logits = self(images)
         finally:
             self._train_norms(False)
-        return torch.cat([features[name] for name in self._taps], dim=1), logits
+        return torch.cat([features[name] for name in self._taps], dim=1) * self._scales.to(logits), logits
 
     def unfreeze_body(self) -> list[nn.Parameter]:
         return (

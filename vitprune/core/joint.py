@@ -79,7 +79,7 @@ class Trial:
 class JointProfile:
     """`layers` are in the order in which they run, under the `setting` that every searched plan shares.
 
-    The other figures are the dense model's.
+    `between_ms` is the time outside their kernels. The other figures are the dense model's.
     """
 
     model: str
@@ -90,6 +90,7 @@ class JointProfile:
     importance: Importance
     accuracy: float
     latency_ms: float
+    between_ms: float
     params: int
     size_bytes: int
     groups: tuple[GroupFacts, ...]

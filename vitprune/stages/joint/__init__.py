@@ -1,0 +1,1 @@
+"""The stages of a run in JointCompress-v0."""

@@ -1,0 +1,120 @@
+"""Profile: the trials that fit the tables' estimates to real models, and the choice of a setting."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from vitprune.agents.joint.simple import greedy_plans
+from vitprune.core.config import Config
+from vitprune.core.joint import GROUP_KINDS, JointProfile, Trial
+from vitprune.core.plan import PRECISIONS
+from vitprune.core.progress import Deadline
+from vitprune.core.target import Target
+from vitprune.predictor.joint.problem import JointProblem
+from vitprune.predictor.joint.space import REMOVED, Choices, Space, action
+from vitprune.predictor.settings import image_sizes, merging
+from vitprune.pruning.cut import Surgeon
+from vitprune.pruning.sizes import describe_layout
+from vitprune.stages.joint.lab import JointLab
+from vitprune.stages.joint.survey import survey, under_setting
+
+PROBED_LEVELS = {"channels": 3, "heads": 2, "ffn": 3, "embedding": 1}
+PROBED_SITES = 2
+RANDOM_WIDTHS = 3
+# The share of the speed-up, on a log scale, that each size on trial gives.
+RESOLUTION_SHARES = (0.2, 0.4)
+MERGE_STEP = 0.25
+# About how the error grows with the speed-up. It puts trials that missed their aim on a level.
+ERROR_ELASTICITY = 2
+SETTING_TIME_SHARE = 0.6
+
+
+def measure_profile(lab: JointLab, config: Config, deadline: Deadline) -> JointProfile:
+    profile = survey(lab, config.importance, narrows=bool({"width", "depth"} & set(config.levers)))
+    space = Space(profile, config.levers)
+    for choices in lab.progress.track("Probing each kind of cut", list(_probes(space))):
+        profile = profile.with_trials(lab.trial(space.plan(choices), exported=False))
+    if config.target.speedup and {"tokens", "resolution"} & set(config.levers):
+        profile = _best_setting(profile, lab, config, deadline.share(SETTING_TIME_SHARE))
+    space = Space(profile, config.levers)
+    for choices, scored in lab.progress.track("Timing whole models", list(_samples(space, config.seed))):
+        if deadline.passed and not scored:
+            break
+        profile = profile.with_trials(lab.trial(space.plan(choices), scored))
+    return profile
+
+
+def random_choices(space: Space, rng: np.random.Generator) -> Choices:
+    """Its depth of cut and its share of each precision are drawn too, or all plans would cost alike."""
+    levels = rng.binomial(REMOVED, rng.uniform(0.1, 0.8), len(space))
+    precisions = rng.choice(len(PRECISIONS), len(space), p=rng.dirichlet([1, 2, 0.5, 0.5]))
+    return space.legal(action(levels, precisions))
+
+
+def _probes(space: Space) -> Iterator[Choices]:
+    """Each kind of group narrowed alone, and the least harmful sites of each kind removed."""
+    groups = space.profile.groups
+    for kind in GROUP_KINDS:
+        own = sorted(
+            (i for i, group in enumerate(groups) if group.kind == kind), key=lambda i: groups[i].errors[-1]
+        )
+        for chosen, level in ((own, PROBED_LEVELS[kind]), (own[:PROBED_SITES], REMOVED)):
+            levels = np.zeros(len(space), dtype=int)
+            levels[space.owners[chosen]] = level
+            choices = space.legal(action(levels, 0))
+            if choices.any() and (level < REMOVED or choices.max() == action(REMOVED, 0)):
+                yield choices
+
+
+def _samples(space: Space, seed: int) -> Iterator[tuple[Choices, bool]]:
+    """Whole widths at each precision, which are scored too; then random widths at several precisions."""
+    rng = np.random.default_rng(seed)
+    for choices in np.unique(space.meaning[:, : len(PRECISIONS)].T, axis=0):
+        yield choices, True
+    for _ in range(RANDOM_WIDTHS):
+        mixed = random_choices(space, rng)
+        levels = mixed // len(PRECISIONS)
+        for choices in (mixed, *(space.legal(action(levels, precision)) for precision in (0, 1))):
+            yield choices, False
+
+
+def _best_setting(profile: JointProfile, lab: JointLab, config: Config, deadline: Deadline) -> JointProfile:
+    """Each setting gets greedy search's plan for the rest of the target, which is really evaluated."""
+    wanted, shape = config.target.speedup or 1.0, tuple(lab.workload.batch(1).shape[1:])
+    layout = describe_layout(Surgeon(lab.workload.dense), shape)
+    sizes: list[int | None] = [None]
+    if "resolution" in config.levers and (smaller := image_sizes(layout)):
+        ideal = (shape[-1] / wanted ** (share / 2) for share in RESOLUTION_SHARES)
+        sizes += [smaller[int(np.abs(np.subtract(smaller, each)).argmin())] for each in ideal]
+    tried: dict[tuple[int | None, float], tuple[float, JointProfile]] = {}
+
+    def attempt(size: int | None, strength: float) -> None:
+        if (
+            (size, strength) in tried
+            or (strength and "tokens" not in config.levers)
+            or (tried and deadline.passed)
+        ):
+            return
+        own = under_setting(profile, merging(layout, size, "ward", "alternate", strength), lab)
+        trial = _greedy_trial(own, config.target, config, lab)
+        assert trial.logit_error is not None and trial.speedup
+        tried[size, strength] = (
+            trial.logit_error * (wanted / trial.speedup) ** ERROR_ELASTICITY,
+            own.with_trials(trial),
+        )
+
+    for size, strength in lab.progress.track(
+        "Trying settings", [*((each, 0) for each in sizes), (None, 2 * MERGE_STEP)]
+    ):
+        attempt(size, strength)
+    size, strength = min(tried, key=lambda each: tried[each][0])
+    attempt(size, strength + MERGE_STEP)
+    return min(tried.values(), key=lambda each: each[0])[1]
+
+
+def _greedy_trial(profile: JointProfile, target: Target, config: Config, lab: JointLab) -> Trial:
+    problem = JointProblem.of(profile, replace(target, max_drop=None), config.levers)
+    plans = greedy_plans(problem)
+    plan = problem.space.plan(plans[problem.outcome(plans).objective.argmax()])
+    return lab.trial(plan)

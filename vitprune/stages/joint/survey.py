@@ -1,0 +1,135 @@
+"""A joint profile's tables: each group's widths and each layer's kernels, with their estimated harm."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from vitprune.core.joint import GroupFacts, JointProfile, KernelCost, LayerFacts
+from vitprune.core.plan import Importance, Plan
+from vitprune.pruning.sizes import count_parameters
+from vitprune.pruning.width.groups import Group
+from vitprune.pruning.width.layers import Call, marked
+from vitprune.pruning.width.narrow import Side
+from vitprune.runtimes.kernels import Kernel, time_kernels
+from vitprune.runtimes.timing import Repeats, time_side_by_side
+from vitprune.stages.joint.lab import JointLab
+
+# Of `KEPT_SHARES`: all, half and an eighth.
+TIMED_LEVELS = (0, 4, 7)
+LEAST_SHARE_BETWEEN_KERNELS = 0.05
+
+
+def survey(lab: JointLab, importance: Importance, narrows: bool) -> JointProfile:
+    """Unless it `narrows` or removes sites, a run needs no groups, and so no dependency graph."""
+    workload, calls = lab.workload, lab.cutter.calls(Plan())
+    groups = lab.cutter.groups if narrows else []
+    timed: dict[tuple[Kernel, ...], list[float]] = {}
+    layers = [
+        _layer(lab, name, calls[name], groups, timed)
+        for name in lab.progress.track("Timing kernels", list(calls))
+    ]
+    call = partial(lab.dense_runner, workload.selection.batch(workload.deployment.batch_size))
+    latency_ms = float(np.median(time_side_by_side([call], Repeats(0.2 * lab.effort.timing_seconds))))
+    between_ms = latency_ms - sum(layer.costs[0].latency_ms for layer in layers)
+    scores = lab.cutter.scores(importance) if groups else []
+    return JointProfile(
+        workload.model_name,
+        workload.fingerprint,
+        workload.data_name,
+        workload.metric_name,
+        workload.deployment,
+        importance,
+        lab.teacher.dense_score.accuracy,
+        latency_ms,
+        max(between_ms, LEAST_SHARE_BETWEEN_KERNELS * latency_ms),
+        count_parameters(workload.dense),
+        lab.dense_graph.ByteSize(),
+        tuple(_group(lab, *each) for each in zip(groups, scores, strict=True)),
+        tuple(layers),
+    )
+
+
+def under_setting(profile: JointProfile, setting: Plan, lab: JointLab) -> JointProfile:
+    """For a profile of the dense setting. A layer's time is taken to follow its tokens."""
+    calls, layers = lab.cutter.calls(setting), []
+    for layer in profile.layers:
+        rows = math.prod(calls[layer.name].outputs) // layer.outputs
+        costs = (replace(cost, latency_ms=cost.latency_ms * rows / layer.rows) for cost in layer.costs)
+        layers.append(replace(layer, rows=rows, costs=tuple(costs)))
+    share = sum(layer.rows for layer in layers) / sum(layer.rows for layer in profile.layers)
+    return replace(profile, layers=tuple(layers), setting=setting, between_ms=share * profile.between_ms)
+
+
+def _group(lab: JointLab, group: Group, scores: torch.Tensor) -> GroupFacts:
+    harms = lab.cutter.sensitivity.of_units(group)[scores.argsort(descending=True)]
+    errors = tuple(float(harms[kept:].sum()) for kept in (*group.unit_counts, 0))
+    return GroupFacts(group.name, group.kind, tuple(map(group.width, group.unit_counts)), errors, group.block)
+
+
+def _layer(
+    lab: JointLab, name: str, call: Call, groups: list[Group], timed: dict[tuple[Kernel, ...], list[float]]
+) -> LayerFacts:
+    layer, deployment = marked(lab.workload.dense)[name], lab.workload.deployment
+    reads, writes = (_shares(groups, name, side) for side in ("in", "out"))
+    read_shares, written_shares = (_timed_shares(groups, each) for each in (reads, writes))
+    points = list(product(("float32", *lab.kernels[name]), read_shares, written_shares))
+    kernels = tuple(_kernel(layer, call, deployment.batch_size, *point) for point in points)
+    if kernels not in timed:
+        timed[kernels] = time_kernels(kernels, deployment)
+    is_convolution = not isinstance(layer, nn.Linear)
+    return LayerFacts(
+        name,
+        is_convolution,
+        inputs=call.inputs[1 if is_convolution else -1],
+        outputs=len(layer.weight),
+        rows=math.prod(call.outputs) // len(layer.weight),
+        weights=layer.weight.numel(),
+        reads=reads,
+        writes=writes,
+        errors={each: lab.cutter.sensitivity.precisions[name, each] for each in lab.kernels[name]},
+        costs=tuple(KernelCost(*point, ms) for point, ms in zip(points, timed[kernels], strict=True)),
+    )
+
+
+def _shares(groups: list[Group], name: str, side: Side) -> dict[str, float]:
+    return {
+        group.name: float((member.unit_of >= 0).double().mean())
+        for group in groups
+        for member in group.members
+        if (member.name, member.side) == (name, side)
+    }
+
+
+def _timed_shares(groups: list[Group], held: dict[str, float]) -> list[float]:
+    """The shares of a layer's channels that are left with all its groups at each of the timed levels."""
+    own = [(held[group.name], group.unit_counts) for group in groups if group.name in held]
+    left = (
+        1 - sum(share * (1 - counts[level] / counts[0]) for share, counts in own) for level in TIMED_LEVELS
+    )
+    return list(dict.fromkeys(map(float, left)))
+
+
+def _kernel(layer: Any, call: Call, batch: int, precision: Any, read: float, written: float) -> Kernel:
+    outputs, inputs = (
+        max(round(share * size), 1) for share, size in zip((written, read), layer.weight.shape, strict=False)
+    )
+    images = batch * call.inputs[0]
+    if isinstance(layer, nn.Linear):
+        return Kernel((images, *call.inputs[1:-1], inputs), (outputs, inputs), precision)
+    channels = outputs if written < 1 < layer.groups else inputs * layer.groups
+    # Padding that is named, and not given in pixels, keeps the size.
+    pads = tuple(size // 2 for size in layer.kernel_size) if layer.padding == "same" else layer.padding
+    return Kernel(
+        (images, channels, *call.inputs[2:]),
+        (outputs, inputs, *layer.kernel_size),
+        precision,
+        layer.stride,
+        (0,) * len(layer.stride) if isinstance(pads, str) else pads,
+        layer.dilation,
+    )
