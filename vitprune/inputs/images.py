@@ -1,6 +1,7 @@
 """From image files to the tensors that a model takes."""
 
 import copy
+import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ Transform = Callable[[Any], Any]
 class Example:
     """An image that is read when it is needed. A tensor counts as already preprocessed.
 
-    One that comes from a file has its path as `name`, and a `digest` of its pixels.
+    One that comes from a file has its path as `name` and, once it was decoded, a `digest` of its pixels.
     """
 
     read: Callable[[], Image.Image | Tensor]
@@ -70,8 +71,25 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         other._preprocessing, other._transform = preprocessing, create_transform(**asdict(preprocessing))
         return other
 
+    def only(self, places: Sequence[int]) -> "ImageSet":
+        other = copy.copy(self)
+        other._examples = [self._examples[place] for place in places]
+        other.labels = [self.labels[place] for place in places]
+        return other
+
     def __len__(self) -> int:
         return len(self._examples)
+
+    def name(self, index: int) -> str:
+        return self._examples[index].name
+
+    def picture(self, index: int) -> Image.Image:
+        """For people to look at. A tensor's normalisation is unknown, so its own range stands in."""
+        image = self._examples[index].read()
+        if isinstance(image, Tensor):
+            pixels = image.detach().float().cpu().nan_to_num()
+            image = functional.to_pil_image((pixels - pixels.min()) / (pixels.max() - pixels.min() + 1e-12))
+        return _plain(image, 3)
 
     def batch(self, size: int) -> Tensor:
         """The first images, repeated if there are too few."""
@@ -94,10 +112,24 @@ def resize(images: Tensor, size: Sequence[int]) -> Tensor:
     return functional.resize(images, list(size), InterpolationMode.BICUBIC)
 
 
-def read_image(path: Path) -> Image.Image:
-    """The decoded image, turned the way that a viewer shows it."""
+@dataclass(frozen=True, slots=True)
+class Member:
+    """Where in an archive a file's bytes lie."""
+
+    archive: Path
+    offset: int
+    size_bytes: int
+
+    def content(self) -> io.BytesIO:
+        with self.archive.open("rb") as file:
+            file.seek(self.offset)
+            return io.BytesIO(file.read(self.size_bytes))
+
+
+def read_image(path: Path, member: Member | None = None) -> Image.Image:
+    """The decoded image, turned the way that a viewer shows it. Of a `member`, `path` is only the name."""
     try:
-        with _own_pixel_limit(), Image.open(path) as image:
+        with _own_pixel_limit(), Image.open(member.content() if member else path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
             image.load()

@@ -1,18 +1,15 @@
-"""Image files with their classes and splits, whether a folder or a manifest lists them."""
+"""Image files with their classes and splits, whether a folder, a manifest or shards list them."""
 
-import hashlib
-import os
 import unicodedata
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from timm.utils.misc import natural_key
 
-from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
-from vitprune.inputs.images import Example, read_image
+from vitprune.inputs.checking import ImageFile, Inspector, Stream, printable
+from vitprune.inputs.images import Example
 from vitprune.inputs.splits import Splits, make_splits
 
 SPLIT_NAMES = {
@@ -23,59 +20,63 @@ SPLIT_NAMES = {
     "validation": "val",
     "test": "test",
 }
+# Up to this many files, every one is decoded before the work starts.
+MOST_CHECKED_AT_ONCE = 10_000
+# Of more, this many in each split. A run takes no more selection images, so it chooses on sound ones alone.
+CHECKED_AHEAD = 2_000
 
 
-@dataclass(frozen=True)
-class ImageFile:
-    path: Path
-    split: str
-    class_id: str | None
-
-
-@dataclass(frozen=True)
 class Listing:
-    """The readable images by split, and why each other file was skipped. Without splits, all are `train`."""
+    """The images by split. Without splits, all are `train`. `class_ids` may name classes without a file."""
 
-    source: Path
-    examples: dict[str, list[Example]]
-    class_ids: tuple[str, ...]
-    skipped: tuple[str, ...]
+    def __init__(
+        self, source: Path, files: Sequence[ImageFile], class_ids: Iterable[str], progress: Progress
+    ) -> None:
+        # macOS stores an accent apart from its letter, so two machines may spell a class two ways.
+        spelling = {_composed(name): printable(name) for name in sorted(class_ids, key=len, reverse=True)}
+        self.source = source
+        self.class_ids = tuple(sorted(spelling.values(), key=lambda name: (natural_key(name), name)))
+        self._inspector, self._is_large = Inspector(source, progress), len(files) > MOST_CHECKED_AT_ONCE
+        self._files: dict[str, list[ImageFile]] = {"train": [], "val": [], "test": []}
+        for file in files:
+            class_id = None if file.class_id is None else spelling[_composed(file.class_id)]
+            spelled = file if class_id == file.class_id else replace(file, class_id=class_id)
+            self._files[file.split].append(spelled)
+        if not self._is_large:
+            sound = self._inspector.sift([file for part in self._files.values() for file in part])
+            self._files = {split: [file for file in sound if file.split == split] for split in self._files}
+            self._inspector.note_skipped()
+        self.examples: Mapping[str, list[Example]] = _Readable(self._files, self._inspector)
 
     def split(self) -> Splits:
-        calibration, selection, test = make_splits(str(self.source), **self.examples)
+        inspector, parts = self._inspector, make_splits(str(self.source), **self._files)
+        calibration, selection, test = (
+            Stream(inspector.sift(part, CHECKED_AHEAD), inspector)
+            if self._is_large
+            else list(map(inspector.example, part))
+            for part in parts
+        )
+        inspector.note_skipped()
         name = printable(self.source.resolve().name)
-        return Splits(name, self.class_ids, calibration, selection, test, self.skipped)
+        return Splits(name, self.class_ids, calibration, selection, test, inspector.skipped)
 
 
-def check_files(
-    source: Path, files: Sequence[ImageFile], class_ids: Iterable[str], progress: Progress
-) -> Listing:
-    """Decodes every image once. `class_ids` may name classes that have no file."""
-    # macOS stores an accent apart from its letter, so splits from two machines may spell a class two ways.
-    spelling = {_composed(name): printable(name) for name in sorted(class_ids, key=len, reverse=True)}
-    examples: dict[str, list[Example]] = {"train": [], "val": [], "test": []}
-    skipped = []
-    for file in progress.track("Checking images", files):
-        try:
-            digest = hashlib.sha1(read_image(file.path).tobytes(), usedforsecurity=False).hexdigest()
-        except InputError as error:
-            skipped.append(printable(str(error)))
-            continue
-        class_id = None if file.class_id is None else spelling[_composed(file.class_id)]
-        examples[file.split].append(
-            Example(partial(read_image, file.path), class_id, printable(str(file.path)), digest)
-        )
-    if len(skipped) > len(files) / 2:
-        raise InputError(
-            f"{len(skipped)} of the {len(files)} images of --data {source} cannot be read. {skipped[0]}"
-        )
-    ordered = sorted(spelling.values(), key=lambda name: (natural_key(name), name))
-    return Listing(source, examples, tuple(ordered), tuple(skipped))
+class _Readable(Mapping[str, list[Example]]):
+    """Each split's readable images. A split is checked only when it is asked for."""
 
+    def __init__(self, files: Mapping[str, Sequence[ImageFile]], inspector: Inspector) -> None:
+        self._files, self._inspector = files, inspector
 
-def printable(name: str) -> str:
-    """A file name may hold bytes that are no UTF-8, and that no JSON file or terminal takes."""
-    return os.fsencode(name).decode(errors="backslashreplace")
+    def __getitem__(self, split: str) -> list[Example]:
+        sound = self._inspector.sift(self._files[split])
+        self._inspector.note_skipped()
+        return list(map(self._inspector.example, sound))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
 
 
 def _composed(name: str) -> str:

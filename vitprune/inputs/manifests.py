@@ -8,7 +8,8 @@ from pathlib import Path
 
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
-from vitprune.inputs.listing import SPLIT_NAMES, ImageFile, Listing, check_files
+from vitprune.inputs.checking import ImageFile
+from vitprune.inputs.listing import SPLIT_NAMES, Listing
 from vitprune.inputs.tables import Columns, Row, read_table, tidy
 
 COLUMNS: Columns = {
@@ -29,13 +30,14 @@ def list_manifest(manifest: Path, progress: Progress) -> Listing:
         )
     files: dict[tuple[Path, str], ImageFile] = {}
     for row in table.rows:
-        file = ImageFile(_path(row, manifest.parent), _split(row), _label(row))
-        if files.setdefault((file.path, file.split), file) != file:
+        path = _path(row, manifest.parent)
+        file = ImageFile(str(path), _split(row), _label(row))
+        if files.setdefault((path, file.split), file) != file:
             raise InputError(f"{row.place}: {row.cells['path']} has a second label. Give each image one.")
     class_ids = {file.class_id for file in files.values() if file.class_id is not None}
     _check_one_spelling(class_ids, manifest)
     # In a folder's order, so that the splits depend neither on the rows' order nor on which form is given.
-    return check_files(manifest, [files[key] for key in sorted(files)], class_ids, progress)
+    return Listing(manifest, [files[key] for key in sorted(files)], class_ids, progress)
 
 
 def _path(row: Row, folder: Path) -> Path:

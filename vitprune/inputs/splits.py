@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -13,16 +14,27 @@ from vitprune.inputs.images import Example
 MIN_IMAGES = 5
 
 
+class _Labelled(Protocol):
+    @property
+    def class_id(self) -> str | None: ...
+
+
+T = TypeVar("T", bound=_Labelled)
+
+
 @dataclass(frozen=True)
 class Splits:
-    """Any prefix of a split keeps its class proportions. `skipped` tells of each unreadable file."""
+    """Any prefix of a split keeps its class proportions.
+
+    `skipped` tells of each unreadable file. Of a large data set, it grows as the images are read.
+    """
 
     name: str
     class_ids: tuple[str, ...]
     calibration: Sequence[Example]
     selection: Sequence[Example]
     test: Sequence[Example]
-    skipped: tuple[str, ...] = ()
+    skipped: Sequence[str] = ()
 
     @property
     def parts(self) -> tuple[Sequence[Example], ...]:
@@ -30,7 +42,7 @@ class Splits:
 
     @property
     def digest(self) -> str:
-        """Of the files' pixels and labels; of a Dataset, which may augment, the labels alone."""
+        """Of the labels and the pixels decoded so far; of a Dataset, which may augment, the labels alone."""
         listed = [[(each.digest, each.class_id) for each in part] for part in self.parts]
         return hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]
 
@@ -49,8 +61,8 @@ class Splits:
 
 
 def make_splits(
-    name: str, train: Sequence[Example], val: Sequence[Example] = (), test: Sequence[Example] = ()
-) -> tuple[Sequence[Example], ...]:
+    name: str, train: Sequence[T], val: Sequence[T] = (), test: Sequence[T] = ()
+) -> tuple[Sequence[T], ...]:
     """The given splits, with those that are missing carved out of the others.
 
     The order is the same under every seed, so that runs on the same data can be compared.
@@ -73,13 +85,13 @@ def make_splits(
     return tuple(_stratified(split) for split in splits)
 
 
-def _carve(examples: Sequence[Example], cuts: list[float]) -> list[Sequence[Example]]:
+def _carve(examples: Sequence[T], cuts: list[float]) -> list[Sequence[T]]:
     ordered = _stratified(examples)
     ends = [round(cut * len(ordered)) for cut in cuts]
     return [ordered[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
 
 
-def _stratified(examples: Sequence[Example]) -> list[Example]:
+def _stratified(examples: Sequence[T]) -> list[T]:
     """A shuffle that spreads each class evenly from the first place to the last."""
     rng = np.random.default_rng(0)
     members = defaultdict(list)

@@ -14,6 +14,7 @@ from vitprune.core.profile import Deployment, Layout
 from vitprune.core.progress import Progress
 from vitprune.core.result import ImageCounts
 from vitprune.inputs import architecture, models
+from vitprune.inputs.checking import Stream
 from vitprune.inputs.classes import Classes, classes_for
 from vitprune.inputs.datasets import read_dataset, read_digits
 from vitprune.inputs.images import ImageSet, Transform
@@ -48,6 +49,7 @@ class Workload:
     selection: ImageSet
     test: ImageSet
     counts: ImageCounts
+    splits: Splits
 
     @property
     def metric(self) -> str:
@@ -76,8 +78,8 @@ class Objects:
 
 
 def load(config: Config, deployment: Deployment, progress: Progress, given: Objects = Objects()) -> Workload:
-    splits = read_splits(config, progress) if given.dataset is None else given.dataset
-    splits = splits if isinstance(splits, Splits) else read_dataset(splits)
+    splits = _open_splits(config, progress) if given.dataset is None else given.dataset
+    splits = as_read = splits if isinstance(splits, Splits) else read_dataset(splits)
     name, source = _load_model(config, given.module, splits, progress)
     if config.img_size:
         source = models.resized(source, config.img_size)
@@ -119,17 +121,46 @@ def load(config: Config, deployment: Deployment, progress: Progress, given: Obje
         selection=selection,
         test=test,
         counts=ImageCounts(len(calibration), len(selection), len(test), len(splits.skipped)),
+        splits=as_read,
     )
 
 
 def read_splits(config: Config, progress: Progress) -> Splits:
+    """With every test image checked, however large the data."""
+    splits = _open_splits(config, progress)
+    places = _check_test(splits, progress)
+    return splits if places is None else replace(splits, test=[splits.test[place] for place in places])
+
+
+def with_checked_test(workload: Workload, progress: Progress) -> Workload:
+    """Of a large data set, leaves out the damaged test images, and counts all that were met so far."""
+    if (places := _check_test(workload.splits, progress)) is None:
+        return workload
+    counts = replace(workload.counts, test=len(places), skipped=len(workload.splits.skipped))
+    return replace(workload, test=workload.test.only(places), counts=counts)
+
+
+def _open_splits(config: Config, progress: Progress) -> Splits:
     splits = list_images(config.data, progress).split() if config.data else read_digits()
+    _note_repeats(splits, progress)
+    return splits
+
+
+def _check_test(splits: Splits, progress: Progress) -> list[int] | None:
+    """The places of the readable test images, or None if all were checked at the start."""
+    if not isinstance(splits.test, Stream):
+        return None
+    places = splits.test.readable_places()
+    _note_repeats(splits, progress, "Of the images read so far, ")
+    return places
+
+
+def _note_repeats(splits: Splits, progress: Progress, opening: str = "") -> None:
     if repeats := splits.repeats():
         progress.note(
-            f"{len(repeats)} image(s) stand in two splits, such as {repeats[0][0].name} and "
+            f"{opening}{len(repeats)} image(s) stand in two splits, such as {repeats[0][0].name} and "
             f"{repeats[0][1].name}. That flatters the measured accuracy: remove the copies."
         )
-    return splits
 
 
 def _pixels_digest(images: ImageSet) -> str:

@@ -1,0 +1,138 @@
+"""Finding the damaged files among the images: all at once, or as each is first read."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import overload
+
+from PIL import Image
+
+from vitprune.core.errors import InputError
+from vitprune.core.progress import Progress
+from vitprune.inputs.images import Example, Member, read_image
+
+FILES_NAMED = 5
+TITLE = "Checking images"
+
+
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    """All that stays in memory of an image. Of one in a shard, `path` is the shard's and then its own."""
+
+    path: str
+    split: str
+    class_id: str | None
+    member: Member | None = None
+
+
+class Inspector:
+    """Remembers a digest of each image that it has decoded, and why each other file could not be."""
+
+    def __init__(self, source: Path, progress: Progress) -> None:
+        self._source, self._progress = source, progress
+        self._digests: dict[ImageFile, str | None] = {}
+        self.skipped: list[str] = []
+        self._noted = 0
+
+    def digest(self, file: ImageFile) -> str:
+        return self._digests.get(file) or ""
+
+    def example(self, file: ImageFile) -> Example:
+        read = partial(read_image, Path(file.path), file.member)
+        return Example(read, file.class_id, printable(file.path), self.digest(file))
+
+    def read(self, file: ImageFile) -> Image.Image | None:
+        """None for a damaged file. One that was sound before and is so no longer is an error."""
+        if file in self._digests:
+            return read_image(Path(file.path), file.member) if self._digests[file] else None
+        try:
+            image = read_image(Path(file.path), file.member)
+        except InputError as error:
+            self._digests[file] = None
+            self.skipped.append(printable(str(error)))
+            return None
+        self._digests[file] = hashlib.sha1(image.tobytes(), usedforsecurity=False).hexdigest()
+        return image
+
+    def is_sound(self, file: ImageFile) -> bool:
+        return bool(self._digests[file]) if file in self._digests else self.read(file) is not None
+
+    def sift(self, files: Sequence[ImageFile], enough: int | None = None) -> list[ImageFile]:
+        """The files, less the damaged ones that come before `enough` sound ones."""
+        wanted = len(files) if enough is None else min(enough, len(files))
+        sound: list[ImageFile] = []
+        checked = 0
+        with self._progress.task(TITLE, wanted) as advance:
+            while len(sound) < wanted and checked < min(len(files), 2 * wanted + 1):
+                if self.is_sound(files[checked]):
+                    sound.append(files[checked])
+                    advance(1)
+                checked += 1
+        if 2 * len(sound) < checked:
+            among = "the" if checked == len(files) else "the first"
+            raise InputError(
+                f"{checked - len(sound)} of {among} {checked} images of --data {self._source} "
+                f"cannot be read. {self.skipped[0]}"
+            )
+        return [*sound, *files[checked:]]
+
+    def note_skipped(self, most: float = float("inf")) -> None:
+        """Names the files that were skipped since the last note, until `most` have been."""
+        if (new := self.skipped[self._noted :]) and self._noted < most:
+            count = f"{len(new)} more" if self._noted else len(new)
+            more = " ..." if len(new) > FILES_NAMED else ""
+            self._progress.note(f"Skipped {count} unreadable image(s). {' '.join(new[:FILES_NAMED])}{more}")
+            self._noted = len(self.skipped)
+
+
+class Stream(Sequence[Example]):
+    """A split too large to decode before the work starts.
+
+    Its length and labels are relied on by then, so a damaged file yields its place to another of its class.
+    No figure may count an image twice: test only the `readable_places`.
+    """
+
+    def __init__(self, files: Sequence[ImageFile], inspector: Inspector) -> None:
+        self._files, self._inspector = files, inspector
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Stream": ...
+    def __getitem__(self, index: int | slice) -> "Example | Stream":
+        if isinstance(index, slice):
+            return Stream(self._files[index], self._inspector)
+        file = self._files[index]
+        digest = self._inspector.digest(file)
+        return Example(partial(self._read, index), file.class_id, printable(file.path), digest)
+
+    def readable_places(self) -> list[int]:
+        sound = set(self._inspector.sift(self._files))
+        self._inspector.note_skipped()
+        return [place for place, file in enumerate(self._files) if file in sound]
+
+    def _read(self, index: int) -> Image.Image:
+        file = self._files[index]
+        if (image := self._inspector.read(file)) is not None:
+            return image
+        self._inspector.note_skipped(FILES_NAMED)
+        # From the far end, which a run that takes only the first images never reaches.
+        others = (self._files[(-1 - index - step) % len(self)] for step in range(len(self)))
+        for other in others:
+            if other.class_id == file.class_id and (image := self._inspector.read(other)) is not None:
+                return image
+        raise InputError(
+            f"Neither {printable(file.path)} nor any other image of its class in that split can be read. "
+            "Replace or remove them."
+        )
+
+
+def printable(name: str) -> str:
+    """A file name may hold bytes that are no UTF-8, and that no JSON file or terminal takes."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
