@@ -1,10 +1,16 @@
 """What `result.json` holds. Accuracies are percentages."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
 
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Deployment
 from vitprune.core.target import Target
+
+# None is not stored, so a file may lack such a field, though a constructor may not.
+Omissible = Annotated[float | None, Field(default=None)]
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class SearcherResult:
     name: str
     plan: Plan
     predicted_accuracy: float
-    selection_accuracy: float | None
+    selection_accuracy: Omissible
     speedup: float
     evaluations: int
     seconds: float
@@ -76,7 +82,7 @@ class Recovery:
     """The delivered plan's measured accuracy on the selection split, step by step."""
 
     dense: float
-    cut: float | None
+    cut: Omissible
     repaired: float
     finetuned: float
     epochs: float

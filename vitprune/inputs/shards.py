@@ -10,6 +10,7 @@ import tarfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.limits import MAX_JSON_BYTES
@@ -156,7 +157,7 @@ def _label(archive: tarfile.TarFile, sample: Sample, shard: Path) -> str | None:
     content = archive.extractfile(member)
     assert content is not None
     try:
-        label = content.read(MAX_JSON_BYTES).decode("utf-8-sig")
+        label: Any = content.read(MAX_JSON_BYTES).decode("utf-8-sig")
         if "cls" not in sample:
             fields = json.loads(label)
             if not isinstance(fields, dict) or (label := fields.get("label")) is None:
