@@ -68,6 +68,14 @@ def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: An
     return DONE
 
 
+def report(run: Path, as_json: bool, out: Path | None = None) -> int:
+    from vitprune.stages.report import write_report
+
+    written = write_report(run, out)
+    print(to_json(written) if as_json else f"Report: {written.file}\n", end="")
+    return DONE
+
+
 def fit_table(table: Path, layers: int, budget: int, as_json: bool) -> int:
     from vitprune.inputs.map_table import read_map_table
     from vitprune.outputs.study_text import degree_lines

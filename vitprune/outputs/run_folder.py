@@ -27,6 +27,7 @@ from vitprune.core.storage import (
 CONFIG, PROFILE, PLAN, RESULT = "config.json", "profile.json", "plan.json", "result.json"
 CARD, WEIGHTS, ONNX, POLICY = "model.json", "model.safetensors", "model.onnx", "policy.safetensors"
 TENSORBOARD, ANALYSIS, UNFINISHED = "tensorboard", "analysis.json", "unfinished"
+CHANGES, REPORT = "changes.json", "report.html"
 
 # These say where a run is and how far it goes, and so may change when it is resumed.
 FREE_ON_RESUME = ("resume", "stop_after", "out", "log_folder", "tensorboard_log")

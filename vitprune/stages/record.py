@@ -17,6 +17,7 @@ from vitprune.outputs.run_folder import PLAN, PROFILE, RESULT, TENSORBOARD, RunF
 from vitprune.outputs.run_log import RunLog
 from vitprune.predictor.fit import fit_profile_map
 from vitprune.predictor.trust import held_out_fit
+from vitprune.stages.report import write_report
 from vitprune.stages.search import Finding
 
 
@@ -55,6 +56,7 @@ class Record:
     def result(self, result: Result) -> Result:
         result = replace(result, notes=tuple(self._log.notes))
         write_json(self.folder.path / RESULT, result)
+        write_report(self.folder.path)
         return replace(result, folder=str(self.folder.path))
 
 
@@ -66,7 +68,11 @@ def finished_result(config: Config, plan: Plan | None) -> Result | None:
         raise InputError(
             f"The run in {config.out} applied another plan than {config.plan}. Choose a new --out."
         )
-    return replace(result, folder=str(config.out)) if result.verified_file else None
+    if not result.verified_file:
+        return None
+    # A run that was killed between its last two files has no report, or that of an earlier --stop-after.
+    write_report(config.out)
+    return replace(result, folder=str(config.out))
 
 
 def profile_of(source: Path) -> Profile:

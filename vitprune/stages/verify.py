@@ -12,14 +12,17 @@ from vitprune.core.intervals import drop_interval, speedup_interval
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.progress import Progress
 from vitprune.core.result import ModelFigures, Result
+from vitprune.core.storage import write_json
 from vitprune.core.target import BYTES_PER_MB
-from vitprune.outputs.run_folder import ONNX, WEIGHTS, RunFolder
-from vitprune.pruning.score import Images, Reference, Score, run_over, size
+from vitprune.outputs.run_folder import CHANGES, ONNX, WEIGHTS, RunFolder
+from vitprune.pruning.score import Images, Reference, Score, are_features, run_over, size
 from vitprune.pruning.sizes import count_macs, count_parameters
 from vitprune.runtimes import onnx
 from vitprune.runtimes.runners import Runner, open_runner, torch_runner
 from vitprune.runtimes.timing import Repeats, time_pair
+from vitprune.stages.changes import Tested, find_changes
 from vitprune.stages.lab import Lab
+from vitprune.stages.load import with_checked_test
 from vitprune.stages.saved import read_card, read_model
 
 VERDICT_MIN_ROUNDS, VERDICT_SPELLS = 25, 5
@@ -31,7 +34,7 @@ TEST_PART = 64
 
 def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> Result:
     """`result`, with the measurements and the verdict filled in."""
-    workload, card = lab.workload, read_card(folder.path)
+    workload, card = with_checked_test(lab.workload, progress), read_card(folder.path)
     dense = open_runner(workload.surgeon.dense, workload.deployment, workload.input_size)
     plan, model = card.plan, read_model(folder.path).to(workload.deployment.device)
     test_images = workload.test.at(plan.image_size)
@@ -40,7 +43,9 @@ def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> R
     verified_file = ONNX if workload.deployment.runtime == "onnx" else WEIGHTS
     pruned = runners[verified_file]
 
-    dense_score, pruned_score = _test(dense, pruned, workload.test, test_images, progress)
+    dense_score, pruned_score, classes = _test(dense, pruned, workload.test, test_images, progress)
+    tested = Tested(dense, workload.test, dense_score), Tested(pruned, test_images, pruned_score)
+    write_json(folder.path / CHANGES, find_changes(*tested, classes, card.labels))
     drop_points = drop_interval(dense_score.correct, pruned_score.correct)
     repeats = Repeats(lab.effort.timing_seconds, VERDICT_MIN_ROUNDS)
     dense_call, pruned_call = lab.stopwatch.bind(dense), lab.stopwatch.bind(pruned, plan.image_size)
@@ -77,15 +82,20 @@ def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> R
 
 def _test(
     dense: Runner, pruned: Runner, images: Images, pruned_images: Images, progress: Progress
-) -> tuple[Score, Score]:
-    """A part at a time, for a backbone's outputs on all the images would not fit in memory."""
+) -> tuple[Score, Score, list[int]]:
+    """Both scores, and each image's right answer.
+
+    A part at a time, for a backbone's outputs on all the images would not fit in memory.
+    """
+    classes: list[int] = []
     dense_scores, pruned_scores, everything = [], [], range(size(images))
     for start in progress.track("Testing both models", everything[::TEST_PART]):
         part = everything[start : start + TEST_PART]
         reference = Reference(*run_over(dense, Subset(images, part), "cpu"))
         dense_scores.append(reference.score(reference.dense_logits))
         pruned_scores.append(reference.score(run_over(pruned, Subset(pruned_images, part), "cpu")[0]))
-    return Score.joined(dense_scores), Score.joined(pruned_scores)
+        classes += [] if are_features(reference.dense_logits) else reference.answers.tolist()
+    return Score.joined(dense_scores), Score.joined(pruned_scores), classes
 
 
 def _check_export(runners: dict[str, Runner], images: Tensor, plan: Plan, folder: RunFolder) -> None:

@@ -1,0 +1,160 @@
+"""The sections on the delivered model: the verdict, the predictions beside it, and how to load it."""
+
+from collections.abc import Callable, Iterator
+
+from vitprune.core.result import Estimate, ModelFigures
+from vitprune.core.target import BYTES_PER_MB, Target
+from vitprune.outputs.report.markup import Basis, Html, Section, based, number, remark, table, tag
+from vitprune.outputs.report.run import Run
+from vitprune.outputs.run_folder import CARD, ONNX, WEIGHTS
+
+METRIC_REMARKS = {
+    "agreement": "The images have no labels. Agreement is how often a model picks the dense model's class.",
+    "similarity": "Similarity is the mean cosine between each token's features and the dense model's.",
+}
+
+
+def verdict(run: Run) -> Section:
+    result = run.result
+    if result.target_met is None:
+        title, words = "Profiled only", "The run stopped after the profile, so it has no plan and no model."
+    elif result.target == Target():
+        title, words = "Plan applied", "The run had no target."
+    else:
+        title, words = f"Target {'met' if result.target_met else 'missed'}", f"The target: {result.target}."
+        if not result.verified_file:
+            title, words = f"{title} in prediction", f"{words} The run stopped before it made a model."
+    if result.verified_file and result.images:
+        words += (
+            f" {result.verified_file} was reloaded, timed beside the dense model, "
+            f"and scored on {result.images.test:,} test images."
+        )
+    body = [
+        tag("p", words),
+        tag("div", *_tiles(run), class_="tiles"),
+        _model_table(run),
+        remark(METRIC_REMARKS[result.metric]) if result.metric in METRIC_REMARKS else None,
+        remark(f"Speeds hold for this deployment alone: {result.deployment}."),
+        *(tag("p", note, class_="note") for note in dict.fromkeys(result.notes)),
+    ]
+    return Section("verdict", title, body)
+
+
+def _tiles(run: Run) -> Iterator[Html]:
+    def tile(name: str, basis: Basis, figure: str, detail: str) -> Html:
+        return tag("div", based(name, basis), tag("strong", figure), tag("small", detail))
+
+    result = run.result
+    if result.speedup and result.drop_points and result.dense and result.pruned:
+        drop, speedup = result.drop_points, result.speedup
+        gain = Estimate(-drop.measured, -drop.high, -drop.low)
+        yield tile(
+            "Speed-up", "measured", number(speedup.measured, "x"), f"95% interval {_interval(speedup)}"
+        )
+        yield tile(
+            run.metric.capitalize(),
+            "measured",
+            f"{gain.measured:+z.1f} points",
+            f"95% interval {gain.low:+z.1f} to {gain.high:+z.1f}",
+        )
+        dense_mb, pruned_mb = (_megabytes(model) for model in (result.dense, result.pruned))
+        yield tile("Size", "measured", pruned_mb, f"from {dense_mb}")
+    elif winner := next((each for each in result.searchers if each.name == result.found_by), None):
+        yield tile("Speed-up", "predicted", number(winner.speedup, "x"), "from the profile's latency table")
+        accuracy = number(winner.predicted_accuracy, "%", 1)
+        yield tile(run.metric.capitalize(), "predicted", accuracy, "after a quick repair")
+
+
+def _model_table(run: Run) -> Html | None:
+    dense, pruned = run.result.dense, run.result.pruned
+    if not (dense and pruned):
+        return None
+    rows: dict[str, Callable[[ModelFigures], str]] = {
+        run.metric.capitalize(): lambda model: number(model.accuracy, "%"),
+        "Median latency of a batch": lambda model: number(model.latency_ms, " ms"),
+        "95th percentile": lambda model: number(model.latency_p95_ms, " ms"),
+        "Parameters": lambda model: _count(model.params),
+        "MACs of an image": lambda model: _count(model.macs),
+    }
+    if run.result.metric == "top1":
+        rows["Agreement with the dense model"] = lambda model: number(model.agreement, "%")
+    return table(
+        ("", based("Dense", "measured"), based("Pruned", "measured")),
+        ((name, show(dense), show(pruned)) for name, show in rows.items()),
+    )
+
+
+def predicted_against_measured(run: Run) -> Section | None:
+    result, body = run.result, []
+    estimates = (("Speed-up", result.speedup, "x"), ("Points lost", result.drop_points, ""))
+    if rows := [
+        (name, number(each.predicted, unit), number(each.measured, unit), _interval(each))
+        for name, each, unit in estimates
+        if each and each.predicted is not None
+    ]:
+        headers = ("", based("Search", "predicted"), based("Test", "measured"), "95% interval")
+        body += [
+            table(headers, rows),
+            remark("The loss is predicted before finetuning, and so tends to err high."),
+        ]
+    if fit := result.predictor:
+        body.append(
+            remark(
+                f"Measured on {fit.samples} held-out plans, the predictor is {fit.held_out_error_points:.2f} "
+                f"points off their smoothed {run.metric} (MAP alone: {fit.map_error_points:.2f}), "
+                f"and {fit.raw_error_points:.2f} off the unsmoothed."
+            )
+        )
+    if run.profile and (error := run.profile.latency.check_error_percent) is not None:
+        body.append(remark(f"Measured on unseen plans, the latency table's median error is {error:.1f}%."))
+    return Section("predictions", "Predicted against measured", body) if body else None
+
+
+def recovery(run: Run) -> Section | None:
+    if not (steps := run.result.recovery):
+        return None
+    rows = {
+        "Dense": steps.dense,
+        "Cut": steps.cut,
+        "Repaired": steps.repaired,
+        f"Finetuned for {steps.epochs:.1f} epochs": steps.finetuned,
+    }
+    shown = table(
+        ("Step", based(run.metric.capitalize(), "measured")),
+        ((step, number(accuracy, "%", 1)) for step, accuracy in rows.items() if accuracy is not None),
+    )
+    return Section("recovery", "Recovery", [remark("On the selection images, which chose the model."), shown])
+
+
+def loading(run: Run) -> Section | None:
+    if not run.card:
+        return None
+    folder, body = run.folder.as_posix(), []
+    if (run.folder / WEIGHTS).exists():
+        body.append(tag("pre", f"import vitprune\n\nmodel = vitprune.load({folder!r})"))
+    if (run.folder / ONNX).exists():
+        lines = (
+            "import onnxruntime\n",
+            f"session = onnxruntime.InferenceSession({f'{folder}/{ONNX}'!r})",
+            "outputs = session.run(None, {'images': images})[0]",
+        )
+        body.append(tag("pre", "\n".join(lines)))
+    shape = ", ".join(map(str, run.card.preprocessing.input_size))
+    preprocessed = "by your own transform" if run.card.own_transform else f"as {CARD} says"
+    body.append(
+        remark(f"The model takes float32 images of shape (batch, {shape}), preprocessed {preprocessed}.")
+    )
+    return Section("load", "Load the model", body)
+
+
+def _interval(estimate: Estimate) -> str:
+    return f"{number(estimate.low)} to {number(estimate.high)}"
+
+
+def _megabytes(model: ModelFigures) -> str:
+    return number(model.size_bytes / BYTES_PER_MB, " MB", 1 if model.size_bytes > 10 * BYTES_PER_MB else 2)
+
+
+def _count(count: int) -> str:
+    scale, unit = next((each for each in ((1e9, " G"), (1e6, " M")) if count >= each[0]), (1e3, " k"))
+    return number(count / scale, unit)
