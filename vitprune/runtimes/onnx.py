@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import onnx
 import torch
 from torch import Tensor, nn
 
@@ -51,8 +52,18 @@ def export(
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
     program.model.graph.metadata_props.clear()
-    program.model.metadata_props.update(metadata or {})
     program.save(path, external_data=False)
+    if metadata:
+        stamp(path, metadata)
+
+
+def stamp(path: Path, metadata: Mapping[str, str]) -> None:
+    """Adds metadata to a finished file, in place. Weights in a second file stay there."""
+    model = onnx.load(path, load_external_data=False)
+    onnx.helper.set_model_props(
+        model, {each.key: each.value for each in model.metadata_props} | dict(metadata)
+    )
+    onnx.save(model, path)
 
 
 def open_session(path: Path, deployment: Deployment) -> Callable[[Tensor], Tensor]:

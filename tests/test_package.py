@@ -1,0 +1,132 @@
+"""What leaves the project: the wheel, model.onnx on its own, and a loaded model in torch's compilers."""
+
+import runpy
+import shutil
+import stat
+import subprocess
+import sys
+import tarfile
+import zipfile
+from dataclasses import asdict
+from itertools import product
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from hatchling.builders.sdist import SdistBuilder
+from hatchling.builders.wheel import WheelBuilder
+from PIL import Image
+
+import vitprune
+from tests.helpers import ROOT, random_images, tiny_vit, write_images
+from vitprune.cli import main
+from vitprune.core.card import ModelCard, Preprocessing
+from vitprune.inputs.architecture import describe
+from vitprune.inputs.images import Example, ImageSet
+from vitprune.outputs.run_folder import RunFolder
+from vitprune.runtimes import onnx
+from vitprune.stages.saved import surgeon_for, write_weights
+
+FIXTURES, EXAMPLE = ROOT / "tests" / "fixtures", ROOT / "examples" / "classify_onnx.py"
+LINKED = ("agents", "envs", "predictor", "pruning")
+WITHOUT_TORCH = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(("vitprune", "torch", "timm", "onnx")))
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def built(builder, source, folder):
+    return next(builder(str(source)).build(directory=str(folder), versions=["standard"]))
+
+
+def windows_checkout(folder):
+    for name in ("vitprune", *LINKED):
+        shutil.copytree(ROOT / name, folder / name, symlinks=True)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    for name in LINKED:
+        (folder / "vitprune" / name).unlink()
+        (folder / "vitprune" / name).write_text(f"../{name}")
+    return folder
+
+
+def unpacked_sdist(folder):
+    with tarfile.open(built(SdistBuilder, ROOT, folder)) as archive:
+        archive.extractall(folder / "source", filter="data")
+    return next((folder / "source").iterdir())
+
+
+@pytest.mark.parametrize("source", [lambda _: ROOT, windows_checkout, unpacked_sdist])
+def test_wheel_holds_the_whole_package_under_one_name_and_no_link(tmp_path, source):
+    with zipfile.ZipFile(built(WheelBuilder, source(tmp_path), tmp_path)) as wheel:
+        members = [each for each in wheel.infolist() if ".dist-info/" not in each.filename]
+    package = ROOT / "vitprune"
+    expected = {
+        path.relative_to(ROOT).as_posix()
+        for folder in (package, *(package / name for name in LINKED))
+        for path in folder.rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    assert {"vitprune/py.typed", "vitprune/envs/profiles/vit-base-imagenet.json"} < expected
+    assert sorted(each.filename for each in members) == sorted(expected)
+    assert not any(stat.S_ISLNK(each.external_attr >> 16) for each in members)
+
+
+def test_example_prints_what_predict_does_without_torch_or_vitprune(tmp_path, capsys):
+    run = FIXTURES / "run-v1"
+    write_images(tmp_path, 3, (200, 40, 90))
+    images = list(map(str, tmp_path.iterdir()))
+    assert main(["predict", str(run), *images]) == 0
+    command = [sys.executable, "-c", WITHOUT_TORCH, EXAMPLE, run / "model.onnx", *images]
+    assert subprocess.check_output(command, text=True) == capsys.readouterr().out
+
+
+@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+def test_example_preprocesses_as_a_run_does(crop_mode):
+    preprocess, rng = runpy.run_path(str(EXAMPLE))["preprocess"], np.random.default_rng(0)
+    for shape, crop_pct, size in product(
+        [(3, 16, 16), (3, 12, 20), (1, 16, 16)], [0.875, 1, 1.15], [(37, 50), (61, 23), (9, 9)]
+    ):
+        settings = Preprocessing(shape, (0.4, 0.5, 0.6)[: shape[0]], (0.2,) * shape[0], crop_pct, crop_mode)
+        image = Image.fromarray(rng.integers(0, 256, (*size, 3), dtype=np.uint8))
+        expected = ImageSet([Example(image.copy)], settings, ())[0][0]
+        np.testing.assert_allclose(preprocess(image, asdict(settings)), expected, atol=1e-5)
+
+
+def test_stamp_keeps_other_metadata_and_replaces_its_own(tmp_path):
+    def metadata():
+        return onnxruntime.InferenceSession(tmp_path / "model.onnx").get_modelmeta().custom_metadata_map
+
+    shutil.copy(FIXTURES / "run-v1" / "model.onnx", tmp_path)
+    before = metadata()
+    for text in ("old", "猫"):
+        onnx.stamp(tmp_path / "model.onnx", {"note": text})
+    assert metadata() == {"model.json": before["model.json"], "note": "猫"}
+
+
+def merging_run(folder):
+    dense, plan = tiny_vit(depth=3), vitprune.Plan((2,), (1,), image_size=12, merge=(2,), merge_kind="ward")
+    names = tuple("abcde")
+    card = ModelCard(
+        describe(dense), plan, True, Preprocessing((3, 12, 12), (0,) * 3, (1,) * 3), names, names
+    )
+    write_weights(RunFolder(folder), surgeon_for(dense, card).blank(plan), card)
+    return folder
+
+
+@pytest.mark.parametrize(("run", "side"), [(None, 12), ("run-v1-swin", 32), ("run-v1-beit-backbone", 16)])
+@torch.no_grad()
+def test_loaded_model_compiles_to_one_graph_and_exports_with_a_free_batch(tmp_path, run, side):
+    model = vitprune.load(FIXTURES / run if run else merging_run(tmp_path))
+    images = random_images(5, side)
+    torch.compiler.reset()
+    # The default backend would need a C++ compiler, and a minute.
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    exported = torch.export.export(
+        model, (images[:2].clone(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+    )
+    for other in (compiled, exported.module()):
+        torch.testing.assert_close(other(images), model(images))
