@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from vitprune.core.profile import BlockShape, Layout
 from vitprune.pruning.cut import Surgeon
+from vitprune.pruning.families import adapt
 from vitprune.pruning.families.layers import ffn_output
 
 
@@ -32,6 +33,14 @@ def serialised(model: nn.Module) -> bytes:
 
 def fingerprint(model: nn.Module) -> str:
     return hashlib.sha256(serialised(model)).hexdigest()[:16]
+
+
+def structure(model: nn.Module) -> str:
+    """Identifies all that speed depends on: the shapes and the attention heads, but not the classifier."""
+    classifier = {parameter for head in adapt(model).heads for parameter in head.parameters()}
+    shapes = [tuple(each.shape) for each in model.parameters() if each not in classifier]
+    heads = [module.num_heads for module in model.modules() if hasattr(module, "num_heads")]
+    return hashlib.sha256(ascii((sorted(shapes), heads)).encode()).hexdigest()[:16]
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vitprune import commands
+from vitprune import commands, target_commands
 from vitprune.core.analysis import STUDIES
 from vitprune.core.config import CHOICES, DEFAULT_MODEL, DEFAULT_SPEEDUP, LEVERS, Config, split_names
 from vitprune.core.errors import InputError, VitpruneError
@@ -70,12 +70,22 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("run", type=Path, metavar="RUN")
     predict.add_argument("images", type=Path, nargs="+", metavar="IMAGE")
 
-    evaluate = command("eval", commands.evaluate, "Measure the accuracy and latency of a run's model here.")
+    latency = command(
+        "latency",
+        target_commands.latency,
+        "Measure a model's latency table on this device, for a search on another.",
+        argument_default=argparse.SUPPRESS,
+    )
+    _add_latency_flags(latency)
+
+    evaluate = command(
+        "eval", target_commands.evaluate, "Measure the accuracy and latency of a run's model here."
+    )
     evaluate.add_argument("run", type=Path, metavar="RUN")
     evaluate.add_argument(
         "--data", type=Path, help="folder or manifest; its test split if it has one (default: the run's)"
     )
-    _add_deployment_flags(evaluate, "Deployment (default: the run's)")
+    _add_deployment_flags(evaluate, "Deployment (default: the run's, or its latency table's)")
 
     fit = command(
         "map", commands.fit_table, "Fit MAP to a table of samples, and print the best split of a budget."
@@ -131,12 +141,30 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=int, metavar="K", help="number of sites to remove")
     add("--max-size-mb", type=float, metavar="MB", help="greatest size of the weights")
     add("--plan", type=Path, metavar="FILE", help="apply this plan, and skip the search")
+    add(
+        "--latency-table",
+        type=Path,
+        metavar="FILE",
+        help="meet the target on the device where `vitprune latency` wrote this",
+    )
+    _add_deployment_flags(parser, DEFAULT_DEPLOYMENT)
+
+
+def _add_latency_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Model, as for `vitprune run`").add_argument
+    add("--model", required=True, help="timm or torchvision name, hf-hub:ID, or a folder")
+    add("--checkpoint", type=Path, metavar="FILE", help="weights for --model, in place of a download")
+    add("--model-kwargs", nargs="+", action=_Pairs, metavar="K=V", help="arguments for timm.create_model")
+    add("--img-size", type=int, metavar="N", help="image side in pixels (default: the model's)")
+    add("--task", choices=CHOICES["task"], help="(default: classify)")
+    add("--levers", type=split_names, metavar="A,B", help=f"some of {','.join(LEVERS)} (default: depth)")
+    add("--out", type=Path, default=Path("latency.json"), metavar="FILE", help="(default: latency.json)")
     _add_deployment_flags(parser, DEFAULT_DEPLOYMENT)
 
 
 def _add_deployment_flags(parser: argparse.ArgumentParser, title: str) -> None:
     add = parser.add_argument_group(title).add_argument
-    add("--device", help="cpu, cuda or cuda:N")
+    add("--device", help="cpu, cuda, cuda:N or mps")
     add("--runtime", choices=CHOICES["runtime"], help="what runs the model when it is timed and tested")
     add("-b", "--batch-size", type=int, metavar="N", help="images in one timed call")
     add("--num-threads", type=int, metavar="N", help="CPU threads")

@@ -26,6 +26,7 @@ from vitprune.runtimes.runners import resolve_deployment, torch_threads
 from vitprune.stages.choose import Choice, choose
 from vitprune.stages.clock import Clock
 from vitprune.stages.effort import choose_effort
+from vitprune.stages.elsewhere import Elsewhere
 from vitprune.stages.fastest import ATTEMPTS, fastest_within
 from vitprune.stages.lab import Lab
 from vitprune.stages.load import Objects, Workload, load
@@ -64,7 +65,7 @@ def run(config: Config, progress: Progress, given: Objects = Objects()) -> Resul
         stored = stored_profile(config)
         workload = this.load(deployment, given)
         if stored:
-            check_belongs(stored, workload, config.profile or config.out, this.log)
+            check_belongs(stored, workload, config.profile or config.out, this.log, bool(this.elsewhere))
         if finished := finished_result(config, plan):
             check_same_inputs(finished.inputs_digest, workload)
             return finished
@@ -88,6 +89,7 @@ class _Run:
         self.config, self.target, self.log = config, config.target, log
         self.clock, self.journal = Clock(config.minutes_allowed), Journal()
         self.salvage = Salvage(self.target, log)
+        self.elsewhere = config.latency_table and Elsewhere(config.latency_table, config.varies_setting)
 
     def __enter__(self) -> Self:
         return self
@@ -106,13 +108,18 @@ class _Run:
         if self.config.out and all((self.config.out / name).exists() for name in (CONFIG, UNFINISHED)):
             self.journal.open(self.config.out)
         with self.clock.stage("load"):
-            return load(self.config, deployment, self.log, given)
+            workload = load(self.config, deployment, self.log, given)
+        if self.elsewhere:
+            self.elsewhere.check(workload)
+        return workload
 
     def open_lab(self, workload: Workload) -> Lab:
         with self.clock.stage("load"):
             attempts = ATTEMPTS if self.target.wants_fastest else 1
             choose = partial(choose_effort, workload, self.config, attempts, self.clock.deadline)
-            lab = Lab(workload, settled_effort(self.journal, workload, choose), self.log, self.journal)
+            effort = settled_effort(self.journal, workload, choose)
+            table = self.elsewhere.table.latency if self.elsewhere else None
+            lab = Lab(workload, effort, self.log, self.journal, table)
             if not self.config.skip_accuracy_check:
                 lab.check_labels()
         self.deadline = self.clock.deadline.less(lab.effort.verify_seconds)
@@ -123,6 +130,8 @@ class _Run:
         with self.clock.stage("profile"):
             borrowed = self._borrowed(lab.workload.layout.depth)
             profile = stored or replace(start_profile(lab, self.config.varies_setting), borrowed=borrowed)
+            if self.elsewhere:
+                profile = self.elsewhere.retimed(profile)
             if profile.images != lab.images_id:
                 # This run's samples will join those of other images, and no later run may take either over.
                 profile = replace(profile, images=None)
@@ -162,6 +171,8 @@ class _Run:
 
     def follow(self, lab: Lab, plan: Plan) -> _Attempt:
         lab.workload.surgeon.view(plan, lab.workload.surgeon.blank_stand_ins())
+        if self.elsewhere:
+            self.elsewhere.forecast(plan)
         self._open_folder(lab)
         with self.clock.stage("compress"):
             repaired = lab.teacher.repair(plan)
@@ -178,7 +189,10 @@ class _Run:
             result = replace(
                 result, found_by="user" if self.config.plan else "none", recovery=candidate.recovery
             )
-            result = verify(result, self.record.folder, lab, self.log)
+            # This machine's speed has no say in the verdict on another device.
+            judged_here = replace(self.target, speedup=None) if self.elsewhere else self.target
+            result = verify(replace(result, target=judged_here), self.record.folder, lab, self.log)
+            result = replace(result, target=self.target)
         if profile and attempt.choice:
             result = _beside_predictions(result, attempt.choice.winner, profile)
         return self._finish(result, attempt.choice)
@@ -186,6 +200,8 @@ class _Run:
     def on_profile_alone(self, deployment: Deployment) -> Result:
         profile = stored_profile(self.config)
         assert profile is not None
+        if self.elsewhere:
+            profile = self.elsewhere.retimed(profile)
         if deployment != profile.deployment:
             self.log.note(f"These predictions hold for the profile's deployment alone: {profile.deployment}.")
         self._begin(profile, None)
@@ -254,6 +270,8 @@ class _Run:
                 front=choice.front,
                 predictor=self.record.predictor_fit(),
             )
+        if self.elsewhere:
+            result = self.elsewhere.judged(result)
         return self.record.result(replace(result, seconds=self.clock.seconds()))
 
 

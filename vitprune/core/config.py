@@ -72,6 +72,7 @@ class Config:
     runtime: Runtime = "torch"
     batch_size: int = 8
     num_threads: int | None = None
+    latency_table: Path | None = None
 
     env: str = ENVIRONMENTS[0]
     algo: str = "ppo"

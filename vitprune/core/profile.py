@@ -1,7 +1,7 @@
 """What was measured of one model, on one data set and one deployment."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from vitprune.core.errors import InputError
@@ -15,13 +15,17 @@ Operation = Literal["stem", "attention", "class_attention", "ffn", "linear", "to
 
 @dataclass(frozen=True)
 class Deployment:
+    """`tf32` says whether CUDA rounds float32 matrix products. Older files do not state it."""
+
     device: str
     runtime: Runtime
     batch_size: int
     threads: int
+    tf32: bool | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return f"{self.device}, {self.runtime}, batch {self.batch_size}, {self.threads} threads"
+        tf32 = "" if self.tf32 is None else f", TF32 {'on' if self.tf32 else 'off'}"
+        return f"{self.device}, {self.runtime}, batch {self.batch_size}, {self.threads} threads{tf32}"
 
 
 @dataclass(frozen=True)
@@ -130,6 +134,7 @@ class Profile:
 
     `borrowed` are a related model's samples, which the predictor starts from. `trained_walks` are MAP's
     walks as published, finetuned at every step; where they are given, MAP alone is fitted to them.
+    `timed_on` names the machine of a `--latency-table`, from which `latency` and `deployment` then come.
     """
 
     model: str
@@ -143,6 +148,7 @@ class Profile:
     images: str | None = None
     borrowed: tuple[Sample, ...] | None = None
     trained_walks: tuple[Sample, ...] | None = None
+    timed_on: str | None = None
 
     def __post_init__(self) -> None:
         for sample in (*self.samples, *(self.borrowed or ()), *(self.trained_walks or ())):

@@ -18,6 +18,17 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class OnTarget:
+    """What a `--latency-table` predicts for its own device. The run's other timings are this machine's."""
+
+    machine: str
+    deployment: Deployment
+    predicted_speedup: float
+    predicted_latency_ms: float
+    table_error_percent: float | None = None
+
+
+@dataclass(frozen=True)
 class ModelFigures:
     """All measured. `agreement` is how often the model picks the dense model's class."""
 
@@ -129,3 +140,4 @@ class Result:
     front: tuple[FrontPoint, ...] = ()
     predictor: PredictorFit | None = None
     inputs_digest: str | None = None
+    on_target: OnTarget | None = None

@@ -125,10 +125,17 @@ def _closing_lines(result: Result) -> Iterator[str]:
         listed = ", ".join(f"{lever.replace('_', ' ')} {share:.0%}" for lever, share in shares if share)
         yield f"Predicted shares of the time saved: {listed or 'none'}"
     if result.speedup and result.drop_points:
-        yield f"Speed-up: {_estimate(result.speedup, 'x')}"
+        where = " on this machine, which is not the target" if result.on_target else ""
+        yield f"Speed-up{where}: {_estimate(result.speedup, 'x')}"
         yield f"Points lost ({result.metric}; below 0 is a gain): {_estimate(result.drop_points, '')}"
+    if there := result.on_target:
+        yield (
+            f"Speed-up on the target, {there.machine} ({there.deployment}): "
+            f"{there.predicted_speedup:.2f}x predicted from its latency table"
+        )
     if result.target_met is not None:
-        basis = "" if result.verified_file else " (predicted; no model was made)"
+        basis = " (speed predicted; verify it on the target with vitprune eval)" if result.on_target else ""
+        basis = basis if result.verified_file else " (predicted; no model was made)"
         yield f"Target {'met' if result.target_met else 'MISSED'}{basis}: {result.target}"
     yield f"Run folder: {result.folder}"
 

@@ -2,30 +2,27 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor, nn
 
-from vitprune.core.errors import InputError
 from vitprune.core.profile import Deployment, Runtime
 from vitprune.runtimes import onnx
+from vitprune.runtimes.devices import check_device, finish, uses_tf32
+from vitprune.runtimes.providers import check_provider
+from vitprune.runtimes.timing import Call, CudaCall
 
 Runner = Callable[[Tensor], Tensor]
 
 
 def resolve_deployment(device: str, runtime: Runtime, batch_size: int, threads: int | None) -> Deployment:
-    kind, _, index = device.partition(":")
-    if device != "cpu" and not (kind == "cuda" and (index.isdigit() or device == kind)):
-        raise InputError(f"--device is cpu, cuda or cuda:N, not {device}.")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"--device {device} is absent: torch sees {torch.cuda.device_count()} GPUs. Use cpu."
-        )
-    if kind == "cuda" and runtime == "onnx":
-        raise InputError("--runtime onnx runs on the CPU only. Use --device cpu, or --runtime torch.")
-    return Deployment(device, runtime, batch_size, threads or torch.get_num_threads())
+    check_device(device)
+    if runtime == "onnx":
+        check_provider(device)
+    return Deployment(device, runtime, batch_size, threads or torch.get_num_threads(), uses_tf32(device))
 
 
 def open_runner(model: nn.Module, deployment: Deployment, input_size: tuple[int, ...]) -> Runner:
@@ -38,16 +35,31 @@ def open_runner(model: nn.Module, deployment: Deployment, input_size: tuple[int,
 
 
 def torch_runner(model: nn.Module) -> Runner:
-    device = next(model.parameters()).device
+    return _TorchRunner(model)
+
+
+def bind(runner: Runner, images: Tensor) -> Call:
+    """The call to time. For torch, the images are on the device already; onnxruntime copies them."""
+    if not isinstance(runner, _TorchRunner):
+        return partial(runner, images)
+    images = images.to(runner.device)
+    if images.is_cuda:
+        return CudaCall(partial(runner.launch, images), images.device)
+    return partial(runner, images)
+
+
+class _TorchRunner:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self.device = model, next(model.parameters()).device
 
     @torch.inference_mode()
-    def run(images: Tensor) -> Tensor:
-        logits = model(images.to(device))
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return logits
+    def launch(self, images: Tensor) -> Tensor:
+        return self._model(images.to(self.device))
 
-    return run
+    def __call__(self, images: Tensor) -> Tensor:
+        logits = self.launch(images)
+        finish(self.device)
+        return logits
 
 
 @contextmanager

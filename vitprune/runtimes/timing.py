@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy import stats
 
 from vitprune.core.intervals import speedup_interval
@@ -23,6 +24,25 @@ SETTLING_BYTES = 31 * 2**20
 
 # A model bound to its batch of images. It returns only once its device has finished.
 Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class CudaCall:
+    """A call that is timed by the GPU's own events, which leave out the host's wait for the result."""
+
+    launch: Callable[[], object]
+    device: torch.device
+
+    def __call__(self) -> float:
+        """Returns the seconds that it took."""
+        stream = torch.cuda.current_stream(self.device)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        stream.synchronize()
+        start.record(stream)
+        self.launch()
+        end.record(stream)
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
 
 
 @dataclass(frozen=True)
@@ -83,6 +103,8 @@ def _settle_allocator() -> None:
 
 
 def _seconds(call: Call) -> float:
+    if isinstance(call, CudaCall):
+        return call()
     start = time.perf_counter()
     call()
     return time.perf_counter() - start

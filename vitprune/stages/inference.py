@@ -1,28 +1,43 @@
 """Using a finished run's model: classifying files, and measuring it again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from vitprune.core.card import ModelCard
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
+from vitprune.core.intervals import speedup_interval
+from vitprune.core.plan import Floats
 from vitprune.core.profile import Deployment
 from vitprune.core.progress import Progress
+from vitprune.core.result import Estimate, Result
 from vitprune.core.storage import read_json
-from vitprune.inputs.images import NO_LABEL, Example, ImageSet, read_image
+from vitprune.inputs import architecture
+from vitprune.inputs.images import NO_LABEL, Example, ImageSet, read_image, resize
 from vitprune.inputs.sources import list_images
-from vitprune.outputs.run_folder import CONFIG, ONNX
+from vitprune.outputs.run_folder import CONFIG, ONNX, RESULT
 from vitprune.pruning.score import run_over
 from vitprune.runtimes import onnx
-from vitprune.runtimes.runners import resolve_deployment, torch_runner, torch_threads
-from vitprune.runtimes.timing import Repeats, time_side_by_side
+from vitprune.runtimes.runners import (
+    Runner,
+    bind,
+    open_runner,
+    resolve_deployment,
+    torch_runner,
+    torch_threads,
+)
+from vitprune.runtimes.timing import Repeats, time_pair, time_side_by_side
+from vitprune.stages import effort
 from vitprune.stages.load import read_splits
-from vitprune.stages.saved import read_card, read_model
+from vitprune.stages.saved import read_card, read_model, surgeon_for
+from vitprune.stages.verify import VERDICT_MIN_ROUNDS, VERDICT_SPELLS
 
 EVAL_REPEATS = Repeats(seconds=3)
 
@@ -37,11 +52,15 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The last two fields are for a run that was searched on a latency table."""
+
     accuracy: float | None
     images: int
     split: str
     latency_ms: float
     deployment: Deployment
+    speedup: Estimate | None = None
+    speed_target_met: bool | None = None
 
 
 def classify_files(run: Path, paths: Sequence[Path]) -> list[Prediction]:
@@ -59,10 +78,20 @@ def classify_files(run: Path, paths: Sequence[Path]) -> list[Prediction]:
 def evaluate_run(
     run: Path, data: Path | None, deployment_flags: dict[str, Any], progress: Progress
 ) -> Evaluation:
-    card = _card_for_files(run)
-    config = replace(read_json(run / CONFIG, Config), **deployment_flags)
+    card, config = _card_for_files(run), read_json(run / CONFIG, Config)
+    on_target = read_json(run / RESULT, Result).on_target if (run / RESULT).exists() else None
+    if on_target:
+        device, runtime, batch_size, threads, _ = astuple(on_target.deployment)
+        config = replace(config, device=device, runtime=runtime, batch_size=batch_size, num_threads=threads)
+    config = replace(config, **deployment_flags)
     deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
-    examples, split = _choose_images(config, data, progress)
+    # The target device need not hold the images to have its speed verified.
+    is_absent = config.in_memory_data or bool(config.data and not config.data.exists())
+    examples, split = (
+        ((), "give --data")
+        if on_target and is_absent and not data
+        else _choose_images(config, data, progress)
+    )
     if card.task == "classify":
         _check_classes(examples, card, data)
     images = ImageSet(examples, card.preprocessing, card.class_ids)
@@ -72,12 +101,30 @@ def evaluate_run(
         else:
             runner = torch_runner(read_model(run).to(deployment.device))
         accuracy = None
-        if NO_LABEL not in images.labels:
+        if len(images) and NO_LABEL not in images.labels:
             logits, labels = run_over(runner, images, "cpu", progress, "Classifying", deployment.batch_size)
             accuracy = 100 * float((logits.argmax(dim=1) == labels).double().mean())
-        batch = images.batch(deployment.batch_size).to(deployment.device)
-        latency_ms = float(np.median(time_side_by_side([partial(runner, batch)], EVAL_REPEATS)))
-    return Evaluation(accuracy, len(images), split, latency_ms, deployment)
+        size = deployment.batch_size
+        batch = images.batch(size) if len(images) else torch.randn(size, *card.preprocessing.input_size)
+        if not on_target:
+            latency_ms = float(np.median(time_side_by_side([bind(runner, batch)], EVAL_REPEATS)))
+            return Evaluation(accuracy, len(images), split, latency_ms, deployment)
+        dense_ms, pruned_ms = _time_beside_dense(runner, batch, card, deployment, progress).T
+    speedup = replace(speedup_interval(dense_ms, pruned_ms), predicted=on_target.predicted_speedup)
+    is_met = None if config.target.speedup is None else speedup.low >= config.target.speedup
+    return Evaluation(accuracy, len(images), split, float(np.median(pruned_ms)), deployment, speedup, is_met)
+
+
+def _time_beside_dense(
+    pruned: Runner, batch: Tensor, card: ModelCard, deployment: Deployment, progress: Progress
+) -> Floats:
+    """Speed does not depend on the weights, so the dense model is rebuilt without them."""
+    model = architecture.build(card.architecture)
+    input_size = architecture.input_size(model)
+    dense = open_runner(surgeon_for(model.to(deployment.device), card).dense, deployment, input_size)
+    calls = bind(dense, resize(batch, input_size[1:])), bind(pruned, batch)
+    repeats = Repeats(effort.MOST_TIMING_SECONDS, VERDICT_MIN_ROUNDS)
+    return time_pair(*calls, repeats, VERDICT_SPELLS, progress)
 
 
 def _card_for_files(run: Path) -> ModelCard:

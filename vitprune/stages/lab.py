@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 
 from vitprune.core.plan import Floats, Plan
-from vitprune.core.profile import Origin, Profile, Sample
+from vitprune.core.profile import LatencyTable, Origin, Profile, Sample
 from vitprune.core.progress import Deadline, Progress
 from vitprune.outputs.journal import Journal, Tensors
 from vitprune.pruning.judge import Judge
@@ -15,6 +15,7 @@ from vitprune.pruning.precision import rounding
 from vitprune.pruning.score import Images, Score, first, size
 from vitprune.pruning.site_scores import learn_site_scores
 from vitprune.stages.effort import Effort
+from vitprune.stages.elsewhere import TableStopwatch
 from vitprune.stages.latency import Stopwatch
 from vitprune.stages.load import Workload
 from vitprune.stages.recovery import Teacher
@@ -22,10 +23,17 @@ from vitprune.stages.sanity import check_dense
 
 
 class Lab:
+    """Given another device's `table`, it predicts every plan's speed from that, and times none."""
+
     def __init__(
-        self, workload: Workload, effort: Effort, progress: Progress, journal: Journal | None = None
+        self,
+        workload: Workload,
+        effort: Effort,
+        progress: Progress,
+        journal: Journal | None = None,
+        table: LatencyTable | None = None,
     ) -> None:
-        self._journal = journal or Journal()
+        self._journal, self._table = journal or Journal(), table
         self.workload, self.effort, self._progress = workload, effort, progress
         self.recovery = "quick repair on {} images, scored on {}".format(*map(size, self._quick_images(None)))
         self.scores: dict[Plan, Score] = {}
@@ -34,6 +42,8 @@ class Lab:
 
     @cached_property
     def stopwatch(self) -> Stopwatch:
+        if self._table:
+            return TableStopwatch(self.workload, self.effort.timing_seconds, self._progress, self._table)
         return Stopwatch(self.workload, self.effort.timing_seconds, self._progress, self._journal)
 
     @cached_property

@@ -16,7 +16,7 @@ from vitprune.core.result import Estimate
 from vitprune.outputs.journal import Journal
 from vitprune.predictor import probes
 from vitprune.predictor.costs import dense_layers, plan_layers, stem_layer
-from vitprune.runtimes.runners import Runner, open_runner
+from vitprune.runtimes.runners import Runner, bind, open_runner
 from vitprune.runtimes.timing import Call, Repeats, steady_times, time_pair, time_side_by_side
 from vitprune.stages.load import Workload
 
@@ -48,7 +48,7 @@ class Stopwatch:
 
     def bind(self, runner: Runner, image_size: int | None = None) -> Call:
         deployment, images = self._workload.deployment, self._workload.calibration.at(image_size)
-        return partial(runner, images.batch(deployment.batch_size).to(deployment.device))
+        return bind(runner, images.batch(deployment.batch_size))
 
     def open(self, model: nn.Module, image_size: int | None = None) -> Call:
         input_size = self._workload.card.preprocessing.at(image_size).input_size

@@ -102,9 +102,19 @@ def _site_harm(samples: Iterable[Sample], depth: int) -> Floats:
     return np.array([divergence.get(plan) for plan in single_site_plans(depth)], dtype=float)
 
 
-def check_belongs(profile: Profile, workload: Workload, path: Path | None, progress: Progress) -> None:
-    """A profile of another model or deployment would predict confidently, and wrongly."""
-    if profile.deployment != workload.deployment:
+def check_belongs(
+    profile: Profile, workload: Workload, path: Path | None, progress: Progress, has_table: bool = False
+) -> None:
+    """A profile of another model or deployment would predict confidently, and wrongly.
+
+    A run that `has_table` takes none of the profile's timings.
+    """
+    if profile.timed_on and not has_table:
+        raise InputError(
+            f"{path} holds the timings of another machine ({profile.timed_on}). "
+            "Give its --latency-table as well, or make a new profile."
+        )
+    if profile.deployment != workload.deployment and not has_table:
         raise InputError(
             f"{path} was measured for {profile.deployment}, and this run is for {workload.deployment}. "
             "Give the same deployment flags, or make a new profile."

@@ -1,0 +1,36 @@
+"""What differs between the CPU, CUDA and MPS when a model is run and timed."""
+
+import platform
+
+import torch
+
+from vitprune.core.errors import InputError
+
+
+def check_device(device: str) -> None:
+    kind, _, index = device.partition(":")
+    if device not in ("cpu", "cuda", "mps") and not (kind == "cuda" and index.isdigit()):
+        raise InputError(f"--device is cpu, cuda, cuda:N or mps, not {device}.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"--device {device} is absent: torch sees {torch.cuda.device_count()} GPUs. Use cpu."
+        )
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise InputError("--device mps is absent: it needs a Mac with Apple silicon. Use cpu.")
+
+
+def uses_tf32(device: str) -> bool | None:
+    """Whether float32 matrix products are rounded to TF32, which only CUDA has. torch's default is not to."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" if device.startswith("cuda") else None
+
+
+def finish(device: torch.device) -> None:
+    """Waits for the work that was queued."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def machine_name(device: str) -> str:
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_name(device)
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())

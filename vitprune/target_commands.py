@@ -1,0 +1,55 @@
+"""The commands that run on the target device. Imports wait until they are needed, as in `commands`."""
+# ruff: noqa: T201
+
+import os
+from pathlib import Path
+from typing import Any
+
+from vitprune.commands import DONE, TARGET_MISSED
+from vitprune.core.config import Config
+from vitprune.core.errors import InputError
+from vitprune.core.storage import coerce, to_json, write_json
+
+
+def latency(as_json: bool, out: Path, **flags: Any) -> int:
+    config = coerce(Config, flags)
+    if out.is_dir() or not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
+        raise InputError(f"--out {out} cannot be written. Name a file in a writable folder.")
+    from vitprune.outputs.terminal import TerminalProgress
+    from vitprune.predictor.costs import PlanCosts
+    from vitprune.stages.elsewhere import measure_device_table
+
+    table = measure_device_table(config, TerminalProgress())
+    write_json(out, table)
+    if as_json:
+        print(to_json(table), end="")
+        return DONE
+    costs = PlanCosts(table.layout, table.latency)
+    print(f"Measured on {table.machine} ({table.deployment}): dense {costs.dense_latency_ms:.2f} ms")
+    print(f"The table's median error on held-out plans: {table.latency.check_error_percent:.1f}%")
+    print(f"Search for this device on any machine with: vitprune run --latency-table {out}")
+    return DONE
+
+
+def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: Any) -> int:
+    from vitprune.outputs.terminal import TerminalProgress
+    from vitprune.stages.inference import evaluate_run
+
+    given = {name: value for name, value in deployment_flags.items() if value is not None}
+    measured = evaluate_run(run, data, given, TerminalProgress())
+    status = TARGET_MISSED if measured.speed_target_met is False else DONE
+    if as_json:
+        print(to_json(measured), end="")
+        return status
+    lack = "none, for lack of labels" if measured.images else "none, for lack of images"
+    accuracy = lack if measured.accuracy is None else f"{measured.accuracy:.2f}%"
+    print(f"Measured top-1 accuracy: {accuracy} ({measured.images} images, {measured.split})")
+    print(f"Measured latency: {measured.latency_ms:.2f} ms ({measured.deployment})")
+    if speedup := measured.speedup:
+        print(
+            f"Speed-up: {speedup.measured:.2f}x measured here, 95% interval {speedup.low:.2f} to "
+            f"{speedup.high:.2f}; the latency table predicted {speedup.predicted:.2f}x"
+        )
+    if measured.speed_target_met is not None:
+        print(f"Speed target {'met' if measured.speed_target_met else 'MISSED'} on this machine")
+    return status
