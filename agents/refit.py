@@ -43,24 +43,41 @@ def measure_and_refit(
     samples, first, most = list(known), None, len(known) + evaluations
     deadline = options.deadline
     while len(samples) < most and not (first and deadline.passed):
-        problem, rounds_left = bench.fit(samples), math.ceil((most - len(samples)) / EVALUATIONS_PER_ROUND)
-        this_round = replace(
-            options if first is None else later(options, first),
-            proposals=PROPOSALS_PER_ROUND,
-            evaluated=tuple(sample.plan for sample in samples),
-            seed=options.seed + len(samples),
-            deadline=deadline.share(1 / (1 + rounds_left)),
+        evaluated, left = tuple(sample.plan for sample in samples), most - len(samples)
+        proposals, picks = propose_round(
+            searcher, bench.fit(samples), evaluated, left, options, first, progress
         )
-        proposals = searcher(problem, this_round, progress)
         first = first or proposals
-        picks = _picks(problem, proposals.plans, min(EVALUATIONS_PER_ROUND, most - len(samples)))
-        if not picks or (_any_meets(problem, this_round.evaluated) and not _any_meets(problem, picks)):
+        if not picks:
             break
         for plan in progress.track("Evaluating proposals", picks):
             if len(samples) == len(known) or not deadline.passed:
                 samples.append(bench.evaluate(plan))
     assert first is not None
-    return replace(first, plans=_best_first(bench.fit(samples), samples))
+    return replace(first, plans=best_first(bench.fit(samples), samples))
+
+
+def propose_round(
+    searcher: Searcher,
+    problem: Problem,
+    evaluated: tuple[Plan, ...],
+    evaluations_left: int,
+    options: SearchOptions,
+    first: Proposals | None,
+    progress: Progress,
+) -> tuple[Proposals, list[Plan]]:
+    """The searcher's proposals, and those to evaluate: none, if all that are left miss the target."""
+    rounds_left = math.ceil(evaluations_left / EVALUATIONS_PER_ROUND)
+    this_round = replace(
+        options if first is None else later(options, first),
+        proposals=PROPOSALS_PER_ROUND,
+        evaluated=evaluated,
+        seed=options.seed + len(evaluated),
+        deadline=options.deadline.share(1 / (1 + rounds_left)),
+    )
+    proposals = searcher(problem, this_round, progress)
+    picks = _picks(problem, proposals.plans, min(EVALUATIONS_PER_ROUND, evaluations_left))
+    return proposals, [] if _any_meets(problem, evaluated) and not _any_meets(problem, picks) else picks
 
 
 def later(options: SearchOptions, earlier: Proposals) -> SearchOptions:
@@ -82,7 +99,7 @@ def _any_meets(problem: Problem, plans: Sequence[Plan]) -> bool:
     return any(problem.shortfall(plan.mask(problem.costs.depth)) == 0 for plan in plans)
 
 
-def _best_first(problem: Problem, samples: Sequence[Sample]) -> tuple[Plan, ...]:
+def best_first(problem: Problem, samples: Sequence[Sample]) -> tuple[Plan, ...]:
     """Of those that meet the target, the most faithful; or the fastest, where that is the aim."""
     masks = np.array([sample.plan.mask(problem.costs.depth) for sample in samples])
     errors = -problem.objective(masks) if problem.target.wants_fastest else [each.error for each in samples]

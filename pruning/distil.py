@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,10 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vitprune.core.config import Recipe
 from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
 from vitprune.pruning.families import adapt
+from vitprune.pruning.feeding import feed
 from vitprune.pruning.precision import rounding
 from vitprune.pruning.score import Images, Score, kl_divergences, size
+from vitprune.pruning.team import at_work
 from vitprune.pruning.training import Training
 
 TEMPERATURE = 2.0
@@ -48,6 +52,7 @@ class DistilOptions:
     checks: int = 3
     seed: int = 0
     bfloat16: bool = False
+    recipe: Recipe = "quick"
 
 
 class Distilled(NamedTuple):
@@ -75,12 +80,12 @@ def distil(
     shelf: Shelf = NO_SHELF,
 ) -> Distilled:
     """Trains in place. However it ends, it is on the best weights by `judge`, be they the first ones."""
-    training = Training(student, before, options.relative_rate)
-    if state := shelf.take():
+    training = Training(student, before, options.relative_rate, progress)
+    if state := at_work().led(shelf.take()):
         training.restore(state)
     try:
         progress.scalar("finetune/selection_accuracy", before.accuracy, 0)
-        if options.epochs and not options.deadline.passed:
+        if options.epochs and not at_work().led(options.deadline.passed):
             _train(training, lessons, judge, options, progress, shelf)
     finally:
         training.end_on_best()
@@ -97,21 +102,33 @@ def _train(
 ) -> None:
     student, images = training.student, size(lessons.images)
     spread = float(lessons.features.var(dim=0, correction=0).mean()) + 1e-12
-    started, seconds, done_before = time.monotonic(), options.deadline.seconds_left, training.done
+    seconds = at_work().led(options.deadline.seconds_left)
+    started, done_before = time.monotonic(), training.done
+    team, device = at_work(), next(student.parameters()).device
+
+    def read(batch: Tensor) -> tuple[Tensor, Tensor]:
+        # An epoch's last batch may leave a process without an image.
+        pixels = [lessons.images[index][0] for index in team.mine(batch).tolist()]
+        return torch.stack(pixels) if pixels else torch.empty(0), batch
+
+    def loss_of(pixels: Tensor, batch: Tensor, part: slice) -> Tensor:
+        with rounding(device, options.bfloat16):
+            return _loss(student, lessons, pixels[part], team.mine(batch)[part], spread, options)
+
+    batches = islice(_endless_batches(images, options), training.steps, None)
     with progress.task("Finetuning", PROGRESS_STEPS) as advance:
         advance(int(done_before * PROGRESS_STEPS))
-        for batch in islice(_endless_batches(images, options), training.steps, None):
+        for pixels, batch in feed(read, batches, device, images):
             if (was := training.done) >= 1:
                 break
-            with rounding(next(student.parameters()).device, options.bfloat16):
-                loss = _loss(student, lessons, batch, spread, options)
+            loss = team.summed(training.learn(partial(loss_of, pixels, batch), len(pixels), len(batch)))
             if not loss.isfinite():
                 progress.note("The finetuning loss is no longer finite. The best weights so far are kept.")
                 break
-            by_time = done_before + (1 - done_before) * (time.monotonic() - started) / seconds
+            by_time = done_before + (1 - done_before) * team.led((time.monotonic() - started) / seconds)
             training.images_seen += len(batch)
             done = training.done = min(max(training.images_seen / images / options.epochs, by_time), 1)
-            training.step(loss, _schedule((was + done) / 2))
+            training.step(None, _schedule((was + done) / 2))
             progress.scalar("finetune/loss", loss.item(), training.images_seen)
             advance(int(done * PROGRESS_STEPS) - int(was * PROGRESS_STEPS))
             if int(done * options.checks) > int(was * options.checks):
@@ -122,12 +139,11 @@ def _train(
 
 
 def _loss(
-    student: nn.Module, lessons: Lessons, batch: Tensor, spread: float, options: DistilOptions
+    student: nn.Module, lessons: Lessons, pixels: Tensor, batch: Tensor, spread: float, options: DistilOptions
 ) -> Tensor:
     """The student stays in eval mode: with so few steps, dropout only pulls it away from the teacher."""
-    device = next(student.parameters()).device
-    images = [lessons.images[index][0] for index in batch.tolist()]
-    features, logits = adapt(student).features_and_logits(torch.stack(images).to(device))
+    device = pixels.device
+    features, logits = adapt(student).features_and_logits(pixels)
     loss = options.feature_weight * functional.mse_loss(features, lessons.features[batch].to(device)) / spread
     if logits is None or lessons.logits is None:
         return loss

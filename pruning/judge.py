@@ -1,5 +1,6 @@
 """Real evaluations in seconds: a plan is cut, repaired and scored on a few hundred images."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -12,6 +13,7 @@ from vitprune.pruning.cut import StandIn, Surgeon
 from vitprune.pruning.families import adapt
 from vitprune.pruning.repair import dense_trace, in_batches, repair
 from vitprune.pruning.score import Images, Reference, Score, logit_errors, run_over
+from vitprune.pruning.team import at_work
 
 FIRST_LOOK_SHARE, FIRST_LOOK_LEAST = 0.25, 16
 HOPELESS_STANDARD_ERRORS = 2.5
@@ -44,13 +46,15 @@ class Judge:
         start = self._surgeon.first_change(plan)
         tokens = self._at_size(plan.image_size)[1] if plan.image_size else self._selection_trace[start]
         classify = partial(_classify_from, self.repaired(plan), start)
-        look = max(int(FIRST_LOOK_SHARE * len(tokens)), FIRST_LOOK_LEAST)
-        if rival is None or look >= len(tokens):
+        processes = at_work().size
+        own = math.ceil(max(int(FIRST_LOOK_SHARE * len(dense_logits)), FIRST_LOOK_LEAST) / processes)
+        look = own * processes
+        if rival is None or look + processes > len(dense_logits):
             return self._selection.score(classify(tokens))
-        logits = classify(tokens[:look])
+        logits = classify(tokens[:own])
         if _clearly_above_zero(logit_errors(logits, dense_logits[:look]) - rival.logit_errors[:look]):
             return None
-        return self._selection.score(torch.cat([logits, classify(tokens[look:])]))
+        return self._selection.score(torch.cat([logits, classify(tokens[own:])]))
 
     def repaired(self, plan: Plan) -> nn.Module:
         pruned, start = self._surgeon.cut(plan, self._stand_ins), self._surgeon.first_change(plan)
@@ -69,7 +73,8 @@ class Judge:
         dense = self._surgeon.dense
         tokens, labels = self._embed(dense, images)
         trace = list(dense_trace(self._surgeon, tokens))
-        return trace, Reference(in_batches(adapt(dense).outputs, trace[-1]).cpu(), labels)
+        logits = in_batches(adapt(dense).outputs, trace[-1]).cpu()
+        return trace, Reference(at_work().gathered(logits), at_work().gathered(labels))
 
     def _at_size(self, image_size: int) -> tuple[list[Tensor], Tensor]:
         """The calibration trace and the selection tokens. Only the last size is kept, to bound memory."""
@@ -81,14 +86,14 @@ class Judge:
         return self._resized[image_size]
 
     def _embed(self, model: nn.Module, images: Images) -> tuple[Tensor, Tensor]:
-        tokens, labels = run_over(adapt(model).embed, images, self._surgeon.device)
+        tokens, labels = run_over(adapt(model).embed, at_work().my_images(images), self._surgeon.device)
         return tokens.to(self._surgeon.device), labels
 
 
 def _classify_from(model: nn.Module, start: int, tokens: Tensor) -> Tensor:
     family = adapt(model)
     rest = MergingBlocks(*family.blocks[start:])
-    return in_batches(lambda batch: family.outputs(rest(batch)).cpu(), tokens)
+    return at_work().gathered(in_batches(lambda batch: family.outputs(rest(batch)).cpu(), tokens))
 
 
 def _clearly_above_zero(differences: Floats) -> bool:

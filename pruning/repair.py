@@ -13,7 +13,9 @@ from vitprune.pruning.cut import StandIn, Surgeon
 from vitprune.pruning.families import adapt
 from vitprune.pruning.families.layers import ffn_output
 from vitprune.pruning.fuse import linear_from
+from vitprune.pruning.portions import Portions
 from vitprune.pruning.ridge import Ridge
+from vitprune.pruning.team import at_work
 from vitprune.pruning.tokens import Stream
 
 # Enough rows to keep a matrix product efficient, and few enough to stay in a CPU's cache.
@@ -30,7 +32,8 @@ def batches(tokens: Tensor) -> tuple[Tensor, ...]:
 
 
 def in_batches(function: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
-    return torch.cat([function(batch) for batch in batches(tokens)])
+    portions = Portions()
+    return torch.cat([each for batch in batches(tokens) for each in portions.apply(function, batch)])
 
 
 @torch.no_grad()
@@ -45,7 +48,7 @@ def dense_trace(surgeon: Surgeon, tokens: Tensor) -> Iterator[Tensor]:
 @torch.no_grad()
 def fit_stand_ins(surgeon: Surgeon, tokens: Tensor, progress: Progress = SILENT) -> list[StandIn]:
     """For each block, its attention's mean output and the linear map nearest to its FFN."""
-    stand_ins = []
+    stand_ins, images = [], int(at_work().summed(torch.tensor(len(tokens))))
     for block in progress.track("Fitting stand-ins", surgeon.blocks):
         ridge, outputs = Ridge(STAND_IN_STRENGTHS), []
         tokens = in_batches(block.enter, tokens)
@@ -58,7 +61,7 @@ def fit_stand_ins(surgeon: Surgeon, tokens: Tensor, progress: Progress = SILENT)
             response = block.mlp(inputs)
             outputs.append(stream + (block.norm2(response) if block.post_norm else response))
             ridge.add(inputs, response, None if block.post_norm else _error_units(stream, outputs[-1]))
-        stand_ins.append(StandIn(total / len(tokens), linear_from(*ridge.solve())))
+        stand_ins.append(StandIn(at_work().summed(total) / images, linear_from(*ridge.solve())))
         tokens = torch.cat(outputs)
     return stand_ins
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from vitprune.pruning.precision import exactly
+from vitprune.pruning.team import at_work
 
 HELD_OUT_EVERY = 5
 GRAM_BAND = 256
@@ -15,13 +16,13 @@ class Ridge:
     """Regresses targets on inputs, both shaped (images, tokens, channels).
 
     `strengths` are relative to the inputs' mean variance. Every fifth image is held out to choose
-    among them, and then joins the fit. The bias is free.
+    among them, and then joins the fit. The bias is free. In a team, each process adds its own images.
     """
 
     def __init__(self, strengths: Sequence[float], intercept: bool = True) -> None:
         self._strengths, self._intercept = strengths, intercept
         self._folds = (_Moments(), _Moments())
-        self._images = 0
+        self._images, self._team, self._device = 0, at_work(), torch.device("cpu")
 
     def add(self, inputs: Tensor, targets: Tensor, units: Tensor | None = None) -> None:
         """`units`, with one channel, is what each token's error is divided by."""
@@ -31,7 +32,8 @@ class Ridge:
         if units is not None:
             inputs, targets = inputs / units, targets / units
         numbers = torch.arange(self._images, self._images + len(inputs), device=inputs.device)
-        self._images += len(inputs)
+        numbers = self._team.rank + self._team.size * numbers
+        self._images, self._device = self._images + len(inputs), inputs.device
         held_out = (numbers % HELD_OUT_EVERY == 1) & (len(self._strengths) > 1)
         for fold, chosen in zip(self._folds, (~held_out, held_out), strict=True):
             if chosen.any():
@@ -40,16 +42,27 @@ class Ridge:
     def solve(self) -> tuple[Tensor, Tensor]:
         """The weight and the bias, laid out as in `nn.Linear`."""
         fitted, held_out = self._folds
+        if self._team.size > 1:
+            self._pool()
         for fold in self._folds if held_out.rows else [fitted]:
             fold.gram = fold.gram.triu() + fold.gram.triu(1).T
         strength = max(self._strengths)
         if held_out.rows:
             strength = min(self._strengths, key=lambda each: held_out.error(self._fit(fitted, each)))
             fitted.gram, fitted.cross = fitted.gram + held_out.gram, fitted.cross + held_out.cross
-        solution = self._fit(fitted, strength).T.float()
+        # Unlike machines could settle a near tie between strengths differently.
+        solution = self._team.led(self._fit(fitted, strength).T.float()).to(self._device)
         if self._intercept:
             return solution[:, :-1], solution[:, -1]
         return solution, solution.new_zeros(len(solution))
+
+    def _pool(self) -> None:
+        some = max(self._folds, key=lambda fold: fold.rows)
+        for fold in self._folds:
+            if not fold.rows:
+                fold.gram, fold.cross = torch.zeros_like(some.gram), torch.zeros_like(some.cross)
+            fold.gram, fold.cross = self._team.summed(fold.gram), self._team.summed(fold.cross)
+            fold.rows = int(self._team.summed(torch.tensor(fold.rows)))
 
     def _fit(self, moments: "_Moments", strength: float) -> Tensor:
         gram = moments.gram.clone()
@@ -71,14 +84,16 @@ class _Moments:
     def add(self, inputs: Tensor, targets: Tensor) -> None:
         """Only the Gram matrix's upper half is summed, which nearly halves the dearest product."""
         width = inputs.shape[1]
+        # MPS has no float64.
+        device = "cpu" if inputs.is_mps else inputs.device
         if not self.rows:
             # Accumulate in float64: a few outlier channels dwarf the rest.
-            self.gram = inputs.new_zeros(width, width, dtype=torch.float64)
+            self.gram = torch.zeros(width, width, dtype=torch.float64, device=device)
         with exactly(inputs):
             for start in range(0, width, GRAM_BAND):
                 band = slice(start, start + GRAM_BAND)
-                self.gram[band, start:] += inputs[:, band].T @ inputs[:, start:]
-            self.cross = self.cross + (inputs.T @ targets).double()
+                self.gram[band, start:] += (inputs[:, band].T @ inputs[:, start:]).to(device)
+            self.cross = self.cross + (inputs.T @ targets).to(device).double()
         self.rows += len(inputs)
 
     def error(self, solution: Tensor) -> float:

@@ -5,16 +5,19 @@ Outputs are logits, or a backbone's features, shaped (images, tokens, channels).
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import Dataset, Subset, default_collate
 
 from vitprune.core.plan import Floats, Masks
 from vitprune.core.progress import SILENT, Progress
+from vitprune.pruning.feeding import feed
+from vitprune.pruning.portions import Portions
 
 Images = Dataset[tuple[Tensor, int]]
 IMAGES_PER_BATCH = 16
@@ -143,6 +146,11 @@ def size(images: Images) -> int:
     return len(images)  # type: ignore[arg-type]
 
 
+def read_batch(images: Images, indices: Iterable[int]) -> tuple[Tensor, Tensor]:
+    pixels, labels = default_collate([images[index] for index in indices])
+    return pixels, labels
+
+
 @torch.no_grad()
 def run_over(
     function: Callable[[Tensor], Tensor],
@@ -153,12 +161,19 @@ def run_over(
     batch_size: int = IMAGES_PER_BATCH,
 ) -> tuple[Tensor, Tensor]:
     """The function's outputs for all the images, and their labels, both on the CPU."""
-    outputs, labels = [], []
-    loader: Iterable[tuple[Tensor, Tensor]] = DataLoader(images, batch_size)
+
+    def run(batch: Tensor) -> Tensor:
+        # A copy, or a class token would keep all its batch's other tokens alive.
+        return function(batch).to("cpu", torch.float32, copy=True)
+
+    outputs: list[Tensor] = []
+    labels, portions, everything = [], Portions(progress), range(size(images))
+    keys = [everything[start : start + batch_size] for start in everything[::batch_size]]
     with progress.task(title, size(images)) as advance:
-        for batch, batch_labels in loader:
-            # A copy, or a class token would keep all its batch's other tokens alive.
-            outputs.append(function(batch.to(device)).to("cpu", torch.float32, copy=True))
+        for batch, batch_labels in feed(
+            partial(read_batch, images), keys, torch.device(device), size(images)
+        ):
+            outputs += portions.apply(run, batch)
             labels.append(batch_labels)
             advance(len(batch))
     return torch.cat(outputs), torch.cat(labels)

@@ -23,12 +23,12 @@ from vitprune.cli import main
 from vitprune.outputs.journal import Journal
 from vitprune.pruning.judge import Judge
 from vitprune.pruning.training import Training
-from vitprune.stages import effort, recovery
+from vitprune.stages import effort, workshop
 
 # Each takes a whole run. After a change to what is journalled, set it to 20.
 KILLS = int(os.environ.get("VITPRUNE_KILLS", 2))
 EPOCHS, STEPS_PER_EPOCH = 3, 6
-STEPS = {"evaluation": (Judge, "score"), "repair": (recovery, "repair_plan"), "batch": (Training, "step")}
+STEPS = {"evaluation": (Judge, "score"), "repair": (workshop, "repair_plan"), "batch": (Training, "step")}
 
 
 @pytest.fixture(scope="module")

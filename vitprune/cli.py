@@ -8,10 +8,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vitprune import commands, target_commands
+from vitprune import commands, launch, target_commands
 from vitprune.core.analysis import STUDIES
-from vitprune.core.config import CHOICES, DEFAULT_MODEL, DEFAULT_SPEEDUP, LEVERS, Config, split_names
+from vitprune.core.config import (
+    CHOICES,
+    DEFAULT_MODEL,
+    DEFAULT_SPEEDUP,
+    LEVERS,
+    PAPER_EPOCHS,
+    Config,
+    split_names,
+)
 from vitprune.core.errors import InputError, VitpruneError
+from vitprune.core.secrets import without_password
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 DEFAULT_DEPLOYMENT = f"Deployment (default: cpu, torch, batch {Config.batch_size}, every core)"
@@ -21,9 +30,9 @@ SAMPLE_EPOCHS_HELP = "also sample MAP as published: N epochs at each step of its
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = vars(build_parser().parse_args(argv))
-        return arguments.pop("command")(**arguments)
+        return launch.start(arguments.pop("command"), arguments)
     except VitpruneError as error:
-        print(f"vitprune: error: {error}", file=sys.stderr)
+        print(f"vitprune: error: {without_password(str(error))}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except KeyboardInterrupt:
         print("vitprune: interrupted.", file=sys.stderr)
@@ -209,6 +218,8 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--hyperparams", nargs="+", action=_Pairs, metavar="K=V", help="arguments for Stable-Baselines3's PPO"
     )
+    add("--storage", metavar="FILE|URL", help="share the evaluations in this Optuna journal or PostgreSQL")
+    add("--study-name", metavar="NAME", help="the study that the workers share")
 
 
 def _add_study_flags(parser: argparse.ArgumentParser) -> None:
@@ -237,6 +248,11 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="N",
         help="finetuning epochs (default: 3, or all that --time-limit leaves)",
+    )
+    add(
+        "--recipe",
+        choices=CHOICES["recipe"],
+        help=f"paper finetunes on every image, augmented, for {PAPER_EPOCHS} epochs (default: quick)",
     )
     add("--time-limit", type=float, metavar="MINUTES", help="fit the whole run into this time")
     add("--seed", type=int, help=f"(default: {Config.seed})")

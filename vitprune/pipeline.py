@@ -9,6 +9,7 @@ from typing import Self
 import torch
 
 from vitprune.core.config import Config
+from vitprune.core.errors import VitpruneError
 from vitprune.core.plan import Floats, Masks, Plan
 from vitprune.core.profile import Deployment, Profile, Sample
 from vitprune.core.progress import Deadline, Progress
@@ -18,18 +19,21 @@ from vitprune.core.target import Target
 from vitprune.outputs.journal import Journal
 from vitprune.outputs.run_folder import CONFIG, UNFINISHED, RunFolder, check_destination
 from vitprune.outputs.run_log import RunLog
+from vitprune.outputs.shared_study import SharedStudy
 from vitprune.predictor.costs import lever_shares
 from vitprune.predictor.reach import check_reachable, greatest_speedup
 from vitprune.predictor.trust import lies_outside
 from vitprune.pruning.distil import DistilOptions
+from vitprune.pruning.portions import is_out_of_memory
 from vitprune.runtimes.runners import resolve_deployment, torch_threads
 from vitprune.stages.choose import Choice, choose
 from vitprune.stages.clock import Clock
+from vitprune.stages.crew import load_everywhere
 from vitprune.stages.effort import choose_effort
 from vitprune.stages.elsewhere import Elsewhere
 from vitprune.stages.fastest import ATTEMPTS, fastest_within
 from vitprune.stages.lab import Lab
-from vitprune.stages.load import Objects, Workload, load
+from vitprune.stages.load import Objects, Workload
 from vitprune.stages.profile import borrowed_samples, check_belongs, sample_plans, start_profile, train_walks
 from vitprune.stages.record import Record, finished_result, profile_of, stored_profile
 from vitprune.stages.recovery import Candidate
@@ -38,6 +42,7 @@ from vitprune.stages.salvage import Salvage
 from vitprune.stages.saved import write_model
 from vitprune.stages.search import Finding, Search, check_searchers
 from vitprune.stages.verify import verify
+from vitprune.stages.workers import join_study
 
 # Of the time left under --time-limit. What these stages do not use goes to finetuning.
 PROFILE_SHARE, SEARCH_SHARE = 0.45, 0.35
@@ -90,6 +95,7 @@ class _Run:
         self.clock, self.journal = Clock(config.minutes_allowed), Journal()
         self.salvage = Salvage(self.target, log)
         self.elsewhere = config.latency_table and Elsewhere(config.latency_table, config.varies_setting)
+        self.study = SharedStudy(config.storage, config.study_name or "") if config.storage else None
 
     def __enter__(self) -> Self:
         return self
@@ -103,12 +109,17 @@ class _Run:
                 self.salvage.write(RunFolder(self.journal.folder.parent))
             elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise write_failure(error.filename or "a file", error) from error
+            elif is_out_of_memory(error):
+                raise VitpruneError(
+                    f"--device {self.config.device} ran out of memory. Lower --batch-size or --img-size, "
+                    "or share the images among more devices with torchrun."
+                ) from error
 
     def load(self, deployment: Deployment, given: Objects) -> Workload:
         if self.config.out and all((self.config.out / name).exists() for name in (CONFIG, UNFINISHED)):
             self.journal.open(self.config.out)
         with self.clock.stage("load"):
-            workload = load(self.config, deployment, self.log, given)
+            workload = load_everywhere(self.config, deployment, self.log, given)
         if self.elsewhere:
             self.elsewhere.check(workload)
         return workload
@@ -122,6 +133,8 @@ class _Run:
             lab = Lab(workload, effort, self.log, self.journal, table)
             if not self.config.skip_accuracy_check:
                 lab.check_labels()
+            if self.study:
+                join_study(self.study, lab)
         self.deadline = self.clock.deadline.less(lab.effort.verify_seconds)
         self.salvage.lab = lab
         return lab
@@ -257,7 +270,9 @@ class _Run:
     def _finetune(self, lab: Lab, repaired: Candidate, deadline: Deadline) -> Candidate:
         self.salvage.offer(repaired)
         with self.clock.stage("compress"):
-            options = DistilOptions(self.config.most_epochs, deadline, seed=self.config.seed)
+            options = DistilOptions(
+                self.config.most_epochs, deadline, seed=self.config.seed, recipe=self.config.recipe
+            )
             return lab.teacher.finetune(repaired, options)
 
     def _finish(self, result: Result, choice: Choice | None) -> Result:

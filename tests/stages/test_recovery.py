@@ -3,7 +3,7 @@ import torch
 
 from tests.inputs.trained import open_lab
 from vitprune import Plan
-from vitprune.stages import recovery
+from vitprune.stages import workshop
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def teacher(images):
 
 
 def test_a_repair_that_harms_a_plan_with_all_its_layers_is_undone(teacher, monkeypatch):
-    monkeypatch.setattr(recovery, "repair_plan", lambda model, *_: torch.nn.init.zeros_(model.head.weight))
+    monkeypatch.setattr(workshop, "repair_plan", lambda model, *_: torch.nn.init.zeros_(model.head.weight))
     candidate = teacher.repair(Plan(merge=(2,), merge_kind="ward"))
     assert candidate.model.head.weight.any()
     assert candidate.score.rank == teacher.score(candidate.model).rank

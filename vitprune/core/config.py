@@ -13,12 +13,13 @@ from vitprune.core.target import Target
 ENVIRONMENTS = ("ViTPrune-v0",)
 DEFAULT_MODEL = "facebook/dinov2-small"
 DEFAULT_SPEEDUP = 1.5
-DEFAULT_EPOCHS = 3
+DEFAULT_EPOCHS, PAPER_EPOCHS = 3, 400
 # A first try must end soon even on a slow machine.
 DEMO_MINUTES = 8
 
 SearchSpace = Literal["sites", "lattice"]
 Stage = Literal["profile", "search"]
+Recipe = Literal["quick", "paper"]
 LEVERS = ("depth", "tokens", "resolution")
 
 CHOICES = {
@@ -26,6 +27,7 @@ CHOICES = {
     "task": get_args(Task),
     "runtime": get_args(Runtime),
     "search_space": get_args(SearchSpace),
+    "recipe": get_args(Recipe),
     "stop_after": get_args(Stage),
 }
 LEAST = {
@@ -87,7 +89,10 @@ class Config:
     sample_epochs: float | None = None
     trained_agent: Path | None = None
     hyperparams: dict[str, Any] = field(default_factory=dict)
+    storage: str | None = field(default=None, repr=False)
+    study_name: str | None = None
 
+    recipe: Recipe = "quick"
     epochs: float | None = None
     time_limit: float | None = None
 
@@ -122,6 +127,7 @@ class Config:
         if self.resume and not self.out:
             raise InputError("--resume continues the run in --out. Name that folder.")
         self._check_levers()
+        self._check_scale()
         _ = self.target
 
     def check_search(self) -> None:
@@ -136,6 +142,20 @@ class Config:
             raise InputError("--sample-epochs cannot be fitted into --time-limit. Give only one.")
         if self.sample_epochs and "map" not in self.searchers and self.search_space != "lattice":
             raise InputError("--sample-epochs serves MAP alone. Name map in --algo or --compare.")
+
+    def _check_scale(self) -> None:
+        if (self.storage, self.study_name) != (None, None) and not (self.storage and self.study_name):
+            raise InputError("--storage and --study-name name a shared study together. Give both.")
+        if self.storage and (self.plan or self.on_profile_alone):
+            raise InputError(
+                "--storage shares a search's real evaluations. Give --model and --data, and no --plan."
+            )
+        if self.recipe == "paper" and self.time_limit:
+            raise InputError(
+                "--recipe paper follows its schedule to the end. Give --epochs, not --time-limit."
+            )
+        if self.recipe == "paper" and self.task == "features":
+            raise InputError("--recipe paper trains a classifier. Leave it out for --task features.")
 
     def _check_levers(self) -> None:
         if not self.levers or not set(self.levers) <= set(LEVERS):
@@ -170,12 +190,15 @@ class Config:
     @property
     def minutes_allowed(self) -> float:
         is_plain_demo = not (self.names_inputs or self.profile or self.epochs or self.sample_epochs)
+        is_plain_demo = is_plain_demo and self.recipe == "quick" and not self.storage
         return self.time_limit or (DEMO_MINUTES if is_plain_demo else math.inf)
 
     @property
     def most_epochs(self) -> float:
         if self.epochs is not None:
             return self.epochs
+        if self.recipe == "paper":
+            return PAPER_EPOCHS
         return math.inf if self.time_limit else DEFAULT_EPOCHS
 
     @property

@@ -14,6 +14,7 @@ from safetensors.numpy import save
 from vitprune.core.config import Config, flag
 from vitprune.core.errors import InputError
 from vitprune.core.problem import Policy
+from vitprune.core.secrets import without_password
 from vitprune.core.storage import (
     FORMAT_VERSION,
     SCRATCH_PREFIX,
@@ -114,8 +115,9 @@ def _is_scratch(entry: Path) -> bool:
 
 
 def _as_stored(config: Config) -> Config:
-    # `vitprune eval` must find the data again from any working directory.
-    return replace(config, data=config.data and config.data.resolve())
+    """`vitprune eval` must find the data again from any working directory."""
+    storage = config.storage and without_password(config.storage)
+    return replace(config, data=config.data and config.data.resolve(), storage=storage)
 
 
 def _check_writable(flag_name: str, path: Path) -> None:

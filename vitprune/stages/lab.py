@@ -10,9 +10,10 @@ from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import LatencyTable, Origin, Profile, Sample
 from vitprune.core.progress import Deadline, Progress
 from vitprune.outputs.journal import Journal, Tensors
+from vitprune.outputs.shared_study import SharedStudy
 from vitprune.pruning.judge import Judge
 from vitprune.pruning.precision import rounding
-from vitprune.pruning.score import Images, Score, first, size
+from vitprune.pruning.score import Score, size
 from vitprune.pruning.site_scores import learn_site_scores
 from vitprune.stages.effort import Effort
 from vitprune.stages.elsewhere import TableStopwatch
@@ -20,6 +21,7 @@ from vitprune.stages.latency import Stopwatch
 from vitprune.stages.load import Workload
 from vitprune.stages.recovery import Teacher
 from vitprune.stages.sanity import check_dense
+from vitprune.stages.workshop import quick_images
 
 
 class Lab:
@@ -35,8 +37,10 @@ class Lab:
     ) -> None:
         self._journal, self._table = journal or Journal(), table
         self.workload, self.effort, self._progress = workload, effort, progress
-        self.recovery = "quick repair on {} images, scored on {}".format(*map(size, self._quick_images(None)))
+        self._quick_images = quick_images(workload, effort, None)
+        self.recovery = "quick repair on {} images, scored on {}".format(*map(size, self._quick_images))
         self.scores: dict[Plan, Score] = {}
+        self.study: SharedStudy | None = None
         self._remembered: dict[Plan, Sample] = {}
         self._rounding = partial(rounding, workload.surgeon.device, effort.bfloat16)
 
@@ -52,17 +56,13 @@ class Lab:
 
     @cached_property
     def judge(self) -> Judge:
-        stand_ins = self.teacher.stand_ins
-        with self._rounding():
-            return Judge(self.workload.surgeon, stand_ins, self._quick_images)
+        return self.teacher.workshop.judge()
 
     def score(self, plan: Plan, rival: Score | None = None) -> Score | None:
         """A real evaluation, made only once. It is given up if the plan is clearly worse than `rival`."""
 
         def evaluate() -> Tensors:
-            judge = self.judge
-            with self._rounding():
-                score = judge.score(plan, rival)
+            score = self.teacher.workshop.evaluate(plan, rival)
             return score.as_tensors() if score else {}
 
         key, given_up = f"evaluation {plan}", f"hopeless {plan} against {rival and rival.logit_error}"
@@ -77,7 +77,7 @@ class Lab:
     @cached_property
     def images_id(self) -> str:
         digest = hashlib.sha256()
-        for images in self._quick_images(None):
+        for images in self._quick_images:
             for index in range(size(images)):
                 pixels, label = images[index]
                 digest.update(pixels.detach().cpu().numpy().tobytes() + f"{label},".encode())
@@ -93,6 +93,10 @@ class Lab:
         if profile.images == self.images_id:
             alike = (each for each in profile.samples if each.recovery == self.recovery)
             self._remembered = {each.plan: each for each in alike if each.logit_error is not None}
+
+    def adopt(self, sample: Sample) -> None:
+        """Takes over another worker's evaluation."""
+        self._remembered[sample.plan] = sample
 
     def sample(self, plan: Plan, origin: Origin) -> Sample:
         if plan in self._remembered:
@@ -115,9 +119,3 @@ class Lab:
             return {"scores": torch.from_numpy(scores)}
 
         return self._journal.once(f"sites {attention} {gelu} {seed}", learn)["scores"].numpy()
-
-    def _quick_images(self, image_size: int | None) -> tuple[Images, Images]:
-        return (
-            first(self.workload.calibration.at(image_size), self.effort.quick_repair_images),
-            first(self.workload.selection.at(image_size), self.effort.quick_selection_images),
-        )

@@ -29,6 +29,7 @@ from vitprune.predictor.settings import eased
 from vitprune.stages import grid
 from vitprune.stages.lab import Lab
 from vitprune.stages.trials import AIM_MARGIN, TRIAL_MARGIN, Trials
+from vitprune.stages.workers import measure_together
 
 AIMS = 3
 GRID_TIME_SHARE = 0.5
@@ -127,9 +128,15 @@ class Search:
         if earlier:
             evaluations, options = min(evaluations, EVALUATIONS_PER_ROUND), later(options, earlier)
         bench = Bench(fit, trials.evaluate)
-        proposals = measure_and_refit(
-            SEARCHERS[name], bench, evaluations, options, self._progress, trials.samples
-        )
+        if self._lab and self._lab.study:
+            search, budget = f"{name}; {self._target}; {problem.setting}", len(trials.samples) + evaluations
+            proposals = measure_together(
+                SEARCHERS[name], search, bench, budget, options, self._lab, self._progress
+            )
+        else:
+            proposals = measure_and_refit(
+                SEARCHERS[name], bench, evaluations, options, self._progress, trials.samples
+            )
         return replace(earlier or proposals, plans=proposals.plans)
 
     def _propose_settings(self, aim: Target, trials: Trials, deadline: Deadline, _: object) -> Proposals:

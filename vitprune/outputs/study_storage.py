@@ -1,0 +1,73 @@
+"""Opening what `--storage` names: an Optuna journal file, or a PostgreSQL database."""
+
+import importlib.util
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import optuna
+from optuna.exceptions import StorageInternalError
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+from sqlalchemy.exc import IntegrityError, ProgrammingError, SQLAlchemyError
+
+from vitprune.core.errors import InputError, VitpruneError, first_line
+from vitprune.core.secrets import without_password
+
+SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
+CONNECT_SECONDS, OPENING_TRIES = 10, 5
+
+
+def open_storage(location: str) -> BaseStorage:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    with reported(location, InputError):
+        return _database(location) if "://" in location else _journal(Path(location))
+
+
+@contextmanager
+def reported(location: str, kind: type[VitpruneError] = VitpruneError) -> Iterator[None]:
+    """The cause is not chained, for a driver's error may quote the password."""
+    try:
+        yield
+    except (SQLAlchemyError, StorageInternalError, OSError) as error:
+        cause = without_password(first_line(getattr(error, "orig", None) or error.__cause__ or error))
+        raise kind(
+            f"--storage {without_password(location)} cannot be used: {cause}. "
+            "Check that it is there, and that this user may write to it."
+        ) from None
+
+
+def _journal(path: Path) -> BaseStorage:
+    # Optuna would append to any file.
+    if path.exists():
+        with path.open("rb") as file:
+            if not b'{"op_code"'.startswith(file.read(10)):
+                raise InputError(f"--storage {path} is not an Optuna journal. Name a new file.")
+    # The default lock is a symlink, which Windows lets few users make.
+    return JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path))))
+
+
+def _database(url: str) -> BaseStorage:
+    scheme, _, rest = url.partition("://")
+    if scheme not in SCHEMES:
+        raise InputError(f"--storage is a journal file or a postgresql:// URL, not a {scheme}:// URL.")
+    if rest.count("@") > 1:
+        raise InputError("--storage has more than one @. In a name or password, write it as %40.")
+    if not importlib.util.find_spec("psycopg"):
+        raise InputError('--storage with PostgreSQL needs its driver: pip install "psycopg[binary]".')
+
+    def connect() -> BaseStorage:
+        options = {"pool_pre_ping": True, "connect_args": {"connect_timeout": CONNECT_SECONDS}}
+        try:
+            return RDBStorage(f"postgresql+psycopg://{rest}", options)
+        except ValueError:
+            raise InputError("--storage must read postgresql://USER@HOST:PORT/DATABASE.") from None
+
+    for _ in range(OPENING_TRIES - 1):
+        try:
+            return connect()
+        # Workers that start together race to make the tables.
+        except (IntegrityError, ProgrammingError, StorageInternalError):
+            time.sleep(1)
+    return connect()
