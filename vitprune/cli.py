@@ -8,10 +8,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vitprune import commands
+from vitprune import commands, launch, target_commands
 from vitprune.core.analysis import STUDIES
-from vitprune.core.config import CHOICES, DEFAULT_MODEL, DEFAULT_SPEEDUP, LEVERS, Config, split_names
+from vitprune.core.config import (
+    CHOICES,
+    DEFAULT_MODEL,
+    DEFAULT_SPEEDUP,
+    LEVERS,
+    PAPER_EPOCHS,
+    Config,
+    split_names,
+)
 from vitprune.core.errors import InputError, VitpruneError
+from vitprune.core.secrets import without_password
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 DEFAULT_DEPLOYMENT = f"Deployment (default: cpu, torch, batch {Config.batch_size}, every core)"
@@ -21,9 +30,9 @@ SAMPLE_EPOCHS_HELP = "also sample MAP as published: N epochs at each step of its
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = vars(build_parser().parse_args(argv))
-        return arguments.pop("command")(**arguments)
+        return launch.start(arguments.pop("command"), arguments)
     except VitpruneError as error:
-        print(f"vitprune: error: {error}", file=sys.stderr)
+        print(f"vitprune: error: {without_password(str(error))}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except KeyboardInterrupt:
         print("vitprune: interrupted.", file=sys.stderr)
@@ -70,12 +79,22 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("run", type=Path, metavar="RUN")
     predict.add_argument("images", type=Path, nargs="+", metavar="IMAGE")
 
-    evaluate = command("eval", commands.evaluate, "Measure the accuracy and latency of a run's model here.")
+    latency = command(
+        "latency",
+        target_commands.latency,
+        "Measure a model's latency table on this device, for a search on another.",
+        argument_default=argparse.SUPPRESS,
+    )
+    _add_latency_flags(latency)
+
+    evaluate = command(
+        "eval", target_commands.evaluate, "Measure the accuracy and latency of a run's model here."
+    )
     evaluate.add_argument("run", type=Path, metavar="RUN")
     evaluate.add_argument(
         "--data", type=Path, help="folder or manifest; its test split if it has one (default: the run's)"
     )
-    _add_deployment_flags(evaluate, "Deployment (default: the run's)")
+    _add_deployment_flags(evaluate, "Deployment (default: the run's, or its latency table's)")
 
     fit = command(
         "map", commands.fit_table, "Fit MAP to a table of samples, and print the best split of a budget."
@@ -131,12 +150,30 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=int, metavar="K", help="number of sites to remove")
     add("--max-size-mb", type=float, metavar="MB", help="greatest size of the weights")
     add("--plan", type=Path, metavar="FILE", help="apply this plan, and skip the search")
+    add(
+        "--latency-table",
+        type=Path,
+        metavar="FILE",
+        help="meet the target on the device where `vitprune latency` wrote this",
+    )
+    _add_deployment_flags(parser, DEFAULT_DEPLOYMENT)
+
+
+def _add_latency_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Model, as for `vitprune run`").add_argument
+    add("--model", required=True, help="timm or torchvision name, hf-hub:ID, or a folder")
+    add("--checkpoint", type=Path, metavar="FILE", help="weights for --model, in place of a download")
+    add("--model-kwargs", nargs="+", action=_Pairs, metavar="K=V", help="arguments for timm.create_model")
+    add("--img-size", type=int, metavar="N", help="image side in pixels (default: the model's)")
+    add("--task", choices=CHOICES["task"], help="(default: classify)")
+    add("--levers", type=split_names, metavar="A,B", help=f"some of {','.join(LEVERS)} (default: depth)")
+    add("--out", type=Path, default=Path("latency.json"), metavar="FILE", help="(default: latency.json)")
     _add_deployment_flags(parser, DEFAULT_DEPLOYMENT)
 
 
 def _add_deployment_flags(parser: argparse.ArgumentParser, title: str) -> None:
     add = parser.add_argument_group(title).add_argument
-    add("--device", help="cpu, cuda or cuda:N")
+    add("--device", help="cpu, cuda, cuda:N or mps")
     add("--runtime", choices=CHOICES["runtime"], help="what runs the model when it is timed and tested")
     add("-b", "--batch-size", type=int, metavar="N", help="images in one timed call")
     add("--num-threads", type=int, metavar="N", help="CPU threads")
@@ -181,6 +218,8 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--hyperparams", nargs="+", action=_Pairs, metavar="K=V", help="arguments for Stable-Baselines3's PPO"
     )
+    add("--storage", metavar="FILE|URL", help="share the evaluations in this Optuna journal or PostgreSQL")
+    add("--study-name", metavar="NAME", help="the study that the workers share")
 
 
 def _add_study_flags(parser: argparse.ArgumentParser) -> None:
@@ -209,6 +248,11 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="N",
         help="finetuning epochs (default: 3, or all that --time-limit leaves)",
+    )
+    add(
+        "--recipe",
+        choices=CHOICES["recipe"],
+        help=f"paper finetunes on every image, augmented, for {PAPER_EPOCHS} epochs (default: quick)",
     )
     add("--time-limit", type=float, metavar="MINUTES", help="fit the whole run into this time")
     add("--seed", type=int, help=f"(default: {Config.seed})")
