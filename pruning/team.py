@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -58,11 +58,7 @@ class Team:
         distributed.broadcast(torch.frombuffer(payload, dtype=torch.uint8), 0)
         if self.rank == 0:
             return value
-        return torch.load(
-            io.BytesIO(payload),
-            lambda storage, place: storage.cuda() if place.startswith("cuda") else storage,
-            weights_only=False,
-        )
+        return torch.load(io.BytesIO(payload), _on_own_device, weights_only=False)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -75,6 +71,10 @@ class Team:
 
 ALONE = Team()
 _AT_WORK = ContextVar("team", default=ALONE)
+
+
+def _on_own_device(storage: Any, place: str) -> Any:
+    return storage.cuda() if place.startswith("cuda") else storage
 
 
 def at_work() -> Team:

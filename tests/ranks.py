@@ -1,4 +1,4 @@
-"""`python -m tests.ranks OUT FLAGS...`: a run that also stores what each heavy job gave."""
+"""`python -m tests.ranks OUT FLAGS...`: a run that first stores what each heavy job gives."""
 
 import os
 import sys
@@ -16,7 +16,13 @@ from vitprune.pruning import paper
 from vitprune.pruning.distil import DistilOptions
 from vitprune.stages import effort
 
+PART = 16
 PLAN, SETTING = Plan((1, 3), (0, 2)), Plan((0,), (2,), 12, (0, 2), "ward")
+
+
+def exact_effort(*arguments):
+    """Whether bfloat16 is used follows a timing, and so could differ between two runs."""
+    return replace(effort.choose_effort(*arguments), bfloat16=False)
 
 
 def jobs(lab):
@@ -32,28 +38,20 @@ def jobs(lab):
         trained = teacher.train(repaired.model, None, worst, DistilOptions(2, batch_size=89, recipe=recipe))
         found[f"{recipe} training"] = torch.tensor(trained.score.logit_errors)
     found["repaired"] = torch.tensor(repaired.score.logit_errors)
+    found["correct"] = torch.tensor([*repaired.score.correct, *trained.score.correct]).float()
     return found
 
 
-def run(out, flags, patch=setattr):
-    reads, read, follow = [], ImageSet.__getitem__, pipeline._Run.follow
-
-    def with_jobs(this, lab, plan):
-        save_file(jobs(lab), out / "jobs.safetensors")
-        return follow(this, lab, plan)
-
-    def counted(images, index):
-        reads.append(index)
-        return read(images, index)
-
-    patch(ImageSet, "__getitem__", counted)
-    patch(paper, "IMAGES_PER_PART", 16)
-    patch(pipeline._Run, "follow", with_jobs)
-    status = main([*flags, "--out", str(out / "run")])
-    (out / f"reads-{os.environ.get('RANK', 0)}").write_text(str(len(reads)))
-    return status
-
-
 if __name__ == "__main__":
-    effort.MOST_TIMING_SECONDS = 0.3
-    sys.exit(run(Path(sys.argv[1]), sys.argv[2:]))
+    out, reads, read, profile = Path(sys.argv[1]), [], ImageSet.__getitem__, pipeline._Run.profile
+
+    def with_jobs(this, lab, stored):
+        save_file(jobs(lab), out / "jobs.safetensors")
+        return profile(this, lab, stored)
+
+    ImageSet.__getitem__ = lambda images, index: (reads.append(index), read(images, index))[1]
+    effort.MOST_TIMING_SECONDS, paper.IMAGES_PER_PART, pipeline._Run.profile = 0.1, PART, with_jobs
+    pipeline.choose_effort = exact_effort
+    status = main([*sys.argv[2:], "--out", str(out / "run")])
+    (out / f"reads-{os.environ['RANK']}").write_text(str(len(reads)))
+    sys.exit(status)

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +11,8 @@ from tests.helpers import random_images, tiny_vit
 from tests.test_run import BRIEF, rescored, stored
 from vitprune import Plan
 from vitprune.cli import main
+from vitprune.runtimes.runners import bind, torch_runner
+from vitprune.runtimes.timing import CudaCall, Repeats, time_side_by_side
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -23,6 +26,13 @@ def test_repair_gives_the_model_that_it_gives_on_the_cpu(plan):
     expected = vitprune.apply(tiny_vit(), plan, calibration)(unseen)
     logits = vitprune.apply(tiny_vit().cuda(), plan, calibration)(unseen.cuda()).cpu()
     assert (logits - expected).abs().amax(dim=1).median() < 0.02 * expected.std()
+
+
+def test_cuda_events_time_what_the_clock_does():
+    call = bind(torch_runner(tiny_vit().cuda()), random_images(64))
+    assert isinstance(call, CudaCall)
+    by_events, by_clock = np.median(time_side_by_side([call, lambda: call()], Repeats(1)), axis=0)
+    assert 0.5 * by_clock < by_events < 1.1 * by_clock
 
 
 @pytest.mark.parametrize(

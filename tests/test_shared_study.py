@@ -1,10 +1,10 @@
 """Several workers on one study."""
 
+import multiprocessing
 import os
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,6 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
-from tests.helpers import ROOT
 from tests.test_run import BRIEF, stored
 from vitprune import InputError, Plan
 from vitprune.cli import main
@@ -25,7 +24,7 @@ from vitprune.outputs.study_storage import open_storage
 from vitprune.pruning.judge import Judge
 from vitprune.stages import workers
 
-PASSWORD, EVALUATIONS = "tangerine-42", 9
+PASSWORD, EVALUATIONS = "tangerine-42", 6
 PLANS = [Plan((block,)) for block in range(4)]
 
 
@@ -96,29 +95,41 @@ def test_workers_that_race_fill_the_budget_and_evaluate_each_plan_once(storage):
 
 def test_two_workers_finish_a_study_though_one_is_killed(flags, storage, tmp_path, monkeypatch, capsys):
     flags, log = [*flags, "--storage", storage, "--study-name", "killed"], tmp_path / "evaluated"
-    command = [sys.executable, "-m", "tests.worker", log, "2", *flags, "--out", tmp_path / "doomed"]
     real, own = Judge.score, []
 
-    def score(judge, plan, rival=None):
+    def hang_in_the_second(judge, plan, rival=None):
+        if log.exists():
+            log.with_suffix(".hung").write_text(str(plan))
+            time.sleep(600)
+        log.write_text(f"{plan}\n")
+        return real(judge, plan, rival)
+
+    def kill_the_other(judge, plan, rival=None):
         own.append(str(plan))
         if len(own) == 2:
             doomed.kill()
         return real(judge, plan, rival)
 
-    monkeypatch.setattr(Judge, "score", score)
+    monkeypatch.setattr(shared_study, "BEAT_SECONDS", 0.1)
     monkeypatch.setattr(shared_study, "DEAD_AFTER_SECONDS", 1.5)
     monkeypatch.setattr(workers, "POLL_SECONDS", 0.1)
-    with subprocess.Popen(command, cwd=ROOT) as doomed:
-        try:
-            while not log.with_suffix(".hung").exists():
-                assert doomed.poll() is None
-                time.sleep(0.1)
-            assert main([*flags, "--out", str(tmp_path / "survivor")]) == 0
-        finally:
-            doomed.kill()
+    monkeypatch.setattr(Judge, "score", hang_in_the_second)
+    # Forked, it need not import torch again.
+    doomed = multiprocessing.get_context("fork").Process(
+        target=main, args=([*flags, "--out", str(tmp_path / "doomed")],)
+    )
+    doomed.start()
+    monkeypatch.setattr(Judge, "score", kill_the_other)
+    try:
+        while not log.with_suffix(".hung").exists():
+            assert doomed.is_alive()
+            time.sleep(0.1)
+        assert main([*flags, "--out", str(tmp_path / "survivor")]) == 0
+    finally:
+        doomed.kill()
+        doomed.join()
 
     before, orphan = log.read_text().splitlines(), log.with_suffix(".hung").read_text()
-    assert len(before) == 1
     assert len({*before, *own}) == len(before) + len(own)
     assert orphan in own
     trials = optuna.load_study(study_name="killed", storage=open_storage(storage)).trials

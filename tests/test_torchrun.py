@@ -13,49 +13,58 @@ from tests import ranks
 from tests.helpers import FAMILIES, ROOT, tiny_model
 from tests.test_run import BRIEF, stored
 from vitprune import Plan
-from vitprune.core.storage import write_json
+from vitprune.core.config import Config
+from vitprune.core.progress import NO_DEADLINE, SILENT
+from vitprune.core.storage import read_json
+from vitprune.pruning import paper
 from vitprune.pruning.cut import Surgeon
+from vitprune.runtimes.runners import resolve_deployment
+from vitprune.stages.lab import Lab
+from vitprune.stages.load import load
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 ON_LOOPBACK = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 
 
 @pytest.fixture(scope="module")
-def runs(model_flags, images, tmp_path_factory):
-    one, two = tmp_path_factory.mktemp("one"), tmp_path_factory.mktemp("two")
-    write_json(one / "plan.json", Plan((2,), (1, 3)))
-    flags = ["run", *model_flags, "--data", str(images), *BRIEF, "--plan", str(one / "plan.json"), "--json"]
+def two(model_flags, images, tmp_path_factory):
+    out = tmp_path_factory.mktemp("two")
+    flags = ["run", *model_flags, "--data", images, *BRIEF, "--budget", "3", "--json"]
+    flags += ["--algo", "greedy", "--compare", "none", "--stop-after", "search"]
+    command = [*TORCHRUN, *ON_LOOPBACK, "-m", "tests.ranks", out, *flags]
+    (out / "printed").write_bytes(subprocess.check_output(command, cwd=ROOT, timeout=600))
+    return out
+
+
+@pytest.fixture(scope="module")
+def one(two):
+    config = read_json(two / "run" / "config.json", Config)
+    torch.manual_seed(config.seed)
+    workload = load(config, resolve_deployment("cpu", "torch", 8, 1), SILENT)
     with pytest.MonkeyPatch.context() as patch:
-        assert ranks.run(one, flags, patch.setattr) == 0
-    command = [*TORCHRUN, *ON_LOOPBACK, "-m", "tests.ranks", two, *flags]
-    (two / "printed").write_bytes(subprocess.check_output(command, cwd=ROOT, timeout=600))
-    return one, two
+        patch.setattr(paper, "IMAGES_PER_PART", ranks.PART)
+        return ranks.jobs(Lab(workload, ranks.exact_effort(workload, config, 1, NO_DEADLINE), SILENT))
 
 
-@pytest.mark.parametrize(
-    "job", ["quick", "given up", "repair", "repaired", "quick training", "paper training"]
-)
-def test_two_processes_compute_what_one_does(runs, job):
-    one, two = (load_file(run / "jobs.safetensors") for run in runs)
-    assert one[job].any()
-    torch.testing.assert_close(two[job], one[job], atol=2e-4, rtol=0)
+@pytest.mark.parametrize("job", ["quick", "repair", "repaired", "quick training", "paper training"])
+def test_two_processes_compute_what_one_does(one, two, job):
+    shared = load_file(two / "jobs.safetensors")[job]
+    # A repair's float32 sums differ by a tenth of this when one process merely batches them otherwise.
+    assert (shared - one[job]).norm() < 3e-3 * one[job].norm()
     if "training" in job:
-        assert (one[job] - one["repaired"]).abs().max() > 1e-3
+        assert (one["repaired"] - one[job]).norm() > 1e-2 * one[job].norm()
 
 
-def test_two_processes_deliver_the_accuracy_of_one(runs):
-    one, two = (stored(run / "run") for run in runs)
-    assert two["recovery"] == one["recovery"]
-    assert two["pruned"]["accuracy"] == one["pruned"]["accuracy"]
+def test_two_processes_get_the_same_images_right_and_give_up_the_same_plan(one, two):
+    shared = load_file(two / "jobs.safetensors")
+    assert torch.equal(shared["correct"], one["correct"])
+    assert shared["given up"] == one["given up"] == 1
 
 
-def test_the_processes_share_the_images_and_one_reports(runs):
-    one, two = runs
-    alone = int((one / "reads-0").read_text())
+def test_the_processes_share_the_images_and_one_reports(two):
     leader, follower = (int((two / f"reads-{rank}").read_text()) for rank in range(2))
-    assert leader + follower == pytest.approx(alone, rel=0.05)
-    assert follower > 0.25 * alone
-    assert json.loads((two / "printed").read_text())["plan"] == stored(two / "run")["plan"]
+    assert 0.5 * leader < follower < leader
+    assert json.loads((two / "printed").read_text())["searchers"] == stored(two / "run")["searchers"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -77,10 +77,10 @@ class Crew:
         except VitpruneError as error:
             self._fault = str(error)
 
-    def _faults(self, digest: str | None) -> list[Any]:
+    def _faults(self, digest: str | None) -> list[str]:
         if digest and self.workload and self.workload.inputs_digest != digest:
             self._fault = "The weights, images or classes differ from those of process 0."
-        faults = [None] * self.team.size
+        faults = [""] * self.team.size
         distributed.all_gather_object(faults, self._fault)
         return faults
 
