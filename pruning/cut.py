@@ -51,6 +51,8 @@ class Surgeon:
 
     def view(self, plan: Plan, stand_ins: Sequence[StandIn]) -> nn.Module:
         """The pruned model, sharing its weights with all other views. It must not be changed."""
+        if plan.is_joint:
+            raise InputError("A plan with widths or precisions needs a run with --env JointCompress-v0.")
         if plan.setting != Plan() and not self.family.takes_settings:
             raise InputError(f"{NO_SETTINGS} Leave image_size and merge out of the plan.")
         stem = adapt(self.family.stem(plan.image_size))

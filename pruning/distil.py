@@ -13,12 +13,12 @@ from torch.nn import functional
 
 from vitprune.core.config import Recipe
 from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
-from vitprune.pruning.families import adapt
 from vitprune.pruning.feeding import feed
 from vitprune.pruning.precision import rounding
 from vitprune.pruning.score import Images, Score, kl_divergences, size
 from vitprune.pruning.team import at_work
 from vitprune.pruning.training import Training
+from vitprune.pruning.width.pupil import learner
 
 TEMPERATURE = 2.0
 WARM_UP_SHARE = 0.1
@@ -143,7 +143,7 @@ def _loss(
 ) -> Tensor:
     """The student stays in eval mode: with so few steps, dropout only pulls it away from the teacher."""
     device = pixels.device
-    features, logits = adapt(student).features_and_logits(pixels)
+    features, logits = learner(student).features_and_logits(pixels)
     loss = options.feature_weight * functional.mse_loss(features, lessons.features[batch].to(device)) / spread
     if logits is None or lessons.logits is None:
         return loss

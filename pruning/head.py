@@ -1,6 +1,7 @@
 """A linear head for a backbone that has none for the data's classes."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -17,9 +18,13 @@ HELD_OUT_SHARE = 0.2
 NEVER = -30.0
 
 
-@torch.no_grad()
 def fit_head(model: nn.Module, features: Tensor, labels: Tensor) -> None:
-    """Sets the model's head to a logistic regression, regularised as held-out images favour."""
+    fit_heads(adapt(model).heads, features, labels)
+
+
+@torch.no_grad()
+def fit_heads(heads: Sequence[nn.Linear], features: Tensor, labels: Tensor) -> None:
+    """Sets each to a logistic regression, regularised as held-out images favour."""
     if len(labels.unique()) < 2:
         raise InputError("The calibration images are all of one class, so no head can be fitted. Add images.")
     mean = features.mean(dim=0)
@@ -30,7 +35,7 @@ def fit_head(model: nn.Module, features: Tensor, labels: Tensor) -> None:
     weight, bias = torch.tensor(fitted.coef_).float() / spread, torch.tensor(fitted.intercept_).float()
     if len(fitted.classes_) == 2:
         weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
-    for head in adapt(model).heads:
+    for head in heads:
         head.weight.zero_()
         head.bias.fill_(NEVER)
         head.weight[fitted.classes_] = weight.to(head.weight)

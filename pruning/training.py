@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from vitprune.core.progress import SILENT, Progress
-from vitprune.pruning.families import adapt
 from vitprune.pruning.portions import Portions
 from vitprune.pruning.score import Score
 from vitprune.pruning.team import at_work
+from vitprune.pruning.width.pupil import learner
 
 
 class Training:
@@ -23,7 +23,7 @@ class Training:
         self.student, self.best = student, before
         self.steps, self.images_seen, self.done = 0, 0, 0.0
         self._best_weights: Mapping[str, Tensor] = copy.deepcopy(student.state_dict())
-        self._parameters = adapt(student).unfreeze_body()
+        self._parameters = learner(student).unfreeze_body()
         self._rates = [relative_rate * _magnitude(parameter) for parameter in self._parameters]
         groups = [{"params": [parameter]} for parameter in self._parameters]
         self.student.zero_grad()

@@ -15,11 +15,10 @@ from torchvision.transforms import v2
 
 import vitprune
 from tests.helpers import ROOT, random_images, tiny_vit
-from vitprune import api, commands
+from vitprune import api, commands, pipeline
 from vitprune.cli import build_parser
 from vitprune.core.config import Config
-from vitprune.core.storage import coerce, write_json
-from vitprune.stages.search import check_searchers
+from vitprune.core.storage import write_json
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -77,10 +76,9 @@ def check_command(words):
 def check_flags(words):
     flags = vars(build_parser().parse_args(words))
     if flags.pop("command") is commands.run:
-        config = coerce(Config, {name: flags[name] for name in flags.keys() - {"as_json", "progress"}})
-        config.check_search()
+        config = Config.of({name: flags[name] for name in flags.keys() - {"as_json", "progress"}})
         # The policy of -i would have to exist.
-        check_searchers(replace(config, trained_agent=None))
+        pipeline.check_flags(replace(config, trained_agent=None))
 
 
 def check_benchmark(module, words):

@@ -1,4 +1,4 @@
-"""Make a trained vision transformer faster, and measure what that gains and costs."""
+"""Make a trained vision model faster, and measure what that gains and costs."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -14,11 +14,11 @@ from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Result
-from vitprune.core.storage import coerce
 from vitprune.inputs.images import Transform, resize
 from vitprune.inputs.models import as_timm
 from vitprune.pruning.cut import Surgeon
 from vitprune.pruning.families import adapt, supported
+from vitprune.pruning.metrics import Metric
 from vitprune.pruning.repair import fit_stand_ins, repair_plan
 from vitprune.pruning.unfused import fuse_pairs, unfuse
 from vitprune.stages.saved import read_model
@@ -32,6 +32,7 @@ def compress(
     data: Dataset[Any] | PathLike,
     *,
     transform: Transform | None = None,
+    metric: str | Metric = "top1",
     progress: Progress = SILENT,
     **options: Any,
 ) -> Result:
@@ -41,6 +42,10 @@ def compress(
     `data` is a folder, a manifest, or a Dataset of (image, class index) whose images are PIL images or
     preprocessed tensors. `transform` takes the place of the model's preprocessing, from an RGB image to a
     tensor. `options` are the flags of `vitprune run`, such as `speedup=1.5` or `batch_size=1`.
+
+    With `env="JointCompress-v0"`, `model` may be any traceable module that gives logits, with a Dataset of
+    float tensors. `metric` may then be "f1", or a function from the labels and the probabilities of all
+    classes, as NumPy arrays, to a number from 0 to 1.
 
     Bad input raises `InputError`. A missed target does not raise: check `result.target_met`.
     """
@@ -63,12 +68,20 @@ def compress(
         raise InputError("The data must be a path or a Dataset, not None.")
     else:
         dataset, options["in_memory_data"] = data, True
-    return pipeline.run(coerce(Config, options), progress, pipeline.Objects(module, dataset, transform))
+    if not (callable(metric) or metric in ("top1", "f1")):
+        raise InputError(f'metric must be "top1", "f1" or a function, not {metric!r}.')
+    given = pipeline.Objects(module, dataset, transform, metric if callable(metric) else None)
+    return pipeline.run(
+        Config.of(options | {"metric": "custom" if given.metric else metric}), progress, given
+    )
 
 
-def load(run: PathLike) -> nn.Module:
-    """The model that a run delivered, on the CPU and in eval mode."""
-    return read_model(Path(run))
+def load(run: PathLike, dense: nn.Module | None = None) -> nn.Module:
+    """The model that a run delivered, on the CPU, in float32 and in eval mode.
+
+    A model that is not timm's needs `dense`: one like the original, with any weights, which is left as it is.
+    """
+    return read_model(Path(run), dense)
 
 
 @torch.no_grad()

@@ -14,9 +14,12 @@ from vitprune.core.config import (
     CHOICES,
     DEFAULT_MODEL,
     DEFAULT_SPEEDUP,
+    JOINT_DEFAULTS,
+    JOINT_ENV,
     LEVERS,
     PAPER_EPOCHS,
     Config,
+    flag,
     split_names,
 )
 from vitprune.core.errors import InputError, VitpruneError
@@ -41,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="vitprune", description="Make a trained vision transformer faster, and measure the result."
+        prog="vitprune", description="Make a trained vision model faster, and measure the result."
     )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -63,6 +66,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_input_flags(run)
     _add_target_flags(run)
     _add_search_flags(run)
+    _add_joint_flags(run)
     _add_run_flags(run)
 
     analyze = command(
@@ -95,6 +99,10 @@ def build_parser() -> argparse.ArgumentParser:
         "--data", type=Path, help="folder or manifest; its test split if it has one (default: the run's)"
     )
     _add_deployment_flags(evaluate, "Deployment (default: the run's, or its latency table's)")
+
+    report = command("report", commands.report, "Write a run's report.html again, from its folder alone.")
+    report.add_argument("run", type=Path, metavar="RUN")
+    report.add_argument("--out", type=Path, metavar="FILE.html", help="(default: inside the run's folder)")
 
     fit = command(
         "map", commands.fit_table, "Fit MAP to a table of samples, and print the best split of a budget."
@@ -220,6 +228,20 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--storage", metavar="FILE|URL", help="share the evaluations in this Optuna journal or PostgreSQL")
     add("--study-name", metavar="NAME", help="the study that the workers share")
+
+
+def _add_joint_flags(parser: argparse.ArgumentParser) -> None:
+    defaults = " ".join(
+        f"{flag(name)} {','.join(each) if isinstance(each, tuple) else each}"
+        for name, each in JOINT_DEFAULTS.items()
+    )
+    add = parser.add_argument_group(
+        f"--env {JOINT_ENV}", f"Its defaults: {defaults}. Further searchers: uniform, amc, haq and decore."
+    ).add_argument
+    add("--fewer-params", type=float, metavar="PERCENT", help="least share of the parameters to remove")
+    add("--importance", choices=CHOICES["importance"], help="what picks the channels (default: activation)")
+    add("--metric", choices=("top1", "f1"), help="what the points are counted in (default: top1)")
+    add("--env-kwargs", nargs="+", action=_Pairs, metavar="K=V", help="reward=product gives HAD-MC's reward")
 
 
 def _add_study_flags(parser: argparse.ArgumentParser) -> None:

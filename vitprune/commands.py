@@ -12,7 +12,7 @@ DONE, TARGET_MISSED = 0, 3
 
 
 def run(as_json: bool, progress: bool = False, **flags: Any) -> int:
-    config = coerce(Config, flags)
+    config = Config.of(flags)
     from vitprune import pipeline
     from vitprune.outputs.terminal import TerminalProgress, print_result
 
@@ -50,21 +50,6 @@ def predict(run: Path, images: list[Path], as_json: bool) -> int:
     predictions = classify_files(run, images)
     lines = [f"{each.image}\t{each.label}\t{each.probability:.1%}" for each in predictions]
     print(json.dumps([asdict(each) for each in predictions], indent=1) if as_json else "\n".join(lines))
-    return DONE
-
-
-def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: Any) -> int:
-    from vitprune.outputs.terminal import TerminalProgress
-    from vitprune.stages.inference import evaluate_run
-
-    given = {name: value for name, value in deployment_flags.items() if value is not None}
-    measured = evaluate_run(run, data, given, TerminalProgress())
-    if as_json:
-        print(to_json(measured), end="")
-        return DONE
-    accuracy = "none, for lack of labels" if measured.accuracy is None else f"{measured.accuracy:.2f}%"
-    print(f"Measured top-1 accuracy: {accuracy} ({measured.images} images, {measured.split})")
-    print(f"Measured latency: {measured.latency_ms:.2f} ms ({measured.deployment})")
     return DONE
 
 

@@ -1,37 +1,33 @@
 """A run, from a checkpoint, images and a target to a smaller model that was measured."""
 
-import errno
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
 
-import torch
-
+from vitprune import joint_pipeline
 from vitprune.core.config import Config
-from vitprune.core.errors import VitpruneError
 from vitprune.core.plan import Floats, Masks, Plan
 from vitprune.core.profile import Deployment, Profile, Sample
 from vitprune.core.progress import Deadline, Progress
 from vitprune.core.result import Result
-from vitprune.core.storage import read_json, write_failure
+from vitprune.core.storage import read_json
 from vitprune.core.target import Target
 from vitprune.outputs.journal import Journal
-from vitprune.outputs.run_folder import CONFIG, UNFINISHED, RunFolder, check_destination
+from vitprune.outputs.run_folder import check_destination
 from vitprune.outputs.run_log import RunLog
 from vitprune.outputs.shared_study import SharedStudy
 from vitprune.predictor.costs import lever_shares
 from vitprune.predictor.reach import check_reachable, greatest_speedup
 from vitprune.predictor.trust import lies_outside
 from vitprune.pruning.distil import DistilOptions
-from vitprune.pruning.portions import is_out_of_memory
-from vitprune.runtimes.runners import resolve_deployment, torch_threads
+from vitprune.runtimes.runners import resolve_deployment
 from vitprune.stages.choose import Choice, choose
 from vitprune.stages.clock import Clock
 from vitprune.stages.crew import load_everywhere
-from vitprune.stages.effort import choose_effort
+from vitprune.stages.effort import Effort, choose_effort
 from vitprune.stages.elsewhere import Elsewhere
 from vitprune.stages.fastest import ATTEMPTS, fastest_within
+from vitprune.stages.guard import guarded, take_up
+from vitprune.stages.joint import search as joint_search
 from vitprune.stages.lab import Lab
 from vitprune.stages.load import Objects, Workload
 from vitprune.stages.profile import borrowed_samples, check_belongs, sample_plans, start_profile, train_walks
@@ -53,17 +49,13 @@ PROFILE_SHARE_WITH_SETTINGS = 0.25
 
 
 def run(config: Config, progress: Progress, given: Objects = Objects()) -> Result:
-    config.check_search()
-    check_searchers(config)
+    check_flags(config)
     check_destination(config)
     deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
-    # Leaving inference mode also turns gradients on, whatever the caller had set.
-    with (
-        _Run(config, RunLog(progress)) as this,
-        torch_threads(deployment.threads),
-        torch.inference_mode(False),
-    ):
-        torch.manual_seed(config.seed)
+    if config.is_joint:
+        return joint_pipeline.run(config, deployment, RunLog(progress), given)
+    this = _Run(config, RunLog(progress))
+    with guarded(config, deployment, this.journal, this.salvage.write):
         if config.on_profile_alone:
             return this.on_profile_alone(deployment)
         plan = read_json(config.plan, Plan) if config.plan else None
@@ -72,7 +64,7 @@ def run(config: Config, progress: Progress, given: Objects = Objects()) -> Resul
         if stored:
             check_belongs(stored, workload, config.profile or config.out, this.log, bool(this.elsewhere))
         if finished := finished_result(config, plan):
-            check_same_inputs(finished.inputs_digest, workload)
+            check_same_inputs(finished.inputs_digest, workload.inputs_digest)
             return finished
         lab = this.open_lab(workload)
         if plan is not None:
@@ -81,6 +73,11 @@ def run(config: Config, progress: Progress, given: Objects = Objects()) -> Resul
         if config.stop_after:
             return this.stop_early(profile, lab)
         return this.verify(lab, this.meet_target(lab, profile), profile)
+
+
+def check_flags(config: Config) -> None:
+    config.check_search()
+    (joint_search.check_searchers if config.is_joint else check_searchers)(config)
 
 
 @dataclass(frozen=True)
@@ -97,27 +94,8 @@ class _Run:
         self.elsewhere = config.latency_table and Elsewhere(config.latency_table, config.varies_setting)
         self.study = SharedStudy(config.storage, config.study_name or "") if config.storage else None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with closing(self.journal):
-            # After --stop-after, the measurements still serve the run's later stages.
-            if error is None and (self.config.on_profile_alone or not self.config.stop_after):
-                self.journal.discard()
-            elif isinstance(error, KeyboardInterrupt) and self.journal.folder:
-                self.salvage.write(RunFolder(self.journal.folder.parent))
-            elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise write_failure(error.filename or "a file", error) from error
-            elif is_out_of_memory(error):
-                raise VitpruneError(
-                    f"--device {self.config.device} ran out of memory. Lower --batch-size or --img-size, "
-                    "or share the images among more devices with torchrun."
-                ) from error
-
     def load(self, deployment: Deployment, given: Objects) -> Workload:
-        if self.config.out and all((self.config.out / name).exists() for name in (CONFIG, UNFINISHED)):
-            self.journal.open(self.config.out)
+        take_up(self.config, self.journal)
         with self.clock.stage("load"):
             workload = load_everywhere(self.config, deployment, self.log, given)
         if self.elsewhere:
@@ -128,7 +106,7 @@ class _Run:
         with self.clock.stage("load"):
             attempts = ATTEMPTS if self.target.wants_fastest else 1
             choose = partial(choose_effort, workload, self.config, attempts, self.clock.deadline)
-            effort = settled_effort(self.journal, workload, choose)
+            effort = settled_effort(self.journal, workload.inputs_digest, Effort, choose)
             table = self.elsewhere.table.latency if self.elsewhere else None
             lab = Lab(workload, effort, self.log, self.journal, table)
             if not self.config.skip_accuracy_check:
@@ -243,7 +221,7 @@ class _Run:
     def _open_folder(self, lab: Lab | None) -> None:
         self.record = Record(self.config, self.log, self.journal)
         if lab:
-            settled_effort(self.journal, lab.workload, lambda: lab.effort)
+            settled_effort(self.journal, lab.workload.inputs_digest, Effort, lambda: lab.effort)
 
     def _attempt(self, lab: Lab, profile: Profile, target: Target, deadline: Deadline) -> _Attempt:
         choice = self._search(

@@ -1,5 +1,4 @@
 """The commands that run on the target device. Imports wait until they are needed, as in `commands`."""
-# ruff: noqa: T201
 
 import os
 from pathlib import Path

@@ -43,7 +43,7 @@ Searcher = Callable[[Desk], Iterator[None]]
 
 
 def widths_alone(problem: JointProblem) -> JointProblem:
-    """For a method that only prunes. An engineer would add plain int8 where that helps, and so it gets that."""
+    """For a method that only prunes. It gets plain int8 where that helps, as an engineer would add it."""
     plain, int8 = (problem.space.restricted(["width"], pinned) for pinned in (None, "int8"))
     lighter = min(plain, int8, key=lambda space: float(problem.burden(problem.outcome(space.mildest))))
     return replace(problem, space=lighter)

@@ -23,7 +23,7 @@ def greedy(desk: Desk) -> Iterator[None]:
 
 
 def greedy_plans(problem: JointProblem) -> Choices:
-    """From each precision: the change that harms least for what it saves, and then any that gains for free."""
+    """From each precision: the change that harms least for what it saves, then any that gains for free."""
     plans = []
     for choices in np.unique(problem.space.meaning[:, : len(PRECISIONS)].T, axis=0):
         while True:
@@ -88,7 +88,7 @@ def uniform(desk: Desk) -> Iterator[None]:
 
 
 def decore(desk: Desk) -> Iterator[None]:
-    """Alwani et al.: an agent for each channel learns to keep or drop it, and one threshold prunes them all."""
+    """Alwani et al.: each channel's agent learns to keep or drop it, and one threshold prunes them all."""
     if desk.problem.learn_channels is None:
         raise InputError("decore runs the model itself. Give --model and --data.")
     scores, desk.importance = desk.problem.learn_channels(), "decore"

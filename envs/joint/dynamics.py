@@ -1,5 +1,7 @@
 """JointCompress-v0's rules, for any number of episodes at once."""
 
+from typing import Any
+
 import gymnasium
 import numpy as np
 
@@ -13,7 +15,7 @@ SUMMARY = 10
 BOUND = 5.0
 
 
-def observation_space() -> gymnasium.spaces.Box:
+def observation_space() -> gymnasium.Space[Any]:
     return gymnasium.spaces.Box(-BOUND, BOUND, (SUMMARY + 3 * ACTIONS,), np.float32)
 
 
@@ -32,7 +34,7 @@ class Episodes:
         return self.layer == len(self.problem.space)
 
     def step(self, actions: Choices) -> Floats:
-        """An action after which the target is out of reach gives way to the best one after which it is not."""
+        """An action that would put the target out of reach gives way to the best one that would not."""
         rows, before = np.arange(len(self.choices)), self.outcome.value
         asked = self._option_of[actions]
         allowed = self._beyond_reach <= self._beyond_reach.min(axis=1, keepdims=True)

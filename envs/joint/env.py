@@ -15,6 +15,7 @@ from vitprune.envs import bundled
 from vitprune.envs.dynamics import Observations
 from vitprune.envs.joint.dynamics import Episodes, observation_space
 from vitprune.predictor.joint.problem import JointProblem, Reward
+from vitprune.predictor.joint.reach import greatest_speedup
 from vitprune.predictor.joint.space import ACTIONS
 
 
@@ -41,8 +42,8 @@ class JointCompressEnv(gymnasium.Env[Observations, np.int64]):
     **Start.** The target is `reset`'s `options`, such as `{"speedup": 4}`, or else the `target` argument.
     Without either, a speed-up is drawn; the product reward needs none.
 
-    **End.** After the last layer. `info` then has the `plan`, `is_success`, and the predicted `accuracy` and
-    `speedup`.
+    **End.** After the last layer. `info` then has the `plan`, `is_success`, and `predicted_accuracy` and
+    `predicted_speedup`.
 
     **Arguments.** `profile` is a `profile.json` of this environment, or the name of a bundled one.
     """
@@ -82,8 +83,10 @@ class JointCompressEnv(gymnasium.Env[Observations, np.int64]):
             info = {
                 "plan": self._problem.space.plan(episodes.choices[0]),
                 "is_success": bool(episodes.outcome.shortfall[0] == 0),
-                "accuracy": float(self._problem.fidelity.accuracy(episodes.outcome.squared_error)[0]),
-                "speedup": float(1 / episodes.outcome.shares[0, 0]),
+                "predicted_accuracy": float(
+                    self._problem.fidelity.accuracy(episodes.outcome.squared_error)[0]
+                ),
+                "predicted_speedup": float(1 / episodes.outcome.shares[0, 0]),
             }
         return episodes.observe()[0], reward, episodes.done, False, info
 
@@ -98,5 +101,4 @@ class JointCompressEnv(gymnasium.Env[Observations, np.int64]):
     def _drawn_target(self) -> Target:
         if self._problem.reward.reward == "product":
             return Target()
-        greatest = 1 / self._problem.outcome(self._problem.leanest).shares[0]
-        return Target(speedup=max(float(greatest), 1.0) ** self.np_random.uniform(0.1, 0.9))
+        return Target(speedup=greatest_speedup(self._problem) ** self.np_random.uniform(0.1, 0.9))

@@ -66,18 +66,17 @@ class Costs:
         space = self._space
         between = space.profile.between_ms / space.profile.latency_ms / (1 + self._attended.sum())
         prior = np.array([1.0] * len(PRECISIONS) + [between] * 4 + [0.0])
-        timed = [
-            each
+        rows = [
+            self._terms(space.shapes(space.choices(each.plan))) * each.speedup
             for each in space.profile.trials
             if each.speedup and each.plan.setting == space.profile.setting
         ]
-        rows = [self._terms(space.shapes(space.choices(each.plan))) * each.speedup for each in timed]
         matrix = np.vstack([*rows, PRIOR_WEIGHT * np.eye(len(prior))])
         return nnls(matrix, np.concatenate([np.ones(len(rows)), PRIOR_WEIGHT * prior]))[0]
 
 
 def _bilinear(layer: LayerFacts) -> Floats:
-    """For each precision, the terms for 1, inputs, outputs and both that fit its timings in relative error."""
+    """For each precision, the terms for 1, inputs, outputs and both, fitted in relative error."""
     terms = np.zeros((len(PRECISIONS), 4))
     for index, precision in enumerate(PRECISIONS):
         timed = [

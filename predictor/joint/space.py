@@ -117,8 +117,8 @@ class Space:
         levels = np.zeros(len(self), dtype=int)
         for group, owner in zip(self.profile.groups, self.owners, strict=True):
             width = (plan.widths or {}).get(group.name, group.widths[0])
-            is_removed = group.block in (plan.attention if group.kind == "heads" else plan.gelu)
-            levels[owner] = REMOVED if is_removed else np.abs(np.subtract(group.widths, width)).argmin()
+            nearest = np.abs(np.subtract(group.widths, width)).argmin()
+            levels[owner] = REMOVED if group.is_removed_by(plan) else nearest
         precisions = [(plan.precisions or {}).get(layer.name, "float32") for layer in self.profile.layers]
         return action(levels, np.array([PRECISIONS.index(each) for each in precisions]))
 

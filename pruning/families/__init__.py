@@ -22,13 +22,21 @@ def adapt(model: nn.Module) -> Family:
             return family(model)
     raise InputError(
         f"ViTPrune-v0 takes vision transformers of the ViT, BEiT, EVA and Swin families, not a "
-        f"{type(model).__name__}, and vitprune has no other environment that does. Choose another --model."
+        f"{type(model).__name__}. Give --env JointCompress-v0, or another --model."
     )
+
+
+def has_family(model: nn.Module) -> bool:
+    return any(isinstance(model, family.model_types) for family in FAMILIES)
+
+
+def check_unpruned(model: nn.Module) -> None:
+    if any(isinstance(module, PrunedBlock) for module in model.modules()):
+        raise InputError("This model is already pruned. Start from the dense model.")
 
 
 def supported(model: nn.Module) -> nn.Module:
     """The model itself, if it can be cut."""
-    if any(isinstance(module, PrunedBlock) for module in model.modules()):
-        raise InputError("This model is already pruned. Start from the dense model.")
+    check_unpruned(model)
     adapt(model).check()
     return model

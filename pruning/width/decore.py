@@ -45,7 +45,7 @@ def train_agents(
 def _masked_logits(
     model: nn.Module, groups: Sequence[Group], kept: Sequence[Tensor], images: Tensor
 ) -> Tensor:
-    layers, masks = marked(model), {}
+    layers, masks = marked(model), dict[str, Tensor]()
     for group, actions in zip(groups, kept, strict=True):
         for member in group.members:
             if member.side == "in":

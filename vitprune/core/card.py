@@ -63,6 +63,7 @@ class ModelCard:
 
     `architecture` is the dense model's, and `preprocessing` has the plan's image size.
     With `own_transform`, the images went through a function of the user's in place of `preprocessing`.
+    With `is_stock`, the model has timm's own layers, at the widths that its weights show.
     """
 
     architecture: Architecture
@@ -73,10 +74,31 @@ class ModelCard:
     labels: tuple[str, ...]
     task: Task = "classify"
     own_transform: bool = False
+    is_stock: bool = False
 
     def __post_init__(self) -> None:
         if len(self.labels) != len(self.class_ids):
             raise InputError("A model needs as many labels as class_ids.")
 
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.preprocessing.input_size
+
     def pruned(self, plan: Plan) -> "ModelCard":
         return replace(self, plan=plan, preprocessing=self.preprocessing.at(plan.image_size))
+
+
+@dataclass(frozen=True)
+class ModuleCard:
+    """Of a model that is not timm's. Only the user's code can make one of the class `module`."""
+
+    module: str
+    input_shape: tuple[int, ...]
+    plan: Plan
+    class_ids: tuple[str, ...]
+
+    def pruned(self, plan: Plan) -> "ModuleCard":
+        return replace(self, plan=plan)
+
+
+Card = ModelCard | ModuleCard

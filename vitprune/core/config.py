@@ -1,16 +1,19 @@
 """What `config.json` holds: a run's settings, under the names of their flags."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from vitprune.core.card import Task
 from vitprune.core.errors import InputError
+from vitprune.core.plan import IMPORTANCES, Importance
 from vitprune.core.profile import Runtime
+from vitprune.core.storage import coerce
 from vitprune.core.target import Target
 
-ENVIRONMENTS = ("ViTPrune-v0",)
+ENVIRONMENTS = DEPTH_ENV, JOINT_ENV = "ViTPrune-v0", "JointCompress-v0"
 DEFAULT_MODEL = "facebook/dinov2-small"
 DEFAULT_SPEEDUP = 1.5
 DEFAULT_EPOCHS, PAPER_EPOCHS = 3, 400
@@ -20,7 +23,25 @@ DEMO_MINUTES = 8
 SearchSpace = Literal["sites", "lattice"]
 Stage = Literal["profile", "search"]
 Recipe = Literal["quick", "paper"]
+MetricName = Literal["top1", "f1", "custom"]
 LEVERS = ("depth", "tokens", "resolution")
+JOINT_LEVERS = (*LEVERS, "width", "bits")
+
+# Its real evaluations are dearer, for each is exported.
+JOINT_DEFAULTS: dict[str, Any] = {
+    "runtime": "onnx",
+    "levers": ("depth", "width", "bits"),
+    "compare": ("greedy", "uniform"),
+    "evaluations": 3,
+}
+# The flags that one environment alone takes, at any value but their default.
+OWN_FLAGS = {
+    DEPTH_ENV: (
+        *("task", "budget", "latency_table", "search_space", "map_from", "sample_epochs"),
+        *("trained_agent", "storage", "recipe"),
+    ),
+    JOINT_ENV: ("fewer_params", "importance", "metric", "env_kwargs"),
+}
 
 CHOICES = {
     "env": ENVIRONMENTS,
@@ -29,6 +50,7 @@ CHOICES = {
     "search_space": get_args(SearchSpace),
     "recipe": get_args(Recipe),
     "stop_after": get_args(Stage),
+    "importance": IMPORTANCES,
 }
 LEAST = {
     "img_size": 1,
@@ -76,7 +98,7 @@ class Config:
     num_threads: int | None = None
     latency_table: Path | None = None
 
-    env: str = ENVIRONMENTS[0]
+    env: str = DEPTH_ENV
     algo: str = "ppo"
     compare: tuple[str, ...] = ("map", "tpe")
     search_space: SearchSpace = "sites"
@@ -103,6 +125,16 @@ class Config:
     stop_after: Stage | None = None
     resume: bool = False
 
+    fewer_params: float | None = None
+    importance: Importance = IMPORTANCES[0]
+    metric: MetricName = "top1"
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Any]) -> "Config":
+        """With the defaults of the environment that the flags name."""
+        return coerce(cls, (JOINT_DEFAULTS if flags.get("env") == JOINT_ENV else {}) | dict(flags))
+
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in (None, *choices):
@@ -126,6 +158,7 @@ class Config:
             raise InputError("-i gives PPO its policy. Name ppo in --algo or --compare.")
         if self.resume and not self.out:
             raise InputError("--resume continues the run in --out. Name that folder.")
+        self._check_env()
         self._check_levers()
         self._check_scale()
         _ = self.target
@@ -143,6 +176,16 @@ class Config:
         if self.sample_epochs and "map" not in self.searchers and self.search_space != "lattice":
             raise InputError("--sample-epochs serves MAP alone. Name map in --algo or --compare.")
 
+    def _check_env(self) -> None:
+        other = DEPTH_ENV if self.is_joint else JOINT_ENV
+        for name in OWN_FLAGS[other]:
+            if (value := getattr(self, name)) != getattr(Config, name, {}):
+                raise InputError(f"{flag(name)} {value} needs --env {other}. Give that, or leave it out.")
+        if self.is_joint and self.runtime != "onnx":
+            raise InputError(f"The kernels of {JOINT_ENV} are onnxruntime's. Leave out --runtime.")
+        if self.metric != "top1" and self.target.wants_fastest:
+            raise InputError("--max-drop alone needs --metric top1. Add --speedup or --fewer-params.")
+
     def _check_scale(self) -> None:
         if (self.storage, self.study_name) != (None, None) and not (self.storage and self.study_name):
             raise InputError("--storage and --study-name name a shared study together. Give both.")
@@ -158,9 +201,13 @@ class Config:
             raise InputError("--recipe paper trains a classifier. Leave it out for --task features.")
 
     def _check_levers(self) -> None:
-        if not self.levers or not set(self.levers) <= set(LEVERS):
-            raise InputError(f"--levers takes some of {','.join(LEVERS)}, not '{','.join(self.levers)}'.")
-        if "depth" not in self.levers and (self.budget is not None or self.max_size_mb is not None):
+        offered = JOINT_LEVERS if self.is_joint else LEVERS
+        if not self.levers or not set(self.levers) <= set(offered):
+            raise InputError(
+                f"In {self.env}, --levers takes some of {','.join(offered)}, not '{','.join(self.levers)}'."
+            )
+        removes = {"depth", "width", "bits"} & set(self.levers)
+        if not removes and (self.budget is not None or self.max_size_mb is not None):
             raise InputError("--budget and --max-size-mb are met by removing layers. Add depth to --levers.")
         if self.varies_setting and self.task == "features":
             raise InputError("--task features keeps every token. Leave out --levers.")
@@ -170,8 +217,12 @@ class Config:
             )
 
     @property
+    def is_joint(self) -> bool:
+        return self.env == JOINT_ENV
+
+    @property
     def varies_setting(self) -> bool:
-        return set(self.levers) != {"depth"}
+        return bool({"tokens", "resolution"} & set(self.levers))
 
     @property
     def on_profile_alone(self) -> bool:
@@ -179,8 +230,9 @@ class Config:
 
     @property
     def target(self) -> Target:
-        target = Target(self.speedup, self.max_drop, self.budget, self.max_size_mb)
-        return Target(speedup=DEFAULT_SPEEDUP) if target == Target() and not self.plan else target
+        target = Target(self.speedup, self.max_drop, self.budget, self.max_size_mb, self.fewer_params)
+        needs_one = not self.plan and self.env_kwargs.get("reward") != "product"
+        return Target(speedup=DEFAULT_SPEEDUP) if target == Target() and needs_one else target
 
     @property
     def names_inputs(self) -> bool:

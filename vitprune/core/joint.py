@@ -32,6 +32,9 @@ class GroupFacts:
         if min(self.widths) < 1 or not all(0 <= error < 1e30 for error in self.errors):
             raise InputError(f"The group {self.name} needs widths above 0, and errors of 0 or more.")
 
+    def is_removed_by(self, plan: Plan) -> bool:
+        return self.block in (plan.attention if self.kind == "heads" else plan.gelu)
+
 
 @dataclass(frozen=True)
 class KernelCost:

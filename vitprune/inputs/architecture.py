@@ -8,6 +8,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.layers import to_2tuple
 from torch import nn
 
 from vitprune.core.card import Architecture
@@ -74,8 +75,22 @@ def describe(model: Any) -> Architecture:
 
 
 def input_size(model: Any) -> tuple[int, int, int]:
-    height, width = model.patch_embed.img_size
-    return model.in_chans, height, width
+    """A model that takes any size gives the one that it was pretrained at."""
+    config, arguments = getattr(model, "pretrained_cfg", {}), timm.models.get_model_args(model) or {}
+    if size := patch_grid_size(model):
+        return model.in_chans, *size
+    if "input_size" not in config:
+        raise InputError("This model does not show its image size. Make it with timm.create_model.")
+    channels, *size = config["input_size"]
+    return arguments.get("in_chans", channels), *to_2tuple(arguments.get("img_size", size))
+
+
+def patch_grid_size(model: Any) -> tuple[int, int] | None:
+    return getattr(getattr(model, "patch_embed", None), "img_size", None)
+
+
+def has_fixed_size(model: Any) -> bool:
+    return bool(patch_grid_size(model) or getattr(model, "pretrained_cfg", {}).get("fixed_input_size"))
 
 
 def mlp_ratio(hidden: int, width: int) -> float:
@@ -87,10 +102,8 @@ def mlp_ratio(hidden: int, width: int) -> float:
 def _candidates(model: Any) -> Iterator[Architecture]:
     norms = [module.eps for module in model.modules() if isinstance(module, nn.LayerNorm)]
     norm_eps = norms[0] if len(set(norms)) == 1 else None
-    sizes = {
-        "img_size": list(model.patch_embed.img_size),
-        "num_classes": class_count(model.state_dict()),
-    }
+    sizes: dict[str, Any] = {"img_size": list(size)} if (size := patch_grid_size(model)) else {}
+    sizes["num_classes"] = class_count(model.state_dict(), model)
     if name := getattr(model, "pretrained_cfg", {}).get("architecture"):
         yield Architecture(name, _json_only(timm.models.get_model_args(model)) | sizes, norm_eps)
     yield Architecture(PLAIN_VIT, _read_arguments(model) | sizes, norm_eps)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,11 +41,18 @@ class _Copy(NamedTuple):
         return ".".join((*self.keys, self.prefix)).strip(".") or "the top level"
 
 
-def read_weights(path: Path, use_ema: bool = False, note: Callable[[str], None] = lambda _: None) -> Weights:
-    found = list(_copies(read_file(path)))
+def read_weights(
+    path: Path, use_ema: bool = False, note: Callable[[str], None] = lambda _: None, like: Any = None
+) -> Weights:
+    """Those of a vision transformer, or of a model with the layers of `like`."""
+    names = list(like.state_dict()) if like else []
+    is_transformer = not names or any(map(FIRST_LAYER.match, names))
+    # The first name alone may come again deeper in the model, as ResNet's conv1 does.
+    found = list(_copies(read_file(path), () if is_transformer else (names[0], max(names, key=len))))
     copies = [each for each in found if each.weights]
     if not copies:
-        raise InputError(f"{path} holds no state dict of a vision transformer. {how_to_convert(path)}")
+        kind = "a vision transformer" if is_transformer else f"this --model, which begins with {names[0]}"
+        raise InputError(f"{path} holds no state dict of {kind}. {how_to_convert(path)}")
     averaged = [each for each in copies if EMA.search(each.place)]
     if use_ema and not averaged:
         raise InputError(f"{path} holds no EMA weights. Leave out --use-ema.")
@@ -70,7 +77,14 @@ def read_weights(path: Path, use_ema: bool = False, note: Callable[[str], None] 
     return taken.weights
 
 
-def _copies(stored: Any, keys: tuple[str, ...] = ()) -> Iterator[_Copy]:
+def _prefixes(names: Collection[str], landmarks: Sequence[str]) -> set[str]:
+    if not landmarks:
+        return {match[1] for match in map(FIRST_LAYER.match, names) if match}
+    before = (name.removesuffix(landmarks[0]) for name in names if f".{name}".endswith(f".{landmarks[0]}"))
+    return {prefix for prefix in before if all(prefix + each in names for each in landmarks)}
+
+
+def _copies(stored: Any, landmarks: Sequence[str], keys: tuple[str, ...] = ()) -> Iterator[_Copy]:
     """Layers that are no model's give a copy without weights."""
     if not isinstance(stored, Mapping) or len(keys) > DEEPEST_NESTING:
         return
@@ -78,7 +92,7 @@ def _copies(stored: Any, keys: tuple[str, ...] = ()) -> Iterator[_Copy]:
     tensors = {
         str(name).replace("_orig_mod.", ""): each for name, each in stored.items() if isinstance(each, Tensor)
     }
-    prefixes = sorted({match[1] for match in map(FIRST_LAYER.match, tensors) if match}, key=len, reverse=True)
+    prefixes = sorted(_prefixes(tensors, landmarks), key=len, reverse=True)
     owner = {name: next((each for each in prefixes if name.startswith(each)), None) for name in tensors}
     strays = {
         name: tensors[name]
@@ -94,7 +108,7 @@ def _copies(stored: Any, keys: tuple[str, ...] = ()) -> Iterator[_Copy]:
     if not prefixes and any(name.endswith("weight") and each.ndim > 1 for name, each in tensors.items()):
         yield _Copy(keys, "", {}, ())
     for key, inner in stored.items():
-        yield from _copies(inner, (*keys, str(key)))
+        yield from _copies(inner, landmarks, (*keys, str(key)))
 
 
 def load_exactly(model: nn.Module, weights: Weights, source: object) -> None:
@@ -129,8 +143,10 @@ def renamed(weights: Weights, renames: Sequence[tuple[str, str]]) -> Weights:
     return weights
 
 
-def class_count(weights: Mapping[str, Tensor]) -> int:
-    return next((len(weights[name]) for name in ("head.weight", "head.fc.weight") if name in weights), 0)
+def class_count(weights: Mapping[str, Tensor], like: Any = None) -> int:
+    named = getattr(like, "pretrained_cfg", {}).get("classifier") or ()
+    heads = ("head", "head.fc", *([named] if isinstance(named, str) else named))
+    return next((len(weights[f"{head}.weight"]) for head in heads if f"{head}.weight" in weights), 0)
 
 
 def shows_image_size(weights: Weights) -> bool:

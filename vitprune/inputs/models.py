@@ -17,7 +17,7 @@ from vitprune.core.errors import InputError
 from vitprune.core.plan import grid_side
 from vitprune.core.storage import read_object
 from vitprune.inputs import huggingface, torchvision_vit
-from vitprune.inputs.architecture import build, create, input_size
+from vitprune.inputs.architecture import build, create, has_fixed_size, input_size, patch_grid_size
 from vitprune.inputs.checkpoints import (
     Weights,
     class_count,
@@ -82,6 +82,11 @@ def adopt(module: nn.Module, check: Check) -> SourceModel:
     return _with_timm_config(model)
 
 
+def is_timm(module: nn.Module) -> bool:
+    """Or can be converted."""
+    return type(module).__module__.startswith("timm.") or isinstance(module, torchvision_vit.Model)
+
+
 def as_timm(module: nn.Module) -> nn.Module:
     """A copy in eval mode. A torchvision ViT is converted."""
     if not isinstance(module, torchvision_vit.Model):
@@ -97,7 +102,10 @@ def resized(source: SourceModel, size: int) -> SourceModel:
     """A copy for square images of another size, with its position embedding resampled."""
     if input_size(source.module)[1:] == (size, size):
         return source
-    grid_side(size, source.module.patch_embed.patch_size[0], "--img-size")
+    if not has_fixed_size(source.module):
+        return replace(source, preprocessing=source.preprocessing.at(size))
+    if patch_grid_size(source.module):
+        grid_side(size, source.module.patch_embed.patch_size[0], "--img-size")
     if not _can_resize(source.module):
         raise InputError(
             f"A {type(source.module).__name__} cannot be resized. Make it with img_size={size} instead."
@@ -129,12 +137,12 @@ def _from_timm(request: ModelRequest, check: Check, note: Note) -> SourceModel:
     name, arguments = request.name, dict(request.arguments)
     model = create(name, arguments)
     check(model)
-    if request.image_size and not _can_resize(model):
+    if request.image_size and has_fixed_size(model) and not _can_resize(model):
         arguments["img_size"] = request.image_size
     if request.checkpoint is None:
         return _with_timm_config(_download(name, arguments, model))
-    weights = read_weights(request.checkpoint, request.use_ema, note)
-    arguments["num_classes"] = class_count(weights)
+    weights = read_weights(request.checkpoint, request.use_ema, note, model)
+    arguments["num_classes"] = class_count(weights, model)
     if "img_size" not in arguments and (size := trained_image_size(model, weights)):
         arguments["img_size"] = size
     model = create(name, arguments)

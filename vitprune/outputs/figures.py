@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from vitprune.core.plan import Floats, Plan
+from vitprune.core.joint import JointProfile
+from vitprune.core.plan import PRECISIONS, Floats, Plan
 from vitprune.core.profile import Sample
 from vitprune.core.result import FrontPoint, SearcherResult
 
@@ -58,4 +59,26 @@ def plan_picture(plan: Plan, depth: int) -> Figure:
         yticklabels=("attention", "GELU"),
     )
     axes.invert_yaxis()
+    return figure
+
+
+def layer_picture(plan: Plan, profile: JointProfile) -> Figure:
+    """Each layer's share of its outputs, in the colour of its precision."""
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    axes, widths, precisions = figure.subplots(), plan.widths or {}, plan.precisions or {}
+    dropped = {
+        group.name: 1.0 if group.is_removed_by(plan) else 1 - widths.get(group.name, full) / full
+        for group in profile.groups
+        for full in group.widths[:1]
+    }
+    for precision in PRECISIONS:
+        kept = {
+            place: 1 - sum(share * dropped[name] for name, share in layer.writes.items())
+            for place, layer in enumerate(profile.layers)
+            if precisions.get(layer.name, "float32") == precision
+        }
+        if kept:
+            axes.bar(list(kept), list(kept.values()), label=precision)
+    axes.set(title="The delivered plan", xlabel="layer", ylabel="share of the outputs kept")
+    figure.legend(loc="outside right upper")
     return figure

@@ -1,5 +1,6 @@
 """Progress bars on standard error, and the closing tables."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from tqdm import tqdm
 
+from vitprune.core.config import DEPTH_ENV
 from vitprune.core.progress import Progress
 from vitprune.core.result import Estimate, ModelFigures, Result
 from vitprune.core.target import BYTES_PER_MB
@@ -63,9 +65,8 @@ def _searcher_table(result: Result) -> Table:
         )
         for searcher in result.searchers
     ]
-    title = (
-        "Searchers (predicted: after a quick repair; measured: after the full repair, on selection images)"
-    )
+    repair = "the full repair" if result.env == DEPTH_ENV else "it"
+    title = f"Searchers (predicted: after a quick repair; measured: after {repair}, on selection images)"
     return _table(
         title, (*headers, "predicted\nspeed-up", "measured\nspeed-up", "plans\ntried", "seconds"), rows, 2
     )
@@ -77,10 +78,10 @@ def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> T
             name,
             _number(model.accuracy, "%"),
             _number(model.agreement, "%"),
-            _number(model.latency_ms, " ms"),
-            _number(model.params / 1e6, " M"),
-            _number(model.macs / 1e9, " G"),
-            _number(model.size_bytes / BYTES_PER_MB, " MB"),
+            _scaled(model.latency_ms, " ms"),
+            _scaled(model.params, " M", 1e6),
+            _scaled(model.macs, " G", 1e9),
+            _scaled(model.size_bytes, " MB", BYTES_PER_MB),
         )
         for name, model in (("dense", dense), ("pruned", pruned))
     ]
@@ -89,7 +90,7 @@ def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> T
         title,
         (
             "model",
-            "similarity" if result.metric == "similarity" else "accuracy",
+            "accuracy" if result.metric in ("top1", "agreement") else result.metric,
             "agreement",
             "latency",
             "parameters",
@@ -115,10 +116,10 @@ def _closing_lines(result: Result) -> Iterator[str]:
     if result.plan is not None:
         yield f"Plan: {result.plan}" + (f" (found by {result.found_by})" if result.searchers else "")
     if recovery := result.recovery:
+        cut = "" if recovery.cut is None else f"cut {recovery.cut:.1f}%, "
         yield (
-            f"Measured on the selection images: dense {recovery.dense:.1f}%, "
-            f"cut {_number(recovery.cut, '%', 1)}, repaired {recovery.repaired:.1f}%, "
-            f"finetuned {recovery.finetuned:.1f}%"
+            f"Measured on the selection images: dense {recovery.dense:.1f}%, {cut}"
+            f"repaired {recovery.repaired:.1f}%, finetuned {recovery.finetuned:.1f}%"
         )
     if result.lever_shares:
         shares = asdict(result.lever_shares).items()
@@ -155,6 +156,11 @@ def _estimate(estimate: Estimate, unit: str) -> str:
 
 def _number(value: float | None, unit: str, digits: int = 2) -> str:
     return "-" if value is None else f"{value:.{digits}f}{unit}"
+
+
+def _scaled(value: float, unit: str, scale: float = 1) -> str:
+    """Two decimals, or as many as show two digits of a small model's figure."""
+    return _number(value / scale, unit, max(2, 1 - math.floor(math.log10(value / scale or 1))))
 
 
 def _table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> Table:

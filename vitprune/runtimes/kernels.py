@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
@@ -36,7 +37,7 @@ class Kernel:
 
 
 def time_kernels(kernels: Sequence[Kernel], deployment: Deployment) -> list[float]:
-    """Median milliseconds. They run side by side in one graph, so that none keeps its weights in the cache."""
+    """Median milliseconds. They take turns in one graph, so that none keeps its weights in the cache."""
     model, feed = _graph(kernels)
     model = lowered(model, {f"kernel{index}_": each.precision for index, each in enumerate(kernels)}, [feed])
     with TemporaryDirectory() as folder:
@@ -66,7 +67,11 @@ def _graph(kernels: Sequence[Kernel]) -> tuple[ModelProto, dict[str, np.ndarray]
             ([f"{name}in", f"{name}weight"], [f"{name}out"]),
         )
         if kernel.strides:
-            layout = {"strides": kernel.strides, "pads": 2 * kernel.pads, "dilations": kernel.dilations}
+            layout: dict[str, Any] = {
+                "strides": kernel.strides,
+                "pads": 2 * kernel.pads,
+                "dilations": kernel.dilations,
+            }
             nodes.append(
                 helper.make_node("Conv", *wiring, name, group=kernel.inputs[1] // kernel.weight[1], **layout)
             )

@@ -11,8 +11,9 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from vitprune.core.errors import InputError, VitpruneError, first_line
+from vitprune.core.errors import InputError, failing_layer, first_line
 from vitprune.core.profile import Deployment
+from vitprune.runtimes.providers import create_session
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -30,6 +31,16 @@ def export(
     output: str = "logits",
 ) -> None:
     """Writes the model with a free batch size; in one file, unless it is over ONNX's 2 GB."""
+    _program(model, input_size, output).save(path, external_data=False)
+    if metadata:
+        stamp(path, metadata)
+
+
+def to_graph(model: nn.Module, input_size: tuple[int, ...]) -> onnx.ModelProto:
+    return _program(model, input_size, "logits").model_proto
+
+
+def _program(model: nn.Module, input_size: tuple[int, ...], output: str) -> torch.onnx.ONNXProgram:
     # Given one image, the exporter would take the batch size for a constant.
     example = next(model.parameters()).new_zeros(2, *input_size)
     try:
@@ -44,17 +55,16 @@ def export(
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        raise VitpruneError(
-            f"The model cannot be exported to ONNX: {first_line(error.__cause__ or error)}."
+        raise InputError(
+            f"The model cannot be traced: the export to ONNX fails at {failing_layer(error, model)}: "
+            f"{first_line(error.__cause__ or error)}. Rewrite that layer."
         ) from error
     assert program is not None
     # The exporter attaches stack traces, which would ship this machine's paths inside the model.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
     program.model.graph.metadata_props.clear()
-    program.save(path, external_data=False)
-    if metadata:
-        stamp(path, metadata)
+    return program
 
 
 def stamp(path: Path, metadata: Mapping[str, str]) -> None:
@@ -66,18 +76,27 @@ def stamp(path: Path, metadata: Mapping[str, str]) -> None:
     onnx.save(model, path)
 
 
-def open_session(path: Path, deployment: Deployment) -> Callable[[Tensor], Tensor]:
+def open_session(source: Path | bytes, deployment: Deployment) -> Callable[[Tensor], Tensor]:
+    session = new_session(source, deployment)
+    return lambda images: torch.from_numpy(session.run(None, {INPUT: images.cpu().numpy()})[0])
+
+
+def new_session(
+    source: Path | bytes, deployment: Deployment, profile: Path | None = None
+) -> onnxruntime.InferenceSession:
+    """With `profile`, the time of each kernel goes to a file of that prefix."""
     options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = bool(profile), str(profile)
     options.intra_op_num_threads = deployment.threads
     options.log_severity_level = ERRORS_ONLY
     # Threads that spin on after one model's call would slow the next model in a side-by-side timing.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        return create_session(source, options, deployment)
     # onnxruntime's errors share no narrower base class.
     except Exception as error:
-        raise InputError(f"onnxruntime cannot open {path}: {first_line(error)}.") from error
-    return lambda images: torch.from_numpy(session.run(None, {INPUT: images.cpu().numpy()})[0])
+        name = source if isinstance(source, Path) else "the exported model"
+        raise InputError(f"onnxruntime cannot open {name}: {first_line(error)}.") from error
 
 
 @contextmanager

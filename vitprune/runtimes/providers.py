@@ -24,7 +24,7 @@ def check_provider(device: str) -> None:
         )
 
 
-def create_session(path: Path, options: Any, deployment: Deployment) -> Any:
+def create_session(path: Path | bytes, options: Any, deployment: Deployment) -> Any:
     """On the CPU, unless onnxruntime on a GPU is what is deployed."""
     import onnxruntime
 

@@ -68,7 +68,10 @@ def classify_files(run: Path, paths: Sequence[Path]) -> list[Prediction]:
     if card.task == "features":
         raise InputError(f"{run} holds a backbone, which has no classes. Open it with vitprune.load.")
     images = ImageSet([Example(partial(read_image, path)) for path in paths], card.preprocessing, ())
-    probabilities, indices = run_over(read_model(run), images, "cpu")[0].softmax(dim=1).max(dim=1)
+    # Only that file has the low-bit layers, whose accuracy the run measured.
+    on_cpu = resolve_deployment("cpu", "onnx", 1, None)
+    model = onnx.open_session(run / ONNX, on_cpu) if card.plan.precisions else read_model(run)
+    probabilities, indices = run_over(model, images, "cpu")[0].softmax(dim=1).max(dim=1)
     picks = zip(paths, indices.tolist(), probabilities.tolist(), strict=True)
     return [
         Prediction(str(path), index, card.labels[index], probability) for path, index, probability in picks

@@ -84,8 +84,7 @@ class Lab:
         return digest.hexdigest()[:16]
 
     def check_labels(self) -> None:
-        """A head that is fitted to the labels cannot have them in another order."""
-        if self.workload.metric == "top1" and not self.workload.needs_head:
+        if self.workload.has_own_classes:
             check_dense(self.workload, self.teacher.selection)
 
     def remember(self, profile: Profile) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -15,13 +15,15 @@ from vitprune.core.progress import Progress
 from vitprune.core.result import ImageCounts
 from vitprune.inputs import architecture, models
 from vitprune.inputs.checking import Stream
+from vitprune.inputs.checkpoints import class_count
 from vitprune.inputs.classes import Classes, classes_for
 from vitprune.inputs.datasets import read_dataset, read_digits
 from vitprune.inputs.images import ImageSet, Transform
 from vitprune.inputs.sources import list_images
 from vitprune.inputs.splits import Splits
 from vitprune.pruning.cut import NO_SETTINGS, Surgeon
-from vitprune.pruning.families import adapt, supported
+from vitprune.pruning.families import adapt, has_family, supported
+from vitprune.pruning.metrics import Metric
 from vitprune.pruning.sizes import describe_layout, fingerprint
 from vitprune.stages.demo import train_small_vit
 from vitprune.stages.saved import surgeon_for
@@ -32,15 +34,14 @@ DIGESTED_IMAGES = 16
 
 
 @dataclass(frozen=True)
-class Workload:
+class Inputs:
     """`card` describes the dense model. With `needs_head`, its head is sized but not yet fitted."""
 
     model_name: str
     data_name: str
     fingerprint: str
     data_digest: str
-    surgeon: Surgeon
-    layout: Layout
+    dense: nn.Module
     card: ModelCard
     deployment: Deployment
     needs_head: bool
@@ -58,6 +59,11 @@ class Workload:
         return "top1" if self.test.labels[0] >= 0 else "agreement"
 
     @property
+    def has_own_classes(self) -> bool:
+        """A head that is fitted to the labels cannot have them in another order."""
+        return self.metric == "top1" and not self.needs_head
+
+    @property
     def inputs_digest(self) -> str:
         """Of the weights, the images and the order of the classes."""
         inputs = ascii((self.fingerprint, self.data_digest, self.card.class_ids))
@@ -69,22 +75,47 @@ class Workload:
 
 
 @dataclass(frozen=True)
+class Workload(Inputs):
+    """The inputs of ViTPrune-v0."""
+
+    surgeon: Surgeon
+    layout: Layout
+
+
+SomeInputs = TypeVar("SomeInputs", bound=Inputs)
+
+
+@dataclass(frozen=True)
 class Objects:
     """What a caller in Python gives in place of flags. The benchmarks give `dataset` as ready `Splits`."""
 
     module: nn.Module | None = None
     dataset: Any = None
     transform: Transform | None = None
+    metric: Metric | None = None
 
 
 def load(config: Config, deployment: Deployment, progress: Progress, given: Objects = Objects()) -> Workload:
+    inputs = read_inputs(config, deployment, progress, given, supported)
+    if config.varies_setting and not adapt(inputs.dense).takes_settings:
+        raise InputError(f"{NO_SETTINGS} Leave out --levers.")
+    surgeon = surgeon_for(inputs.dense, inputs.card)
+    layout = describe_layout(surgeon, inputs.input_size)
+    return Workload(**vars(replace(inputs, dense=surgeon.dense)), surgeon=surgeon, layout=layout)
+
+
+def given_splits(config: Config, progress: Progress, given: Objects) -> Splits:
     splits = _open_splits(config, progress) if given.dataset is None else given.dataset
-    splits = as_read = splits if isinstance(splits, Splits) else read_dataset(splits)
-    name, source = _load_model(config, given.module, splits, progress)
+    return splits if isinstance(splits, Splits) else read_dataset(splits)
+
+
+def read_inputs(
+    config: Config, deployment: Deployment, progress: Progress, given: Objects, check: models.Check
+) -> Inputs:
+    splits = as_read = given_splits(config, progress, given)
+    name, source = _load_model(config, given.module, splits, progress, check)
     if config.img_size:
         source = models.resized(source, config.img_size)
-    if config.varies_setting and not adapt(source.module).takes_settings:
-        raise InputError(f"{NO_SETTINGS} Leave out --levers.")
     preprocessing = _override(source.preprocessing, config)
     if transform := given.transform:
         splits = splits.mapped(lambda example: example.transformed(transform, preprocessing.input_size[0]))
@@ -103,16 +134,14 @@ def load(config: Config, deployment: Deployment, progress: Progress, given: Obje
         task=config.task,
         own_transform=bool(transform),
     )
-    surgeon = surgeon_for(dense.to(deployment.device).requires_grad_(False), card)
     calibration, selection, test = (ImageSet(part, preprocessing, classes.ids) for part in splits.parts)
-    return Workload(
+    return Inputs(
         model_name=name,
         data_name=splits.name,
         fingerprint=weights_id,
         data_digest=splits.digest
         + (_pixels_digest(selection) if given.dataset is not None or transform else ""),
-        surgeon=surgeon,
-        layout=describe_layout(surgeon, preprocessing.input_size),
+        dense=dense.to(deployment.device).requires_grad_(False),
         card=card,
         deployment=deployment,
         needs_head=classes.needs_new_head,
@@ -132,7 +161,7 @@ def read_splits(config: Config, progress: Progress) -> Splits:
     return splits if places is None else replace(splits, test=[splits.test[place] for place in places])
 
 
-def with_checked_test(workload: Workload, progress: Progress) -> Workload:
+def with_checked_test(workload: SomeInputs, progress: Progress) -> SomeInputs:
     """Of a large data set, leaves out the damaged test images, and counts all that were met so far."""
     if (places := _check_test(workload.splits, progress)) is None:
         return workload
@@ -170,29 +199,28 @@ def _pixels_digest(images: ImageSet) -> str:
 
 
 def _classes(config: Config, source: models.SourceModel, splits: Splits, progress: Progress) -> Classes:
-    family = adapt(source.module)
     if config.task == "features":
         return Classes((), ())
-    if not family.pools:
+    if has_family(source.module) and not adapt(source.module).pools:
         raise InputError(
             "The model pools no tokens, so it cannot classify. Set global_pool to token or avg, "
             "or give --task features."
         )
-    head_size = family.heads[0].out_features if family.heads else 0
+    head_size = class_count(source.module.state_dict(), source.module)
     return classes_for(splits, head_size, source.label_names, progress.note, config.class_map)
 
 
 def _load_model(
-    config: Config, module: nn.Module | None, splits: Splits, progress: Progress
+    config: Config, module: nn.Module | None, splits: Splits, progress: Progress, check: models.Check
 ) -> tuple[str, models.SourceModel]:
     if module is not None:
-        return type(module).__name__, models.adopt(module, supported)
+        return type(module).__name__, models.adopt(module, check)
     name, is_demo = config.model or DEFAULT_MODEL, not config.names_inputs
     request = models.ModelRequest(
         name, config.checkpoint, config.model_kwargs, config.img_size, config.use_ema
     )
     try:
-        source = models.load_model(request, supported, progress.note)
+        source = models.load_model(request, check, progress.note)
     except DownloadError:
         if not is_demo:
             raise

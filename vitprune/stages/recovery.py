@@ -21,6 +21,11 @@ from vitprune.stages.load import Workload
 from vitprune.stages.sanity import is_near_chance
 from vitprune.stages.workshop import Workshop
 
+LABELS_TRAIN_ALL = (
+    "Finetuning trains every block on the labels, while the dense model had only its head fitted. "
+    "The points lost include what that gains."
+)
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -70,10 +75,7 @@ class Teacher:
         # Labels that leave out some of the head's classes would teach the model never to pick those.
         covers_head = set(labels.tolist()) == set(range(len(self._workload.card.labels)))
         if covers_head and self._workload.needs_head:
-            self._progress.note(
-                "Finetuning trains every block on the labels, while the dense model had only its head "
-                "fitted. The points lost include what that gains."
-            )
+            self._progress.note(LABELS_TRAIN_ALL)
         dense, device = self._surgeon.dense, self._surgeon.device
         heads, logits = self._surgeon.family.heads, None
         if len(heads) == 1:

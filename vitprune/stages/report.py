@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from safetensors import SafetensorError, safe_open
 
-from vitprune.core.card import ModelCard
 from vitprune.core.changes import Changes
-from vitprune.core.config import Config
+from vitprune.core.config import DEPTH_ENV, Config
 from vitprune.core.errors import InputError, first_line
+from vitprune.core.joint import JointProfile
 from vitprune.core.profile import Profile
 from vitprune.core.result import Result
 from vitprune.core.storage import atomic_path, read_json
@@ -18,9 +18,8 @@ from vitprune.outputs.report.page import page, sections_of
 from vitprune.outputs.report.run import Run
 from vitprune.outputs.run_folder import CARD, CHANGES, CONFIG, PROFILE, REPORT, RESULT, WEIGHTS
 from vitprune.predictor.fit import fit_profile_map
+from vitprune.stages.saved import read_any_card
 
-# Another environment's profile.json is no `Profile`.
-DEPTH_ENV = "ViTPrune-v0"
 BLOCK = re.compile(r".*?\bblocks\.[0-9]+")
 
 T = TypeVar("T")
@@ -55,8 +54,11 @@ def read_run(folder: Path) -> Run:
     run = Run(folder, result, optional(CONFIG, Config))
     # Beside an unverified result, these could only be those of a later attempt that was interrupted.
     if result.verified_file:
-        run = replace(run, card=optional(CARD, ModelCard), changes=optional(CHANGES, Changes))
-    if result.env == DEPTH_ENV and (profile := optional(PROFILE, Profile)):
+        card = read_any_card(folder) if (folder / CARD).exists() else None
+        run = replace(run, card=card, changes=optional(CHANGES, Changes))
+    if result.env != DEPTH_ENV:
+        run = replace(run, joint_profile=optional(PROFILE, JointProfile))
+    elif profile := optional(PROFILE, Profile):
         map_accuracy = fit_profile_map(profile).table.clip(0, 100)
         return replace(run, profile=profile, depth=profile.layout.depth, map_accuracy=map_accuracy)
     return replace(run, depth=_saved_blocks(folder / WEIGHTS) or None)

@@ -11,7 +11,7 @@ from vitprune.core.errors import InputError
 from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Masks
 from vitprune.pruning.score import Reference, first, run_over, task_loss
-from vitprune.stages.load import Workload
+from vitprune.stages.load import Inputs
 
 NORMALISATIONS = (
     (data.IMAGENET_DEFAULT_MEAN, data.IMAGENET_DEFAULT_STD),
@@ -42,8 +42,8 @@ def is_near_chance(accuracy: float, classes: int) -> bool:
     return accuracy < chance + min(max(chance, LEAST_LEAD), GREATEST_LEAD)
 
 
-def check_dense(workload: Workload, selection: Reference) -> None:
-    """For a model's own head. An assumed order may be wrong for only a few classes, far above chance."""
+def check_dense(workload: Inputs, selection: Reference) -> None:
+    """An assumed order may be wrong for only a few classes, far above chance."""
     ids = workload.card.class_ids
     picks, labels = selection.dense_logits.argmax(dim=1).numpy(), selection.labels.numpy()
     correct = picks == labels
@@ -106,15 +106,15 @@ def _listed(ids: Sequence[str], order: np.ndarray) -> str:
     )
 
 
-def _normalisations(workload: Workload) -> Iterator[_Remedy]:
+def _normalisations(workload: Inputs) -> Iterator[_Remedy]:
     if workload.card.own_transform:
         return
-    given, surgeon, trials = workload.card.preprocessing, workload.surgeon, {}
+    given, trials = workload.card.preprocessing, {}
     for mean, std in NORMALISATIONS:
         other = replace(given, mean=mean[: len(given.mean)], std=std[: len(given.std)])
         images = first(workload.selection.using(other), TRIAL_IMAGES)
         trials[f"--mean {_spaced(other.mean)} --std {_spaced(other.std)}"] = run_over(
-            surgeon.dense, images, surgeon.device
+            workload.dense, images, workload.deployment.device
         )
     # Of those that are right as often, the one that the model is surest under comes first.
     for flags, (logits, labels) in sorted(trials.items(), key=lambda trial: float(task_loss(*trial[1]))):

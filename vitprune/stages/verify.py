@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
-from vitprune.core.card import ModelCard
+from vitprune.core.card import Card
 from vitprune.core.errors import VitpruneError
 from vitprune.core.intervals import drop_interval, speedup_interval
 from vitprune.core.plan import Floats, Plan
@@ -39,7 +39,7 @@ def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> R
     plan, model = card.plan, read_model(folder.path).to(workload.deployment.device)
     test_images = workload.test.at(plan.image_size)
     runners = {WEIGHTS: torch_runner(model), ONNX: onnx.open_session(folder.path / ONNX, workload.deployment)}
-    _check_export(runners, workload.selection.at(plan.image_size).batch(EXPORT_IMAGES), plan, folder)
+    check_export(runners, workload.selection.at(plan.image_size).batch(EXPORT_IMAGES), plan, folder)
     verified_file = ONNX if workload.deployment.runtime == "onnx" else WEIGHTS
     pruned = runners[verified_file]
 
@@ -52,32 +52,37 @@ def verify(result: Result, folder: RunFolder, lab: Lab, progress: Progress) -> R
     dense_ms, pruned_ms = time_pair(dense_call, pruned_call, repeats, VERDICT_SPELLS, progress).T
     speedup = speedup_interval(dense_ms, pruned_ms)
 
-    def figures(
-        module: nn.Module, its_card: ModelCard, score: Score, times_ms: Floats, size_bytes: int
-    ) -> ModelFigures:
-        median_ms, p95_ms = np.percentile(times_ms, [50, 95]).tolist()
-        params, macs = count_parameters(module), count_macs(module, its_card.preprocessing.input_size)
-        return ModelFigures(score.accuracy, score.agreement, median_ms, p95_ms, params, macs, size_bytes)
-
-    target, size_bytes = result.target, (folder.path / WEIGHTS).stat().st_size
-    return replace(
+    size_bytes = (folder.path / WEIGHTS).stat().st_size
+    result = replace(
         result,
-        target_met=(
-            (target.speedup is None or speedup.low >= target.speedup)
-            and (target.max_drop is None or drop_points.measured <= target.max_drop)
-            and target.budget in (None, len(plan.attention) + len(plan.gelu))
-            and (target.max_size_mb is None or size_bytes <= target.max_size_mb * BYTES_PER_MB)
-        ),
         verified_file=verified_file,
-        dense=figures(
-            workload.surgeon.dense, workload.card, dense_score, dense_ms, workload.layout.size_bytes
-        ),
+        dense=figures(workload.dense, workload.card, dense_score, dense_ms, workload.layout.size_bytes),
         pruned=figures(model, card, pruned_score, pruned_ms, size_bytes),
         speedup=speedup,
         drop_points=drop_points,
         images=workload.counts,
         inputs_digest=workload.inputs_digest,
     )
+    return with_verdict(result)
+
+
+def figures(model: nn.Module, card: Card, score: Score, times_ms: Floats, size_bytes: int) -> ModelFigures:
+    median_ms, p95_ms = np.percentile(times_ms, [50, 95]).tolist()
+    params, macs = count_parameters(model), count_macs(model, card.input_shape)
+    return ModelFigures(score.accuracy, score.agreement, median_ms, p95_ms, params, macs, size_bytes)
+
+
+def with_verdict(result: Result) -> Result:
+    target, plan, dense, pruned = result.target, result.plan, result.dense, result.pruned
+    assert plan and dense and pruned and result.speedup and result.drop_points
+    is_met = (
+        (target.speedup is None or result.speedup.low >= target.speedup)
+        and (target.max_drop is None or result.drop_points.measured <= target.max_drop)
+        and target.budget in (None, len(plan.attention) + len(plan.gelu))
+        and (target.max_size_mb is None or pruned.size_bytes <= target.max_size_mb * BYTES_PER_MB)
+        and (target.fewer_params is None or 100 * (1 - pruned.params / dense.params) >= target.fewer_params)
+    )
+    return replace(result, target_met=is_met)
 
 
 def _test(
@@ -98,7 +103,7 @@ def _test(
     return Score.joined(dense_scores), Score.joined(pruned_scores), classes
 
 
-def _check_export(runners: dict[str, Runner], images: Tensor, plan: Plan, folder: RunFolder) -> None:
+def check_export(runners: dict[str, Runner], images: Tensor, plan: Plan, folder: RunFolder) -> None:
     expected, exported = (runners[name](images).cpu() for name in (WEIGHTS, ONNX))
     errors = (exported - expected).abs().flatten(1).amax(dim=1)
     # Rounding can tip a near tie between two merges on the odd image.

@@ -2,15 +2,16 @@
 
 from vitprune.core.changes import ImageChange
 from vitprune.outputs.report.markup import Html, Section, badge, based, number, remark, table, tag
-from vitprune.outputs.report.run import Run
+from vitprune.outputs.report.run import METRIC_NAMES, Run
 
 
 def classes(run: Run) -> Section | None:
-    if not (run.changes and run.card and run.card.labels):
+    if not (run.changes and run.card and run.card.class_ids):
         return None
     title = "Classes that changed most"
+    measure = "agreement" if run.result.metric == "agreement" else METRIC_NAMES["top1"]
     if not run.changes.classes:
-        return Section("classes", title, [tag("p", f"No class's measured {run.metric} changed.")])
+        return Section("classes", title, [tag("p", f"No class's measured {measure} changed.")])
     rows = (
         (
             tag("span", tag("bdi", each.label), tag("small", f"{each.images:,} image(s)")),
@@ -21,7 +22,7 @@ def classes(run: Run) -> Section | None:
         for each in run.changes.classes
     )
     headers = ("Class", based("Dense", "measured"), based("Pruned", "measured"), "Points")
-    words = f"{run.metric.capitalize()} on the test images. A class with few images moves far by chance."
+    words = f"{measure.capitalize()} on the test images. A class with few images moves far by chance."
     if run.result.metric == "agreement":
         words += " An image's class is the one that the dense model picks."
     return Section("classes", title, [remark(words), table(headers, rows)])

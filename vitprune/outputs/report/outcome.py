@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from vitprune.core.card import ModuleCard
 from vitprune.core.result import Estimate, ModelFigures
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.outputs.report.markup import Basis, Html, Section, based, number, remark, table, tag
@@ -35,6 +36,9 @@ def verdict(run: Run) -> Section:
         _model_table(run),
         remark(METRIC_REMARKS[result.metric]) if result.metric in METRIC_REMARKS else None,
         remark(f"Speeds hold for this deployment alone: {result.deployment}."),
+        remark(f"The target is another machine, {there.machine}. Verify the speed there with vitprune eval.")
+        if (there := result.on_target)
+        else None,
         *(tag("p", note, class_="note") for note in dict.fromkeys(result.notes)),
     ]
     return Section("verdict", title, body)
@@ -45,6 +49,8 @@ def _tiles(run: Run) -> Iterator[Html]:
         return tag("div", based(name, basis), tag("strong", figure), tag("small", detail))
 
     result = run.result
+    if there := result.on_target:
+        yield tile("On the target", "predicted", number(there.predicted_speedup, "x"), str(there.deployment))
     if result.speedup and result.drop_points and result.dense and result.pruned:
         drop, speedup = result.drop_points, result.speedup
         gain = Estimate(-drop.measured, -drop.high, -drop.low)
@@ -129,9 +135,10 @@ def recovery(run: Run) -> Section | None:
 def loading(run: Run) -> Section | None:
     if not run.card:
         return None
-    folder, body = run.folder.as_posix(), []
+    card, folder, body = run.card, run.folder.as_posix(), []
+    dense = f", dense={card.module}(...)" if isinstance(card, ModuleCard) else ""
     if (run.folder / WEIGHTS).exists():
-        body.append(tag("pre", f"import vitprune\n\nmodel = vitprune.load({folder!r})"))
+        body.append(tag("pre", f"import vitprune\n\nmodel = vitprune.load({folder!r}{dense})"))
     if (run.folder / ONNX).exists():
         lines = (
             "import onnxruntime\n",
@@ -139,8 +146,11 @@ def loading(run: Run) -> Section | None:
             "outputs = session.run(None, {'images': images})[0]",
         )
         body.append(tag("pre", "\n".join(lines)))
-    shape = ", ".join(map(str, run.card.preprocessing.input_size))
-    preprocessed = "by your own transform" if run.card.own_transform else f"as {CARD} says"
+    shape = ", ".join(map(str, card.input_shape))
+    is_own = isinstance(card, ModuleCard) or card.own_transform
+    preprocessed = "by your own transform" if is_own else f"as {CARD} says"
+    if card.plan.precisions:
+        body.append(remark(f"Only {ONNX} has the low-bit layers, and so the measured speed."))
     body.append(
         remark(f"The model takes float32 images of shape (batch, {shape}), preprocessed {preprocessed}.")
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 
-from vitprune.outputs.report import changes, depth, outcome, search
+from vitprune.outputs.report import changes, depth, layers, outcome, search
 from vitprune.outputs.report.markup import Html, Section, tag
 from vitprune.outputs.report.run import Run
 
@@ -12,6 +12,7 @@ SECTIONS: tuple[Callable[[Run], Section | None], ...] = (
     outcome.verdict,
     search.front,
     depth.blocks,
+    layers.widths_and_precisions,
     depth.map_surface,
     search.searchers,
     outcome.predicted_against_measured,

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitprune.core.card import ModelCard
+from vitprune.core.card import Card, ModelCard
 from vitprune.core.changes import Changes
 from vitprune.core.config import Config
+from vitprune.core.joint import JointProfile
 from vitprune.core.plan import Floats
 from vitprune.core.profile import Profile
 from vitprune.core.result import Result
 
-METRIC_NAMES = {"top1": "top-1 accuracy"}
+METRIC_NAMES = {"top1": "top-1 accuracy", "f1": "F1", "custom": "your metric"}
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,12 @@ class Run:
     folder: Path
     result: Result
     config: Config | None = None
-    card: ModelCard | None = None
+    card: Card | None = None
     changes: Changes | None = None
     profile: Profile | None = None
     depth: int | None = None
     map_accuracy: Floats | None = None
+    joint_profile: JointProfile | None = None
 
     @property
     def metric(self) -> str:
@@ -35,8 +37,10 @@ class Run:
 
     @property
     def title(self) -> str:
-        if self.profile:
-            return f"{self.profile.model} on {self.profile.data}"
-        model = (self.config and self.config.model) or (self.card and self.card.architecture.name)
+        if profile := self.profile or self.joint_profile:
+            return f"{profile.model} on {profile.data}"
+        card = self.card
+        kind = card and (card.architecture.name if isinstance(card, ModelCard) else card.module)
+        model = (self.config and self.config.model) or kind
         data = self.config and self.config.data
         return f"{model or self.folder.resolve().name}" + (f" on {data.name}" if data else "")

@@ -58,8 +58,8 @@ def searchers(run: Run) -> Section | None:
             )
         )
     words = (
-        "Each searcher's best plan on the selection images: "
-        "predicted after a quick repair, and measured after the full one."
+        "Each searcher's best plan on the selection images: predicted after a quick repair, "
+        f"and measured after {'it' if run.joint_profile else 'the full one'}."
     )
     body = [
         tag("p", result.comparison) if result.comparison else None,

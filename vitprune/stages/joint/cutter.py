@@ -15,7 +15,6 @@ from vitprune.core.progress import Progress
 from vitprune.outputs.journal import Journal, Tensors
 from vitprune.pruning.cut import StandIn, Surgeon
 from vitprune.pruning.families import adapt
-from vitprune.pruning.families.widths import is_plain_vit
 from vitprune.pruning.fuse import linear_from
 from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
 from vitprune.pruning.width.decore import train_agents
@@ -40,7 +39,7 @@ class Cutter:
         self._workload, self._effort, self._seed = workload, effort, seed
         self._dense, self._progress, self._journal = workload.dense, progress, journal
         self._scores: dict[Importance, list[Tensor]] = {}
-        self.is_vit = workload.images is not None and is_plain_vit(workload.dense)
+        self.is_vit = workload.is_vit
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -86,7 +85,8 @@ class Cutter:
                 raise InputError(f"The layer {name} sets no width. These do: {', '.join(groups) or 'none'}.")
             if width > (group := groups[name]).outputs or width % group.width(1):
                 raise InputError(
-                    f"The layer {name} can keep multiples of {group.width(1)} up to {group.outputs}, not {width}."
+                    f"The layer {name} can keep multiples of {group.width(1)} up to {group.outputs}, "
+                    f"not {width}."
                 )
 
     def cuts(self, plan: Plan) -> list[Cut]:
@@ -123,7 +123,7 @@ class Cutter:
         if plan.attention or plan.gelu:
             stream = slice(None) if narrow is self._dense else self._stream_channels(plan)
             stand_ins = [_sliced(*pair, stream) for pair in zip(self._stand_ins, surgeon.blocks, strict=True)]
-        return surgeon.view(plan, stand_ins)
+        return surgeon.view(replace(plan, widths=None, precisions=None), stand_ins)
 
     @cached_property
     def _surgeon(self) -> Surgeon:

@@ -1,6 +1,7 @@
 """Real evaluations of joint plans: each is cut, repaired, exported, lowered, scored and timed."""
 
 import math
+import time
 from dataclasses import astuple, replace
 from functools import cached_property, partial
 
@@ -92,11 +93,19 @@ class JointLab:
     def open(self, graph: ModelProto) -> Runner:
         return onnx.open_session(graph.SerializeToString(), self.workload.deployment)
 
+    def deployed(self, model: nn.Module, plan: Plan) -> Runner:
+        return self.open(self.lower(self.export(model, plan), plan, self.effort.repair_inputs))
+
+    def verify_seconds(self) -> float:
+        """An estimate. It exports the dense model, whose time stands for that of the delivered one."""
+        _, started = self.teacher, time.monotonic()
+        _ = self.dense_runner
+        testing = 1.2 * len(self.workload.test) * self.effort.input_seconds
+        return 2 * (time.monotonic() - started) + testing + 2 * self.effort.timing_seconds
+
     def time(self, runner: Runner, plan: Plan, repeats: Repeats, spells: int = 1) -> Floats:
         """The dense model's milliseconds and the runner's, side by side."""
-        dense, other = (
-            partial(*each) for each in ((self.dense_runner, self._timed(Plan())), (runner, self._timed(plan)))
-        )
+        dense, other = partial(self.dense_runner, self._timed(Plan())), partial(runner, self._timed(plan))
         return time_pair(dense, other, repeats, spells, self.progress).T
 
     def trial(self, plan: Plan, scored: bool = True, exported: bool = True) -> Trial:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from vitprune.core.card import ModelCard, ModuleCard
+from vitprune.core.card import Card, ModuleCard
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
@@ -18,8 +18,8 @@ from vitprune.inputs.images import ImageSet
 from vitprune.inputs.models import is_timm
 from vitprune.inputs.tensors import TensorSet, read_tensor
 from vitprune.pruning import metrics
-from vitprune.pruning.blocks import PrunedBlock
 from vitprune.pruning.cut import NO_SETTINGS
+from vitprune.pruning.families import check_unpruned
 from vitprune.pruning.families.widths import is_plain_vit
 from vitprune.pruning.sizes import fingerprint
 from vitprune.pruning.width.layers import mark_layers, trace_calls
@@ -37,7 +37,7 @@ class JointWorkload:
     fingerprint: str
     inputs_digest: str
     dense: nn.Module
-    card: ModelCard | ModuleCard
+    card: Card
     deployment: Deployment
     calibration: ImageSet | TensorSet
     selection: ImageSet | TensorSet
@@ -50,6 +50,10 @@ class JointWorkload:
     @property
     def device(self) -> torch.device:
         return torch.device(self.deployment.device)
+
+    @property
+    def is_vit(self) -> bool:
+        return self.images is not None and is_plain_vit(self.dense)
 
     def batch(self, count: int, plan: Plan = Plan()) -> Tensor:
         """Of calibration inputs, none of them twice."""
@@ -64,7 +68,7 @@ def load(
         workload = _from_timm(config, deployment, progress, given)
     else:
         workload = _from_module(given.module, config, deployment, progress, given)
-    if {"tokens", "resolution"} & set(config.levers) and not is_plain_vit(workload.dense):
+    if config.varies_setting and not workload.is_vit:
         raise InputError(f"{NO_SETTINGS} Leave tokens and resolution out of --levers.")
     mark_layers(workload.dense)
     if not trace_calls(workload.dense, workload.batch(1)):
@@ -76,20 +80,16 @@ def load(
     return replace(workload, metric=given.metric or metrics.f1, metric_name=config.metric)
 
 
-def _unpruned(model: nn.Module) -> None:
-    if any(isinstance(module, PrunedBlock) for module in model.modules()):
-        raise InputError("This model is already pruned. Start from the dense model.")
-
-
 def _from_timm(config: Config, deployment: Deployment, progress: Progress, given: Objects) -> JointWorkload:
-    inputs = read_inputs(config, deployment, progress, given, _unpruned)
+    inputs = read_inputs(config, deployment, progress, given, check_unpruned)
+    is_vit = is_plain_vit(inputs.dense)
     return JointWorkload(
         inputs.model_name,
         inputs.data_name,
         inputs.fingerprint,
         inputs.inputs_digest,
         inputs.dense,
-        replace(inputs.card, drops_dead_tokens=is_plain_vit(inputs.dense)),
+        replace(inputs.card, drops_dead_tokens=is_vit, is_stock=not is_vit),
         deployment,
         inputs.calibration,
         inputs.selection,

@@ -1,22 +1,26 @@
 """Profile: the trials that fit the tables' estimates to real models, and the choice of a setting."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from vitprune.agents.joint.simple import greedy_plans
 from vitprune.core.config import Config
+from vitprune.core.errors import InputError
 from vitprune.core.joint import GROUP_KINDS, JointProfile, Trial
-from vitprune.core.plan import PRECISIONS
+from vitprune.core.plan import PRECISIONS, Plan
 from vitprune.core.progress import Deadline
 from vitprune.core.target import Target
+from vitprune.envs.bundled import open_joint_profile
+from vitprune.outputs.run_folder import PROFILE
 from vitprune.predictor.joint.problem import JointProblem
 from vitprune.predictor.joint.space import REMOVED, Choices, Space, action
 from vitprune.predictor.settings import image_sizes, merging
 from vitprune.pruning.cut import Surgeon
 from vitprune.pruning.sizes import describe_layout
 from vitprune.stages.joint.lab import JointLab
+from vitprune.stages.joint.load import JointWorkload
 from vitprune.stages.joint.survey import survey, under_setting
 
 PROBED_LEVELS = {"channels": 3, "heads": 2, "ffn": 3, "embedding": 1}
@@ -30,12 +34,15 @@ ERROR_ELASTICITY = 2
 SETTING_TIME_SHARE = 0.6
 
 
-def measure_profile(lab: JointLab, config: Config, deadline: Deadline) -> JointProfile:
+def measure_profile(
+    lab: JointLab, config: Config, deadline: Deadline, once_traced: Callable[[], object] = lambda: None
+) -> JointProfile:
     profile = survey(lab, config.importance, narrows=bool({"width", "depth"} & set(config.levers)))
+    once_traced()
     space = Space(profile, config.levers)
     for choices in lab.progress.track("Probing each kind of cut", list(_probes(space))):
         profile = profile.with_trials(lab.trial(space.plan(choices), exported=False))
-    if config.target.speedup and {"tokens", "resolution"} & set(config.levers):
+    if config.target.speedup and config.varies_setting:
         profile = _best_setting(profile, lab, config, deadline.share(SETTING_TIME_SHARE))
     space = Space(profile, config.levers)
     for choices, scored in lab.progress.track("Timing whole models", list(_samples(space, config.seed))):
@@ -118,3 +125,27 @@ def _greedy_trial(profile: JointProfile, target: Target, config: Config, lab: Jo
     plans = greedy_plans(problem)
     plan = problem.space.plan(plans[problem.outcome(plans).objective.argmax()])
     return lab.trial(plan)
+
+
+def stored_profile(config: Config) -> JointProfile | None:
+    source = config.profile or config.out
+    if source and source.is_dir():
+        source /= PROFILE
+    return open_joint_profile(source) if source and (config.profile or source.exists()) else None
+
+
+def check_belongs(profile: JointProfile, workload: JointWorkload, config: Config) -> None:
+    pairs = {
+        "weights": (profile.fingerprint, workload.fingerprint),
+        "deployment": (profile.deployment, workload.deployment),
+        "metric": (profile.metric, workload.metric_name),
+        "--importance": (profile.importance, config.importance),
+    }
+    for name, (its, ours) in pairs.items():
+        if its != ours:
+            raise InputError(
+                f"The profile of {config.profile or config.out} differs from this run in its {name}: {its}, "
+                f"not {ours}. Measure a new one."
+            )
+    if profile.setting != Plan() and not config.varies_setting:
+        raise InputError(f"This profile holds for {profile.setting}. Add tokens and resolution to --levers.")

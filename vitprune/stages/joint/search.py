@@ -26,7 +26,7 @@ SIZE_MARGIN = 0.99
 
 @dataclass(frozen=True)
 class JointFinding:
-    """A searcher's best plan. `shortfall` is 0 if it should meet the target, and greater `merit` is better."""
+    """A searcher's best plan. `shortfall` is 0 if it should meet the target; more `merit` is better."""
 
     result: SearcherResult
     shortfall: float
