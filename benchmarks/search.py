@@ -78,7 +78,7 @@ def judged(board: Leaderboard, arena: Callable[[], Arena], plan: Plan) -> Leader
 
 
 def main() -> None:
-    parser = workloads.parser(__doc__, SMALL)
+    parser = workloads.parser(__doc__, [*workloads.WORKLOADS, SMALL])
     parser.add_argument("--speedups", type=float, nargs="+", default=[1.3, 1.6])
     parser.add_argument("--searchers", nargs="+", choices=SEARCHERS, default=list(SEARCHERS))
     parser.add_argument("--seeds", type=int, default=5)

@@ -3,7 +3,7 @@
 import argparse
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -70,14 +70,14 @@ WORKLOADS = {
 }
 
 
-def parser(description: str | None, *other_workloads: str) -> argparse.ArgumentParser:
+def parser(description: str | None, choices: Iterable[str] = WORKLOADS) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
-    flags.add_argument("--workload", choices=[*WORKLOADS, *other_workloads], required=True)
+    flags.add_argument("--workload", choices=list(choices), required=True)
     flags.add_argument(
         "--data-root",
         type=Path,
         default=ROOT.parent / "shared" / "data",
-        help="holds cifar10/ and imagenet-sample/, each with train/, val/ and test/",
+        help="holds cifar10/, imagenet-sample/ and neu-det/, each with train/, val/ and test/",
     )
     flags.add_argument("--device", default="cpu")
     flags.add_argument("-b", "--batch-size", type=int, help="default: the workload's")

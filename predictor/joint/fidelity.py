@@ -1,76 +1,90 @@
-"""Accuracy: each choice's estimated harm, weighed by kind so that it fits the plans that were measured."""
+"""Accuracy: each choice's estimated harm, corrected so that it fits the plans that were measured."""
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from vitprune.core.joint import GROUP_KINDS
+from vitprune.core.joint import GROUP_KINDS, Trial
 from vitprune.core.plan import PRECISIONS, Floats, Plan
 from vitprune.predictor.joint.space import REMOVED, Choices, Shapes, Space
 
-# Narrowing each kind of group, removing an attention layer or a GELU, each precision, and the setting.
+# The kinds of cut: narrowing each kind of group, and then removing an attention layer or a GELU.
 ATTENTION, GELU = len(GROUP_KINDS), len(GROUP_KINDS) + 1
-FIRST_PRECISION = GELU + 1
-KINDS = FIRST_PRECISION + len(PRECISIONS) + 1
-# A kind's weight may stray from 1 by about e to this power, for the price of one plan's misfit.
-PRIOR_SPREAD, MISFIT = 1.5, 0.1
+# How far each correction may stray from 0, for the price of one plan's misfit in the logarithm.
+KIND_SPREAD, GROUP_SPREAD, BEND_SPREAD, MISFIT = 1.5, 0.7, 0.3, 0.1
 LEAST_ERROR = 1e-6
 
 
+class _Harms(NamedTuple):
+    """Squared errors of the logits: by group and level, by layer and precision, and of the setting."""
+
+    groups: Floats
+    layers: Floats
+    setting: float
+
+    def total(self, levels: Choices, shapes: Shapes) -> Floats:
+        groups = self.groups[np.arange(len(self.groups)), levels]
+        layers = self.layers[np.arange(len(self.layers)), shapes.precisions] * shapes.runs
+        return groups.sum(axis=-1) + layers.sum(axis=-1)
+
+
 class Fidelity:
-    """Squared errors of the logits add up. Accuracy halves at one error, which is fitted too."""
+    """Squared errors of the logits add up. Accuracy halves at one error, which is fitted too.
+
+    The estimates know nothing of the repair, which mends some groups better than others, and a mild cut
+    better than a deep one. So each kind and each group gets a factor, and all curves one bend.
+    """
 
     def __init__(self, space: Space) -> None:
         self._space, profile = space, space.profile
-        self._groups = np.zeros((len(profile.groups), REMOVED + 1, KINDS))
-        for index, group in enumerate(profile.groups):
-            self._groups[index, :REMOVED, GROUP_KINDS.index(group.kind)] = group.errors[:REMOVED]
-            self._groups[index, REMOVED, ATTENTION if group.kind == "heads" else GELU] = group.errors[REMOVED]
-        self._layers = np.zeros((len(space), len(PRECISIONS), KINDS))
-        for index, layer in enumerate(profile.layers):
-            for precision, error in layer.errors.items():
-                place = PRECISIONS.index(precision)
-                self._layers[index, place, FIRST_PRECISION + place] = error
-        scored = [
-            each
-            for each in profile.trials
-            if each.logit_error and each.plan.setting in (Plan(), profile.setting)
-        ]
-        errors = np.array([each.logit_error for each in scored], dtype=float)
-        weights = self._fit_weights([each.plan for each in scored], errors)
-        self._group_errors, self._layer_errors = self._groups @ weights, self._layers @ weights
-        self._setting_error = weights[-1] * (profile.setting != Plan())
-        self._halving_error = self._fit_halving(
-            errors, np.array([each.accuracy for each in scored], dtype=float)
+        self._estimates = _Harms(
+            np.array([group.errors for group in profile.groups]).reshape(-1, REMOVED + 1),
+            np.array([[layer.errors.get(each, 0.0) for each in PRECISIONS] for layer in profile.layers]),
+            float(profile.setting != Plan()),
         )
+        self._kinds = np.zeros(self._estimates.groups.shape, dtype=int)
+        for kinds, group in zip(self._kinds, profile.groups, strict=True):
+            kinds[:], kinds[REMOVED] = GROUP_KINDS.index(group.kind), ATTENTION + (group.kind != "heads")
+        trials = [t for t in profile.trials if t.logit_error and t.plan.setting in (Plan(), profile.setting)]
+        errors = np.array([each.logit_error for each in trials], dtype=float)
+        self._harms = self._fit_harms(trials, errors) if trials else self._estimates
+        self._halving_error = self._fit_halving(errors, np.array([t.accuracy for t in trials], dtype=float))
 
     def squared_error(self, choices: Choices, shapes: Shapes) -> Floats:
-        groups = self._group_errors[np.arange(len(self._groups)), self._space.levels(choices)]
-        layers = self._layer_errors[np.arange(len(self._layers)), shapes.precisions] * shapes.runs
-        return groups.sum(axis=-1) + layers.sum(axis=-1) + self._setting_error
+        return self._harms.total(self._space.levels(choices), shapes) + self._harms.setting
 
     def accuracy(self, squared_error: Floats) -> Floats:
         return self._space.profile.accuracy / (1 + squared_error / self._halving_error**2)
 
-    def _terms(self, plan: Plan) -> Floats:
-        choices = self._space.choices(plan)
-        shapes = self._space.shapes(choices)
-        terms = self._groups[np.arange(len(self._groups)), self._space.levels(choices)].sum(axis=0)
-        terms += shapes.runs @ self._layers[np.arange(len(self._layers)), shapes.precisions]
-        terms[-1] = plan.setting != Plan()
-        return terms
+    def _fit_harms(self, trials: list[Trial], errors: Floats) -> _Harms:
+        space, estimates = self._space, self._estimates
+        choices = np.array([space.choices(each.plan) for each in trials])
+        levels, shapes = space.levels(choices), space.shapes(choices)
+        has_setting = np.array([each.plan.setting != Plan() for each in trials])
+        sizes = (GELU + 1, len(PRECISIONS), 1, len(self._kinds), len(self._kinds), 1)
+        spreads = np.repeat([*[KIND_SPREAD] * 3, GROUP_SPREAD, GROUP_SPREAD, BEND_SPREAD], sizes)
+        depths = estimates.groups / (estimates.groups[:, -1:] + 1e-30) + 1e-12
 
-    def _fit_weights(self, plans: list[Plan], errors: Floats) -> Floats:
-        terms = np.array([self._terms(plan) for plan in plans]).reshape(len(plans), KINDS)
+        def corrected(terms: Floats) -> _Harms:
+            kinds, precisions, setting, narrowing, removal, bend = np.split(terms, np.cumsum(sizes)[:-1])
+            own = np.where(np.arange(REMOVED + 1) < REMOVED, narrowing[:, None], removal[:, None])
+            return _Harms(
+                estimates.groups * np.exp(kinds[self._kinds] + own) * depths ** max(bend[0], -0.9),
+                estimates.layers * np.exp(precisions),
+                estimates.setting * np.exp(setting[0]),
+            )
 
-        def misfits(logs: Floats) -> Floats:
-            predicted = np.sqrt(terms @ np.exp(logs)) + LEAST_ERROR
-            return np.concatenate([np.log(predicted / (errors + LEAST_ERROR)) / MISFIT, logs / PRIOR_SPREAD])
+        def misfits(terms: Floats) -> Floats:
+            harms = corrected(terms)
+            predicted = np.sqrt(harms.total(levels, shapes) + has_setting * harms.setting) + LEAST_ERROR
+            return np.concatenate([np.log(predicted / (errors + LEAST_ERROR)) / MISFIT, terms / spreads])
 
-        return np.exp(least_squares(misfits, np.zeros(KINDS), bounds=(-20, 20)).x)
+        return corrected(least_squares(misfits, np.zeros(len(spreads)), bounds=(-20, 20)).x)
 
     def _fit_halving(self, errors: Floats, accuracies: Floats) -> float:
-        candidates = (
-            errors.max(initial=LEAST_ERROR) * np.geomspace(0.03, 10, 200) if len(errors) else np.ones(1)
-        )
+        if not len(errors):
+            return 1.0
+        candidates = errors.max() * np.geomspace(0.03, 10, 200)
         predicted = self._space.profile.accuracy / (1 + (errors / candidates[:, None]) ** 2)
         return float(candidates[np.square(predicted - accuracies).sum(axis=1).argmin()])

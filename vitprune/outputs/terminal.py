@@ -51,7 +51,12 @@ def print_result(result: Result) -> None:
 
 
 def _searcher_table(result: Result) -> Table:
-    headers = ("searcher", "plan removes", "predicted\naccuracy", "measured\naccuracy")
+    headers = (
+        "searcher",
+        "plan removes" if result.env == DEPTH_ENV else "plan",
+        "predicted\naccuracy",
+        "measured\naccuracy",
+    )
     rows = [
         (
             searcher.name,
@@ -65,7 +70,7 @@ def _searcher_table(result: Result) -> Table:
         )
         for searcher in result.searchers
     ]
-    repair = "the full repair" if result.env == DEPTH_ENV else "it"
+    repair = "the full repair" if result.env == DEPTH_ENV else "the same"
     title = f"Searchers (predicted: after a quick repair; measured: after {repair}, on selection images)"
     return _table(
         title, (*headers, "predicted\nspeed-up", "measured\nspeed-up", "plans\ntried", "seconds"), rows, 2

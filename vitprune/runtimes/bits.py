@@ -33,13 +33,15 @@ def name_layers(model: ModelProto, weights: Mapping[str, tuple[str, np.ndarray]]
 
     The exporter keeps the name of a weight that it fuses a BatchNorm into, but not of one that it transposes.
     """
-    ONNXModel(model).replace_gemm_with_matmul()
+    wrapped = ONNXModel(model)
+    wrapped.replace_gemm_with_matmul()
+    wrapped.clean_initializers()
     stored = {each.name: each for each in model.graph.initializer}
     by_key = {key: name for name, (key, _) in weights.items()}
     by_content = {_sketch(weight.T): name for name, (_, weight) in weights.items() if weight.ndim == 2}
     for node in model.graph.node:
         if node.op_type in ("Conv", "MatMul") and node.input[1] in stored:
-            name = by_key.pop(node.input[1], None)
+            name = by_key.pop(node.input[1].removesuffix("_Transposed"), None)
             name = name or by_content.pop(_sketch(numpy_helper.to_array(stored[node.input[1]])), None)
             node.name = name or node.name
     # These still give the shapes from before the transposes.

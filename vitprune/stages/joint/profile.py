@@ -25,6 +25,8 @@ from vitprune.stages.joint.survey import survey, under_setting
 
 PROBED_LEVELS = {"channels": 3, "heads": 2, "ffn": 3, "embedding": 1}
 PROBED_SITES = 2
+LONE_LEVEL = 6
+LONE_TIME_SHARE = 0.3
 RANDOM_WIDTHS = 3
 # The share of the speed-up, on a log scale, that each size on trial gives.
 RESOLUTION_SHARES = (0.2, 0.4)
@@ -42,13 +44,17 @@ def measure_profile(
     space = Space(profile, config.levers)
     for choices in lab.progress.track("Probing each kind of cut", list(_probes(space))):
         profile = profile.with_trials(lab.trial(space.plan(choices), exported=False))
+    probed_by = deadline.share(LONE_TIME_SHARE)
+    for choices in lab.progress.track("Probing each group", list(_lone_probes(space))):
+        if not probed_by.passed:
+            profile = profile.with_trials(lab.trial(space.plan(choices), exported=False))
     if config.target.speedup and config.varies_setting:
         profile = _best_setting(profile, lab, config, deadline.share(SETTING_TIME_SHARE))
     space = Space(profile, config.levers)
-    for choices, scored in lab.progress.track("Timing whole models", list(_samples(space, config.seed))):
-        if deadline.passed and not scored:
+    for choices in lab.progress.track("Trying whole models", list(_samples(space, config.seed))):
+        if deadline.passed and space.levels(choices).any():
             break
-        profile = profile.with_trials(lab.trial(space.plan(choices), scored))
+        profile = profile.with_trials(lab.trial(space.plan(choices)))
     return profile
 
 
@@ -74,16 +80,22 @@ def _probes(space: Space) -> Iterator[Choices]:
                 yield choices
 
 
-def _samples(space: Space, seed: int) -> Iterator[tuple[Choices, bool]]:
-    """Whole widths at each precision, which are scored too; then random widths at several precisions."""
+def _lone_probes(space: Space) -> Iterator[Choices]:
+    """Each group alone, deeply cut. The greatest estimates come first, as they can be most wrong."""
+    for group in np.argsort([-each.errors[LONE_LEVEL] for each in space.profile.groups]):
+        choices = space.legal(action(LONE_LEVEL * (np.arange(len(space)) == space.owners[group]), 0))
+        if choices.any():
+            yield choices
+
+
+def _samples(space: Space, seed: int) -> Iterator[Choices]:
+    """Whole widths at each precision, and then random widths at several."""
     rng = np.random.default_rng(seed)
-    for choices in np.unique(space.meaning[:, : len(PRECISIONS)].T, axis=0):
-        yield choices, True
+    yield from np.unique(space.meaning[:, : len(PRECISIONS)].T, axis=0)
     for _ in range(RANDOM_WIDTHS):
         mixed = random_choices(space, rng)
-        levels = mixed // len(PRECISIONS)
-        for choices in (mixed, *(space.legal(action(levels, precision)) for precision in (0, 1))):
-            yield choices, False
+        yield mixed
+        yield from (space.legal(action(mixed // len(PRECISIONS), precision)) for precision in (0, 1))
 
 
 def _best_setting(profile: JointProfile, lab: JointLab, config: Config, deadline: Deadline) -> JointProfile:

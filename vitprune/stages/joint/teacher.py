@@ -69,6 +69,10 @@ class JointTeacher:
         logits = as_logits(run_over(model, inputs, self._workload.device)[0])
         return metrics.score(reference, logits, self._workload.metric)
 
+    def prepare(self) -> None:
+        """Reads the dense model's outputs now, which the first finetuning would else spend its time on."""
+        _ = self._read
+
     def repair(self, plan: Plan) -> Candidate:
         model = self._cutter.build(plan, self._effort.repair_inputs, quick=False)
         return Candidate(plan, model, self.score(model, plan), 0.0)

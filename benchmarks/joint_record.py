@@ -1,0 +1,63 @@
+"""The joint benchmark's results: their file and their table."""
+
+from dataclasses import dataclass
+
+from benchmarks.frontier_record import Spent
+from vitprune.core.plan import Plan
+from vitprune.core.result import Estimate
+from vitprune.core.target import Target
+
+
+@dataclass(frozen=True)
+class Row:
+    """All measured, on the exported file. `correct` has a 1 or a 0 for each test input."""
+
+    method: str
+    target: Target
+    plan: Plan
+    speedup: Estimate
+    fewer_params: float
+    accuracy: float
+    agreement: float
+    lost: Estimate
+    correct: str
+    spent: Spent
+    machine: str
+    above_ours: Estimate | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    workload: str
+    recovery_minutes: float
+    rows: tuple[Row, ...] = ()
+
+    def find(self, method: str, target: Target) -> Row | None:
+        return next((row for row in self.rows if (row.method, row.target) == (method, target)), None)
+
+
+def table(comparison: Comparison, target: Target) -> str:
+    rows = [row for row in comparison.rows if row.target == target]
+    lines = [
+        "| Method | Speed-up | Fewer parameters | Score | Agreement | Points lost | Above ours | Epochs |",
+        "|---|---|---|---|---|---|---|---|",
+    ]
+    for row in rows:
+        misses = (row.speedup.measured < (target.speedup or 0), row.fewer_params < (target.fewer_params or 0))
+        cells = (
+            row.method,
+            f"{row.speedup.measured:.2f}x" + " ✗" * misses[0],
+            f"{row.fewer_params:.1f}%" + " ✗" * misses[1],
+            f"{row.accuracy:.1f}",
+            f"{row.agreement:.1f}",
+            _interval(row.lost),
+            _interval(row.above_ours),
+            f"{row.spent.epochs:.1f}",
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    machines = " and on ".join(sorted({row.machine for row in rows}))
+    return "\n".join([*lines, "", f"All measured, on {machines}. ✗ misses the target: {target}."])
+
+
+def _interval(points: Estimate | None) -> str:
+    return f"{points.measured:+.1f} ({points.low:+.1f} to {points.high:+.1f})" if points else ""
