@@ -128,7 +128,8 @@ def test_python_samples_run(page, images, tmp_path, monkeypatch):
 
     def brief_compress(model, data, **options):
         """A given plan spares the search, whose reach would hang on the timing of so small a model."""
-        write_json(tmp_path / "brief.json", vitprune.Plan(attention=(1, 2, 3), gelu=(1, 2, 3)))
+        plan = vitprune.Plan(widths={"0": 16}) if "env" in options else vitprune.Plan((1, 2, 3), (1, 2, 3))
+        write_json(tmp_path / "brief.json", plan)
         brief = {"plan": "brief.json", "epochs": 0, "num_threads": 1}
         return api.compress(tiny_vit() if isinstance(model, str) else model, data, **options | brief)
 

@@ -17,10 +17,9 @@ from vitprune.core.result import SearcherResult
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.predictor.joint.problem import JointProblem, Reward
 from vitprune.stages.joint.lab import JointLab
-from vitprune.stages.trials import TRIAL_MARGIN
 
-# Low-bit kernels and few channels make timings less steady than ViTPrune-v0's.
-AIM_MARGIN = 1.05
+# A busy spell of a machine slows large float kernels most, and was seen to add a tenth to a speed-up.
+AIM_MARGIN, TRIAL_MARGIN = 1.14, 1.1
 SIZE_MARGIN = 0.99
 
 
@@ -66,7 +65,9 @@ class JointSearch:
                 break
             if self._lab is None:
                 return self._finding(name, Trial(plan), started)
-            trials.append(self._lab.trial(plan))
+            with self._progress.task(f"Trying {name.upper()}'s plan", 1) as advance:
+                trials.append(self._lab.trial(plan))
+                advance(1)
             self._progress.scalar(
                 f"search/{name}_best_measured", max(t.accuracy or 0 for t in trials), len(trials)
             )
@@ -78,7 +79,7 @@ class JointSearch:
         return self._finding(name, best, started, trials)
 
     def _problem(self, trials: Sequence[Trial]) -> JointProblem:
-        """It aims off the target by as much as the refitted tables still miss the last trial."""
+        """It aims off the target by as much as the refitted tables still overrate the last trial."""
         target, lab = self._target, self._lab
         problem = JointProblem.of(
             self._profile.with_trials(*trials), target, self._config.levers, self._reward
@@ -88,7 +89,7 @@ class JointSearch:
         speed, size = AIM_MARGIN, SIZE_MARGIN
         if trials and (last := trials[-1]).speedup and last.size_bytes:
             shares = problem.outcome(problem.space.choices(last.plan)).shares
-            speed /= shares[0] * last.speedup
+            speed /= min(shares[0] * last.speedup, 1)
             size *= shares[2] * self._profile.size_bytes / last.size_bytes
         aim = replace(
             target,
