@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint install
+.PHONY: run test test-all lint install
 
 run: $(INSTALLED)
 	$(BIN)/python train_agent.py --env ViTPrune-v0 $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS) --numprocesses 2 --dist loadfile
+
+test-all: override ARGS += -m ""
+test-all: test
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

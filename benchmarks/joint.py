@@ -43,7 +43,7 @@ LATENCY_PLANS, LATENCY_SEED = 20, 1
 
 
 class Bench:
-    """Every method has the same profile, real evaluations, repair and minutes of finetuning."""
+    """Every searcher has the same profile, real evaluations, repair and minutes of finetuning."""
 
     def __init__(self, lab: JointLab, profile: JointProfile, config: Config, recovery_minutes: float) -> None:
         self._lab, self._profile, self._config, self._seconds = lab, profile, config, 60 * recovery_minutes
@@ -53,9 +53,11 @@ class Bench:
         if method == SEQUENTIAL:
             return self._ablations(target, ours)
         started = time.monotonic()
-        plan = Plan() if method == DENSE else self._in_int8(Plan())
-        if method not in (DENSE, INT8):
-            plan = self._search(method, target, self._config)
+        if method in (DENSE, INT8):
+            dense = Candidate(Plan(), self._lab.workload.dense, self._lab.teacher.dense_score, 0.0)
+            plan = self._in_int8(Plan()) if method == INT8 else Plan()
+            return [self._row(method, target, dense, plan, Spent(0, 0, 0), ours)]
+        plan = self._search(method, target, self._config)
         searched = time.monotonic() - started
         candidate, spent = self._finetune(self._lab.teacher.repair(plan), searched)
         return [self._row(method, target, candidate, plan, spent, ours)]
@@ -71,7 +73,7 @@ class Bench:
         return np.array(errors)
 
     def _ablations(self, target: Target, ours: Row | None) -> list[Row]:
-        """The widths are chosen in float, for the speed-up that plain int8 leaves to be found."""
+        """One model, step by step. Its widths are chosen in float, for the speed-up that int8 leaves over."""
         started, from_int8 = time.monotonic(), max(self._lab.trial(self._in_int8(Plan())).speedup or 1, 1)
         aim = replace(target, speedup=target.speedup and max(target.speedup / from_int8, 1.0))
         narrow = self._search(OURS, aim, replace(self._config, levers=("depth", "width")))
@@ -96,8 +98,7 @@ class Bench:
         return replace(plan, precisions=precisions)
 
     def _finetune(self, repaired: Candidate, search_seconds: float) -> tuple[Candidate, Spent]:
-        """Finetuning is in float, so a plan that only lowers precisions leaves it nothing to recover."""
-        if replace(repaired.plan, precisions=None) == Plan() or not self._seconds:
+        if not self._seconds:
             return repaired, Spent(search_seconds, 0, 0)
         teacher = self._lab.teacher
         teacher.prepare()
@@ -156,9 +157,12 @@ def main() -> None:
     target, path = Target(flags.speedup, fewer_params=flags.fewer_params), flags.out / f"joint-{name}.json"
     if target == Target() and not flags.latency:
         parser.error("Give --speedup, --fewer-params or --latency.")
-    record = read_json(path, Comparison) if path.exists() else Comparison(name, minutes)
-    if target != Target() and record.recovery_minutes != minutes:
-        parser.error(f"{path} holds recoveries of {record.recovery_minutes:g} minutes. Choose another --out.")
+    terms = Comparison(
+        name, minutes, flags.device, flags.batch_size or joint_workloads.CONFIGS[name].batch_size
+    )
+    record = read_json(path, Comparison) if path.exists() else terms
+    if target != Target() and replace(record, rows=()) != terms:
+        parser.error(f"{path} has another device, batch size or recovery time. Choose another --out.")
 
     @cache
     def bench() -> Bench:

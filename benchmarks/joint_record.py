@@ -30,6 +30,8 @@ class Row:
 class Comparison:
     workload: str
     recovery_minutes: float
+    device: str
+    batch_size: int
     rows: tuple[Row, ...] = ()
 
     def find(self, method: str, target: Target) -> Row | None:

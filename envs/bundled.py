@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TypeVar
 
+from vitprune.core.config import DEPTH_ENV, JOINT_ENV
 from vitprune.core.errors import InputError
 from vitprune.core.joint import JointProfile
 from vitprune.core.profile import Profile
@@ -20,13 +21,13 @@ def names(folder: Path = FOLDER) -> list[str]:
 
 def open_profile(source: str | Path | Profile) -> Profile:
     """A file, or else the bundled profile of that name."""
-    return source if isinstance(source, Profile) else _open(source, FOLDER, Profile, "ViTPrune-v0")
+    return source if isinstance(source, Profile) else _open(source, FOLDER, Profile, DEPTH_ENV)
 
 
 def open_joint_profile(source: str | Path | JointProfile) -> JointProfile:
     if isinstance(source, JointProfile):
         return source
-    return _open(source, FOLDER / "joint", JointProfile, "JointCompress-v0")
+    return _open(source, FOLDER / "joint", JointProfile, JOINT_ENV)
 
 
 def _open(source: str | Path, folder: Path, kind: type[T], env: str) -> T:
@@ -35,6 +36,6 @@ def _open(source: str | Path, folder: Path, kind: type[T], env: str) -> T:
         path = folder / f"{source}.json"
     if not path.exists():
         raise InputError(f"Cannot read {source}. Name a profile.json, or one of {', '.join(names(folder))}.")
-    if (own := read_object(path).get("env", "ViTPrune-v0")) != env:
+    if (own := read_object(path).get("env", DEPTH_ENV)) != env:
         raise InputError(f"{source} is a profile of {own}, not of {env}. Check --env.")
     return read_json(path, kind)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Floats, Masks, Plan
 from vitprune.core.problem import Outcome, Problem, penalty, total_shortfall, value
 
-KEEP, REMOVE = 0, 1
+REMOVE = 1
 
 # A saved policy names this version, and any change to the observation must raise it.
 OBSERVATION_VERSION = 1

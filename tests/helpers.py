@@ -43,6 +43,10 @@ FAMILIES = {
 }
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def shared_file(name):
     path = SHARED_DATA / name
     if not path.exists():

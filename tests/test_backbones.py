@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import vitprune
-from tests.helpers import FAMILIES, tiny_model
+from tests.helpers import FAMILIES, slow, tiny_model
 from tests.test_families import BRIEF, images_for
 from vitprune import InputError, Plan
 from vitprune.cli import main
@@ -26,7 +26,7 @@ def test_backbone_with_nothing_cut_gives_every_feature_of_the_stock_model(family
         torch.testing.assert_close(ours, stock, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["deit", "swin"])
+@pytest.mark.parametrize("family", ["deit", slow("swin")])
 def test_run_reports_the_cosine_of_all_tokens_and_delivers_feature_maps(family, tmp_path, capsys):
     dense = tiny_model(family)
     data = TensorDataset(images_for(dense, 340))

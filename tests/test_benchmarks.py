@@ -64,6 +64,7 @@ def command(config, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_frontier_measures_every_method_once_and_then_only_reports(command, tmp_path, monkeypatch):
     printed = command(frontier, "--speedups", "1")
     stored = read_json(tmp_path / "benchmarks/results/frontier-W1.json", Frontier)
@@ -179,6 +180,6 @@ def test_predictor_is_ranked_on_plans_that_it_was_not_fitted_to(command, tmp_pat
 def test_policy_benchmark_reports_each_profile(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["policy", "-n", "100"])
     monkeypatch.setattr(policy, "TIMED_STEPS", 2)
-    monkeypatch.setattr(policy.bundled, "names", lambda: [policy.bundled.DEFAULT])
+    monkeypatch.setattr(policy.bundled, "names", lambda *_: [policy.bundled.DEFAULT])
     policy.main()
     assert "on itself" in capsys.readouterr().out

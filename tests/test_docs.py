@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 
 import vitprune
 from tests.helpers import ROOT, random_images, tiny_vit
+from tests.joint.models import rows_for, tiny_mlp
 from vitprune import api, commands, pipeline
 from vitprune.cli import build_parser
 from vitprune.core.config import Config
@@ -144,6 +145,9 @@ def test_python_samples_run(page, images, tmp_path, monkeypatch):
         "my_transform": v2.Compose(
             [v2.Resize((16, 16)), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
         ),
+        "MyModel": tiny_mlp,
+        "mlp": tiny_mlp(),
+        "rows": rows_for(tiny_mlp()),
         "my_trainer": lambda model: model,
     }
     for sample in code:

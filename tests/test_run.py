@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import TensorDataset
 
 import vitprune
-from tests.helpers import ROOT, all_masks, random_images, tiny_vit, write_images
+from tests.helpers import ROOT, all_masks, random_images, slow, tiny_vit, write_images
 from vitprune.agents import ppo
 from vitprune.agents.base import Proposals
 from vitprune.agents.registry import SEARCHERS
@@ -313,6 +313,7 @@ def test_python_api_on_unlabelled_tensors_and_onnxruntime(run, tmp_path):
     assert torch.equal(dense(images), tiny_vit()(images))
 
 
+@pytest.mark.slow
 def test_dense_accuracy_on_onnxruntime_is_that_of_the_fitted_head(flags, run, tmp_path, monkeypatch):
     table = read_json(run / "profile.json", Profile).latency
     monkeypatch.setattr(Stopwatch, "measure_table", lambda stopwatch, with_settings: table)
@@ -368,7 +369,7 @@ def test_run_without_arguments_trains_its_own_model_when_offline(tmp_path, monke
     assert stored(tmp_path / "r")["dense"]["accuracy"] > 60
 
 
-@pytest.mark.parametrize("levers", ["depth,tokens,resolution", "resolution"])
+@pytest.mark.parametrize("levers", ["depth,tokens,resolution", slow("resolution")])
 def test_levers_deliver_a_plan_that_uses_no_others(flags, tmp_path, levers):
     search = ["--levers", levers, "--speedup", "1.02", "--algo", "map", "--compare", "none"]
     # A large batch, so that fewer tokens save time even in so small a model.
@@ -380,7 +381,7 @@ def test_levers_deliver_a_plan_that_uses_no_others(flags, tmp_path, levers):
     assert stored(tmp_path, "model.json")["preprocessing"]["input_size"][1] == (plan.image_size or 16)
 
 
-@pytest.mark.parametrize("kind", ["tome", "gtp", "ward"])
+@pytest.mark.parametrize("kind", [slow("tome"), slow("gtp"), "ward"])
 def test_plan_with_every_lever_reloads_and_exports(flags, images, tmp_path, kind):
     plan, out = tmp_path / "plan.json", tmp_path / "run"
     write_json(plan, vitprune.Plan((1,), (2,), image_size=12, merge=(2, 1), merge_kind=kind))

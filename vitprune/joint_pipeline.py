@@ -15,11 +15,11 @@ from vitprune.outputs import figures
 from vitprune.outputs.journal import Journal
 from vitprune.outputs.run_folder import PLAN, PROFILE, RunFolder
 from vitprune.outputs.run_log import RunLog
-from vitprune.predictor.joint.problem import JointProblem
+from vitprune.predictor.joint.problem import JointProblem, Reward
 from vitprune.predictor.joint.reach import check_reachable, greatest_speedup
 from vitprune.pruning.distil import DistilOptions
 from vitprune.stages.clock import Clock
-from vitprune.stages.fastest import fastest_within
+from vitprune.stages.fastest import fastest_within, is_worth_keeping
 from vitprune.stages.guard import guarded, take_up
 from vitprune.stages.joint.effort import JointEffort, choose_effort
 from vitprune.stages.joint.lab import JointLab
@@ -31,7 +31,6 @@ from vitprune.stages.load import Objects
 from vitprune.stages.record import Record, finished_result
 from vitprune.stages.recovery import Candidate
 from vitprune.stages.resuming import check_same_inputs, settled_effort
-from vitprune.stages.sanity import check_dense
 from vitprune.stages.saved import write_weights
 
 # Of the time left under --time-limit. What these stages do not use goes to finetuning.
@@ -88,8 +87,8 @@ class _Run:
             choose = partial(choose_effort, workload, self.clock.deadline)
             effort = settled_effort(self.journal, workload.inputs_digest, JointEffort, choose)
             self._lab = lab = JointLab(workload, effort, self.config.seed, self.log, self.journal)
-            if workload.images and workload.images.has_own_classes and not self.config.skip_accuracy_check:
-                check_dense(workload.images, lab.teacher.selection)
+            if not self.config.skip_accuracy_check:
+                lab.check_labels()
             self.deadline = self.clock.deadline.less(lab.verify_seconds())
         return lab
 
@@ -122,8 +121,7 @@ class _Run:
 
         def attempt_at(speedup: float, left: int) -> tuple[_Attempt, Masks | Floats]:
             made = attempt(Target(speedup=speedup), self.deadline.share(1 / left))
-            # Its loss is not yet known to be within the limit.
-            self._latest = None
+            self._offer(lab, made.candidate)
             return made, made.candidate.score.correct
 
         greatest = greatest_speedup(JointProblem.of(profile, Target(), self.config.levers))
@@ -135,9 +133,9 @@ class _Run:
 
     def recover(self, lab: JointLab, plan: Plan, deadline: Deadline) -> Candidate:
         with self.clock.stage("compress"):
-            self._latest = lab.teacher.repair(plan)
+            self._offer(lab, repaired := lab.teacher.repair(plan))
             options = DistilOptions(self.config.most_epochs, deadline, seed=self.config.seed)
-            trained = lab.teacher.finetune(self._latest, options)
+            trained = lab.teacher.finetune(repaired, options)
             if not self.target.wants_fastest:
                 return trained
             return replace(trained, score=lab.teacher.score(lab.deployed(trained.model, plan), plan))
@@ -163,8 +161,10 @@ class _Run:
         if self.config.stop_after == "profile":
             return self._finish(result, (), profile)
         findings = self._search(profile, self.target, self.clock.deadline.share(0.9))
-        winner = _winner(findings)
-        result = replace(result, plan=winner.result.plan, target_met=winner.shortfall == 0)
+        winner, problem = _winner(findings).result, JointProblem.of(profile, self.target)
+        limit, lost = self.target.max_drop, profile.accuracy - winner.predicted_accuracy
+        is_met = not problem.outcome(problem.space.choices(winner.plan)).shortfall
+        result = replace(result, plan=winner.plan, target_met=is_met and (limit is None or lost <= limit))
         return self._finish(result, findings, profile)
 
     def salvage(self, folder: RunFolder) -> None:
@@ -173,6 +173,10 @@ class _Run:
             write_weights(folder, self._latest.model, self._lab.workload.card.pruned(self._latest.plan))
             kept = "The best model so far, which is in float and not yet tested or timed, is"
         self.log.note(f"{kept} kept. The same command with --resume --out {folder.path} continues.")
+
+    def _offer(self, lab: JointLab, candidate: Candidate) -> None:
+        if is_worth_keeping(self.target, lab.teacher.dense_score, candidate.score):
+            self._latest = candidate
 
     def _search(self, profile: JointProfile, target: Target, deadline: Deadline) -> tuple[JointFinding, ...]:
         with self.clock.stage("search"):
@@ -190,6 +194,6 @@ class _Run:
                 result,
                 found_by=winner.name,
                 searchers=tuple(each.result for each in findings),
-                comparison=compare(findings, self.config.env_kwargs.get("reward") == "product"),
+                comparison=compare(findings, Reward.of(self.config.env_kwargs).reward == "product"),
             )
         return self.open_folder().result(replace(result, seconds=self.clock.seconds()))

@@ -4,11 +4,11 @@ import numpy as np
 from scipy.optimize import nnls
 
 from vitprune.core.joint import LayerFacts
-from vitprune.core.plan import PRECISIONS, Floats
+from vitprune.core.plan import INT4_BLOCK, PRECISIONS, Floats
 from vitprune.predictor.joint.space import Shapes, Space
 
 # Those of 4 bits include a scale and a zero point for each block of weights.
-BYTES_PER_WEIGHT = np.array([4, 1, 0.5 + 4.5 / 32, 2])
+BYTES_PER_WEIGHT = np.array([4, 1, 0.5 + 4.5 / INT4_BLOCK, 2])
 INT8 = PRECISIONS.index("int8")
 # How firmly each term is held to its prior, against the relative error of one timed model.
 PRIOR_WEIGHT = 0.04

@@ -14,11 +14,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from vitprune.core.plan import Precision
+from vitprune.core.plan import INT4_BLOCK, Precision
 from vitprune.pruning.width.groups import Group
 from vitprune.pruning.width.layers import as_logits, as_rows, marked, watching
-
-INT4_BLOCK = 32
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,12 +12,14 @@ import torch
 from safetensors.torch import save_file
 from sklearn.metrics import f1_score
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import vitprune
-from tests.helpers import ROOT, random_images, tiny_vit
-from tests.joint.models import BRIEF, RESNET, open_lab, rows_for, tiny_mlp, tiny_resnet
+from tests.helpers import ROOT, random_images, randomise, tiny_vit
+from tests.joint.models import BRIEF, RESNET, chain_profile, open_lab, rows_for, tiny_mlp, tiny_resnet
 from vitprune import InputError, Plan
 from vitprune.cli import main
+from vitprune.core.config import Config
 from vitprune.core.storage import read_json, write_json
 from vitprune.inputs.datasets import read_dataset
 from vitprune.stages.joint import lab, profile, teacher
@@ -224,3 +227,53 @@ def test_fraud_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(vitprune, "compress", lambda *inputs, **options: compress(*inputs, **options | brief))
     example()
     assert "Linear(in_features=32, out_features=8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (nn.Sequential(nn.Linear(6, 1), nn.Sigmoid()), {}, "Leave out its last Sigmoid"),
+        (nn.Sequential(nn.Linear(6, 2), nn.Softmax(1)), {}, "Leave out its last Sigmoid or Softmax"),
+        (nn.Sequential(*[nn.Linear(6, 6)] * 2), {}, r"0\.weight and 1\.weight are one tensor"),
+        (tiny_mlp(), {"flipped": True}, "near chance"),
+        (tiny_mlp(), {"metric": "f1", "unlabelled": True}, "--metric needs labels"),
+    ],
+    ids=["sigmoid", "softmax", "tied", "flipped", "unlabelled"],
+)
+def test_module_that_would_be_misread_is_refused(model, options, message, tmp_path):
+    values, labels = rows_for(tiny_mlp()).tensors
+    tensors = (
+        [values] if "unlabelled" in options else [values, 1 - labels if "flipped" in options else labels]
+    )
+    with pytest.raises(InputError, match=message):
+        vitprune.compress(
+            model, TensorDataset(*tensors), metric=options.get("metric", "top1"), **BRIEF, out=tmp_path
+        )
+
+
+def test_depthwise_model_with_one_logit_is_narrowed_and_finetuned(tmp_path):
+    layers = [nn.Conv1d(2, 8, 1), nn.ReLU(), nn.Conv1d(8, 8, 3, groups=8), nn.Flatten(), nn.Linear(16, 1)]
+    model = randomise(nn.Sequential(*layers, nn.Flatten(0)))
+    values = torch.randn(200, 2, 4, generator=torch.Generator().manual_seed(0))
+    data = TensorDataset(values, (model(values) > 0).long())
+    result = follow(model, data, Plan(widths={"0": 4}), tmp_path)
+    assert result.dense.accuracy == 100 and result.recovery.epochs == 1
+    assert vitprune.load(result.folder, dense=model)[2].groups == 4
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"input_shape": (7,)}, "input shape"), ({"levers": ("bits",)}, "--levers bits")]
+)
+def test_profile_of_other_inputs_or_fewer_levers_is_refused(change, message):
+    workload, config = open_lab(tiny_mlp(), rows_for(tiny_mlp())).workload, Config.of(BRIEF)
+    own = replace(chain_profile(), fingerprint=workload.fingerprint, input_shape=(6,), levers=config.levers)
+    profile.check_belongs(own, workload, config)
+    with pytest.raises(InputError, match=message):
+        profile.check_belongs(replace(own, **change), workload, config)
+
+
+def test_search_alone_misses_a_drop_that_its_plan_is_predicted_to_exceed(tmp_path):
+    flags = "--env JointCompress-v0 --profile resnet18-neu-det --stop-after search --speedup 8 --max-drop 1"
+    assert (
+        main(["run", *flags.split(), "--algo", "uniform", "--compare", "none", "--out", str(tmp_path)]) == 3
+    )

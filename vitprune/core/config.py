@@ -183,6 +183,14 @@ class Config:
                 raise InputError(f"{flag(name)} {value} needs --env {other}. Give that, or leave it out.")
         if self.is_joint and self.runtime != "onnx":
             raise InputError(f"The kernels of {JOINT_ENV} are onnxruntime's. Leave out --runtime.")
+        if self.is_joint and self.device == "mps":
+            raise InputError(f"The kernels of {JOINT_ENV} cannot run on --device mps. Use cpu.")
+        if self.is_joint and self.varies_setting and not (self.target.speedup or self.plan):
+            raise InputError(
+                f"In {JOINT_ENV}, tokens and resolution serve --speedup. Give that, or other --levers."
+            )
+        if self.is_joint and self.stop_after == "search" and self.target.wants_fastest:
+            raise InputError("--max-drop alone is judged on finetuned models. Leave out --stop-after.")
         if self.metric != "top1" and self.target.wants_fastest:
             raise InputError("--max-drop alone needs --metric top1. Add --speedup or --fewer-params.")
 

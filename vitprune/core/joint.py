@@ -83,6 +83,7 @@ class JointProfile:
     """`layers` are in the order in which they run, under the `setting` that every searched plan shares.
 
     `between_ms` is the time outside their kernels. The other figures are the dense model's.
+    `levers` are those that it was measured for.
     """
 
     model: str
@@ -100,6 +101,8 @@ class JointProfile:
     layers: tuple[LayerFacts, ...]
     setting: Plan = Plan()
     trials: tuple[Trial, ...] = ()
+    input_shape: tuple[int, ...] = ()
+    levers: tuple[str, ...] = ()
     env: Literal["JointCompress-v0"] = "JointCompress-v0"
 
     def __post_init__(self) -> None:

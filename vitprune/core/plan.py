@@ -22,6 +22,8 @@ MergeKind = Literal["tome", "gtp", "ward"]
 MERGE_KINDS: tuple[MergeKind, ...] = get_args(MergeKind)
 Precision = Literal["float32", "int8", "int4", "float16"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+# So many 4-bit weights share a scale and a zero point.
+INT4_BLOCK = 32
 Importance = Literal["activation", "l1", "decore"]
 IMPORTANCES: tuple[Importance, ...] = get_args(Importance)
 

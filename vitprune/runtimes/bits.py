@@ -15,10 +15,9 @@ from onnxruntime import quantization
 from onnxruntime.quantization.onnx_model import ONNXModel
 
 from vitprune.core.errors import InputError
-from vitprune.core.plan import Precision
+from vitprune.core.plan import INT4_BLOCK, Precision
 from vitprune.core.profile import Deployment
 
-INT4_BLOCK = 32
 INT8_ARITHMETIC = 4
 # Between int8 convolutions these run in int8 too, or every layer would convert there and back.
 FOLLOWERS = ("Relu", "Clip", "Add", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")

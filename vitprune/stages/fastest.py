@@ -9,7 +9,9 @@ import numpy as np
 from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Floats, Masks
 from vitprune.core.progress import Progress
+from vitprune.core.target import Target
 from vitprune.pruning.distil import DistilOptions
+from vitprune.pruning.score import Score
 
 ATTEMPTS = 4
 # The chance, at most, that a model which passes on the selection images truly loses more than the limit.
@@ -50,6 +52,13 @@ def fastest_within(
             f"{'within' if bound <= max_drop else 'over'} the limit."
         )
     return best
+
+
+def is_worth_keeping(target: Target, dense: Score, pruned: Score) -> bool:
+    """Toward the fastest, only a model within the limit is."""
+    if target.max_drop is None or not target.wants_fastest:
+        return True
+    return worst_case_drop(dense.correct, pruned.correct) <= target.max_drop
 
 
 def worst_case_drop(dense_correct: Masks | Floats, pruned_correct: Masks | Floats) -> float:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from safetensors import SafetensorError, safe_open
 
 from vitprune.core.changes import Changes
-from vitprune.core.config import DEPTH_ENV, Config
+from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.joint import JointProfile
 from vitprune.core.profile import Profile
@@ -56,9 +56,9 @@ def read_run(folder: Path) -> Run:
     if result.verified_file:
         card = read_any_card(folder) if (folder / CARD).exists() else None
         run = replace(run, card=card, changes=optional(CHANGES, Changes))
-    if result.env != DEPTH_ENV:
+    if result.env == JOINT_ENV:
         run = replace(run, joint_profile=optional(PROFILE, JointProfile))
-    elif profile := optional(PROFILE, Profile):
+    elif result.env == DEPTH_ENV and (profile := optional(PROFILE, Profile)):
         map_accuracy = fit_profile_map(profile).table.clip(0, 100)
         return replace(run, profile=profile, depth=profile.layout.depth, map_accuracy=map_accuracy)
     return replace(run, depth=_saved_blocks(folder / WEIGHTS) or None)

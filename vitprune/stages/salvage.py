@@ -7,7 +7,7 @@ from vitprune.core.storage import write_json
 from vitprune.core.target import Target
 from vitprune.outputs.run_folder import CARD, PLAN, RunFolder
 from vitprune.predictor.fit import build_problem
-from vitprune.stages.fastest import worst_case_drop
+from vitprune.stages.fastest import is_worth_keeping
 from vitprune.stages.lab import Lab
 from vitprune.stages.recovery import Candidate
 from vitprune.stages.saved import write_weights
@@ -23,14 +23,9 @@ class Salvage:
         self._candidate: Candidate | None = None
 
     def offer(self, candidate: Candidate) -> None:
-        """Finetuning may go on changing its model. Toward the fastest, only one within the limit counts."""
+        """Finetuning may go on changing its model."""
         assert self.lab
-        limit, dense = self._target.max_drop, self.lab.teacher.dense_score
-        if (
-            limit is None
-            or not self._target.wants_fastest
-            or worst_case_drop(dense.correct, candidate.score.correct) <= limit
-        ):
+        if is_worth_keeping(self._target, self.lab.teacher.dense_score, candidate.score):
             self._candidate = candidate
 
     def write(self, folder: RunFolder) -> None:

@@ -74,6 +74,17 @@ def check_dense(workload: Inputs, selection: Reference) -> None:
     )
 
 
+def check_above_chance(selection: Reference) -> None:
+    """For a model of which nothing is known that would suggest a remedy."""
+    score = selection.score(selection.dense_logits)
+    if score.has_labels and is_near_chance(score.accuracy, selection.dense_logits.shape[1]):
+        raise InputError(
+            f"The dense model scores {score.accuracy:.1f}%, which is near chance, measured on "
+            f"{len(score.correct)} selection inputs. Check the labels and the scaling of the inputs. "
+            "skip_accuracy_check=True goes on regardless."
+        )
+
+
 def _orders(ids: Sequence[str], picks: np.ndarray, labels: np.ndarray) -> Iterator[_Remedy]:
     as_text = np.argsort(ids)
     yield _Remedy(

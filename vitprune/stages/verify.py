@@ -105,7 +105,7 @@ def _test(
 
 def check_export(runners: dict[str, Runner], images: Tensor, plan: Plan, folder: RunFolder) -> None:
     expected, exported = (runners[name](images).cpu() for name in (WEIGHTS, ONNX))
-    errors = (exported - expected).abs().flatten(1).amax(dim=1)
+    errors = (exported - expected).abs().reshape(len(images), -1).amax(dim=1)
     # Rounding can tip a near tie between two merges on the odd image.
     if not (errors.median() if plan.merge else errors.max()) <= EXPORT_TOLERANCE * expected.abs().max():
         raise VitpruneError(

@@ -24,6 +24,7 @@ from vitprune.stages.joint.cutter import Cutter
 from vitprune.stages.joint.effort import JointEffort
 from vitprune.stages.joint.load import JointWorkload
 from vitprune.stages.joint.teacher import JointTeacher
+from vitprune.stages.sanity import check_above_chance, check_dense
 
 # Of the verdict's timing.
 TRIAL_TIMING_SHARE = 0.2
@@ -65,6 +66,12 @@ class JointLab:
         """For each layer that runs."""
         offered = bits.kernels(self.dense_graph, self.workload.deployment)
         return {name: offered.get(name, ()) for name in self.cutter.calls(Plan())}
+
+    def check_labels(self) -> None:
+        if self.workload.images is None:
+            check_above_chance(self.teacher.selection)
+        elif self.workload.images.has_own_classes:
+            check_dense(self.workload.images, self.teacher.selection)
 
     def check(self, plan: Plan) -> None:
         self.cutter.check(plan)

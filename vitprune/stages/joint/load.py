@@ -25,7 +25,7 @@ from vitprune.pruning.sizes import fingerprint
 from vitprune.pruning.width.layers import mark_layers, trace_calls
 from vitprune.stages.load import Inputs, Objects, given_splits, read_inputs
 
-DIGESTED_INPUTS = 16
+DIGESTED_INPUTS = CHECKED_INPUTS = 16
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ def load(
         )
     if config.metric == "top1":
         return replace(workload, metric_name="top1" if workload.test[0][1] >= 0 else "agreement")
+    if workload.test[0][1] < 0:
+        raise InputError("--metric needs labels, and the data has none. Leave it out.")
     return replace(workload, metric=given.metric or metrics.f1, metric_name=config.metric)
 
 
@@ -110,7 +112,8 @@ def _from_module(
     shape = tuple(read_tensor(splits.calibration[0]).shape)
     calibration, selection, test = (TensorSet(part, shape, splits.class_ids) for part in splits.parts)
     dense = copy.deepcopy(module).to(deployment.device).float().eval().requires_grad_(False)
-    _check_outputs(dense, calibration.batch(2).to(deployment.device), len(splits.class_ids))
+    _check_untied(dense)
+    _check_outputs(dense, calibration.batch(CHECKED_INPUTS).to(deployment.device), len(splits.class_ids))
     weights_id = fingerprint(dense)
     once, again = (selection.batch(DIGESTED_INPUTS).numpy().tobytes() for _ in range(2))
     digest = hashlib.sha256((weights_id + splits.digest).encode() + (once if once == again else b""))
@@ -129,11 +132,23 @@ def _from_module(
     )
 
 
+def _check_untied(model: nn.Module) -> None:
+    names: dict[nn.Parameter, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if (first := names.setdefault(parameter, name)) != name:
+            raise InputError(f"{first} and {name} are one tensor. Give each layer weights of its own.")
+
+
 @torch.no_grad()
 def _check_outputs(model: nn.Module, example: Tensor, classes: int) -> None:
     trace_calls(model, example)
     outputs = model(example)
     if not isinstance(outputs, Tensor) or outputs.ndim not in (1, 2) or len(outputs) != len(example):
         raise InputError("The model must return one tensor of logits, shaped (inputs, classes).")
+    rows = outputs.reshape(len(outputs), -1)
+    if 0 <= rows.min() <= rows.max() <= 1 and (
+        rows.shape[1] == 1 or (rows.sum(dim=1) - 1).abs().max() < 1e-4
+    ):
+        raise InputError("The model seems to return probabilities. Leave out its last Sigmoid or Softmax.")
     if classes > max(outputs[0].numel(), 2):
         raise InputError(f"The data has {classes} classes, and the model gives {outputs[0].numel()} logits.")

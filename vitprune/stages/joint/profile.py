@@ -39,7 +39,7 @@ SETTING_TIME_SHARE = 0.6
 def measure_profile(
     lab: JointLab, config: Config, deadline: Deadline, once_traced: Callable[[], object] = lambda: None
 ) -> JointProfile:
-    profile = survey(lab, config.importance, narrows=bool({"width", "depth"} & set(config.levers)))
+    profile = survey(lab, config.importance, config.levers)
     once_traced()
     space = Space(profile, config.levers)
     for choices in lab.progress.track("Probing each kind of cut", list(_probes(space))):
@@ -150,6 +150,7 @@ def check_belongs(profile: JointProfile, workload: JointWorkload, config: Config
     pairs = {
         "weights": (profile.fingerprint, workload.fingerprint),
         "deployment": (profile.deployment, workload.deployment),
+        "input shape": (profile.input_shape, workload.card.input_shape),
         "metric": (profile.metric, workload.metric_name),
         "--importance": (profile.importance, config.importance),
     }
@@ -159,5 +160,9 @@ def check_belongs(profile: JointProfile, workload: JointWorkload, config: Config
                 f"The profile of {config.profile or config.out} differs from this run in its {name}: {its}, "
                 f"not {ours}. Measure a new one."
             )
+    if not set(config.levers) <= set(profile.levers):
+        raise InputError(
+            f"This profile was measured for --levers {','.join(profile.levers)}. Measure a new one."
+        )
     if profile.setting != Plan() and not config.varies_setting:
         raise InputError(f"This profile holds for {profile.setting}. Add tokens and resolution to --levers.")

@@ -16,6 +16,7 @@ from vitprune.core.progress import Deadline, Progress
 from vitprune.core.result import SearcherResult
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.predictor.joint.problem import JointProblem, Reward
+from vitprune.predictor.joint.reach import greatest_speedup
 from vitprune.stages.joint.lab import JointLab
 
 # A busy spell of a machine slows large float kernels most, and was seen to add a tenth to a speed-up.
@@ -86,14 +87,14 @@ class JointSearch:
         )
         if lab is None:
             return problem
-        speed, size = AIM_MARGIN, SIZE_MARGIN
+        speed, size, in_reach = AIM_MARGIN, SIZE_MARGIN, greatest_speedup(problem) / TRIAL_MARGIN
         if trials and (last := trials[-1]).speedup and last.size_bytes:
             shares = problem.outcome(problem.space.choices(last.plan)).shares
             speed /= min(shares[0] * last.speedup, 1)
             size *= shares[2] * self._profile.size_bytes / last.size_bytes
         aim = replace(
             target,
-            speedup=target.speedup and max(target.speedup * speed, 1.0),
+            speedup=target.speedup and max(min(target.speedup * speed, in_reach), target.speedup),
             max_size_mb=target.max_size_mb and target.max_size_mb * size,
         )
 

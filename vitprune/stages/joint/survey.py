@@ -25,10 +25,10 @@ TIMED_LEVELS = (0, 4, 7)
 LEAST_SHARE_BETWEEN_KERNELS = 0.05
 
 
-def survey(lab: JointLab, importance: Importance, narrows: bool) -> JointProfile:
-    """Unless it `narrows` or removes sites, a run needs no groups, and so no dependency graph."""
+def survey(lab: JointLab, importance: Importance, levers: tuple[str, ...]) -> JointProfile:
+    """Unless it narrows or removes sites, a run needs no groups, and so no dependency graph."""
     workload, calls = lab.workload, lab.cutter.calls(Plan())
-    groups = lab.cutter.groups if narrows else []
+    groups = lab.cutter.groups if {"width", "depth"} & set(levers) else []
     timed: dict[tuple[Kernel, ...], list[float]] = {}
     layers = [
         _layer(lab, name, calls[name], groups, timed)
@@ -39,19 +39,21 @@ def survey(lab: JointLab, importance: Importance, narrows: bool) -> JointProfile
     between_ms = latency_ms - sum(layer.costs[0].latency_ms for layer in layers)
     scores = lab.cutter.scores(importance) if groups else []
     return JointProfile(
-        workload.model_name,
-        workload.fingerprint,
-        workload.data_name,
-        workload.metric_name,
-        workload.deployment,
-        importance,
-        lab.teacher.dense_score.accuracy,
-        latency_ms,
-        max(between_ms, LEAST_SHARE_BETWEEN_KERNELS * latency_ms),
-        count_parameters(workload.dense),
-        lab.dense_graph.ByteSize(),
-        tuple(_group(lab, *each) for each in zip(groups, scores, strict=True)),
-        tuple(layers),
+        model=workload.model_name,
+        fingerprint=workload.fingerprint,
+        data=workload.data_name,
+        metric=workload.metric_name,
+        deployment=workload.deployment,
+        importance=importance,
+        accuracy=lab.teacher.dense_score.accuracy,
+        latency_ms=latency_ms,
+        between_ms=max(between_ms, LEAST_SHARE_BETWEEN_KERNELS * latency_ms),
+        params=count_parameters(workload.dense),
+        size_bytes=lab.dense_graph.ByteSize(),
+        groups=tuple(_group(lab, *each) for each in zip(groups, scores, strict=True)),
+        layers=tuple(layers),
+        input_shape=workload.card.input_shape,
+        levers=levers,
     )
 
 

@@ -17,7 +17,7 @@ from vitprune.pruning.distil import DistilOptions, Lessons, Shelf, distil
 from vitprune.pruning.head import fit_heads
 from vitprune.pruning.score import Reference, Score, first, run_over
 from vitprune.pruning.width.layers import as_logits, as_rows, marked
-from vitprune.pruning.width.narrow import kept_channels
+from vitprune.pruning.width.narrow import Side, kept_channels
 from vitprune.pruning.width.pupil import Pupil
 from vitprune.runtimes.runners import Runner
 from vitprune.stages.joint.cutter import Cutter
@@ -63,11 +63,16 @@ class JointTeacher:
         self.dense_score = metrics.score(self.selection, self.selection.dense_logits, workload.metric)
 
     def score(self, model: Runner, plan: Plan, count: int | None = None) -> Score:
-        """On the first `count` selection inputs, or on all."""
+        """On the first `count` selection inputs. A metric gets all, as a few may lack a rare class."""
+        count = None if self._workload.metric else count
         reference = Reference(self.selection.dense_logits[:count], self.selection.labels[:count])
         inputs = first(self._workload.selection.at(plan.image_size), len(reference.labels))
-        logits = as_logits(run_over(model, inputs, self._workload.device)[0])
-        return metrics.score(reference, logits, self._workload.metric)
+        if isinstance(model, nn.Module):
+            outputs = run_over(model, inputs, self._workload.device)[0]
+        else:
+            # An int8 linear layer takes its range from the whole batch, so the batch is the deployment's.
+            outputs = run_over(model, inputs, "cpu", batch_size=self._workload.deployment.batch_size)[0]
+        return metrics.score(reference, as_logits(outputs), self._workload.metric)
 
     def prepare(self) -> None:
         """Reads the dense model's outputs now, which the first finetuning would else spend its time on."""
@@ -104,7 +109,12 @@ class JointTeacher:
         taps = zip(
             self._tap_widths, read["features"].split(list(self._tap_widths.values()), dim=1), strict=True
         )
-        parts = [each[:, kept.get((name, "in"), slice(None))] for name, each in taps]
+        # A depthwise convolution has only its outputs in a group, and reads the same channels.
+        sides: dict[str, Side] = {
+            name: "out" if getattr(layer, "groups", 1) > 1 else "in"
+            for name, layer in marked(self._workload.dense).items()
+        }
+        parts = [each[:, kept.get((name, sides[name]), slice(None))] for name, each in taps]
         spreads = [each.var(dim=0, correction=0).sum().sqrt().expand(each.shape[1]) for each in parts]
         scales, logits = 1 / torch.cat(spreads).clamp(min=1e-6), read["logits"]
         # Labels that leave out some of the head's classes would teach the model never to pick those.
