@@ -64,3 +64,14 @@ def test_other_families_still_give_the_outputs_that_they_gave(run, side):
     image = torch.arange(3 * side * side).mul(0.37).sin().reshape(1, 3, side, side)
     torch.testing.assert_close(vitprune.load(run)(image).flatten(), expected, atol=1e-4, rtol=1e-4)
     assert read_json(run / "result.json", vitprune.Result).target_met
+
+
+@torch.no_grad()
+def test_joint_run_still_gives_its_logits_and_its_records_still_open():
+    run, images = FIXTURES / "run-v1-joint", torch.arange(3 * 32 * 32).mul(0.37).sin().reshape(1, 3, 32, 32)
+    expected = torch.tensor(json.loads(run.with_suffix(".logits.json").read_text()))
+    torch.testing.assert_close(vitprune.load(run)(images), expected, atol=1e-4, rtol=1e-4)
+    result = read_json(run / "result.json", vitprune.Result)
+    assert result.plan.widths and result.target == read_json(run / "config.json", Config).target
+    env = gymnasium.make("JointCompress-v0", profile=run / "profile.json")
+    assert env.reset(options={"fewer_params": 50})[0] in env.observation_space

@@ -19,6 +19,7 @@ from vitprune.core.storage import read_json
 from vitprune.pruning import paper
 from vitprune.pruning.cut import Surgeon
 from vitprune.runtimes.runners import resolve_deployment
+from vitprune.stages.crew import joined, load_everywhere
 from vitprune.stages.lab import Lab
 from vitprune.stages.load import load
 
@@ -72,3 +73,18 @@ def test_every_pruned_family_can_be_sent_to_another_process(family):
     model, sent = Surgeon(tiny_model(family), drop_dead_tokens=True).blank(Plan((0,), (1,))), io.BytesIO()
     torch.save(model, sent)
     assert repr(torch.load(io.BytesIO(sent.getvalue()), weights_only=False)) == repr(model)
+
+
+def test_a_team_of_one_does_its_jobs_alone(two, monkeypatch):
+    for name, value in {
+        "RANK": "0",
+        "WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "0",
+    }.items():
+        monkeypatch.setenv(name, value)
+    config = read_json(two / "run" / "config.json", Config)
+    with joined("cpu"):
+        workload = load_everywhere(config, resolve_deployment("cpu", "torch", 8, 1), SILENT)
+        teacher = Lab(workload, ranks.exact_effort(workload, config, 1, NO_DEADLINE), SILENT).teacher
+        assert teacher.score(workload.surgeon.dense).agreement == 100

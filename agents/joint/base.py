@@ -9,7 +9,7 @@ from vitprune.agents.base import SearchOptions
 from vitprune.core.plan import Importance, Plan
 from vitprune.core.progress import Progress
 from vitprune.predictor.joint.problem import JointProblem
-from vitprune.predictor.joint.space import Choices
+from vitprune.predictor.joint.space import REMOVED, Choices, Space, action
 
 KEPT_PLANS = 256
 
@@ -44,9 +44,13 @@ Searcher = Callable[[Desk], Iterator[None]]
 
 def widths_alone(problem: JointProblem) -> JointProblem:
     """For a method that only prunes. It gets plain int8 where that helps, as an engineer would add it."""
-    plain, int8 = (problem.space.restricted(["width"], pinned) for pinned in (None, "int8"))
-    lighter = min(plain, int8, key=lambda space: float(problem.burden(problem.outcome(space.mildest))))
-    return replace(problem, space=lighter)
+    forms = (replace(problem, space=problem.space.restricted(["width"], pinned)) for pinned in (None, "int8"))
+    return max(forms, key=lambda form: float(form.outcome(uniform_plans(form.space)).objective.max()))
+
+
+def uniform_plans(space: Space) -> Choices:
+    """The same share of every group."""
+    return space.meaning[:, action(np.arange(REMOVED), 0)].T
 
 
 def bits_alone(problem: JointProblem) -> JointProblem:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import optuna
 
-from vitprune.agents.joint.base import Desk, widths_alone
+from vitprune.agents.joint.base import Desk, uniform_plans, widths_alone
 from vitprune.core.errors import InputError
 from vitprune.core.plan import PRECISIONS
 from vitprune.envs.joint.dynamics import play
@@ -81,9 +81,8 @@ def _suggest(trial: optuna.Trial, problem: JointProblem) -> list[Choices]:
 
 
 def uniform(desk: Desk) -> Iterator[None]:
-    """The same share of every group."""
     while True:
-        desk.add(widths_alone(desk.problem).space.meaning[:, action(np.arange(REMOVED), 0)].T)
+        desk.add(uniform_plans(widths_alone(desk.problem).space))
         yield
 
 

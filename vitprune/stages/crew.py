@@ -128,7 +128,7 @@ def together(method: Method) -> Method:
 
     @wraps(method)
     def run(shop: Shop, *arguments: Any, **own: Any) -> Any:
-        if shop.crew and at_work() == ALONE:
+        if shop.crew and shop.crew.team != ALONE and at_work() == ALONE:
             return shop.crew.lead(shop, method.__name__, arguments, own)
         return method(shop, *arguments, **own)
 
