@@ -126,7 +126,7 @@ class Bench:
             encode(test.score(logits).correct),
             spent,
             workloads.machine(self._config.device),
-            ours and metrics.points_lost(own, self._answers(ours), metric),
+            metrics.points_lost(own, self._answers(ours), metric) if ours else None,
         )
 
     def _answers(self, row: Row) -> Tensor:

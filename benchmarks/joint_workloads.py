@@ -35,8 +35,10 @@ def configure(flags: argparse.Namespace) -> tuple[Config, Objects]:
         training, others = fraud.payments()
         return replace(config, metric="f1"), Objects(fraud.trained(training), others)
     data, checkpoint = flags.data_root / config.data, None
-    if flags.workload == "W3" and not (checkpoint := workloads.ROOT / "runs" / "W3.safetensors").exists():
-        steel.train(data, checkpoint, PROGRESS)
+    if flags.workload == "W3":
+        checkpoint = workloads.ROOT / "runs" / "W3.safetensors"
+        if not checkpoint.exists():
+            steel.train(data, checkpoint, PROGRESS)
     return replace(config, data=data, checkpoint=checkpoint), Objects()
 
 

@@ -129,7 +129,7 @@ def _add_input_flags(parser: argparse.ArgumentParser) -> None:
         "--data",
         type=Path,
         metavar="PATH",
-        help="image folder or CSV manifest (default: scikit-learn's digits)",
+        help="image folder, CSV manifest or WebDataset shards (default: scikit-learn's digits)",
     )
     add("--class-map", type=Path, metavar="FILE", help="the model's class names, in the order of its outputs")
     add(
@@ -300,7 +300,8 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See {self.prog} --help.")
+        command = "vitprune COMMAND" if message.startswith("unrecognized") else self.prog
+        raise InputError(f"{message}. See {command} --help.")
 
 
 class _Pairs(argparse.Action):

@@ -241,7 +241,7 @@ class _Run:
         if lies_outside(profile, plan := choice.winner.result.plan):
             self.log.note(
                 f"No sample in the profile removes as many layers of both kinds as the plan ({plan}), "
-                "so its predicted accuracy is an extrapolation."
+                "so its predicted accuracy is an extrapolation. Measured figures are not affected."
             )
         return choice
 

@@ -25,7 +25,8 @@ class Deployment:
 
     def __str__(self) -> str:
         tf32 = "" if self.tf32 is None else f", TF32 {'on' if self.tf32 else 'off'}"
-        return f"{self.device}, {self.runtime}, batch {self.batch_size}, {self.threads} threads{tf32}"
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        return f"{self.device}, {self.runtime}, batch {self.batch_size}, {threads}{tf32}"
 
 
 @dataclass(frozen=True)

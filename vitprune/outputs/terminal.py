@@ -129,10 +129,10 @@ def _closing_lines(result: Result) -> Iterator[str]:
     if result.lever_shares:
         shares = asdict(result.lever_shares).items()
         listed = ", ".join(f"{lever.replace('_', ' ')} {share:.0%}" for lever, share in shares if share)
-        yield f"Predicted shares of the time saved: {listed or 'none'}"
+        yield f"Predicted shares of the time saved (below 0 costs time): {listed or 'none'}"
     if result.speedup and result.drop_points:
         where = " on this machine, which is not the target" if result.on_target else ""
-        yield f"Speed-up{where}: {_estimate(result.speedup, 'x')}"
+        yield f"Speed-up{where}: {_estimate(result.speedup, 'x')} (the median ratio within rounds)"
         yield f"Points lost ({result.metric}; below 0 is a gain): {_estimate(result.drop_points, '')}"
     if there := result.on_target:
         yield (

@@ -47,7 +47,7 @@ def blocks(run: Run) -> Section | None:
     if listed := ", ".join(
         f"{lever.replace('_', ' ')} {share:.0%}" for lever, share in shares.items() if share
     ):
-        body.append(remark(f"Predicted shares of the time saved: {listed}."))
+        body.append(remark(f"Predicted shares of the time saved (below 0 costs time): {listed}."))
     return Section("blocks", "What was removed", body)
 
 
