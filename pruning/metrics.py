@@ -64,6 +64,7 @@ def _apply(metric: Metric, labels: np.ndarray, probabilities: np.ndarray) -> flo
         value = float(metric(labels, probabilities))
     except (TypeError, ValueError, IndexError) as error:
         raise InputError(f"metric fails: {first_line(error)}. {advice}") from error
-    if not 0 <= value <= 1:
+    # A sum of shares, such as the average precision, can pass 1 by a rounding.
+    if not 0 <= round(value, 9) <= 1:
         raise InputError(f"metric returns {value}. {advice}")
     return value
