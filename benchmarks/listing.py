@@ -66,6 +66,7 @@ def start_work(data: Path) -> Start:
     # Imported here, for a user waits for them too.
     import timm
 
+    import vitprune.pipeline  # noqa: F401
     from vitprune.core.config import Config
     from vitprune.core.profile import Deployment
     from vitprune.core.progress import SILENT
