@@ -58,6 +58,10 @@ def decode(correct: str) -> Masks:
     return np.array(list(correct)) == "1"
 
 
+def signed(points: Estimate) -> str:
+    return f"{points.measured:+.1f} ({points.low:+.1f} to {points.high:+.1f})"
+
+
 def table(frontier: Frontier) -> str:
     lines = [
         "| Target | Method | Model | Speed-up | Top-1 | Agreement | Points lost | Above ours | Epochs |",
@@ -101,5 +105,4 @@ def plot(frontier: Frontier, path: Path) -> None:
 
 
 def _paired(first: str, second: str) -> str:
-    difference = drop_interval(decode(first), decode(second))
-    return f"{difference.measured:+.1f} ({difference.low:+.1f} to {difference.high:+.1f})"
+    return signed(drop_interval(decode(first), decode(second)))

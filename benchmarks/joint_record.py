@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchmarks.frontier_record import Spent
+from benchmarks.frontier_record import Spent, signed
 from vitprune.core.plan import Plan
 from vitprune.core.result import Estimate
 from vitprune.core.target import Target
@@ -52,14 +52,10 @@ def table(comparison: Comparison, target: Target) -> str:
             f"{row.fewer_params:.1f}%" + " ✗" * misses[1],
             f"{row.accuracy:.1f}",
             f"{row.agreement:.1f}",
-            _interval(row.lost),
-            _interval(row.above_ours),
+            signed(row.lost),
+            signed(row.above_ours) if row.above_ours else "",
             f"{row.spent.epochs:.1f}",
         )
         lines.append(f"| {' | '.join(cells)} |")
     machines = " and on ".join(sorted({row.machine for row in rows}))
     return "\n".join([*lines, "", f"All measured, on {machines}. ✗ misses the target: {target}."])
-
-
-def _interval(points: Estimate | None) -> str:
-    return f"{points.measured:+.1f} ({points.low:+.1f} to {points.high:+.1f})" if points else ""

@@ -128,7 +128,7 @@ def together(method: Method) -> Method:
 
     @wraps(method)
     def run(shop: Shop, *arguments: Any, **own: Any) -> Any:
-        if shop.crew and shop.crew.team != ALONE and at_work() == ALONE:
+        if shop.crew and at_work() == ALONE:
             return shop.crew.lead(shop, method.__name__, arguments, own)
         return method(shop, *arguments, **own)
 
@@ -153,11 +153,12 @@ def joined(device: str) -> Iterator[Crew]:
         torch.cuda.set_device(own)
     distributed.init_process_group("gloo" if device == "cpu" else "cpu:gloo,cuda:nccl", timeout=PATIENCE)
     crew = Crew(Team(distributed.get_rank(), distributed.get_world_size()))
-    if crew.team.rank == 0:
+    leads_others = crew.team.rank == 0 and crew.team.size > 1
+    if leads_others:
         _leading.append(crew)
     try:
         yield crew
     finally:
-        if crew.team.rank == 0:
+        if leads_others:
             _leading.pop().dismiss()
         distributed.destroy_process_group()
