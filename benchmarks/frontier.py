@@ -47,7 +47,9 @@ class Bench:
         if target is None:
             dense = Draft("dead tokens only", surgeon.blank(Plan()))
             return [self._point(method, None, dense, Spent(0, 0, 0), quantized=True)]
-        profile, started = self._profile, time.monotonic()
+        # A peer reads only the latency table, and the samples take ten times as long.
+        read_profile = workloads.timed_profile if method in peers.PEERS else workloads.cached_profile
+        profile, started = read_profile(self._name, self._lab), time.monotonic()
         draft, repair_seconds = self._draft(method, profile, target)
         found = time.monotonic() - repair_seconds
         epochs = self._recover(draft, Deadline(found + self._seconds))
@@ -56,10 +58,6 @@ class Bench:
         if method == OURS:
             points.append(self._point(f"{OURS} + {INT8}", target, draft, spent, quantized=True))
         return points
-
-    @cached_property
-    def _profile(self) -> Profile:
-        return workloads.cached_profile(self._name, self._lab)
 
     def _draft(self, method: str, profile: Profile, speedup: float) -> tuple[Draft, float]:
         """With the seconds of repair that it has had already."""

@@ -11,6 +11,7 @@ from vitprune.core.plan import Floats, Masks
 from vitprune.core.result import Estimate
 
 OURS = "ours"
+CLOSE_UP_POINTS = 12
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,12 @@ def table(frontier: Frontier) -> str:
     ]
     for point in sorted(frontier.points, key=lambda each: (each.target or 0, each.runtime, -each.accuracy)):
         ours = frontier.find(OURS, point.target)
+        missed = " ✗" if point.target and point.speedup.measured < point.target else ""
         cells = (
             f"{point.target:g}x" if point.target else "none",
             point.method,
             point.description,
-            f"{point.speedup.measured:.2f}x ({point.runtime})",
+            f"{point.speedup.measured:.2f}x ({point.runtime}){missed}",
             f"{point.accuracy:.1f}",
             f"{point.agreement:.1f}",
             _paired(frontier.dense_correct, point.correct),
@@ -87,21 +89,26 @@ def table(frontier: Frontier) -> str:
 
 
 def plot(frontier: Frontier, path: Path) -> None:
-    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
-    axes = figure.subplots()
-    axes.axhline(100 * float(decode(frontier.dense_correct).mean()), c="grey", ls=":", label="dense")
-    for method in dict.fromkeys(point.method for point in frontier.points):
-        own = sorted(
-            (each.speedup.measured, each.accuracy) for each in frontier.points if each.method == method
-        )
-        axes.plot(*np.transpose(own), "s--" if "int8" in method else "o-", label=method)
-    axes.set(
+    """A method that collapses would flatten the others, so the second panel is a close-up."""
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    whole, close_up = figure.subplots(1, 2)
+    dense = 100 * float(decode(frontier.dense_correct).mean())
+    for axes in (whole, close_up):
+        axes.axhline(dense, c="grey", ls=":", label="dense")
+        for method in dict.fromkeys(point.method for point in frontier.points):
+            own = sorted(
+                (each.speedup.measured, each.accuracy) for each in frontier.points if each.method == method
+            )
+            axes.plot(*np.transpose(own), "s--" if "int8" in method else "o-", label=method)
+    best = max(dense, *(point.accuracy for point in frontier.points))
+    close_up.set(title="close-up", ylim=(best - CLOSE_UP_POINTS, best + 1))
+    whole.set(
         title=f"{frontier.workload}, {frontier.recovery_minutes:g} minutes of finetuning a point",
-        xlabel="measured speed-up (dashed: on onnxruntime)",
         ylabel="measured top-1 on the test images (%)",
     )
-    figure.legend(loc="outside right upper")
-    figure.savefig(path, dpi=110)
+    figure.supxlabel("measured speed-up (dashed: on onnxruntime)", fontsize="medium")
+    figure.legend(*whole.get_legend_handles_labels(), loc="outside right upper")
+    figure.savefig(path, dpi=100)
 
 
 def _paired(first: str, second: str) -> str:

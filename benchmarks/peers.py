@@ -4,13 +4,13 @@ import copy
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch_pruning
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
@@ -125,13 +125,22 @@ def _drop_blocks(lab: Lab, speedup: float, order: list[int]) -> Draft:
     return _mildest(lab, speedup, draft, range(1, len(order)))
 
 
-def _narrowed(lab: Lab, share: float) -> nn.Module:
-    # Torch-Pruning passes silently over frozen weights.
-    model: Any = copy.deepcopy(lab.workload.surgeon.dense).requires_grad_()
+@lru_cache(maxsize=1)
+def _gradients(lab: Lab) -> list[Tensor | None]:
+    """Of the dense model's loss, for each of its parameters. They take minutes, and serve every width."""
+    model = copy.deepcopy(lab.workload.surgeon.dense).requires_grad_()
     answers = lab.judge.calibration.answers[:IMPORTANCE_IMAGES]
     loader = DataLoader(first(lab.workload.calibration, len(answers)), batch_size=16)
     for (images, _), wanted in zip(loader, answers.split(16), strict=True):
         functional.cross_entropy(model(images), wanted).backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def _narrowed(lab: Lab, share: float) -> nn.Module:
+    # Torch-Pruning passes silently over frozen weights.
+    model: Any = copy.deepcopy(lab.workload.surgeon.dense).requires_grad_()
+    for parameter, gradient in zip(model.parameters(), _gradients(lab), strict=True):
+        parameter.grad = gradient
     inner = [layer for block in model.blocks for layer in (block.attn.qkv, block.mlp.fc1)]
     outer = [
         layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in inner

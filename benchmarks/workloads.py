@@ -117,14 +117,26 @@ def open_lab(name: str, config: Config, work_threads: int | None = None) -> Lab:
     return Lab(workload, replace(effort, **WORKLOADS[name].images._asdict()), PROGRESS)
 
 
-def cached_profile(name: str, lab: Lab) -> Profile:
-    """Measured once on each machine, and taken up where it was interrupted."""
-    path = ROOT / "runs" / f"{name}-profile.json"
-    profile = read_json(path, Profile) if path.exists() else start_profile(lab, with_settings=True)
+def timed_profile(name: str, lab: Lab) -> Profile:
+    """With its latency table, which is measured once on each machine. It may lack samples."""
+    path = _profile_path(name)
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        write_json(path, start_profile(lab, with_settings=True))
+    profile = read_json(path, Profile)
     check_belongs(profile, lab.workload, path, PROGRESS)
-    path.parent.mkdir(exist_ok=True)
+    return profile
+
+
+def cached_profile(name: str, lab: Lab) -> Profile:
+    """With all its samples, which are taken up where they were interrupted."""
+    profile = timed_profile(name, lab)
     lab.remember(profile)
-    return sample_plans(profile, lab, partial(write_json, path), PROGRESS, NO_DEADLINE)
+    return sample_plans(profile, lab, partial(write_json, _profile_path(name)), PROGRESS, NO_DEADLINE)
+
+
+def _profile_path(name: str) -> Path:
+    return ROOT / "runs" / f"{name}-profile.json"
 
 
 def plans_near(profile: Profile, speedup: float) -> list[Plan]:

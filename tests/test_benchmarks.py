@@ -87,6 +87,12 @@ def test_frontier_table_pairs_a_peer_with_ours_and_owns_up_to_mixed_machines():
     assert "not equal work" not in table(Frontier("W1", 10, "1111", (ours,)))
 
 
+@pytest.mark.parametrize(("speedup", "is_marked"), [(1.9, True), (2.0, False)])
+def test_frontier_table_marks_a_point_that_missed_its_target(speedup, is_marked):
+    point = Point("peer", "plan", "torch", Estimate(speedup, 1.8, 2.1), "10", 50, Spent(0, 0, 0), "CPU", 2.0)
+    assert ("✗" in table(Frontier("W1", 10, "11", (point,)))) == is_marked
+
+
 def test_a_workload_without_labels_keeps_only_those_of_the_test_images(config):
     workload = workloads.open_lab("W1", config).workload
     for images in (workload.calibration, workload.selection.at(8)):
@@ -110,6 +116,12 @@ def test_whole_run_takes_its_share_of_the_images_and_reports_top1(command, tmp_p
 def test_width_peer_really_narrows_attention_and_ffn(config):
     block = peers._narrowed(workloads.open_lab("W1", config), 0.5).blocks[0]
     assert (block.attn.qkv.out_features, block.mlp.fc1.out_features) == (3 * 12, 48)
+
+
+def test_width_peer_picks_the_same_channels_after_trying_another_width(config):
+    lab = workloads.open_lab("W1", config)
+    before, _, after = (peers._narrowed(lab, share).state_dict() for share in (0.5, 0.25, 0.5))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:An input array is constant")
