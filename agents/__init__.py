@@ -1,1 +1,1 @@
-"""The searchers. Each is a function from a `Problem` to proposed plans."""
+"""The searchers, one in each file, and the loop that evaluates their proposals."""

@@ -1,87 +1,107 @@
-"""What searchers are given and what they give back."""
+"""The interface of a searcher, and its archive of plans."""
 
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import Any, ClassVar
 
 import numpy as np
 
-from vitprune.agents.fronts import champions, distinct, keys, speed_front
+from vitprune.agents.pareto import distinct, pareto_set, speed_front
 from vitprune.core.config import Config
-from vitprune.core.plan import Masks, Plan
-from vitprune.core.problem import Policy, Problem
-from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
-from vitprune.envs.lattice import Lattice
+from vitprune.core.plan import Plan
+from vitprune.core.policy import Policy
+from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline, Progress
+from vitprune.predictor.base import Problem, Rows
+
+PROPOSALS = 12
+ARCHIVED = 128
 
 
 @dataclass(frozen=True)
 class SearchOptions:
-    """With a `lattice`, only the two counts are searched, and MAP alone predicts the accuracy.
+    """A searcher's settings.
 
-    `evaluated` plans are not proposed again. PPO starts from `policy`, and takes it as it is when there are
-    no `timesteps`. `whole_front` asks for the best plans at other speed-ups too.
+    Attributes:
+        timesteps: An agent's training steps in its first round.
+        trials: The trials of TPE and of random search in each round.
+        hyperparams: Further arguments for Stable-Baselines3's PPO.
+        policy: A policy that PPO takes as it is.
+        whole_front: Whether the first round also seeks the best plans at other targets. ViTPrune-v0 only.
     """
 
-    proposals: int = 1
     seed: int = 0
     timesteps: int = Config.n_timesteps
     trials: int = Config.n_trials
-    lattice: Lattice | None = None
     hyperparams: Mapping[str, Any] = field(default_factory=dict)
-    deadline: Deadline = NO_DEADLINE
-    evaluated: tuple[Plan, ...] = ()
     policy: Policy | None = None
     whole_front: bool = False
 
 
-@dataclass(frozen=True)
-class Proposals:
-    """Distinct plans, best first. `front` is the searcher's best at every speed-up, slowest first.
+class Searcher(ABC):
+    """A search method. Each round works on a newly fitted problem, and puts its plans into the archive.
 
-    `policy` and `lattice` are what it learned, and need not learn again.
+    Attributes:
+        problem_type: The problems that it can search.
+        policy: The policy that it trained in the first round, if any.
+        front: The first round's best plans at every speed-up, slowest first.
     """
 
-    plans: tuple[Plan, ...]
-    policy: Policy | None = None
-    front: tuple[Plan, ...] = ()
-    lattice: Lattice | None = None
+    problem_type: ClassVar[type[Problem]] = Problem  # type: ignore[type-abstract]
 
+    def __init__(
+        self, name: str, options: SearchOptions = SearchOptions(), progress: Progress = SILENT
+    ) -> None:
+        self.name, self.options, self.progress = name, options, progress
+        self.problem: Any = None
+        self.evaluated: Collection[Plan] = ()
+        self.rounds = self._seen = 0
+        self.policy: Policy | None = None
+        self.front: tuple[Plan, ...] = ()
+        self.best: Rows = np.empty(0)
+        self.pareto: Rows = np.empty(0)
 
-Searcher = Callable[[Problem, SearchOptions, Progress], Proposals]
+    @abstractmethod
+    def search(self, deadline: Deadline) -> None:
+        """One round on `self.problem`, which passes the plans that it meets to `self.add`."""
 
+    @property
+    def seed(self) -> int:
+        return self.options.seed + len(self.evaluated)
 
-class Shortlist:
-    """The best distinct plans that a searcher has come across. `problem` is the one that it should solve.
+    @property
+    def traces_front(self) -> bool:
+        return self.options.whole_front and not self.rounds
 
-    `champions` are its best for other targets.
-    """
+    def propose(
+        self, problem: Problem, evaluated: Collection[Plan] = (), deadline: Deadline = NO_DEADLINE
+    ) -> list[Plan]:
+        """New plans that are predicted to meet the target, best first; or the nearest, if none does."""
+        self.problem, self.evaluated = problem, evaluated
+        if not self.rounds:
+            self.pareto = problem.encode(Plan())[None]
+            self.best = self.pareto[:0]
+        self.search(deadline)
+        if self.traces_front:
+            self.front = tuple(map(self.decode, speed_front(self.problem, self.pareto)))
+        self.rounds += 1
+        shortfalls = dict(
+            zip(map(self.decode, self.best), self.problem.predict(self.best).shortfall, strict=True)
+        )
+        plans = list(islice((plan for plan in shortfalls if plan not in evaluated), PROPOSALS))
+        return [plan for plan in plans if not shortfalls[plan]] or plans[:1]
 
-    def __init__(self, name: str, problem: Problem, options: SearchOptions, progress: Progress) -> None:
-        self.problem = options.lattice.problem(problem) if options.lattice else problem
-        self._name, self._options, self._progress = name, options, progress
-        masks = [plan.mask(problem.costs.depth) for plan in options.evaluated]
-        self.evaluated: Masks = np.array(masks, dtype=bool).reshape(-1, problem.sites)
-        self.champions: Masks = np.zeros((1, problem.sites), dtype=bool)
-        self._best = np.empty((0, problem.sites), dtype=bool)
-        self._seen = 0
+    def add(self, rows: Rows) -> None:
+        self._seen += len(rows)
+        rows = self.problem.canonical(rows)
+        if self.traces_front:
+            self.pareto = pareto_set(self.problem, distinct(np.vstack([self.pareto, rows])))
+        candidates = distinct(np.vstack([self.best, rows]))
+        prediction = self.problem.predict(candidates)
+        order = np.lexsort((-prediction.objective, prediction.shortfall))
+        self.best = candidates[order[: ARCHIVED + len(self.evaluated)]]
+        self.progress.scalar(f"search/{self.name}_best_predicted", prediction.objective[order[0]], self._seen)
 
-    def add(self, masks: Masks) -> None:
-        self._seen += len(masks)
-        if self._options.lattice:
-            masks = self._options.lattice.snap(masks)
-        if self._options.whole_front:
-            self.champions = champions(self.problem, distinct(np.vstack([self.champions, masks])))
-        candidates = distinct(np.vstack([self._best, masks]))
-        candidates = candidates[~np.isin(keys(candidates), keys(self.evaluated))]
-        if len(candidates):
-            objective = self.problem.objective(candidates)
-            order = np.lexsort((-objective, self.problem.shortfall(candidates)))
-            self._best = candidates[order[: self._options.proposals]]
-            self._progress.scalar(f"search/{self._name}_best_predicted", objective[order[0]], self._seen)
-
-    def proposals(self, policy: Policy | None = None) -> Proposals:
-        """Those that meet the target; or the nearest one, if none does."""
-        best = self._best[: max(1, np.count_nonzero(self.problem.shortfall(self._best) == 0))]
-        front = speed_front(self.problem, self.champions) if self._options.whole_front else best[:0]
-        as_plan = self.problem.setting.with_sites
-        return Proposals(tuple(map(as_plan, best)), policy, tuple(map(as_plan, front)), self._options.lattice)
+    def decode(self, row: Rows) -> Plan:
+        return self.problem.decode(row)

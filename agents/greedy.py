@@ -1,33 +1,61 @@
-"""Greedy search: the site that loses the fewest points for what it saves goes next."""
+"""Greedy search: the change that loses the least for what it saves comes next."""
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from vitprune.agents.base import Proposals, SearchOptions, Shortlist
-from vitprune.core.plan import Floats, Masks
-from vitprune.core.problem import Problem
-from vitprune.core.progress import Progress
+from vitprune.agents.base import Searcher
+from vitprune.core.plan import PRECISIONS, Floats, Masks
+from vitprune.core.progress import Deadline
+from vitprune.predictor.layers.actions import Choices
+from vitprune.predictor.layers.problem import LayerProblem
+from vitprune.predictor.sites.problem import SiteProblem
 
 
-def search(problem: Problem, options: SearchOptions, progress: Progress) -> Proposals:
-    """Every plan that it looks at on the way is a candidate, and so the last step need not overshoot."""
-    shortlist = Shortlist("greedy", problem, options, progress)
-    problem, mask = shortlist.problem, np.zeros(problem.sites, dtype=bool)
-    shortlist.add(mask[None])
+class Greedy(Searcher):
+    def search(self, deadline: Deadline) -> None:
+        problem = self.problem
+        for rows in _site_steps(problem) if isinstance(problem, SiteProblem) else _layer_optima(problem):
+            self.add(rows)
+
+
+def _site_steps(problem: SiteProblem) -> Iterator[Masks]:
+    """Every plan on the way is a candidate, so that the last step need not overshoot."""
+    mask = np.zeros(problem.steps, dtype=bool)
+    yield mask[None]
     while not mask.all():
-        steps = mask | np.eye(problem.sites, dtype=bool)[~mask]
-        shortlist.add(steps)
+        steps = mask | np.eye(problem.steps, dtype=bool)[~mask]
+        yield steps
         after = problem.outcome(steps)
         lost = after.drop_points - problem.outcome(mask).drop_points
         saved = np.maximum(_cost(problem, mask) - _cost(problem, steps), 1e-9)
-        mask = steps[np.lexsort((lost / saved, after.blind))[0]]
-    return shortlist.proposals()
+        mask = steps[np.lexsort((lost / saved, after.lacks_attention))[0]]
 
 
-def _cost(problem: Problem, masks: Masks) -> Floats:
-    """What the target wants less of."""
+def _cost(problem: SiteProblem, masks: Masks) -> Floats:
+    """The quantity that the target limits."""
     outcome, target = problem.outcome(masks), problem.target
     if target.speedup is None and target.max_size_mb is not None:
         return outcome.size_share
     if target.speedup is None and target.budget is not None:
         return 1 - outcome.removed_share
     return outcome.latency_share
+
+
+def _layer_optima(problem: LayerProblem) -> Iterator[Choices]:
+    """From each precision: steps until the target is met, and then any that gain. Yields their neighbours."""
+    for choices in np.unique(problem.actions.effective[:, : len(PRECISIONS)].T, axis=0):
+        while True:
+            steps, now = problem.actions.neighbours(choices), problem.outcome(choices)
+            after = problem.outcome(steps)
+            saved = now.shortfall - after.shortfall
+            if now.shortfall > 0:
+                # Never ranked by a ratio below 0, which would favour the step that saves the least.
+                error = np.maximum(after.squared_error - now.squared_error, 0) + 1e-12
+                gain = np.where(saved > 1e-12, saved / error, 0)
+            else:
+                gain = np.where(after.shortfall == 0, after.value - now.value - 1e-12, 0)
+            if gain.max() <= 0:
+                break
+            choices = steps[gain.argmax()]
+        yield steps

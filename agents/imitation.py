@@ -1,37 +1,37 @@
-"""Self-imitation, after Oh et al.: a policy rehearses the best of its own episodes for each target."""
+"""Self-imitation, after Oh et al.: a policy is trained on the best of its own episodes for each target."""
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from vitprune.agents.policy import GuardedPolicy
+from vitprune.agents.policy import MaskedPolicy
 from vitprune.core.plan import Floats, Masks
-from vitprune.core.problem import SPEEDUP, Problem
 from vitprune.core.progress import Deadline
-from vitprune.envs.dynamics import Episodes
+from vitprune.envs.site_dynamics import SiteEpisodes
+from vitprune.predictor.sites.problem import SPEEDUP, SiteProblem
 
 BATCH_SIZE = 512
 LEARNING_RATE = 5e-3
-# The least and the most by which a close call lies off a plan's speed-up, as shares of it.
-CLOSE_CALL_GAPS = (1e-4, 1e-2)
+# The least and the most by which a boundary target lies off a plan's speed-up, as shares of it.
+BOUNDARY_GAPS = (1e-4, 1e-2)
 
 
 def imitate(
-    network: GuardedPolicy,
-    problem: Problem,
+    network: MaskedPolicy,
+    problem: SiteProblem,
     played: Masks,
     limits: Floats,
     steps: int,
-    doubt: float,
+    smoothing: float,
     deadline: Deadline,
 ) -> None:
-    """`doubt` is the label smoothing, which keeps a policy trying the plans next to its best."""
+    """Behaviour cloning of the best `played` plan for each target. Label smoothing keeps it exploring."""
     if not steps or deadline.passed:
         return
-    limits = _with_close_calls(limits, problem.costs.speedup(played))
-    best = played[problem.objective(played, limits[:, None]).argmax(axis=1)]
-    episodes = Episodes(problem)
-    seen = [episodes.reset(limits), *(episodes.step(actions)[0] for actions in best.T)]
+    limits = _with_boundary_targets(limits, problem.predict(played).speedup)
+    best = played[problem.predict(played, limits[:, None]).objective.argmax(axis=1)]
+    episodes = SiteEpisodes(problem)
+    seen = [episodes.reset(len(limits), limits), *(episodes.step(actions)[0] for actions in best.T)]
     observations, actions = torch.from_numpy(np.vstack(seen[:-1])), torch.from_numpy(best.T.ravel()).long()
 
     optimiser = torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True)
@@ -42,14 +42,14 @@ def imitate(
         batch = torch.randint(len(actions), (BATCH_SIZE,))
         logits = network.logits(observations[batch])
         optimiser.zero_grad()
-        functional.cross_entropy(logits, actions[batch], label_smoothing=doubt).backward()
+        functional.cross_entropy(logits, actions[batch], label_smoothing=smoothing).backward()
         optimiser.step()
 
 
-def _with_close_calls(limits: Floats, speedups: Floats) -> Floats:
+def _with_boundary_targets(limits: Floats, speedups: Floats) -> Floats:
     """Moves every other speed-up beside the nearest plan's, where the best plan changes."""
     limits, rows = limits.copy(), np.flatnonzero(~np.isnan(limits[:, SPEEDUP]))[::2]
     nearest = speedups[np.abs(limits[rows, SPEEDUP, None] - speedups).argmin(axis=1)]
-    gaps = np.geomspace(*CLOSE_CALL_GAPS, 16)
+    gaps = np.geomspace(*BOUNDARY_GAPS, 16)
     limits[rows, SPEEDUP] = nearest * (1 + np.resize([*gaps, *-gaps], len(rows)))
     return limits

@@ -1,30 +1,24 @@
 """BoundaryDPT's own search: MAP enumeration says how many of each kind go, and learned scores say which."""
 
-from dataclasses import replace
+from vitprune.agents.base import Searcher
+from vitprune.core.plan import Floats
+from vitprune.core.progress import Deadline
+from vitprune.predictor.sites.lattice import LatticeProblem, learn_ranking
+from vitprune.predictor.sites.problem import SiteProblem
 
-import numpy as np
-
-from vitprune.agents.base import Proposals, SearchOptions, Shortlist
-from vitprune.core.problem import Problem
-from vitprune.core.progress import Progress
-from vitprune.envs.lattice import Lattice
-
-
-def search(problem: Problem, options: SearchOptions, progress: Progress) -> Proposals:
-    lattice = options.lattice or learn_lattice(problem)
-    shortlist = Shortlist("map", problem, replace(options, lattice=lattice), progress)
-    shortlist.add(lattice.points().reshape(-1, problem.sites))
-    return shortlist.proposals()
+# The ranking is learned only once, so it gets the time of the later rounds as well.
+STEP_TWO_FACTOR = 3
 
 
-def learn_lattice(problem: Problem) -> Lattice:
-    """The lattice as step 2's scores rank it, or as the per-site terms do when there are no weights.
+class MapEnumeration(Searcher):
+    problem_type = SiteProblem
+    _ranking: Floats | None = None
 
-    Latency depends on which sites go, so the counts that the scores are learned for are a first guess.
-    """
-    guess = Lattice.from_predictor(problem)
-    if problem.learn_scores is None:
-        return guess
-    objective = guess.problem(problem).objective(guess.points())
-    attention, gelu = np.unravel_index(objective.argmax(), objective.shape)
-    return Lattice(problem.costs, problem.learn_scores(int(attention), int(gelu)))
+    def search(self, deadline: Deadline) -> None:
+        if not isinstance(self.problem, LatticeProblem):
+            if self._ranking is None:
+                self._ranking = learn_ranking(
+                    self.problem, Deadline.after(STEP_TWO_FACTOR * deadline.seconds_left)
+                )
+            self.problem = LatticeProblem.of(self.problem, self._ranking)
+        self.add(self.problem.points().reshape(-1, self.problem.steps))

@@ -1,4 +1,4 @@
-"""PPO's network, and its weights as a stored `Policy`."""
+"""PPO's networks, and their weights as a stored `Policy`."""
 
 import re
 from typing import Any
@@ -12,32 +12,29 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
 from vitprune.core.errors import InputError, first_line
-from vitprune.core.plan import Floats, Masks
-from vitprune.core.problem import BUDGET, SIZE, SPEEDUP, Policy, Problem
-from vitprune.envs.dynamics import (
-    GAPS_IF_KEPT,
-    GAPS_NOW,
-    LIMITS_SET,
-    OBSERVATION_SIZE,
-    OBSERVATION_VERSION,
-    PLACE,
-    Episodes,
-    observation_space,
-)
+from vitprune.core.plan import Floats
+from vitprune.core.policy import Policy
+from vitprune.envs.batched import dynamics_of
+from vitprune.envs.layer_dynamics import LayerEpisodes
+from vitprune.envs.site_dynamics import GAPS_IF_KEPT, GAPS_NOW, LIMITS_SET, PLACE, SiteEpisodes
+from vitprune.predictor.base import Problem, Rows
+from vitprune.predictor.sites.problem import BUDGET, SIZE, SPEEDUP
 
-# The first is Stable-Baselines3's plain `MlpPolicy`.
-PLAIN_NETWORK, GUARDED_NETWORK = 1, 2
+# A saved policy names this version, and any change to an observation must raise it.
+OBSERVATION_VERSION = 1
+# ViTPrune-v0 has the first two. The plain one and JointCompress-v0's are Stable-Baselines3's `MlpPolicy`.
+PLAIN_NETWORK, MASKED_NETWORK, LAYER_NETWORK = 1, 2, 3
 NET_ARCH = {"pi": [128, 128], "vf": [64, 64]}
 PLACES = 24
 GAP_FREQUENCIES = (4.0, 8.0, 16.0, 32.0)
 CERTAIN_LOGIT = 50.0
 
 
-class FineFeatures(BaseFeaturesExtractor):
-    """Adds the site's place and the missing speed at a finer grain, for near values need unlike actions."""
+class EncodedFeatures(BaseFeaturesExtractor):
+    """The observation, with positional encodings of the site's place and of the missing speed."""
 
     def __init__(self, space: spaces.Space[Any]) -> None:
-        super().__init__(space, OBSERVATION_SIZE + PLACES + 2 * len(GAP_FREQUENCIES))
+        super().__init__(space, SiteEpisodes.observation_size + PLACES + 2 * len(GAP_FREQUENCIES))
 
     def forward(self, observations: Tensor) -> Tensor:
         places = (1 - (observations[:, PLACE, None] * PLACES - torch.arange(PLACES)).abs()).relu()
@@ -45,14 +42,14 @@ class FineFeatures(BaseFeaturesExtractor):
         return torch.cat([observations, places, angles.sin(), angles.cos()], dim=1)
 
 
-class GuardedPolicy(ActorCriticPolicy):
-    """Never takes an action that the observation shows to miss the target for certain."""
+class MaskedPolicy(ActorCriticPolicy):
+    """A policy with action masking: it never takes an action that is certain to miss the target."""
 
     def __init__(self, *spaces_and_rate: Any, **settings: Any) -> None:
         ours: dict[str, Any] = {
             "net_arch": NET_ARCH,
             "activation_fn": nn.ReLU,
-            "features_extractor_class": FineFeatures,
+            "features_extractor_class": EncodedFeatures,
         }
         settings = ours | settings
         super().__init__(*spaces_and_rate, **settings)
@@ -78,26 +75,35 @@ class GuardedPolicy(ActorCriticPolicy):
         return self.predict_values(obs), distribution.log_prob(actions), distribution.entropy()
 
 
-def roll_out(network: BasePolicy, problem: Problem, limits: Floats, deterministic: bool = True) -> Masks:
-    """The plan of one episode for each row of limits."""
-    episodes = Episodes(problem)
-    observations = episodes.reset(limits)
+def roll_out(
+    network: BasePolicy,
+    problem: Problem,
+    count: int,
+    limits: Floats | None = None,
+    deterministic: bool = True,
+) -> Rows:
+    """The plans of so many episodes."""
+    episodes = dynamics_of(problem)(problem)
+    observations = episodes.reset(count, limits)
     while not episodes.done:
         observations, _ = episodes.step(network.predict(observations, deterministic=deterministic)[0])
-    return episodes.masks
+    return episodes.rows
 
 
 def stored(network: BasePolicy) -> Policy:
     weights = {name: tensor.numpy().copy() for name, tensor in network.state_dict().items()}
-    return Policy(weights, OBSERVATION_VERSION, GUARDED_NETWORK)
+    return Policy(
+        weights, OBSERVATION_VERSION, MASKED_NETWORK if isinstance(network, MaskedPolicy) else LAYER_NETWORK
+    )
 
 
 def restored(policy: Policy, source: object = "The policy") -> ActorCriticPolicy:
-    kinds = {PLAIN_NETWORK: ActorCriticPolicy, GUARDED_NETWORK: GuardedPolicy}
+    kinds = {PLAIN_NETWORK: ActorCriticPolicy, MASKED_NETWORK: MaskedPolicy, LAYER_NETWORK: ActorCriticPolicy}
     if policy.observation_version != OBSERVATION_VERSION or policy.network not in kinds:
         raise InputError(f"{source} comes from a newer vitprune. Upgrade to use it.")
     net_arch = {"pi": _widths(policy, "policy_net"), "vf": _widths(policy, "value_net")}
-    network = kinds[policy.network](observation_space(), spaces.Discrete(2), lambda _: 0.0, net_arch=net_arch)
+    dynamics = LayerEpisodes if policy.network == LAYER_NETWORK else SiteEpisodes
+    network = kinds[policy.network](*dynamics.spaces(), lambda _: 0.0, net_arch=net_arch)
     try:
         network.load_state_dict({name: torch.tensor(array) for name, array in policy.weights.items()})
     except RuntimeError as error:

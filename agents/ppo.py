@@ -1,94 +1,103 @@
-"""Stable-Baselines3's PPO: one policy for drawn targets, or training toward the problem's own."""
+"""Stable-Baselines3's PPO, by Schulman et al."""
 
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3 import PPO
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.vec_env import VecEnv
 
-from vitprune.agents.base import Proposals, SearchOptions, Shortlist
 from vitprune.agents.imitation import imitate
-from vitprune.agents.policy import GuardedPolicy, restored, roll_out, stored
-from vitprune.agents.training import CentredRewards, Watch, curves
+from vitprune.agents.policy import MaskedPolicy, restored, roll_out, stored
+from vitprune.agents.training import Agent
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Floats
-from vitprune.core.problem import Problem
-from vitprune.core.progress import Progress
+from vitprune.core.progress import Deadline
 from vitprune.core.target import Target
-from vitprune.envs.batched import BatchedEnv
-from vitprune.envs.targets import draw_limits
+from vitprune.envs.site_dynamics import draw_limits
+from vitprune.predictor.sites.problem import SiteProblem
 
-PARALLEL_EPISODES = 128
 # An episode is short and only its sum counts, so nothing is discounted.
 HYPERPARAMS = {"gamma": 1.0, "gae_lambda": 0.9, "learning_rate": 2e-3, "n_epochs": 2, "ent_coef": 0.03}
+LAYER_HYPERPARAMS = HYPERPARAMS | {"n_epochs": 6, "ent_coef": 0.01}
+SITE_ROLL_OUTS, LAYER_ROLL_OUTS = 512, 64
 OWN_TARGET_SHARE = 0.2
-# Each phase is PPO's steps and then self-imitation. The last rehearsal is the long one, and has no doubt.
+# Each phase is PPO's steps and then self-imitation. The last imitation is longer, without label smoothing.
 PHASES = 5
-REHEARSED_TARGETS, LAST_REHEARSED_TARGETS = 1_024, 4_096
-TIMESTEPS_PER_REHEARSAL, TIMESTEPS_PER_LAST_REHEARSAL = 800, 100
-DOUBT = 0.15
-# A trained policy is too sure of itself to explore a predictor that has changed.
-SOFTENING = 0.1
-
-Draw = Callable[[int], Floats]
+IMITATED_TARGETS, LAST_IMITATED_TARGETS = 1_024, 4_096
+TIMESTEPS_PER_IMITATION, TIMESTEPS_PER_LAST_IMITATION = 800, 100
+LABEL_SMOOTHING = 0.15
+# A trained policy has too little entropy to explore a predictor that has changed.
+LOGIT_SHRINKAGE = 0.1
 
 
-def search(problem: Problem, options: SearchOptions, progress: Progress) -> Proposals:
-    """Proposes the best plans of all the episodes played, the trained policy's own among them."""
-    shortlist = Shortlist("ppo", problem, options, progress)
-    draw = partial(_limits, shortlist.problem, options.whole_front, np.random.default_rng(options.seed))
-    if options.policy and not options.timesteps:
-        torch.manual_seed(options.seed)
-        network: BasePolicy = restored(options.policy)
-        policy = options.policy
-    else:
-        network = _train(shortlist, draw, options, progress)
-        policy = stored(network)
-    for deterministic in (True, False):
-        shortlist.add(roll_out(network, shortlist.problem, draw(4 * PARALLEL_EPISODES), deterministic))
-    return shortlist.proposals(policy)
+class Ppo(Agent):
+    """For the whole front, one policy is trained on drawn targets as well as the problem's own."""
 
+    def search(self, deadline: Deadline) -> None:
+        if self.options.policy:
+            torch.manual_seed(self.seed)
+            self.network = restored(self.options.policy)
+        else:
+            super().search(deadline)
+        self.policy = self.policy or self.options.policy or stored(self.network)
+        count = SITE_ROLL_OUTS if self._has_sites else LAYER_ROLL_OUTS
+        for deterministic in (True, False):
+            self.add(roll_out(self.network, self.problem, count, self._limits(count), deterministic))
 
-def _train(shortlist: Shortlist, draw: Draw, options: SearchOptions, progress: Progress) -> GuardedPolicy:
-    problem, phases = shortlist.problem, PHASES if options.whole_front else 1
-    env = CentredRewards(BatchedEnv(problem, PARALLEL_EPISODES, shortlist.add, draw))
-    sizes = {"n_steps": problem.sites, "batch_size": problem.sites * PARALLEL_EPISODES // 4}
-    agent = PPO(
-        GuardedPolicy, env, seed=options.seed, device="cpu", **{**HYPERPARAMS, **sizes, **options.hyperparams}
-    )
-    agent.set_logger(curves(progress))
-    network = agent.policy
-    assert isinstance(network, GuardedPolicy)
-    if options.policy:
-        network.load_state_dict(restored(options.policy).state_dict())
-        for parameter in network.action_net.parameters():
-            parameter.data *= SOFTENING
+    def environment(self) -> VecEnv:
+        return self.batched(self.problem, draw=self._limits)
 
-    def rehearse(targets: int, timesteps_per_step: int, doubt: float) -> None:
-        steps = options.timesteps // timesteps_per_step
-        imitate(network, problem, shortlist.champions, draw(targets), steps, doubt, options.deadline)
+    def algorithm(self, env: VecEnv) -> PPO:
+        settings: dict[str, Any] = {
+            "policy": MaskedPolicy if self._has_sites else "MlpPolicy",
+            "n_steps": self.problem.steps,
+            "batch_size": self.problem.steps * env.num_envs // 4,
+            **(HYPERPARAMS if self._has_sites else LAYER_HYPERPARAMS),
+        }
+        return PPO(env=env, seed=self.seed, device="cpu", **{**settings, **self.options.hyperparams})
 
-    with progress.task("Searching with PPO", options.timesteps) as advance:
+    def train(
+        self, agent: BaseAlgorithm, timesteps: int, advance: Callable[[int], object], deadline: Deadline
+    ) -> None:
+        def imitation(targets: int, timesteps_per_step: int, smoothing: float) -> None:
+            limits, steps = self._limits(targets), self.options.timesteps // timesteps_per_step
+            assert limits is not None
+            imitate(self.network, self.problem, self.pareto, limits, steps, smoothing, deadline)
+
+        if self.rounds and self._has_sites:
+            for parameter in self.network.action_net.parameters():
+                parameter.data *= LOGIT_SHRINKAGE
+        phases = PHASES if self.traces_front else 1
         for left in range(phases, 0, -1):
-            watch = Watch(advance, options.deadline.share(1 / (left + phases // 2)))
-            agent.learn((options.timesteps - agent.num_timesteps) // left, watch, reset_num_timesteps=False)
+            steps = (timesteps - agent.num_timesteps) // left
+            super().train(agent, steps, advance, deadline.share(1 / (left + phases // 2)))
             if left > 1:
-                rehearse(REHEARSED_TARGETS, TIMESTEPS_PER_REHEARSAL, DOUBT)
-        if options.whole_front:
-            rehearse(LAST_REHEARSED_TARGETS, TIMESTEPS_PER_LAST_REHEARSAL, 0.0)
-    return network
+                imitation(IMITATED_TARGETS, TIMESTEPS_PER_IMITATION, LABEL_SMOOTHING)
+        if self.traces_front:
+            imitation(LAST_IMITATED_TARGETS, TIMESTEPS_PER_LAST_IMITATION, 0.0)
 
+    @property
+    def _has_sites(self) -> bool:
+        return isinstance(self.problem, SiteProblem)
 
-def _limits(problem: Problem, whole_front: bool, rng: np.random.Generator, count: int) -> Floats:
-    limits = draw_limits(problem, rng, count)
-    if problem.target != Target():
-        limits[: round(OWN_TARGET_SHARE * count) if whole_front else count] = problem.target.limits()
-    return limits
+    @cached_property
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.options.seed)
+
+    def _limits(self, count: int) -> Floats | None:
+        """The limits of so many episodes; None where all have the problem's target."""
+        if not self.traces_front:
+            return None
+        limits = draw_limits(self.problem, self._rng, count)
+        if self.problem.target != Target():
+            limits[: round(OWN_TARGET_SHARE * count)] = self.problem.target.limits()
+        return limits
 
 
 def check_hyperparams(hyperparams: Mapping[str, Any]) -> None:

@@ -1,15 +1,22 @@
-"""Random search: sites go in a random order, and each order stops where it is predicted to be best."""
+"""Random search."""
 
 import numpy as np
 
-from vitprune.agents.base import Proposals, SearchOptions, Shortlist
-from vitprune.core.problem import Problem
-from vitprune.core.progress import Progress
+from vitprune.agents.base import Searcher
+from vitprune.core.progress import Deadline
+from vitprune.envs.layer_dynamics import play
+from vitprune.predictor.layers.actions import ACTIONS
+from vitprune.predictor.layers.problem import LayerProblem
 
 
-def search(problem: Problem, options: SearchOptions, progress: Progress) -> Proposals:
-    shortlist = Shortlist("random", problem, options, progress)
-    turns = np.random.default_rng(options.seed).random((options.trials, problem.sites)).argsort(axis=1)
-    for removed in range(problem.sites):
-        shortlist.add(turns < removed)
-    return shortlist.proposals()
+class Random(Searcher):
+    """Layers get random actions. Sites go in a random order, of which every prefix is a candidate."""
+
+    def search(self, deadline: Deadline) -> None:
+        rng, shape = np.random.default_rng(self.seed), (self.options.trials, self.problem.steps)
+        if isinstance(self.problem, LayerProblem):
+            self.add(play(self.problem, rng.integers(ACTIONS, size=shape)))
+            return
+        turns = rng.random(shape).argsort(axis=1)
+        for removed in range(self.problem.steps):
+            self.add(turns < removed)

@@ -1,15 +1,19 @@
-"""Every searcher, by the name that `--algo` and `--compare` know it by."""
+"""Every searcher, by its name in `--algo` and `--compare`."""
 
-from vitprune.agents import dqn, exact, greedy, ppo, random, tpe
+from vitprune.agents import amc, decore, dqn, exact, greedy, haq, ppo, random, tpe, uniform
 from vitprune.agents import map as map_enumeration
 from vitprune.agents.base import Searcher
 
-SEARCHERS: dict[str, Searcher] = {
-    "ppo": ppo.search,
-    "dqn": dqn.search,
-    "tpe": tpe.search,
-    "map": map_enumeration.search,
-    "greedy": greedy.search,
-    "random": random.search,
-    "exact": exact.search,
+SEARCHERS: dict[str, type[Searcher]] = {
+    "ppo": ppo.Ppo,
+    "dqn": dqn.Dqn,
+    "tpe": tpe.Tpe,
+    "map": map_enumeration.MapEnumeration,
+    "greedy": greedy.Greedy,
+    "random": random.Random,
+    "exact": exact.Exact,
+    "uniform": uniform.Uniform,
+    "amc": amc.Amc,
+    "haq": haq.Haq,
+    "decore": decore.Decore,
 }

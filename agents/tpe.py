@@ -1,58 +1,63 @@
-"""Optuna's tree-structured Parzen estimator, with the target as a constraint."""
+"""Optuna's tree-structured Parzen estimator, by Bergstra et al., with the target as a constraint."""
 
-from collections.abc import Callable, Iterator
-from itertools import product
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import optuna
 from optuna.trial import TrialState
 
-from vitprune.agents.base import Proposals, SearchOptions, Shortlist
-from vitprune.core.plan import Masks, Plan
-from vitprune.core.problem import Problem, value
-from vitprune.core.progress import Progress
+from vitprune.agents.base import Searcher
+from vitprune.core.plan import PRECISIONS, Plan
+from vitprune.core.progress import Deadline
+from vitprune.envs.layer_dynamics import play
+from vitprune.predictor.base import Problem, Rows
+from vitprune.predictor.layers.actions import action
+from vitprune.predictor.layers.problem import LayerProblem
+from vitprune.predictor.sites.lattice import LatticeProblem
+from vitprune.predictor.sites.problem import SiteProblem
 
-Params = dict[str, Any]
-Space = dict[str, range]
+# Each parameter's values. A range of more than two is ordered, and any other is categorical.
+Space = dict[str, Sequence[int]]
+Decode = Callable[[np.ndarray], Rows]
 
 
-def search(problem: Problem, options: SearchOptions, progress: Progress) -> Proposals:
+class Tpe(Searcher):
     """For the whole front, a second study has accuracy and speed as its two objectives."""
-    shortlist = Shortlist("tpe", problem, options, progress)
-    problem = shortlist.problem
-    space, as_mask = _counts(problem) if options.lattice else _sites(problem)
 
-    def study(objectives: int, judge: Callable[[Masks], tuple[list[float], float]], title: str) -> None:
-        trials = _DistinctTrials(space, objectives, options.seed)
-        if not options.lattice:
-            for mask in shortlist.evaluated:
-                trials.study.enqueue_trial(dict(zip(space, mask.astype(int).tolist(), strict=True)))
-        count = options.trials + len(shortlist.evaluated)
-        for _, trial in zip(progress.track(title, range(count)), trials, strict=False):
-            mask = as_mask(trial.params)
-            values, shortfall = judge(mask)
+    def search(self, deadline: Deadline) -> None:
+        def for_target(row: Rows) -> tuple[list[float], float]:
+            prediction = self.problem.predict(row)
+            return [float(prediction.value)], float(prediction.shortfall)
+
+        def for_front(row: Rows) -> tuple[list[float], float]:
+            outcome = self.problem.outcome(row)
+            return [float(outcome.accuracy), -float(outcome.latency_share)], float(outcome.lacks_attention)
+
+        self._study(1, for_target, "Searching with TPE", deadline)
+        if self.traces_front:
+            self._study(2, for_front, "Tracing TPE's front", deadline)
+
+    def _study(self, objectives: int, score: Callable[[Rows], Any], title: str, deadline: Deadline) -> None:
+        space, decode = _parameters(self.problem)
+        trials = _DistinctTrials(space, objectives, self.seed)
+        known = self.evaluated if type(self.problem) is SiteProblem else ()
+        for plan in known:
+            trials.study.enqueue_trial(dict(zip(space, map(int, self.problem.encode(plan)), strict=True)))
+        for _, trial in zip(
+            self.progress.track(title, range(self.options.trials + len(known))), trials, strict=False
+        ):
+            row = decode(np.array([trial.params[name] for name in space]))
+            values, shortfall = score(row)
             trial.set_constraint("shortfall", shortfall)
             trials.study.tell(trial, values)
-            shortlist.add(mask[None])
-            if options.deadline.passed:
+            self.add(row[None])
+            if deadline.passed:
                 break
-
-    def for_target(mask: Masks) -> tuple[list[float], float]:
-        return [float(value(problem.outcome(mask), problem.target.limits()))], float(problem.shortfall(mask))
-
-    def for_front(mask: Masks) -> tuple[list[float], float]:
-        outcome = problem.outcome(mask)
-        return [float(outcome.accuracy), -float(outcome.latency_share)], float(outcome.blind)
-
-    study(1, for_target, "Searching with TPE")
-    if options.whole_front:
-        study(2, for_front, "Tracing TPE's front")
-    return shortlist.proposals()
 
 
 class _DistinctTrials:
-    """On a discrete space TPE soon repeats itself. A repeat gives way to an untried point near it."""
+    """Trials without repeats. On a discrete space TPE soon repeats itself; it then gets a neighbour."""
 
     def __init__(self, space: Space, objectives: int, seed: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -78,28 +83,40 @@ class _DistinctTrials:
     def _neighbour(self, point: tuple[int, ...]) -> tuple[int, ...]:
         axis = self._rng.integers(len(point))
         choices = list(self._space.values())[axis]
-        return (*point[:axis], choices[self._rng.integers(len(choices))], *point[axis + 1 :])
+        return (*point[:axis], choices[int(self._rng.integers(len(choices)))], *point[axis + 1 :])
 
 
-def _suggest(trial: optuna.Trial, name: str, choices: range) -> int:
-    if len(choices) == 2:
+def _suggest(trial: optuna.Trial, name: str, choices: Sequence[int]) -> int:
+    if len(choices) == 2 or not isinstance(choices, range):
         return trial.suggest_categorical(name, tuple(choices))
     return trial.suggest_int(name, choices[0], choices[-1])
 
 
-def _sites(problem: Problem) -> tuple[Space, Callable[[Params], Masks]]:
-    names = [f"{kind} {block}" for block, kind in product(range(problem.costs.depth), ("attention", "gelu"))]
-    return dict.fromkeys(names, range(2)), lambda params: np.array([params[name] for name in names], bool)
+def _parameters(problem: Problem) -> tuple[Space, Decode]:
+    if isinstance(problem, LayerProblem):
+        return _layers(problem)
+    if isinstance(problem, LatticeProblem):
+        return _counts(problem)
+    return {f"site {site}": range(2) for site in range(problem.steps)}, lambda values: values.astype(bool)
 
 
-def _counts(problem: Problem) -> tuple[Space, Callable[[Params], Masks]]:
+def _layers(problem: LayerProblem) -> tuple[Space, Decode]:
+    """The actions are played through the environment, so that they meet the target as the agents' do."""
+    space: Space = {}
+    for layer in range(problem.steps):
+        levels, precisions = np.divmod(problem.actions.options(layer), len(PRECISIONS))
+        space |= {f"level {layer}": range(levels.max() + 1), f"bits {layer}": np.unique(precisions).tolist()}
+    return space, lambda values: play(problem, action(values[0::2], values[1::2])[None])[0]
+
+
+def _counts(problem: LatticeProblem) -> tuple[Space, Decode]:
     depth, budget = problem.costs.depth, problem.target.budget
-    space = {"attention": range(depth), "gelu": range(depth + 1)}
+    space: Space = {"attention": range(depth), "gelu": range(depth + 1)}
     if budget is not None:
         space = {"attention": range(max(0, budget - depth), min(budget, depth - 1) + 1)}
 
-    def as_mask(params: Params) -> Masks:
-        gelu = params["gelu"] if budget is None else budget - params["attention"]
-        return Plan(tuple(range(params["attention"])), tuple(range(gelu))).mask(depth)
+    def decode(values: np.ndarray) -> Rows:
+        gelu = values[1] if budget is None else budget - values[0]
+        return Plan(tuple(range(values[0])), tuple(range(gelu))).mask(depth)
 
-    return space, as_mask
+    return space, decode

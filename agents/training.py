@@ -1,25 +1,99 @@
-"""What the Stable-Baselines3 agents share: their rewards, their deadline and their curves."""
+"""The parts that the Stable-Baselines3 agents share: their environment, training, deadline and curves."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+from stable_baselines3 import DDPG
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter, Logger
-from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from vitprune.agents.base import Searcher
 from vitprune.core.progress import Deadline, Progress
 from vitprune.envs.batched import BatchedEnv
+from vitprune.predictor.base import Problem, Rows
+from vitprune.predictor.layers.problem import LayerProblem
 
+SITE_EPISODES, LAYER_EPISODES = 128, 64
 REWARD_UNIT_POINTS = 10.0
+# A later round starts from the last one's network, and gets this much less of the steps.
+LATER_STEPS_DIVISOR = 3
+
+
+class Agent(Searcher):
+    """A searcher that trains a network, and proposes the best plans of all the episodes played."""
+
+    network: Any = None
+
+    @abstractmethod
+    def algorithm(self, env: VecEnv) -> BaseAlgorithm: ...
+
+    def environment(self) -> VecEnv:
+        return self.batched(self.problem)
+
+    def batched(self, problem: Problem, **options: Any) -> VecEnv:
+        if not isinstance(problem, LayerProblem):
+            return CentredRewards(BatchedEnv(problem, SITE_EPISODES, self.add, **options))
+        # One model's plans differ by tenths of a point and another's by tens.
+        env = VecMonitor(BatchedEnv(problem, LAYER_EPISODES, self.add, **options))
+        return VecNormalize(env, norm_obs=False, gamma=1.0)
+
+    def search(self, deadline: Deadline) -> None:
+        agent = self.algorithm(self.environment())
+        agent.set_logger(
+            Logger(None, [_Curves(self.progress, "" if self.name == "ppo" else f"{self.name}/")])
+        )
+        if self.network:
+            agent.policy.load_state_dict(self.network.state_dict())
+        self.network = agent.policy
+        timesteps = self.options.timesteps // (LATER_STEPS_DIVISOR if self.rounds else 1)
+        timesteps = max(timesteps, self.problem.steps * agent.n_envs)
+        with self.progress.task(f"Searching with {self.name.upper()}", timesteps) as advance:
+            self.train(agent, timesteps, advance, deadline)
+
+    def train(
+        self, agent: BaseAlgorithm, timesteps: int, advance: Callable[[int], object], deadline: Deadline
+    ) -> None:
+        logged_every = 1 if isinstance(agent, OnPolicyAlgorithm) else agent.n_envs
+        agent.learn(timesteps, _DeadlineCallback(advance, deadline), logged_every, reset_num_timesteps=False)
+
+
+class DdpgAgent(Agent):
+    """DDPG, by Lillicrap et al., with one continuous action for each layer."""
+
+    problem_type = LayerProblem
+
+    def algorithm(self, env: VecEnv) -> DDPG:
+        return DDPG(
+            "MlpPolicy",
+            env,
+            buffer_size=50_000,
+            learning_starts=self.problem.steps * env.num_envs,
+            gamma=1.0,
+            tau=0.02,
+            action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.3)),
+            policy_kwargs={"net_arch": [64, 64]},
+            seed=self.seed,
+            device="cpu",
+        )
+
+
+def bins(shares: np.ndarray, count: int) -> Rows:
+    return np.minimum(shares * count, count - 1).astype(int)
 
 
 class CentredRewards(VecEnvWrapper):
-    """Takes out the dense model's worth, which no action changes and which would swamp the critic."""
+    """Rewards without the dense model's value, a constant that would dominate the critic."""
 
     def __init__(self, env: BatchedEnv) -> None:
         super().__init__(VecMonitor(env))
-        self._episodes = env.episodes
+        self._episodes: Any = env.episodes
 
     def reset(self) -> VecEnvObs:
         return self.venv.reset()
@@ -31,8 +105,8 @@ class CentredRewards(VecEnvWrapper):
         return observations, (rewards - dones * dense_value) / REWARD_UNIT_POINTS, dones, infos
 
 
-class Watch(BaseCallback):
-    """Stops at the deadline, but not before the first episodes have ended."""
+class _DeadlineCallback(BaseCallback):
+    """A stop at the deadline, but not before the first episodes have ended."""
 
     def __init__(self, advance: Callable[[int], object], deadline: Deadline) -> None:
         super().__init__()
@@ -41,10 +115,6 @@ class Watch(BaseCallback):
     def _on_step(self) -> bool:
         self._advance(self.training_env.num_envs)
         return not (self._deadline.passed and self.locals["dones"].all())
-
-
-def curves(progress: Progress, prefix: str = "") -> Logger:
-    return Logger(None, [_Curves(progress, prefix)])
 
 
 class _Curves(KVWriter):

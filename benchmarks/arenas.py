@@ -1,4 +1,4 @@
-"""Where searchers meet: a profile to start from, real evaluations, and a verdict on each chosen plan."""
+"""The searchers' test beds: a profile to start from, real evaluations, and a test of each chosen plan."""
 
 import argparse
 from collections.abc import Callable
@@ -11,19 +11,19 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.workloads import PROGRESS
+from vitprune.budget import choose_budget
 from vitprune.core.config import Config
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import Profile, Sample
-from vitprune.core.progress import NO_DEADLINE
 from vitprune.core.storage import read_json, write_json
-from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.score import Reference, Score, first, run_over
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.pruning.batches import first, run_over
+from vitprune.pruning.metrics import Reference, Score
+from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.sizes import describe_layout, fingerprint
-from vitprune.runtimes.runners import resolve_deployment
-from vitprune.stages.effort import choose_effort
-from vitprune.stages.lab import Lab
+from vitprune.spaces.site_latency import measure_table
+from vitprune.spaces.site_samples import sample_plans, start_profile
 from vitprune.stages.load import load
-from vitprune.stages.profile import sample_plans, start_profile
 
 SMALL, SMALL_BLOCKS = "four-blocks", 4
 # Every distinct winner is tested, and that is most of the time.
@@ -42,19 +42,20 @@ class Arena:
 
 
 def workload_arena(flags: argparse.Namespace) -> Arena:
-    lab = workloads.open_lab(flags.workload, workloads.configure(flags), flags.work_threads)
-    profile, surgeon = workloads.cached_profile(flags.workload, lab), lab.workload.surgeon
-    images = first(lab.workload.test, TEST_IMAGES)
-    on_test = partial(run_over, images=images, device=surgeon.device, progress=PROGRESS, title="Testing")
-    # The judge fits the head, which must come before the dense model is tested.
-    judge, dense = lab.judge, Reference(*on_test(surgeon.dense))
+    evaluator = workloads.open_evaluator(flags.workload, workloads.configure(flags), flags.work_threads)
+    profile, pruner = workloads.cached_profile(flags.workload, evaluator), evaluator.workload.pruner
+    images = first(evaluator.workload.test, TEST_IMAGES)
+    on_test = partial(run_over, images=images, device=pruner.device, progress=PROGRESS, title="Testing")
+    # The teacher fits the head, which must come before the dense model is tested.
+    _ = evaluator.teacher
+    dense = Reference(*on_test(pruner.dense))
 
     def test(plan: Plan) -> Score:
-        return dense.score(dense.dense_logits if plan == Plan() else on_test(judge.repaired(plan))[0])
+        return dense.score(
+            dense.dense_logits if plan == Plan() else on_test(evaluator.build(plan, "quick"))[0]
+        )
 
-    return Arena(
-        profile, partial(lab.sample, origin="search"), partial(lab.site_scores, deadline=NO_DEADLINE), test
-    )
+    return Arena(profile, evaluator.sample, evaluator.site_scores, test)
 
 
 def small_arena(path: Path, device: str) -> Arena:
@@ -69,21 +70,23 @@ def small_arena(path: Path, device: str) -> Arena:
 def _measure_every_plan(device: str) -> Profile:
     """The demonstration's model and digits, with only the first blocks."""
     config = Config(device=device, num_threads=2)
-    deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
-    workload = load(config, deployment, PROGRESS)
-    dense = workload.surgeon.family.with_blocks(workload.surgeon.family.blocks[:SMALL_BLOCKS])
-    surgeon = Surgeon(dense, drop_dead_tokens=True)
+    workload = load(config, PROGRESS)
+    dense = workload.pruner.family.with_blocks(workload.pruner.family.blocks[:SMALL_BLOCKS])
+    pruner = Pruner(dense, drop_dead_tokens=True)
     workload = replace(
         workload,
         model_name=f"{workload.model_name}, its first {SMALL_BLOCKS} blocks",
         fingerprint=fingerprint(dense),
-        surgeon=surgeon,
-        layout=describe_layout(surgeon, workload.input_size),
+        pruner=pruner,
+        layout=describe_layout(pruner, workload.card.input_shape),
     )
-    effort = choose_effort(workload, config, 1, NO_DEADLINE)
-    lab = Lab(workload, replace(effort, quick_selection_images=len(workload.selection)), PROGRESS)
-    profile = sample_plans(start_profile(lab, False), lab, lambda _: None, PROGRESS, NO_DEADLINE)
+    budget = replace(
+        choose_budget(workload, config, config.levers), quick_selection_images=len(workload.selection)
+    )
+    evaluator = Evaluator(workload, budget, PROGRESS)
+    timed = replace(start_profile(evaluator), latency=measure_table(evaluator, {None: False}))
+    profile = sample_plans(timed, evaluator, lambda _: None)
     plans = [Plan.from_mask(np.array(mask)) for mask in product((False, True), repeat=2 * SMALL_BLOCKS)]
     return profile.with_samples(
-        lab.sample(plan, "search") for plan in PROGRESS.track("Measuring every plan", plans)
+        evaluator.sample(plan, "search") for plan in PROGRESS.track("Measuring every plan", plans)
     )

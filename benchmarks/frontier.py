@@ -5,27 +5,28 @@ import time
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from benchmarks import peers, workloads
 from benchmarks.frontier_record import OURS, Frontier, Point, Spent, encode, plot, table
 from benchmarks.peers import Draft
 from benchmarks.workloads import PROGRESS, machine
-from vitprune.core.config import LEVERS, Config
+from vitprune.core.config import Config
 from vitprune.core.intervals import speedup_interval
-from vitprune.core.plan import Plan
+from vitprune.core.plan import Plan, Precision
 from vitprune.core.profile import Profile
 from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.target import Target
-from vitprune.pruning.distil import DistilOptions
-from vitprune.pruning.score import Reference, run_over
-from vitprune.runtimes import onnx
-from vitprune.runtimes.runners import Runner, open_runner, torch_runner
+from vitprune.finalists import choose
+from vitprune.pruning.batches import run_over
+from vitprune.pruning.metrics import Reference
+from vitprune.pruning.trainer import TrainOptions
+from vitprune.run import Run
+from vitprune.runtimes.base import Engine
+from vitprune.runtimes.eager import TorchEngine
+from vitprune.runtimes.onnx import OnnxRuntime
 from vitprune.runtimes.timing import Repeats, time_side_by_side
-from vitprune.stages.choose import choose
+from vitprune.spaces.sites import SiteSpace
 from vitprune.stages.search import Search
 
 DEPTH_ONLY, PUBLISHED, INT8 = "ours, depth only", "published", "int8"
@@ -36,20 +37,20 @@ REPEATS = Repeats(seconds=10, min_rounds=25)
 class Bench:
     def __init__(self, name: str, config: Config, recovery_minutes: float) -> None:
         self._name, self._config, self._seconds = name, config, 60 * recovery_minutes
-        self._lab = workloads.open_lab(name, config)
+        self._evaluator = workloads.open_evaluator(name, config)
         # The teacher fits the head, and its outputs are shared, so they are on no method's clock.
-        _ = self._lab.teacher.lessons, self._lab.teacher.stand_ins
-        self._dense = torch_runner(self._lab.workload.surgeon.dense)
-        self.test = Reference(*run_over(self._dense, self._lab.workload.test, "cpu", PROGRESS))
+        _ = self._evaluator.teacher.targets({}), self._evaluator.replacements
+        self._dense = TorchEngine(self._evaluator.workload.dense)
+        self.test = Reference(*run_over(self._dense, self._evaluator.workload.test, "cpu", PROGRESS))
 
     def measure(self, method: str, target: float | None) -> list[Point]:
-        surgeon = self._lab.workload.surgeon
+        pruner = self._evaluator.workload.pruner
         if target is None:
-            dense = Draft("dead tokens only", surgeon.blank(Plan()))
+            dense = Draft("dead tokens only", pruner.prune(Plan()))
             return [self._point(method, None, dense, Spent(0, 0, 0), quantized=True)]
         # A peer reads only the latency table, and the samples take ten times as long.
         read_profile = workloads.timed_profile if method in peers.PEERS else workloads.cached_profile
-        profile, started = read_profile(self._name, self._lab), time.monotonic()
+        profile, started = read_profile(self._name, self._evaluator), time.monotonic()
         draft, repair_seconds = self._draft(method, profile, target)
         found = time.monotonic() - repair_seconds
         epochs = self._recover(draft, Deadline(found + self._seconds))
@@ -62,41 +63,45 @@ class Bench:
     def _draft(self, method: str, profile: Profile, speedup: float) -> tuple[Draft, float]:
         """With the seconds of repair that it has had already."""
         if method in peers.PEERS:
-            return peers.PEERS[method](self._lab, profile, speedup), 0.0
-        config, target = (
-            replace(self._config, levers=LEVERS if method == OURS else ("depth",)),
-            Target(speedup),
-        )
+            return peers.PEERS[method](self._evaluator, profile, speedup), 0.0
+        levers, target = workloads.FLOAT_LEVERS if method == OURS else ("depth",), Target(speedup)
+        config = replace(self._config, levers=levers, speedup=speedup)
         if method == PUBLISHED:
             config = replace(config, algo="map", compare=())
-        findings = Search(profile, target, config, self._lab, PROGRESS).run(NO_DEADLINE)
+        findings = Search(
+            SiteSpace(config), profile, target, self._evaluator, Run(config, PROGRESS)
+        ).findings(NO_DEADLINE)
         if method == PUBLISHED:
-            plan, surgeon = findings[0].result.plan, self._lab.workload.surgeon
-            return Draft(str(plan), surgeon.cut(plan, surgeon.identity_stand_ins())), 0.0
-        best = choose(findings, target, self._lab.teacher).candidate
-        assert best is not None
-        return Draft(str(best.plan), best.model, best.plan.image_size), best.repair_seconds
+            plan, pruner = findings[0].result.plan, self._evaluator.workload.pruner
+            return Draft(str(plan), pruner.prune(plan, pruner.identity_replacements())), 0.0
+        plan = choose(findings, target, self._evaluator).winner.result.plan
+        # The winner is repaired again, so that its repair alone counts toward its recovery.
+        started = time.monotonic()
+        return Draft(
+            str(plan), self._evaluator.candidate(plan).model, plan.image_size
+        ), time.monotonic() - started
 
     def _recover(self, draft: Draft, deadline: Deadline) -> float:
         """Returns the epochs that the time was enough for."""
-        teacher = self._lab.teacher
+        teacher = self._evaluator.teacher
         if draft.needs_head:
-            peers.refit_head(self._lab, draft)
+            peers.refit_head(self._evaluator, draft)
         if not self._seconds:
             return 0.0
         before = teacher.score(draft.model, draft.image_size)
-        return teacher.train(draft.model, draft.image_size, before, DistilOptions(math.inf, deadline)).epochs
+        plan = Plan(image_size=draft.image_size)
+        return self._evaluator.train(draft.model, plan, before, TrainOptions(math.inf, deadline))[1]
 
     def _point(
         self, method: str, target: float | None, draft: Draft, spent: Spent, quantized: bool = False
     ) -> Point:
-        workload, stopwatch = self._lab.workload, self._lab.stopwatch
+        workload, timer = self._evaluator.workload, self._evaluator.timer
         dense = self._dense_on_onnx if quantized else self._dense
-        runner = self._int8(draft) if quantized else torch_runner(draft.model)
+        engine = self._on_onnx(draft, "int8") if quantized else TorchEngine(draft.model)
         # Dynamic int8 scales each batch by its own range, so accuracy is measured at the deployed size.
         images, batch_size = workload.test.at(draft.image_size), workload.deployment.batch_size
-        score = self.test.score(run_over(runner, images, "cpu", PROGRESS, f"Testing {method}", batch_size)[0])
-        calls = [stopwatch.bind(dense), stopwatch.bind(runner, draft.image_size)]
+        score = self.test.score(run_over(engine, images, "cpu", PROGRESS, f"Testing {method}", batch_size)[0])
+        calls = [timer(dense), timer(engine, draft.image_size)]
         speedup = speedup_interval(*time_side_by_side(calls, REPEATS).T)
         runtime, correct = "onnx" if quantized else "torch", encode(score.correct)
         where = machine(workload.deployment.device)
@@ -105,22 +110,16 @@ class Bench:
         )
 
     @cached_property
-    def _dense_on_onnx(self) -> Runner:
-        workload = self._lab.workload
-        return open_runner(
-            workload.surgeon.dense, replace(workload.deployment, runtime="onnx"), workload.input_size
-        )
+    def _dense_on_onnx(self) -> Engine:
+        return self._on_onnx(Draft("dense", self._evaluator.workload.dense), None)
 
-    def _int8(self, draft: Draft) -> Runner:
-        workload = self._lab.workload
-        with TemporaryDirectory() as folder:
-            floats, integers = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-            onnx.export(draft.model, workload.card.preprocessing.at(draft.image_size).input_size, floats)
-            # Seven-bit weights keep the products from saturating on a CPU without VNNI.
-            quantize_dynamic(
-                floats, integers, ["MatMul"], per_channel=True, reduce_range=True, weight_type=QuantType.QInt8
-            )
-            return onnx.open_session(integers, workload.deployment)
+    def _on_onnx(self, draft: Draft, precision: Precision | None) -> Engine:
+        workload, plan = (
+            self._evaluator.workload,
+            Plan(image_size=draft.image_size, linear_precision=precision),
+        )
+        runtime = OnnxRuntime(replace(workload.deployment, runtime="onnx"))
+        return self._evaluator.quantize(workload.float_engine(draft.model, plan, runtime), plan, 1)
 
 
 def main() -> None:

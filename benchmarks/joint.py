@@ -16,24 +16,26 @@ from benchmarks.frontier_record import Spent, decode, encode
 from benchmarks.joint_record import Comparison, Row, table
 from benchmarks.workloads import PROGRESS
 from vitprune.core.config import Config
-from vitprune.core.intervals import speedup_interval
+from vitprune.core.intervals import drop_interval, speedup_interval
 from vitprune.core.joint import JointProfile
 from vitprune.core.plan import Plan, Precision
 from vitprune.core.progress import NO_DEADLINE, Deadline
+from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.target import Target
-from vitprune.predictor.joint.problem import JointProblem
-from vitprune.pruning import metrics
-from vitprune.pruning.distil import DistilOptions
-from vitprune.pruning.score import Reference, run_over
+from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.predictor.layers.probes import random_choices
+from vitprune.predictor.layers.problem import LayerProblem
+from vitprune.pruning.batches import run_over
+from vitprune.pruning.layers import as_logits, trace_calls
+from vitprune.pruning.metrics import Reference
 from vitprune.pruning.sizes import count_parameters
-from vitprune.pruning.width.layers import as_logits
-from vitprune.runtimes.runners import Runner
-from vitprune.runtimes.timing import Repeats
-from vitprune.stages.joint.lab import JointLab
-from vitprune.stages.joint.profile import random_choices
-from vitprune.stages.joint.search import JointSearch
-from vitprune.stages.recovery import Candidate
+from vitprune.pruning.trainer import TrainOptions
+from vitprune.run import Run
+from vitprune.runtimes.base import Engine
+from vitprune.runtimes.timing import Repeats, time_pair
+from vitprune.spaces.layers import LayerSpace
+from vitprune.stages.search import Search
 
 OURS, DENSE, INT8, SEQUENTIAL = "ppo", "dense", "int8", "sequential"
 METHODS = (OURS, DENSE, INT8, "amc", "haq", "decore", "uniform", "dqn", SEQUENTIAL)
@@ -45,88 +47,97 @@ LATENCY_PLANS, LATENCY_SEED = 20, 1
 class Bench:
     """Every searcher has the same profile, real evaluations, repair and minutes of finetuning."""
 
-    def __init__(self, lab: JointLab, profile: JointProfile, config: Config, recovery_minutes: float) -> None:
-        self._lab, self._profile, self._config, self._seconds = lab, profile, config, 60 * recovery_minutes
-        self._test = Reference(*self._outputs(lab.dense_runner, Plan()))
+    def __init__(
+        self, evaluator: Evaluator, profile: JointProfile, config: Config, recovery_minutes: float
+    ) -> None:
+        self._evaluator, self._profile, self._config, self._seconds = (
+            evaluator,
+            profile,
+            config,
+            60 * recovery_minutes,
+        )
+        self._test = Reference(*self._outputs(evaluator.dense_engine, Plan()), evaluator.workload.metric)
 
     def measure(self, method: str, target: Target, ours: Row | None) -> list[Row]:
         if method == SEQUENTIAL:
             return self._ablations(target, ours)
         started = time.monotonic()
         if method in (DENSE, INT8):
-            dense = Candidate(Plan(), self._lab.workload.dense, self._lab.teacher.dense_score, 0.0)
+            dense = Candidate(Plan(), self._evaluator.workload.dense, self._evaluator.teacher.dense_score)
             plan = self._in_int8(Plan()) if method == INT8 else Plan()
             return [self._row(method, target, dense, plan, Spent(0, 0, 0), ours)]
         plan = self._search(method, target, self._config)
         searched = time.monotonic() - started
-        candidate, spent = self._finetune(self._lab.teacher.repair(plan), searched)
+        candidate, spent = self._finetune(self._evaluator.candidate(plan), searched)
         return [self._row(method, target, candidate, plan, spent, ours)]
 
     def latency_errors(self) -> np.ndarray:
         """In percent of the measured time, for plans that the profile has not seen."""
-        problem, rng = JointProblem.of(self._profile, Target()), np.random.default_rng(LATENCY_SEED)
+        problem, rng = LayerProblem.of(self._profile, Target()), np.random.default_rng(LATENCY_SEED)
         errors = []
         for _ in PROGRESS.track("Timing random plans", range(LATENCY_PLANS)):
-            choices = random_choices(problem.space, rng)
-            speedup = self._lab.trial(problem.space.plan(choices), scored=False).speedup
+            choices = random_choices(problem.actions, rng)
+            speedup = self._evaluator.speedup(problem.decode(choices)).measured
             errors.append(100 * abs(problem.outcome(choices).shares[0] * speedup - 1))
         return np.array(errors)
 
     def _ablations(self, target: Target, ours: Row | None) -> list[Row]:
         """One model, step by step. Its widths are chosen in float, for the speed-up that int8 leaves over."""
-        started, from_int8 = time.monotonic(), max(self._lab.trial(self._in_int8(Plan())).speedup or 1, 1)
+        started, from_int8 = time.monotonic(), max(self._evaluator.speedup(self._in_int8(Plan())).measured, 1)
         aim = replace(target, speedup=target.speedup and max(target.speedup / from_int8, 1.0))
-        narrow = self._search(OURS, aim, replace(self._config, levers=("depth", "width")))
-        both, spent = self._in_int8(narrow), Spent(time.monotonic() - started, 0, 0)
-        candidate = self._lab.teacher.repair(narrow)
-        names = {"pruning": narrow, "pruning + int8": both}
+        in_float = self._search(OURS, aim, replace(self._config, levers=("depth", "width")))
+        both, spent = self._in_int8(in_float), Spent(time.monotonic() - started, 0, 0)
+        candidate = self._evaluator.candidate(in_float)
+        names = {"pruning": in_float, "pruning + int8": both}
         rows = [self._row(name, target, candidate, plan, spent, ours) for name, plan in names.items()]
         candidate, spent = self._finetune(candidate, spent.search_seconds)
-        names = {"pruning + distillation": narrow, SEQUENTIAL: both}
+        names = {"pruning + distillation": in_float, SEQUENTIAL: both}
         return rows + [self._row(name, target, candidate, plan, spent, ours) for name, plan in names.items()]
 
     def _search(self, name: str, target: Target, config: Config) -> Plan:
-        return (
-            JointSearch(self._profile, target, config, self._lab, PROGRESS)
-            .find(name, NO_DEADLINE)
-            .result.plan
-        )
+        search = Search(LayerSpace(config), self._profile, target, self._evaluator, Run(config, PROGRESS))
+        return search.find(name, Plan(), NO_DEADLINE).result.plan
 
     def _in_int8(self, plan: Plan) -> Plan:
-        runs, kernels = self._lab.cutter.calls(plan), self._lab.kernels
-        precisions: dict[str, Precision] = {name: "int8" for name in runs if "int8" in kernels[name]}
+        evaluator = self._evaluator
+        runs = trace_calls(evaluator.build(plan, None), evaluator.workload.batch(1, plan.image_size))
+        kernels = evaluator.dense_engine.precisions()
+        precisions: dict[str, Precision] = {name: "int8" for name in runs if "int8" in kernels.get(name, ())}
         return replace(plan, precisions=precisions)
 
     def _finetune(self, repaired: Candidate, search_seconds: float) -> tuple[Candidate, Spent]:
         if not self._seconds:
             return repaired, Spent(search_seconds, 0, 0)
-        teacher = self._lab.teacher
-        teacher.prepare()
+        # The teacher's outputs are shared, and so on no method's clock.
+        self._evaluator.teacher.targets({})
         started = time.monotonic()
-        trained = teacher.finetune(repaired, DistilOptions(math.inf, Deadline(started + self._seconds)))
-        assert trained.recovery
-        return trained, Spent(search_seconds, time.monotonic() - started, trained.recovery.epochs)
+        options = TrainOptions(math.inf, Deadline(started + self._seconds))
+        score, epochs = self._evaluator.train(repaired.model, repaired.plan, repaired.score, options)
+        return replace(repaired, score=score), Spent(search_seconds, time.monotonic() - started, epochs)
 
     def _row(
         self, method: str, target: Target, candidate: Candidate, plan: Plan, spent: Spent, ours: Row | None
     ) -> Row:
-        lab, test, metric = self._lab, self._test, self._lab.workload.metric
-        runner = lab.deployed(candidate.model, plan)
-        logits = self._outputs(runner, plan)[0]
-        score, own = metrics.score(test, logits, metric), Reference(logits, test.labels)
+        evaluator, test = self._evaluator, self._test
+        engine = evaluator.engine(candidate.model, plan)
+        logits = self._outputs(engine, plan)[0]
+        score, timers = (
+            test.score(logits),
+            (evaluator.timer(evaluator.dense_engine), evaluator.timer(engine, plan.image_size)),
+        )
         return Row(
             method,
             target,
             plan,
-            speedup_interval(*lab.time(runner, plan, REPEATS)),
+            speedup_interval(*time_pair(*timers, REPEATS, 1).T),
             100 * (1 - count_parameters(candidate.model) / self._profile.params),
             score.accuracy,
             score.agreement,
-            metrics.points_lost(test, logits, metric),
-            encode(test.score(logits).correct),
+            _points_lost(test, logits),
+            encode(replace(test, metric=None).score(logits).correct),
             spent,
             workloads.machine(self._config.device),
-            metrics.points_lost(own, self._answers(ours), metric) if ours else None,
+            _points_lost(replace(test, dense_logits=logits), self._answers(ours)) if ours else None,
         )
 
     def _answers(self, row: Row) -> Tensor:
@@ -134,11 +145,17 @@ class Bench:
         classes, is_wrong = self._test.dense_logits.shape[1], torch.from_numpy(~decode(row.correct))
         return functional.one_hot((self._test.labels + is_wrong) % classes, classes).float()
 
-    def _outputs(self, runner: Runner, plan: Plan) -> tuple[Tensor, Tensor]:
-        workload = self._lab.workload
+    def _outputs(self, engine: Engine, plan: Plan) -> tuple[Tensor, Tensor]:
+        workload = self._evaluator.workload
         inputs, batch_size = workload.test.at(plan.image_size), workload.deployment.batch_size
-        outputs, labels = run_over(runner, inputs, "cpu", PROGRESS, "Testing", batch_size)
+        outputs, labels = run_over(engine, inputs, "cpu", PROGRESS, "Testing", batch_size)
         return as_logits(outputs), labels
+
+
+def _points_lost(reference: Reference, logits: Tensor) -> Estimate:
+    if reference.metric:
+        return reference.metric_drop(logits)
+    return drop_interval(reference.score(reference.dense_logits).correct, reference.score(logits).correct)
 
 
 def main() -> None:
@@ -167,9 +184,9 @@ def main() -> None:
     @cache
     def bench() -> Bench:
         config, given = joint_workloads.configure(flags)
-        lab = joint_workloads.open_lab(config, given)
+        evaluator = joint_workloads.open_evaluator(config, given)
         source = flags.profile or workloads.ROOT / "runs" / f"{name}-joint-profile.json"
-        return Bench(lab, joint_workloads.cached_profile(source, lab, config), config, minutes)
+        return Bench(evaluator, joint_workloads.cached_profile(source, evaluator, config), config, minutes)
 
     if flags.latency:
         errors = bench().latency_errors()

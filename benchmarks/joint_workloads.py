@@ -3,22 +3,22 @@
 import argparse
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
 from benchmarks import steel, workloads
 from benchmarks.workloads import PROGRESS
 from examples import fraud
+from vitprune.budget import choose_budget
 from vitprune.core.config import JOINT_DEFAULTS, JOINT_ENV, Config
 from vitprune.core.joint import JointProfile
-from vitprune.core.progress import NO_DEADLINE
 from vitprune.core.storage import read_json, write_json
-from vitprune.runtimes.runners import resolve_deployment
-from vitprune.stages.joint.effort import choose_effort
-from vitprune.stages.joint.lab import JointLab
-from vitprune.stages.joint.load import load
-from vitprune.stages.joint.profile import check_belongs, measure_profile
-from vitprune.stages.load import Objects
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.run import Run
+from vitprune.spaces.layers import LayerSpace
+from vitprune.stages.load import load
+from vitprune.workload import Objects
 
 CONFIGS = {
     "W1": workloads.WORKLOADS["W1"].config,
@@ -42,18 +42,18 @@ def configure(flags: argparse.Namespace) -> tuple[Config, Objects]:
     return replace(config, data=data, checkpoint=checkpoint), Objects()
 
 
-def open_lab(config: Config, given: Objects) -> JointLab:
-    deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
-    torch.set_num_threads(deployment.threads)
-    torch.manual_seed(config.seed)
-    workload = load(config, deployment, PROGRESS, given)
-    return JointLab(workload, choose_effort(workload, NO_DEADLINE), config.seed, PROGRESS)
+def open_evaluator(config: Config, given: Objects) -> Evaluator:
+    workload = load(config, PROGRESS, given)
+    torch.set_num_threads(workload.deployment.threads)
+    return Evaluator(workload, choose_budget(workload, config, config.levers), PROGRESS, seed=config.seed)
 
 
-def cached_profile(path: Path, lab: JointLab, config: Config) -> JointProfile:
+def cached_profile(path: Path, evaluator: Evaluator, config: Config) -> JointProfile:
     """Measured once on each machine."""
+    space = LayerSpace(replace(config, profile=path if path.exists() else None), PROGRESS)
+    space.check_workload(evaluator.workload)
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        write_json(path, measure_profile(lab, config, NO_DEADLINE))
-    check_belongs(profile := read_json(path, JointProfile), lab.workload, replace(config, profile=path))
-    return profile
+        with TemporaryDirectory() as folder, Run(replace(config, out=Path(folder)), PROGRESS) as run:
+            write_json(path, space.measure_profile(evaluator, run))
+    return read_json(path, JointProfile)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +12,11 @@ from benchmarks import workloads
 from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Plan
 from vitprune.core.storage import read_json
-from vitprune.predictor.probes import errors_percent, random_plans, with_random_setting
-from vitprune.runtimes.runners import torch_runner
-from vitprune.runtimes.timing import Repeats, time_side_by_side
-from vitprune.stages.lab import Lab
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.predictor.sites.probes import errors_percent, random_plans, with_random_setting
+from vitprune.runtimes.eager import TorchEngine
+from vitprune.runtimes.timing import Repeats, Timer, time_side_by_side
+from vitprune.spaces.site_latency import measure_table, time_all
 
 PLANS = 20
 # The table draws its own checks from seed 0.
@@ -23,27 +25,29 @@ SEED = 1
 TRUTH_SECONDS = 24
 
 
-def table_errors(lab: Lab, with_settings: bool) -> None:
-    layout, stopwatch, rng = lab.workload.layout, lab.stopwatch, np.random.default_rng(SEED)
-    table, plans = stopwatch.measure_table(with_settings), random_plans(layout.depth, PLANS, rng)
+def table_errors(evaluator: Evaluator, with_settings: bool) -> None:
+    def timer(plan: Plan) -> Timer:
+        return evaluator.timer(evaluator.engine(evaluator.build(plan, None), plan), plan.image_size)
+
+    layout, rng = evaluator.workload.layout, np.random.default_rng(SEED)
+    assert layout
+    table, plans = measure_table(evaluator, {None: with_settings}), random_plans(layout.depth, PLANS, rng)
     groups = {"Depth alone": plans}
     if with_settings:
         groups["With settings"] = [with_random_setting(plan, layout, rng) for plan in plans]
     for name, group in groups.items():
-        times_ms = stopwatch.time_all([partial(stopwatch.open_plan, plan) for plan in group], TRUTH_SECONDS)
+        times_ms = time_all(evaluator, [partial(timer, plan) for plan in group], TRUTH_SECONDS)
         errors = errors_percent(layout, table, group, times_ms[0] / times_ms[1:])
         print(
             f"{name}: median error {np.median(errors):.1f}%, worst {errors.max():.1f}% of the measured time"
         )
 
 
-def compiled_speedup(lab: Lab, plan: Plan) -> None:
-    surgeon, bind = lab.workload.surgeon, lab.stopwatch.bind
-    models = ((surgeon.dense, None), (surgeon.blank(plan), plan.image_size))
-    calls = [bind(torch_runner(model), size) for model, size in models]
-    calls += [
-        bind(torch.inference_mode()(torch.compile(model, dynamic=False)), size) for model, size in models
-    ]
+def compiled_speedup(evaluator: Evaluator, plan: Plan) -> None:
+    pruner = evaluator.workload.pruner
+    models: list[Any] = [(pruner.dense, None), (pruner.prune(plan), plan.image_size)]
+    models += [(torch.compile(model, dynamic=False), size) for model, size in models]
+    calls = [evaluator.timer(TorchEngine(model), size) for model, size in models]
     times_ms = time_side_by_side(calls, Repeats(seconds=20, min_rounds=25)).T
     for mode, pair in (("eager", times_ms[:2]), ("torch.compile", times_ms[2:])):
         speedup = speedup_interval(*pair)
@@ -62,11 +66,11 @@ def main() -> None:
     flags = parser.parse_args()
     plan = read_json(flags.compile, Plan) if flags.compile else None
     config = replace(workloads.configure(flags), runtime=flags.runtime)
-    lab = workloads.open_lab(flags.workload, config)
+    evaluator = workloads.open_evaluator(flags.workload, config)
     if plan is None:
-        table_errors(lab, flags.settings)
+        table_errors(evaluator, flags.settings)
     else:
-        compiled_speedup(lab, plan)
+        compiled_speedup(evaluator, plan)
 
 
 if __name__ == "__main__":

@@ -68,14 +68,14 @@ def start_work(data: Path) -> Start:
 
     import vitprune.pipeline  # noqa: F401
     from vitprune.core.config import Config
-    from vitprune.core.profile import Deployment
     from vitprune.core.progress import SILENT
-    from vitprune.stages.load import Objects, load
+    from vitprune.stages.load import load
+    from vitprune.workload import Objects
 
     imports_mb = _peak_mb()
     model = timm.create_model("vit_tiny_patch16_224", img_size=SIDE, depth=2, num_classes=CLASSES)
-    workload = load(Config(data=data), Deployment("cpu", "torch", 8, 1), SILENT, Objects(model))
-    workload.surgeon.dense(workload.calibration.batch(8))
+    workload = load(Config(data=data), SILENT, Objects(model))
+    workload.dense(workload.calibration.batch(8))
     return Start(time.perf_counter() - started, imports_mb, _peak_mb())
 
 

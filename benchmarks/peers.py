@@ -16,14 +16,15 @@ from torch.utils.data import DataLoader
 
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
-from vitprune.predictor.settings import SCHEDULES, least_merging
-from vitprune.pruning.cut import Surgeon
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.predictor.sites.costs import plan_speedup
+from vitprune.predictor.sites.settings import SCHEDULES, least_merging
+from vitprune.pruning.batches import first, run_over
 from vitprune.pruning.families import adapt
-from vitprune.pruning.head import fit_head
-from vitprune.pruning.repair import correct_head
-from vitprune.pruning.score import first, run_over
-from vitprune.stages.lab import Lab
-from vitprune.stages.trials import AIM_MARGIN
+from vitprune.pruning.head import fit_heads
+from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.repair.residual import correct_head
+from vitprune.spaces.sites import SiteSpace
 
 WIDTH_STEPS = 16
 IMPORTANCE_IMAGES = 128
@@ -39,50 +40,63 @@ class Draft:
     needs_head: bool = False
 
 
-def last_blocks(lab: Lab, profile: Profile, speedup: float) -> Draft:
-    return _drop_blocks(lab, speedup, list(reversed(range(profile.layout.depth))))
+def last_blocks(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
+    return _drop_blocks(evaluator, speedup, list(reversed(range(profile.layout.depth))))
 
 
-def idlest_blocks(lab: Lab, profile: Profile, speedup: float) -> Draft:
+def idlest_blocks(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
     """Drops the blocks whose output is nearest their input by cosine, which is ShortGPT's criterion."""
-    trace = lab.judge.calibration_trace
-    likeness = [float(functional.cosine_similarity(*pair, dim=2).mean()) for pair in pairwise(trace)]
-    return _drop_blocks(lab, speedup, sorted(range(len(likeness)), key=lambda block: -likeness[block]))
+    trace = evaluator.teacher.worker.activations().calibration_trace
+    similarity = [float(functional.cosine_similarity(*pair, dim=2).mean()) for pair in pairwise(trace)]
+    return _drop_blocks(
+        evaluator, speedup, sorted(range(len(similarity)), key=lambda block: -similarity[block])
+    )
 
 
-def resolution(lab: Lab, profile: Profile, speedup: float) -> Draft:
+def resolution(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
     def draft(size: int) -> Draft:
-        return Draft(f"{size} px", lab.workload.surgeon.blank(Plan(image_size=size)), size, needs_head=True)
+        return Draft(
+            f"{size} px", evaluator.workload.pruner.prune(Plan(image_size=size)), size, needs_head=True
+        )
 
     patch = profile.layout.patch_size
-    return _mildest(lab, speedup, draft, range(lab.workload.input_size[1] - patch, 0, -patch))
+    return _mildest(
+        evaluator, speedup, draft, range(evaluator.workload.card.input_shape[1] - patch, 0, -patch)
+    )
 
 
-def tome(lab: Lab, profile: Profile, speedup: float) -> Draft:
+def tome(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
     """With the best of our token schedules, among them the published one."""
-    plan_for = partial(least_merging, profile.layout, profile.latency, None, "tome")
-    aims = [speedup * AIM_MARGIN**step for step in range(8)]
+    plan_for = partial(
+        least_merging, profile.layout, partial(plan_speedup, profile.layout, profile.latency), None, "tome"
+    )
+    aims = [speedup * SiteSpace.aim_margin**step for step in range(8)]
     drafts = []
     for schedule in SCHEDULES:
         plans = [plan_for(schedule, aim) for aim in aims]
         drafts.append(
-            _mildest(lab, speedup, lambda plan: Draft(str(plan), lab.workload.surgeon.blank(plan)), plans)
+            _mildest(
+                evaluator,
+                speedup,
+                lambda plan: Draft(str(plan), evaluator.workload.pruner.prune(plan)),
+                plans,
+            )
         )
-    fast_enough = [draft for draft in drafts if _speedup(lab, draft) >= speedup]
-    return max(fast_enough or drafts[:1], key=lambda draft: lab.teacher.score(draft.model).rank)
+    fast_enough = [draft for draft in drafts if _speedup(evaluator, draft) >= speedup]
+    return max(fast_enough or drafts[:1], key=lambda draft: evaluator.teacher.score(draft.model).rank)
 
 
-def width(lab: Lab, profile: Profile, speedup: float) -> Draft:
+def width(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
     """Torch-Pruning on every FFN and attention head, by first-order Taylor importance."""
 
     def draft(step: int) -> Draft:
-        model = _narrowed(lab, step / WIDTH_STEPS)
-        return Draft(f"{step}/{WIDTH_STEPS} of the inner channels gone", Surgeon(model, True).blank(Plan()))
+        model = _pruned(evaluator, step / WIDTH_STEPS)
+        return Draft(f"{step}/{WIDTH_STEPS} of the inner channels gone", Pruner(model, True).prune(Plan()))
 
-    return _mildest(lab, speedup, draft, range(1, WIDTH_STEPS))
+    return _mildest(evaluator, speedup, draft, range(1, WIDTH_STEPS))
 
 
-PEERS: dict[str, Callable[[Lab, Profile, float], Draft]] = {
+PEERS: dict[str, Callable[[Evaluator, Profile, float], Draft]] = {
     "last blocks": last_blocks,
     "idlest blocks": idlest_blocks,
     "resolution": resolution,
@@ -92,54 +106,58 @@ PEERS: dict[str, Callable[[Lab, Profile, float], Draft]] = {
 
 
 @torch.no_grad()
-def refit_head(lab: Lab, draft: Draft) -> None:
+def refit_head(evaluator: Evaluator, draft: Draft) -> None:
     """On the labels where those may be used, and otherwise toward the dense model's logits."""
-    lessons, model = lab.teacher.lessons, draft.model
-    images = first(lab.workload.calibration.at(draft.image_size), len(lessons.features))
-    features = run_over(adapt(model).features, images, "cpu")[0]
-    if lessons.labels is not None:
-        fit_head(model, features, lessons.labels)
+    targets, family = evaluator.teacher.targets({}), adapt(draft.model)
+    images = first(evaluator.workload.calibration.at(draft.image_size), len(targets.features))
+    features = run_over(lambda batch: family.features_and_logits(batch)[0], images, "cpu")[0]
+    if targets.labels is not None:
+        fit_heads(family.heads, features, targets.labels)
     else:
-        assert lessons.logits is not None
-        correct_head(model, features, lessons.logits - adapt(model).heads[0](features))
+        assert targets.logits is not None
+        correct_head(draft.model, features, targets.logits - family.heads[0](features))
 
 
-def _mildest(lab: Lab, speedup: float, draft: Callable[[Any], Draft], ladder: Sequence[Any]) -> Draft:
-    """The first rung that is measured to be fast enough, or else the last."""
-    rung = bisect_left(ladder[:-1], speedup, key=lambda each: _speedup(lab, draft(each)))
-    return draft(ladder[rung])
+def _mildest(
+    evaluator: Evaluator, speedup: float, draft: Callable[[Any], Draft], options: Sequence[Any]
+) -> Draft:
+    """The mildest option that is measured to be fast enough, or else the last."""
+    index = bisect_left(options[:-1], speedup, key=lambda each: _speedup(evaluator, draft(each)))
+    return draft(options[index])
 
 
-def _speedup(lab: Lab, draft: Draft) -> float:
-    return lab.stopwatch.speedup_of(lab.stopwatch.open(draft.model, draft.image_size)).measured
+def _speedup(evaluator: Evaluator, draft: Draft) -> float:
+    return evaluator.speedup_of(
+        evaluator.engine(draft.model, Plan(image_size=draft.image_size)), draft.image_size
+    ).measured
 
 
-def _drop_blocks(lab: Lab, speedup: float, order: list[int]) -> Draft:
-    dense = lab.workload.surgeon.dense
+def _drop_blocks(evaluator: Evaluator, speedup: float, order: list[int]) -> Draft:
+    dense = evaluator.workload.dense
 
     def draft(count: int) -> Draft:
         kept = [block for index, block in enumerate(adapt(dense).blocks) if index not in order[:count]]
-        model = Surgeon(adapt(dense).with_blocks(kept), drop_dead_tokens=True).blank(Plan())
+        model = Pruner(adapt(dense).with_blocks(kept), drop_dead_tokens=True).prune(Plan())
         return Draft(f"blocks {sorted(order[:count])} gone", model, needs_head=True)
 
-    return _mildest(lab, speedup, draft, range(1, len(order)))
+    return _mildest(evaluator, speedup, draft, range(1, len(order)))
 
 
 @lru_cache(maxsize=1)
-def _gradients(lab: Lab) -> list[Tensor | None]:
+def _gradients(evaluator: Evaluator) -> list[Tensor | None]:
     """Of the dense model's loss, for each of its parameters. They take minutes, and serve every width."""
-    model = copy.deepcopy(lab.workload.surgeon.dense).requires_grad_()
-    answers = lab.judge.calibration.answers[:IMPORTANCE_IMAGES]
-    loader = DataLoader(first(lab.workload.calibration, len(answers)), batch_size=16)
+    model = copy.deepcopy(evaluator.workload.dense).requires_grad_()
+    answers = evaluator.teacher.worker.activations().calibration.answers[:IMPORTANCE_IMAGES]
+    loader = DataLoader(first(evaluator.workload.calibration, len(answers)), batch_size=16)
     for (images, _), wanted in zip(loader, answers.split(16), strict=True):
         functional.cross_entropy(model(images), wanted).backward()
     return [parameter.grad for parameter in model.parameters()]
 
 
-def _narrowed(lab: Lab, share: float) -> nn.Module:
+def _pruned(evaluator: Evaluator, share: float) -> nn.Module:
     # Torch-Pruning passes silently over frozen weights.
-    model: Any = copy.deepcopy(lab.workload.surgeon.dense).requires_grad_()
-    for parameter, gradient in zip(model.parameters(), _gradients(lab), strict=True):
+    model: Any = copy.deepcopy(evaluator.workload.dense).requires_grad_()
+    for parameter, gradient in zip(model.parameters(), _gradients(evaluator), strict=True):
         parameter.grad = gradient
     inner = [layer for block in model.blocks for layer in (block.attn.qkv, block.mlp.fc1)]
     outer = [
@@ -147,7 +165,7 @@ def _narrowed(lab: Lab, share: float) -> nn.Module:
     ]
     torch_pruning.pruner.BasePruner(
         model,
-        lab.workload.calibration.batch(1),
+        evaluator.workload.calibration.batch(1),
         torch_pruning.importance.GroupTaylorImportance(),
         pruning_ratio=share,
         ignored_layers=outer,

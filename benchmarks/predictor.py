@@ -11,8 +11,8 @@ from benchmarks import workloads
 from vitprune.core.profile import Profile, Sample
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.target import Target
-from vitprune.predictor.fit import build_problem
-from vitprune.stages.lab import Lab
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.predictor.sites.fit import build_problem
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,18 @@ def main() -> None:
     flags.out.mkdir(parents=True, exist_ok=True)
 
     @cache
-    def lab() -> Lab:
-        return workloads.open_lab(flags.workload, workloads.configure(flags), flags.work_threads)
+    def evaluator() -> Evaluator:
+        return workloads.open_evaluator(flags.workload, workloads.configure(flags), flags.work_threads)
 
     path = flags.out / f"predictor-{flags.workload}-{flags.speedup:g}x.json"
     if not path.exists():
-        write_json(path, HeldOut(flags.speedup, workloads.cached_profile(flags.workload, lab())))
+        write_json(path, HeldOut(flags.speedup, workloads.cached_profile(flags.workload, evaluator())))
     held_out = read_json(path, HeldOut)
     profile = held_out.profile
     seen = {sample.plan for sample in profile.samples}
     unseen = [plan for plan in workloads.plans_near(profile, flags.speedup) if plan not in seen]
     for plan in workloads.PROGRESS.track("Measuring plans", unseen[len(held_out.samples) : flags.plans]):
-        held_out = HeldOut(flags.speedup, profile, (*held_out.samples, lab().sample(plan, "search")))
+        held_out = HeldOut(flags.speedup, profile, (*held_out.samples, evaluator().sample(plan, "search")))
         write_json(path, held_out)
     print(report(held_out))
 

@@ -11,10 +11,10 @@ from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.target import Target
-from vitprune.predictor.fit import build_problem
-from vitprune.pruning.distil import DistilOptions
-from vitprune.pruning.score import run_over
-from vitprune.stages.lab import Lab
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.predictor.sites.fit import build_problem
+from vitprune.pruning.batches import run_over
+from vitprune.pruning.trainer import TrainOptions
 
 PLANS = 12
 
@@ -45,12 +45,12 @@ class Ranking:
     rows: tuple[Row, ...] = ()
 
 
-def measure(lab: Lab, profile: Profile, plan: Plan, epochs: float) -> Measures:
+def measure(evaluator: Evaluator, profile: Profile, plan: Plan, epochs: float) -> Measures:
     predicted = float(build_problem(profile, Target()).predictor.accuracy(plan.mask(profile.layout.depth)))
-    quick, repaired = lab.score(plan), lab.teacher.repair(plan)
+    quick, repaired = evaluator.score(plan), evaluator.candidate(plan)
     assert quick is not None
-    finetuned = lab.teacher.train(repaired.model, None, repaired.score, DistilOptions(epochs, checks=1))
-    logits, labels = run_over(repaired.model, lab.workload.test, "cpu")
+    finetuned, _ = evaluator.train(repaired.model, plan, repaired.score, TrainOptions(epochs, validations=1))
+    logits, labels = run_over(repaired.model, evaluator.workload.test, "cpu")
     tested = 100 * float((logits.argmax(dim=1) == labels).double().mean())
     return Measures(
         predicted,
@@ -58,7 +58,7 @@ def measure(lab: Lab, profile: Profile, plan: Plan, epochs: float) -> Measures:
         -quick.divergence,
         -quick.logit_error,
         repaired.score.accuracy,
-        finetuned.score.accuracy,
+        finetuned.accuracy,
         tested,
     )
 
@@ -75,11 +75,11 @@ def main() -> None:
         parser.error(f"{path} was measured with another --speedup or --epochs. Choose another --out.")
     if len(ranking.rows) < PLANS:
         flags.out.mkdir(parents=True, exist_ok=True)
-        lab = workloads.open_lab(flags.workload, workloads.configure(flags))
-        profile = workloads.cached_profile(flags.workload, lab)
+        evaluator = workloads.open_evaluator(flags.workload, workloads.configure(flags))
+        profile = workloads.cached_profile(flags.workload, evaluator)
         for plan in workloads.plans_near(profile, flags.speedup):
             if len(ranking.rows) < PLANS and plan not in {row.plan for row in ranking.rows}:
-                row = Row(plan, measure(lab, profile, plan, flags.epochs))
+                row = Row(plan, measure(evaluator, profile, plan, flags.epochs))
                 ranking = replace(ranking, rows=(*ranking.rows, row))
                 write_json(path, ranking)
 

@@ -12,38 +12,37 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks import workloads
+from vitprune.budget import choose_budget
 from vitprune.core.config import Config
 from vitprune.core.errors import VitpruneError
 from vitprune.core.plan import Plan
-from vitprune.core.progress import NO_DEADLINE, SILENT
-from vitprune.pruning.distil import DistilOptions
-from vitprune.runtimes.runners import resolve_deployment
-from vitprune.stages.crew import joined, load_everywhere
-from vitprune.stages.effort import choose_effort
-from vitprune.stages.lab import Lab
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.pruning.trainer import TrainOptions
+from vitprune.scale.torchrun import process_group
+from vitprune.stages.load import load
 
-IMAGES = {"stand_in_images": 64, "repair_images": 240, "selection_images": 240, "lesson_images": 160}
+IMAGES = {"replacement_images": 64, "repair_images": 240, "selection_images": 240, "training_images": 160}
 JOBS = ("repair", "scoring", "finetuning")
 
 
 def measure(config: Config) -> dict[str, float]:
     """Seconds for each job, and what it gave. Each includes reading the images and sending the model."""
-    deployment = resolve_deployment(config.device, config.runtime, config.batch_size, 1)
     torch.set_num_threads(1)
-    torch.manual_seed(config.seed)
-    workload = load_everywhere(config, deployment, SILENT)
-    effort = replace(choose_effort(workload, config, 1, NO_DEADLINE), bfloat16=False, **IMAGES)
-    teacher, depth = Lab(workload, effort, SILENT).teacher, workload.layout.depth
+    workload = load(replace(config, num_threads=1))
+    evaluator = Evaluator(
+        workload, replace(choose_budget(workload, config, config.levers), bfloat16=False, **IMAGES)
+    )
+    teacher, depth = evaluator.teacher, len(workload.pruner.blocks)
     plan = Plan(tuple(range(depth // 2, depth, 2)), tuple(range(depth // 2, depth - 1)))
-    model = workload.surgeon.cut(plan, teacher.stand_ins)
-    _ = teacher.lessons
+    model = workload.pruner.prune(plan, evaluator.replacements)
+    teacher.targets({})
 
     started = time.monotonic()
-    teacher.workshop.repair(model, plan)
+    teacher.worker.repair(model, plan, {}, False)
     repaired = time.monotonic()
     score = teacher.score(model)
     scored = time.monotonic()
-    trained = teacher.train(model, None, score, DistilOptions(epochs=1, checks=1)).score
+    trained = evaluator.train(model, plan, score, TrainOptions(epochs=1, validations=1))[0]
     seconds = (repaired - started, scored - repaired, time.monotonic() - scored)
     return dict(zip(JOBS, seconds, strict=True)) | {
         "accuracy after the repair": score.accuracy,
@@ -67,9 +66,9 @@ def main() -> None:
     parser.add_argument("--worker", type=Path, help="set by this script, for the processes that it starts")
     flags = parser.parse_args()
     if flags.worker:
-        with joined(flags.device) as crew:
-            if crew.team.rank:
-                crew.follow()
+        with process_group(flags.device) as rank:
+            if rank.group.rank:
+                rank.serve()
             else:
                 flags.worker.write_text(json.dumps(measure(workloads.configure(flags))))
         return

@@ -1,7 +1,7 @@
 """The searchers' leaderboard: regret, and real accuracy at equal evaluations. Run it again to continue."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -14,48 +14,45 @@ from benchmarks.frontier_record import encode
 from benchmarks.leaderboard import Entry, Leaderboard, Verdict, table
 from benchmarks.workloads import PROGRESS
 from vitprune.agents import exact
-from vitprune.agents.base import Proposals, SearchOptions
-from vitprune.agents.refit import Bench, measure_and_refit
+from vitprune.agents.base import SearchOptions
+from vitprune.agents.loop import Study, search_loop
 from vitprune.agents.registry import SEARCHERS
 from vitprune.core.config import Config
 from vitprune.core.plan import Plan
-from vitprune.core.problem import Problem
 from vitprune.core.profile import Sample
-from vitprune.core.progress import Progress
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.target import Target
-from vitprune.predictor.fit import build_problem
+from vitprune.predictor.sites.fit import build_problem
+from vitprune.predictor.sites.problem import SiteProblem
 
 OPTIONS = SearchOptions()
+NAMES = [name for name, kind in SEARCHERS.items() if issubclass(SiteProblem, kind.problem_type)]
 
 
 def compete(board: Leaderboard, arena: Arena, name: str, seed: int) -> Leaderboard:
     """The board with one more entry. The searcher learns only the samples that it asks for."""
-    shared, rounds = {sample.plan: sample for sample in board.samples}, []
+    shared, evaluation_seconds = {sample.plan: sample for sample in board.samples}, []
     learn_scores = arena.learn_scores and partial(arena.learn_scores, seed=seed)
 
-    def fit(samples: Sequence[Sample]) -> Problem:
+    def fit(samples: Collection[Sample]) -> SiteProblem:
         problem = build_problem(arena.profile.with_samples(samples), Target(board.speedup))
         return replace(problem, learn_scores=learn_scores)
 
     def evaluate(plan: Plan) -> Sample:
         if plan not in shared:
+            started = time.monotonic()
             shared[plan] = arena.evaluate(plan)
+            evaluation_seconds.append(time.monotonic() - started)
         return shared[plan]
 
-    def timed(problem: Problem, options: SearchOptions, progress: Progress) -> Proposals:
-        started = time.monotonic()
-        proposals = SEARCHERS[name](problem, options, progress)
-        rounds.append((proposals.plans, time.monotonic() - started))
-        return proposals
-
-    options = replace(OPTIONS, seed=1_000 * seed, whole_front=name == "ppo")
-    plans = measure_and_refit(timed, Bench(fit, evaluate), board.evaluations, options, PROGRESS).plans
-    start, (first_proposals, _) = fit(()), rounds[0]
-    proposed, chosen = (plan.mask(start.costs.depth) for plan in (first_proposals[0], plans[0]))
-    regret = float(start.objective(exact.contenders(start)).max() - start.objective(proposed))
-    seconds = sum(seconds for _, seconds in rounds)
-    entry = Entry(name, seed, plans[0], len(plans), seconds, regret, not start.shortfall(chosen))
+    searcher = SEARCHERS[name](name, replace(OPTIONS, seed=1_000 * seed, whole_front=name == "ppo"), PROGRESS)
+    study, started = Study(name, evaluate), time.monotonic()
+    plans = search_loop(searcher, fit, study, board.evaluations)
+    seconds, start = time.monotonic() - started - sum(evaluation_seconds), fit(())
+    # The first plan to be evaluated is the first round's best proposal.
+    proposed, chosen = (start.encode(plan) for plan in (next(iter(study.samples)), plans[0]))
+    regret = float(start.predict(exact.contenders(start)).objective.max() - start.predict(proposed).objective)
+    entry = Entry(name, seed, plans[0], len(plans), seconds, regret, not start.predict(chosen).shortfall)
     return replace(board, entries=(*board.entries, entry), samples=tuple(shared.values()))
 
 
@@ -67,7 +64,7 @@ def judged(board: Leaderboard, arena: Callable[[], Arena], plan: Plan) -> Leader
         verdict = Verdict(plan, score.accuracy, score.logit_error, encode(score.correct))
         return replace(board, verdicts=(*board.verdicts, verdict))
     problem, truth = build_problem(arena().profile, Target(board.speedup)), arena().truth
-    meets = problem.shortfall(np.array([each.plan.mask(problem.costs.depth) for each in truth])) == 0
+    meets = problem.predict(np.array([each.plan.mask(problem.costs.depth) for each in truth])).shortfall == 0
     best = max(
         (each for each, fits in zip(truth, meets, strict=True) if fits), key=lambda each: each.accuracy
     )
@@ -80,7 +77,7 @@ def judged(board: Leaderboard, arena: Callable[[], Arena], plan: Plan) -> Leader
 def main() -> None:
     parser = workloads.parser(__doc__, [*workloads.WORKLOADS, SMALL])
     parser.add_argument("--speedups", type=float, nargs="+", default=[1.3, 1.6])
-    parser.add_argument("--searchers", nargs="+", choices=SEARCHERS, default=list(SEARCHERS))
+    parser.add_argument("--searchers", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--evaluations", type=int, default=Config.evaluations)
     parser.add_argument("--work-threads", type=int, help="once the profile is measured, to share the cores")

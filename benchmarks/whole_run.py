@@ -7,9 +7,9 @@ from pathlib import Path
 
 from benchmarks import workloads
 from vitprune import pipeline
-from vitprune.core.config import LEVERS, split_names
+from vitprune.core.config import split_names
 from vitprune.outputs.terminal import print_result
-from vitprune.stages.load import Objects
+from vitprune.workload import Objects
 
 # getrusage counts in bytes on macOS, and in kibibytes elsewhere.
 PEAK_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
@@ -18,7 +18,7 @@ PEAK_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
 def main() -> None:
     parser = workloads.parser(__doc__)
     parser.add_argument("--speedup", type=float, required=True)
-    parser.add_argument("--levers", type=split_names, default=LEVERS)
+    parser.add_argument("--levers", type=split_names, default=workloads.FLOAT_LEVERS)
     parser.add_argument("--time-limit", type=float, metavar="MINUTES")
     parser.add_argument("--profile", type=Path, metavar="FILE", help="search this, and measure no new one")
     parser.add_argument("--image-share", type=float, default=1.0, help="use only this much of each split")

@@ -12,26 +12,28 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vitprune.budget import choose_budget
 from vitprune.core.config import Config
 from vitprune.core.errors import VitpruneError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
-from vitprune.core.progress import NO_DEADLINE
 from vitprune.core.storage import read_json, write_json
+from vitprune.evaluator.evaluator import Evaluator
 from vitprune.inputs.images import Example
 from vitprune.inputs.splits import Splits
 from vitprune.outputs.terminal import TerminalProgress
-from vitprune.predictor.costs import PlanCosts
-from vitprune.predictor.probes import random_plans
-from vitprune.runtimes.runners import resolve_deployment
-from vitprune.stages.effort import choose_effort
-from vitprune.stages.lab import Lab
-from vitprune.stages.load import Objects, load, read_splits
-from vitprune.stages.profile import check_belongs, sample_plans, start_profile
+from vitprune.predictor.sites.costs import PlanCosts
+from vitprune.predictor.sites.probes import random_plans
+from vitprune.spaces.site_latency import measure_table
+from vitprune.spaces.site_samples import reuse_samples, sample_plans, start_profile
+from vitprune.spaces.sites import SiteSpace
+from vitprune.stages.load import load, read_splits
+from vitprune.workload import Objects
 
 ROOT = Path(__file__).parents[1]
 PROGRESS = TerminalProgress()
 BAND = 0.025
+FLOAT_LEVERS = ("depth", "tokens", "resolution")
 
 
 class ImageBudget(NamedTuple):
@@ -39,7 +41,7 @@ class ImageBudget(NamedTuple):
 
     quick_repair_images: int
     quick_selection_images: int
-    stand_in_images: int
+    replacement_images: int
     repair_images: int
     selection_images: int
 
@@ -107,32 +109,28 @@ def splits(name: str, config: Config, share: float = 1.0) -> Splits:
     )
 
 
-def open_lab(name: str, config: Config, work_threads: int | None = None) -> Lab:
+def open_evaluator(name: str, config: Config, work_threads: int | None = None) -> Evaluator:
     """`work_threads` lets two jobs share the cores. It suits only work that times no model."""
-    deployment = resolve_deployment(config.device, config.runtime, config.batch_size, config.num_threads)
-    torch.set_num_threads(work_threads or deployment.threads)
-    torch.manual_seed(config.seed)
-    workload = load(config, deployment, PROGRESS, Objects(dataset=splits(name, config)))
-    effort = choose_effort(workload, config, 1, NO_DEADLINE)
-    return Lab(workload, replace(effort, **WORKLOADS[name].images._asdict()), PROGRESS)
+    workload = load(config, PROGRESS, Objects(dataset=splits(name, config)))
+    torch.set_num_threads(work_threads or workload.deployment.threads)
+    budget = replace(choose_budget(workload, config, config.levers), **WORKLOADS[name].images._asdict())
+    return Evaluator(workload, budget, PROGRESS)
 
 
-def timed_profile(name: str, lab: Lab) -> Profile:
+def timed_profile(name: str, evaluator: Evaluator) -> Profile:
     """With its latency table, which is measured once on each machine. It may lack samples."""
     path = _profile_path(name)
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        write_json(path, start_profile(lab, with_settings=True))
-    profile = read_json(path, Profile)
-    check_belongs(profile, lab.workload, path, PROGRESS)
-    return profile
+        write_json(path, replace(start_profile(evaluator), latency=measure_table(evaluator, {None: True})))
+    SiteSpace(Config(profile=path), PROGRESS).check_workload(evaluator.workload)
+    return read_json(path, Profile)
 
 
-def cached_profile(name: str, lab: Lab) -> Profile:
+def cached_profile(name: str, evaluator: Evaluator) -> Profile:
     """With all its samples, which are taken up where they were interrupted."""
-    profile = timed_profile(name, lab)
-    lab.remember(profile)
-    return sample_plans(profile, lab, partial(write_json, _profile_path(name)), PROGRESS, NO_DEADLINE)
+    profile = reuse_samples(timed_profile(name, evaluator), evaluator)
+    return sample_plans(profile, evaluator, partial(write_json, _profile_path(name)))
 
 
 def _profile_path(name: str) -> Path:

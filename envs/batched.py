@@ -1,4 +1,4 @@
-"""ViTPrune-v0 as a Stable-Baselines3 `VecEnv` that steps all its episodes in one array operation."""
+"""Either environment as a Stable-Baselines3 `VecEnv` that steps its episodes in one array operation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,15 +7,58 @@ import gymnasium
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
-from vitprune.core.plan import Floats, Masks
-from vitprune.core.problem import Problem
-from vitprune.envs.dynamics import Episodes, Observations, observation_space
+from vitprune.core.plan import Floats
+from vitprune.envs.base import Episodes, Observations
+from vitprune.envs.layer_dynamics import LayerEpisodes
+from vitprune.envs.site_dynamics import SiteEpisodes
+from vitprune.predictor.base import Problem, Rows
+from vitprune.predictor.sites.problem import SiteProblem
 
 
-class RowsEnv(VecEnv):
-    """Its episodes are rows of one array and not separate environments, so it answers for each."""
+def dynamics_of(problem: Problem) -> type[Episodes]:
+    return SiteEpisodes if isinstance(problem, SiteProblem) else LayerEpisodes
+
+
+class BatchedEnv(VecEnv):
+    """Episodes as the rows of one array. There are no separate environments, so it answers for each.
+
+    Args:
+        on_plans: Gets the plans whenever the episodes end.
+        draw: Gives the limits of that many new episodes. Without it, each has the problem's target.
+        decode: Turns continuous actions, from 0 to 1, into the environment's own.
+    """
 
     render_mode = None
+
+    def __init__(
+        self,
+        problem: Problem,
+        count: int,
+        on_plans: Callable[[Rows], object] = lambda rows: None,
+        draw: Callable[[int], Floats | None] = lambda count: None,
+        decode: Callable[[np.ndarray], Rows] | None = None,
+    ) -> None:
+        self.episodes = dynamics_of(problem)(problem)
+        self._on_plans, self._draw, self._decode = on_plans, draw, decode
+        observations, actions = self.episodes.spaces()
+        super().__init__(count, observations, gymnasium.spaces.Box(0, 1) if decode else actions)
+
+    def reset(self) -> Observations:
+        return self.episodes.reset(self.num_envs, self._draw(self.num_envs))
+
+    def step_wait(self) -> VecEnvStepReturn:
+        episodes = self.episodes
+        observations, rewards = episodes.step(
+            self._decode(self._actions[:, 0]) if self._decode else self._actions
+        )
+        dones = np.full(self.num_envs, episodes.done)
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        if episodes.done:
+            for info, last, success in zip(infos, observations, episodes.is_success, strict=True):
+                info.update(terminal_observation=last, is_success=bool(success))
+            self._on_plans(episodes.rows)
+            observations = self.reset()
+        return observations, rewards.astype(np.float32), dones, infos
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
@@ -39,36 +82,3 @@ class RowsEnv(VecEnv):
         self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None
     ) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
-
-
-class BatchedEnv(RowsEnv):
-    """`on_plans` is handed the plans whenever the episodes end.
-
-    `draw` gives the limits of that many new episodes. Without it, each has the problem's target.
-    """
-
-    def __init__(
-        self,
-        problem: Problem,
-        count: int,
-        on_plans: Callable[[Masks], object] = lambda masks: None,
-        draw: Callable[[int], Floats] | None = None,
-    ):
-        self.episodes = Episodes(problem)
-        self._draw = draw or (lambda count: np.tile(problem.target.limits(), (count, 1)))
-        self._on_plans = on_plans
-        super().__init__(count, observation_space(), gymnasium.spaces.Discrete(2))
-
-    def reset(self) -> Observations:
-        return self.episodes.reset(self._draw(self.num_envs))
-
-    def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards = self.episodes.step(self._actions)
-        dones = np.full(self.num_envs, self.episodes.done)
-        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
-        if self.episodes.done:
-            for info, last, success in zip(infos, observations, self.episodes.on_course, strict=True):
-                info.update(terminal_observation=last, is_success=bool(success))
-            self._on_plans(self.episodes.masks)
-            observations = self.reset()
-        return observations, rewards.astype(np.float32), dones, infos

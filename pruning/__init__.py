@@ -1,1 +1,1 @@
-"""Everything that touches weights: cutting, fusing, repairing, scoring and distilling."""
+"""The code that reads and changes weights: the levers, the repair, the metrics and the trainer."""

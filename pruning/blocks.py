@@ -1,20 +1,29 @@
 """The transformer block that pruned models are made of."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
-from vitprune.pruning.open_attention import attend_openly
-from vitprune.pruning.tokens import Stream, TokenMerge
+from vitprune.pruning.token_merging import Stream, TokenMerge, attend_with_projections
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """The constant that replaces a block's attention layer, and the linear layer that replaces its FFN."""
+
+    attention_offset: Tensor
+    linear_ffn: nn.Linear | None
 
 
 class ConstantBranch(nn.Module):
-    """What is left of a removed attention layer: one vector, added to every token."""
+    """The remainder of a removed attention layer: one vector, added to every token."""
 
     def __init__(self, offset: Tensor) -> None:
         super().__init__()
         self.offset = nn.Parameter(offset)
 
-    def forward(self, tokens: Tensor, attn_mask: Tensor | None = None, **places: Tensor | None) -> Tensor:
+    def forward(self, tokens: Tensor, attn_mask: Tensor | None = None, **positions: Tensor | None) -> Tensor:
         return self.offset
 
 
@@ -43,7 +52,7 @@ class PrunedBlock(nn.Module):
         self.guides_merge = False
 
     @property
-    def is_whole(self) -> bool:
+    def is_dense(self) -> bool:
         return not (isinstance(self.attn, ConstantBranch) or isinstance(self.mlp, nn.Linear))
 
     def forward(
@@ -51,32 +60,32 @@ class PrunedBlock(nn.Module):
         tokens: Tensor,
         attn_mask: Tensor | None = None,
         is_causal: bool = False,
-        **places: Tensor | None,
+        **positions: Tensor | None,
     ) -> Tensor:
-        """`places` is whatever a family tells its attention layers of the tokens' positions."""
+        """`positions` is whatever a family tells its attention layers of the tokens' positions."""
         torch._assert(attn_mask is None and not is_causal, "A pruned model takes no attention mask.")
         torch._assert(self.merge is None, "A model that merges tokens cannot be run block by block.")
-        return self.step(Stream(tokens), **places).tokens
+        return self.step(Stream(tokens), **positions).tokens
 
-    def step(self, stream: Stream, **places: Tensor | None) -> Stream:
-        stream = self.attend(stream, **places)
+    def step(self, stream: Stream, **positions: Tensor | None) -> Stream:
+        stream = self.attend(stream, **positions)
         return stream.plus(self.ffn_branch(stream.tokens))
 
     def enter(self, tokens: Tensor) -> Tensor:
         return tokens if self.entry is None else self.entry(tokens)
 
-    def attend(self, stream: Stream, **places: Tensor | None) -> Stream:
+    def attend(self, stream: Stream, **positions: Tensor | None) -> Stream:
         """The residual stream between the two branches."""
         stream = Stream(self.enter(stream.tokens), stream.sources)
         inputs = stream.tokens if self.post_norm else self.norm1(stream.tokens)
         if self.guides_merge:
-            update, glance = attend_openly(self.attn, inputs, stream.attention_bias())
+            update, projections = attend_with_projections(self.attn, inputs, stream.attention_bias())
         else:
-            update, glance = self.attn(inputs, attn_mask=stream.attention_bias(), **places), None
+            update, projections = self.attn(inputs, attn_mask=stream.attention_bias(), **positions), None
         update = self.norm1(update) if self.post_norm else update
         if self.live_tokens is not None:
             return Stream(stream.tokens[:, : self.live_tokens] + update[:, : self.live_tokens])
-        return stream.plus(update) if self.merge is None else self.merge(stream.plus(update), glance)
+        return stream.plus(update) if self.merge is None else self.merge(stream.plus(update), projections)
 
     def attention_branch(self, tokens: Tensor) -> Tensor:
         return self._branch(self.norm1, self.attn, tokens)
@@ -89,7 +98,7 @@ class PrunedBlock(nn.Module):
 
 
 class MergingBlocks(nn.Sequential):
-    """Blocks that hand on what each token is made of, which a plain `Sequential` has no room for."""
+    """Blocks that pass on the sources of merged tokens, which a plain `Sequential` cannot."""
 
     def forward(self, tokens: Tensor) -> Tensor:
         stream = Stream(tokens)

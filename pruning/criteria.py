@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from vitprune.core.plan import Floats
-from vitprune.pruning.cut import StandIn, Surgeon
-from vitprune.pruning.repair import in_batches
+from vitprune.pruning.blocks import Replacement
+from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.repair.residual import in_batches
 from vitprune.pruning.site_scores import IMAGES_PER_STEP, mask_gradient
 
 
-def magnitudes(surgeon: Surgeon) -> Floats:
+def magnitudes(pruner: Pruner) -> Floats:
     """The mean absolute weight of the site's branch, with its LayerScale folded in."""
 
     def magnitude(branch: nn.Module) -> float:
@@ -21,22 +22,22 @@ def magnitudes(surgeon: Surgeon) -> Floats:
         ]
         return float(torch.cat(weights).abs().mean())
 
-    return np.array([magnitude(branch) for block in surgeon.blocks for branch in (block.attn, block.mlp)])
+    return np.array([magnitude(branch) for block in pruner.blocks for branch in (block.attn, block.mlp)])
 
 
-def gradients(surgeon: Surgeon, stand_ins: Sequence[StandIn], tokens: Tensor, answers: Tensor) -> Floats:
+def gradients(pruner: Pruner, replacements: Sequence[Replacement], tokens: Tensor, answers: Tensor) -> Floats:
     """The mean size of the loss's gradient at each site's mask, with every site kept: a Taylor score."""
-    keep = tokens.new_ones(2 * len(surgeon.blocks))
+    keep = tokens.new_ones(2 * len(pruner.blocks))
     batches = zip(tokens.split(IMAGES_PER_STEP), answers.split(IMAGES_PER_STEP), strict=True)
-    sizes = [mask_gradient(surgeon, stand_ins, *batch, keep).abs() for batch in batches]
+    sizes = [mask_gradient(pruner, replacements, *batch, keep).abs() for batch in batches]
     return torch.stack(sizes).mean(dim=0).cpu().double().numpy()
 
 
 @torch.no_grad()
-def entropies(surgeon: Surgeon, tokens: Tensor) -> Floats:
+def entropies(pruner: Pruner, tokens: Tensor) -> Floats:
     """The entropy of the branch's output, with each channel taken for a Gaussian, less a constant."""
     scores = []
-    for block in surgeon.blocks:
+    for block in pruner.blocks:
         tokens = in_batches(block.enter, tokens)
         for branch in (block.attention_branch, block.ffn_branch):
             update = in_batches(branch, tokens)

@@ -10,21 +10,16 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 from vitprune.core.errors import InputError
-from vitprune.pruning.families import adapt
 
 INVERSE_STRENGTHS = (0.003, 0.03, 0.3, 3.0)
 DEFAULT_INVERSE_STRENGTH = 0.3
 HELD_OUT_SHARE = 0.2
-NEVER = -30.0
-
-
-def fit_head(model: nn.Module, features: Tensor, labels: Tensor) -> None:
-    fit_heads(adapt(model).heads, features, labels)
+ABSENT_CLASS_LOGIT = -30.0
 
 
 @torch.no_grad()
 def fit_heads(heads: Sequence[nn.Linear], features: Tensor, labels: Tensor) -> None:
-    """Sets each to a logistic regression, regularised as held-out images favour."""
+    """Sets each head to a logistic regression, whose regularisation held-out images choose."""
     if len(labels.unique()) < 2:
         raise InputError("The calibration images are all of one class, so no head can be fitted. Add images.")
     mean = features.mean(dim=0)
@@ -37,7 +32,7 @@ def fit_heads(heads: Sequence[nn.Linear], features: Tensor, labels: Tensor) -> N
         weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
     for head in heads:
         head.weight.zero_()
-        head.bias.fill_(NEVER)
+        head.bias.fill_(ABSENT_CLASS_LOGIT)
         head.weight[fitted.classes_] = weight.to(head.weight)
         head.bias[fitted.classes_] = (bias - weight @ mean).to(head.bias)
 
@@ -50,8 +45,8 @@ def _choose_strength(inputs: np.ndarray, classes: np.ndarray) -> float:
 
     def held_out_likelihood(inverse_strength: float) -> float:
         fitted = _regress(inputs[:cut], classes[:cut], inverse_strength)
-        chances = fitted.predict_proba(inputs[held_out])[classes[held_out, None] == fitted.classes_]
-        return float(np.log(chances + 1e-12).mean())
+        probabilities = fitted.predict_proba(inputs[held_out])[classes[held_out, None] == fitted.classes_]
+        return float(np.log(probabilities + 1e-12).mean())
 
     return max(INVERSE_STRENGTHS, key=held_out_likelihood)
 

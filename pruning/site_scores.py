@@ -7,16 +7,17 @@ from torch import Tensor
 
 from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Floats
 from vitprune.core.progress import Deadline, Progress
-from vitprune.pruning.cut import StandIn, Surgeon
-from vitprune.pruning.score import task_loss
+from vitprune.pruning.blocks import Replacement
+from vitprune.pruning.metrics import task_loss
+from vitprune.pruning.pruner import Pruner
 
 STEPS = 48
 IMAGES_PER_STEP = 8
 
 
 def learn_site_scores(
-    surgeon: Surgeon,
-    stand_ins: Sequence[StandIn],
+    pruner: Pruner,
+    replacements: Sequence[Replacement],
     tokens: Tensor,
     answers: Tensor,
     counts: tuple[int, int],
@@ -26,11 +27,11 @@ def learn_site_scores(
 ) -> Floats:
     """A score for each site, lowest for those to remove. `counts` is how many of each kind must go.
 
-    The weights stay frozen. A masked site is replaced by its fitted stand-in, so that it is judged
+    The weights stay frozen. A masked site is replaced by its fitted replacement, so that it is judged
     after recovery, as it is for the other searchers. The masks close one by one over the first half.
     """
     generator = torch.Generator().manual_seed(seed)
-    scores = tokens.new_zeros(2 * len(surgeon.blocks))
+    scores = tokens.new_zeros(2 * len(pruner.blocks))
     total = torch.zeros_like(scores)
     for step in progress.track("Learning site scores", range(STEPS)):
         keep = torch.ones_like(scores)
@@ -38,8 +39,8 @@ def learn_site_scores(
         for kind, count in zip((ATTENTION_SITES, GELU_SITES), counts, strict=True):
             keep[kind][scores[kind].argsort(stable=True)[: min(count, 2 * (count + 1) * step // STEPS)]] = 0
         batch = torch.randperm(len(tokens), generator=generator)[:IMAGES_PER_STEP]
-        scores -= mask_gradient(surgeon, stand_ins, tokens[batch], answers[batch], keep)
-        # A site near the threshold flips in and out, so the last scores alone would be a coin toss.
+        scores -= mask_gradient(pruner, replacements, tokens[batch], answers[batch], keep)
+        # A site near the threshold flips in and out, so the last scores alone would be noise.
         total += step * scores
         if deadline.passed:
             break
@@ -47,18 +48,22 @@ def learn_site_scores(
 
 
 def mask_gradient(
-    surgeon: Surgeon, stand_ins: Sequence[StandIn], tokens: Tensor, answers: Tensor, keep: Tensor
+    pruner: Pruner, replacements: Sequence[Replacement], tokens: Tensor, answers: Tensor, keep: Tensor
 ) -> Tensor:
-    outputs = _masked_outputs(surgeon, stand_ins, tokens, keep.requires_grad_())
+    outputs = _masked_outputs(pruner, replacements, tokens, keep.requires_grad_())
     return torch.autograd.grad(task_loss(outputs, answers.to(outputs.device)), keep)[0]
 
 
-def _masked_outputs(surgeon: Surgeon, stand_ins: Sequence[StandIn], tokens: Tensor, keep: Tensor) -> Tensor:
-    for block, stand_in, (attention, gelu) in zip(surgeon.blocks, stand_ins, keep.view(-1, 2), strict=True):
-        assert stand_in.linear_ffn is not None
+def _masked_outputs(
+    pruner: Pruner, replacements: Sequence[Replacement], tokens: Tensor, keep: Tensor
+) -> Tensor:
+    for block, replacement, (attention, gelu) in zip(
+        pruner.blocks, replacements, keep.view(-1, 2), strict=True
+    ):
+        assert replacement.linear_ffn is not None
         tokens = block.enter(tokens)
-        constant, attended = stand_in.attention_offset, block.attention_branch(tokens)
+        constant, attended = replacement.attention_offset, block.attention_branch(tokens)
         tokens = tokens + constant + attention * (attended - constant)
-        linear, whole = block.ffn_branch(tokens, stand_in.linear_ffn), block.ffn_branch(tokens)
+        linear, whole = block.ffn_branch(tokens, replacement.linear_ffn), block.ffn_branch(tokens)
         tokens = tokens + linear + gelu * (whole - linear)
-    return surgeon.family.outputs(tokens)
+    return pruner.family.outputs(tokens)

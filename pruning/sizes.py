@@ -1,4 +1,4 @@
-"""What a model weighs, and what it computes."""
+"""A model's size, multiply-accumulates, fingerprint and layout."""
 
 import hashlib
 
@@ -9,9 +9,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from vitprune.core.profile import BlockShape, Layout
-from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.families import adapt
+from vitprune.pruning.families import adapt, has_family
 from vitprune.pruning.families.layers import ffn_output
+from vitprune.pruning.layers import marked
+from vitprune.pruning.pruner import Pruner
 
 
 def count_parameters(*modules: nn.Module) -> int:
@@ -36,18 +37,19 @@ def fingerprint(model: nn.Module) -> str:
 
 
 def structure(model: nn.Module) -> str:
-    """Identifies all that speed depends on: the shapes and the attention heads, but not the classifier."""
-    classifier = {parameter for head in adapt(model).heads for parameter in head.parameters()}
+    """A digest of all that speed depends on: the shapes and the attention heads, but not the classifier."""
+    last = adapt(model).heads if has_family(model) else list(marked(model).values())[-1:]
+    classifier = {parameter for head in last for parameter in head.parameters()}
     shapes = [tuple(each.shape) for each in model.parameters() if each not in classifier]
     heads = [module.num_heads for module in model.modules() if hasattr(module, "num_heads")]
     return hashlib.sha256(ascii((sorted(shapes), heads)).encode()).hexdigest()[:16]
 
 
 @torch.no_grad()
-def describe_layout(surgeon: Surgeon, input_size: tuple[int, ...]) -> Layout:
-    family, blocks = surgeon.family, []
-    stream = family.embed(torch.zeros(1, *input_size, device=surgeon.device))
-    for block in surgeon.blocks:
+def describe_layout(pruner: Pruner, input_size: tuple[int, ...]) -> Layout:
+    family, blocks = pruner.family, []
+    stream = family.embed(torch.zeros(1, *input_size, device=pruner.device))
+    for block in pruner.blocks:
         stream = block.enter(stream)
         _, tokens, width = stream.shape
         attention_bytes = stream.itemsize * (count_parameters(block.norm1, block.attn) - width)
@@ -57,8 +59,8 @@ def describe_layout(surgeon: Surgeon, input_size: tuple[int, ...]) -> Layout:
         )
     return Layout(
         tuple(blocks),
-        size_bytes=len(serialised(surgeon.dense)),
-        live_tokens=surgeon.live_tokens,
+        size_bytes=len(serialised(pruner.dense)),
+        live_tokens=pruner.live_tokens,
         prefix_tokens=family.prefix_tokens,
         patch_size=family.patch_size,
         image_size=input_size[-1] if input_size[-1] == input_size[-2] else None,

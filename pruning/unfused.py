@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from vitprune.core.plan import Plan
 from vitprune.pruning.blocks import PrunedBlock
-from vitprune.pruning.cut import Surgeon
 from vitprune.pruning.families import adapt
 from vitprune.pruning.families.layers import plain_linears
 from vitprune.pruning.fuse import fuse_linears, linear_from
+from vitprune.pruning.pruner import Pruner
 
 
 class LinearPair(nn.Module):
@@ -22,13 +22,12 @@ class LinearPair(nn.Module):
         return self.fc2(self.fc1(tokens))
 
 
-def unfuse(pruned: nn.Module, surgeon: Surgeon, plan: Plan) -> None:
-    """Splits each linear FFN in place, with no change to what it computes. A gated one has no two halves."""
-    blocks = adapt(pruned).blocks
+def unfuse(pruned: nn.Module, pruner: Pruner, plan: Plan) -> None:
+    """Splits each linear FFN in place, with no change to what it computes. A gated one stays fused."""
     for index in plan.gelu:
-        linears = plain_linears(surgeon.blocks[index].mlp)
-        if linears and linears[0].out_features >= linears[0].in_features:
-            blocks[index].mlp = _factored(blocks[index].mlp, *linears).requires_grad_()
+        block, linears = adapt(pruned).blocks[index], plain_linears(pruner.blocks[index].mlp)
+        if linears and linears[0].out_features >= linears[0].in_features == block.mlp.in_features:
+            block.mlp = _factored(block.mlp, *linears).requires_grad_()
 
 
 def fuse_pairs(model: nn.Module) -> None:

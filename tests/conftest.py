@@ -8,18 +8,19 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import pytest
 from safetensors.torch import save_file
 
+import tests.fake_runtime  # noqa: F401
 from tests.helpers import TINY, TINY_NAME, tiny_vit, write_images
+from vitprune import budget
 from vitprune.pruning import metrics
-from vitprune.stages import effort
 
 COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}
 
 
 @pytest.fixture(scope="session", autouse=True)
 def brief_timings():
-    """No test asserts a speed, so none needs a steady one. Nor does any need a fine bootstrap."""
+    """No test asserts a real speed, so none needs a steady one. Nor does any need a fine bootstrap."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(effort, "MOST_TIMING_SECONDS", 0.3)
+        patch.setattr(budget, "MOST_TIMING_SECONDS", 0.3)
         patch.setattr(metrics, "RESAMPLES", 20)
         yield
 

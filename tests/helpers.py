@@ -15,6 +15,8 @@ from vitprune.core.profile import BlockShape, Cost, Deployment, LatencyTable, La
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 
+SITE_SEARCHERS = ("ppo", "dqn", "tpe", "map", "greedy", "random", "exact")
+
 TINY_NAME = "vit_tiny_patch16_224"
 TINY = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 4, "num_heads": 2, "num_classes": 5}
 FLAT = TINY | {"depth": 2}
@@ -43,8 +45,8 @@ FAMILIES = {
 }
 
 
-def slow(value):
-    return pytest.param(value, marks=pytest.mark.slow)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def shared_file(name):

@@ -12,15 +12,15 @@ from tests.test_families import BRIEF, images_for
 from vitprune import InputError, Plan
 from vitprune.cli import main
 from vitprune.inputs.datasets import read_dataset
-from vitprune.pruning.cut import Surgeon
 from vitprune.pruning.families.backbone import Backbone
+from vitprune.pruning.pruner import Pruner
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_backbone_with_nothing_cut_gives_every_feature_of_the_stock_model(family):
     dense = tiny_model(family)
-    backbone, images = Surgeon(Backbone(dense)).blank(Plan()), images_for(dense, 2)
+    backbone, images = Pruner(Backbone(dense)).prune(Plan()), images_for(dense, 2)
     for method in ("forward_features", "forward_intermediates"):
         ours, stock = (getattr(model, method)(images) for model in (backbone, dense))
         torch.testing.assert_close(ours, stock, atol=1e-4, rtol=1e-4)

@@ -22,16 +22,17 @@ from benchmarks import (
 )
 from benchmarks.frontier_record import OURS, Frontier, Point, Spent, table
 from tests.helpers import ROOT, TINY, TINY_NAME, tiny_vit
-from vitprune import Plan
-from vitprune.agents import refit
+from vitprune import Plan, budget
+from vitprune.agents import base, exact
 from vitprune.agents.base import SearchOptions
 from vitprune.core.config import Config
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate, ImageCounts, Result
 from vitprune.core.storage import read_json
 from vitprune.inputs.images import NO_LABEL
-from vitprune.runtimes import timing
-from vitprune.stages import effort
+from vitprune.predictor.sites.problem import SiteProblem
+from vitprune.runtimes import eager
+from vitprune.spaces import site_latency
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def config(images, tmp_path, monkeypatch):
     reference = workloads.Reference(config, False, 0.005, workloads.ImageBudget(20, 25, 64, 64, 30))
     monkeypatch.setitem(workloads.WORKLOADS, "W1", reference)
     monkeypatch.setattr(workloads, "ROOT", tmp_path)
-    monkeypatch.setattr(timing, "_seconds", lambda call: (call(), 1.0)[1])
+    monkeypatch.setattr(eager, "device_timer", lambda launch, device: lambda: 1.0)
     return config
 
 
@@ -94,7 +95,7 @@ def test_frontier_table_marks_a_point_that_missed_its_target(speedup, is_marked)
 
 
 def test_a_workload_without_labels_keeps_only_those_of_the_test_images(config):
-    workload = workloads.open_lab("W1", config).workload
+    workload = workloads.open_evaluator("W1", config).workload
     for images in (workload.calibration, workload.selection.at(8)):
         assert {label for _, label in images} == {NO_LABEL}
     assert set(workload.test.labels) == {0, 1, 2}
@@ -102,8 +103,8 @@ def test_a_workload_without_labels_keeps_only_those_of_the_test_images(config):
 
 @pytest.mark.parametrize("image_seconds", [1e-4, 10])
 def test_the_pace_of_the_machine_has_no_say_in_a_benchmarks_images(config, monkeypatch, image_seconds):
-    monkeypatch.setattr(effort, "_seconds_per_image", lambda *_, **__: image_seconds)
-    assert workloads.open_lab("W1", config).recovery == "quick repair on 20 images, scored on 25"
+    monkeypatch.setattr(budget, "_seconds_per_image", lambda *_, **__: image_seconds)
+    assert workloads.open_evaluator("W1", config).repair_name == "quick repair on 20 images, scored on 25"
 
 
 def test_whole_run_takes_its_share_of_the_images_and_reports_top1(command, tmp_path):
@@ -113,14 +114,14 @@ def test_whole_run_takes_its_share_of_the_images_and_reports_top1(command, tmp_p
     assert printed.rstrip().endswith("GB")
 
 
-def test_width_peer_really_narrows_attention_and_ffn(config):
-    block = peers._narrowed(workloads.open_lab("W1", config), 0.5).blocks[0]
+def test_width_peer_really_prunes_attention_and_ffn(config):
+    block = peers._pruned(workloads.open_evaluator("W1", config), 0.5).blocks[0]
     assert (block.attn.qkv.out_features, block.mlp.fc1.out_features) == (3 * 12, 48)
 
 
 def test_width_peer_picks_the_same_channels_after_trying_another_width(config):
-    lab = workloads.open_lab("W1", config)
-    before, _, after = (peers._narrowed(lab, share).state_dict() for share in (0.5, 0.25, 0.5))
+    evaluator = workloads.open_evaluator("W1", config)
+    before, _, after = (peers._pruned(evaluator, share).state_dict() for share in (0.5, 0.25, 0.5))
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
@@ -133,8 +134,29 @@ def test_ranking_takes_distinct_plans_and_correlates_each_measure(command, tmp_p
     assert len(printed.splitlines()) == 7
 
 
-def test_latency_error_is_nil_where_every_model_takes_the_same_time(command):
-    assert command(latency, "--settings").count("median error 0.0%, worst 0.0%") == 2
+@pytest.mark.parametrize(("attention_factor", "is_exact"), [(1, True), (3, False)])
+def test_latency_error_is_nil_only_for_a_table_that_is_right(
+    config, capsys, monkeypatch, attention_factor, is_exact
+):
+    def table(evaluator, precisions):
+        right = site_latency.measure_table(evaluator, precisions)
+        factors = {"attention": attention_factor}
+        costs = (
+            replace(each, latency_ms=factors.get(each.layer.operation, 1) * each.latency_ms)
+            for each in right.costs
+        )
+        return replace(right, costs=tuple(costs))
+
+    monkeypatch.setattr(latency, "measure_table", table)
+    latency.table_errors(workloads.open_evaluator("W1", replace(config, runtime="fake")), with_settings=False)
+    assert ("worst 0.0%" in capsys.readouterr().out) == is_exact
+
+
+def test_latency_command_checks_plans_with_settings_too(command):
+    assert [line.split(":")[0] for line in command(latency, "--settings").splitlines()] == [
+        "Depth alone",
+        "With settings",
+    ]
 
 
 def test_leaderboard_shares_its_evaluations_and_then_only_reports(command, tmp_path, monkeypatch):
@@ -171,8 +193,9 @@ def test_true_regret_on_the_four_block_problem_is_against_the_best_of_all_plans(
     shutil.copy(ROOT / "benchmarks/results/four-blocks.json", tmp_path)
     flags = ["--speedups", "1.6", "--seeds", "1", "--evaluations", "256", "--searchers", "exact"]
     monkeypatch.setattr(sys, "argv", ["search", "--workload", "four-blocks", *flags, "--out", str(tmp_path)])
-    monkeypatch.setattr(refit, "EVALUATIONS_PER_ROUND", 256)
-    monkeypatch.setattr(refit, "PROPOSALS_PER_ROUND", 256)
+    monkeypatch.setattr(SiteProblem, "evaluations_per_round", 256)
+    for module, name in ((base, "PROPOSALS"), (base, "ARCHIVED"), (exact, "PROPOSALS")):
+        monkeypatch.setattr(module, name, 256)
     search.main()
     board = read_json(tmp_path / "search-four-blocks-1.6x.json", leaderboard.Leaderboard)
     assert len({sample.plan for sample in read_json(tmp_path / "four-blocks.json", Profile).samples}) == 256

@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import ROOT
 from vitprune.cli import main
-from vitprune.pruning.judge import Judge
+from vitprune.pruning.repair.activations import ActivationCache
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_bad_input_gets_one_message_before_any_long_work(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").mkdir()
     (tmp_path / "file").touch()
-    monkeypatch.setattr(Judge, "__init__", lambda *arguments: pytest.fail("the long work began"))
+    monkeypatch.setattr(ActivationCache, "__init__", lambda *arguments: pytest.fail("the long work began"))
     assert main(["run", *model_flags, "--data", str(images), *extra]) == 2
     errors = [line for line in capsys.readouterr().err.splitlines() if line.startswith("vitprune: error:")]
     assert len(errors) == 1

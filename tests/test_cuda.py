@@ -11,8 +11,8 @@ from tests.helpers import random_images, tiny_vit
 from tests.test_run import BRIEF, rescored, stored
 from vitprune import Plan
 from vitprune.cli import main
-from vitprune.runtimes.runners import bind, torch_runner
-from vitprune.runtimes.timing import CudaCall, Repeats, time_side_by_side
+from vitprune.runtimes.eager import TorchEngine
+from vitprune.runtimes.timing import Repeats, time_side_by_side, wall_clock
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -29,9 +29,8 @@ def test_repair_gives_the_model_that_it_gives_on_the_cpu(plan):
 
 
 def test_cuda_events_time_what_the_clock_does():
-    call = bind(torch_runner(tiny_vit().cuda()), random_images(64))
-    assert isinstance(call, CudaCall)
-    by_events, by_clock = np.median(time_side_by_side([call, lambda: call()], Repeats(1)), axis=0)
+    timer = TorchEngine(tiny_vit().cuda()).timer(random_images(64))
+    by_events, by_clock = np.median(time_side_by_side([timer, wall_clock(timer)], Repeats(1)), axis=0)
     assert 0.5 * by_clock < by_events < 1.1 * by_clock
 
 

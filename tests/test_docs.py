@@ -15,11 +15,12 @@ from torchvision.transforms import v2
 
 import vitprune
 from tests.helpers import ROOT, random_images, tiny_vit
-from tests.joint.models import rows_for, tiny_mlp
-from vitprune import api, commands, pipeline
+from tests.joint_models import rows_for, tiny_mlp
+from vitprune import api, commands
 from vitprune.cli import build_parser
 from vitprune.core.config import Config
 from vitprune.core.storage import write_json
+from vitprune.spaces import SPACES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -78,8 +79,10 @@ def check_flags(words):
     flags = vars(build_parser().parse_args(words))
     if flags.pop("command") is commands.run:
         config = Config.of({name: flags[name] for name in flags.keys() - {"as_json", "progress"}})
-        # The policy of -i would have to exist.
-        pipeline.check_flags(replace(config, trained_agent=None))
+        # These files would have to exist.
+        SPACES[config.env](
+            replace(config, trained_agent=None, profile=None, latency_table=None, out=None, resume=False)
+        )
 
 
 def check_benchmark(module, words):

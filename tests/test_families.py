@@ -16,10 +16,10 @@ from tests.helpers import FAMILIES, random_images, tiny_model
 from vitprune import InputError, Plan
 from vitprune.core.profile import LatencyTable
 from vitprune.inputs.datasets import read_dataset
-from vitprune.predictor import costs, probes
-from vitprune.pruning.cut import Surgeon
+from vitprune.predictor.sites import costs, probes
 from vitprune.pruning.families import adapt
 from vitprune.pruning.families.layers import plain_linears
+from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.sizes import count_parameters, describe_layout
 
 BRIEF = {"algo": "greedy", "compare": "map", "evaluations": 1, "epochs": 1, "num_threads": 1}
@@ -48,10 +48,10 @@ def silenced(dense, plan):
 @torch.no_grad()
 def test_cut_model_equals_the_stock_model_with_those_layers_silenced(family, drop_dead_tokens):
     dense = tiny_model(family)
-    surgeon, images = Surgeon(dense, drop_dead_tokens), images_for(dense, 3)
-    last, can_fuse = len(surgeon.blocks) - 1, plain_linears(surgeon.blocks[0].mlp)
+    pruner, images = Pruner(dense, drop_dead_tokens), images_for(dense, 3)
+    last, can_fuse = len(pruner.blocks) - 1, plain_linears(pruner.blocks[0].mlp)
     for plan in (Plan(), Plan((0,), (last,) if can_fuse else ()), Plan((last,), (0,) if can_fuse else ())):
-        pruned, expected = surgeon.cut(plan, surgeon.identity_stand_ins()), silenced(dense, plan)(images)
+        pruned, expected = pruner.prune(plan, pruner.identity_replacements()), silenced(dense, plan)(images)
         torch.testing.assert_close(pruned(images), expected, atol=1e-4, rtol=1e-4)
         # The search runs the blocks one by one, outside the model.
         family_of = adapt(pruned)
@@ -111,11 +111,11 @@ def test_unfused_model_equals_the_fused_one_before_and_after_training(family):
 def test_swin_keeps_its_logits_on_a_grid_that_windows_and_stages_do_not_divide():
     dense = tiny_model("swin", img_size=(44, 28))
     images = torch.randn(2, 3, 44, 28)
-    torch.testing.assert_close(Surgeon(dense).blank(Plan())(images), dense(images), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(Pruner(dense).prune(Plan())(images), dense(images), atol=1e-4, rtol=1e-4)
 
 
 def test_probes_tell_the_cost_of_each_of_swins_stages():
-    layout, rng = describe_layout(Surgeon(tiny_model("swin")), (3, 32, 32)), np.random.default_rng(0)
+    layout, rng = describe_layout(Pruner(tiny_model("swin")), (3, 32, 32)), np.random.default_rng(0)
     true_ms = defaultdict(lambda: rng.uniform(1, 5))
     plans = [*probes.probe_plans(4), *probes.stage_probes(layout)]
     models = [[costs.stem_layer(layout)], *(costs.plan_layers(layout, plan) for plan in plans)]
@@ -129,12 +129,12 @@ def test_probes_tell_the_cost_of_each_of_swins_stages():
 
 @pytest.mark.parametrize("family", ["beit", "eva02", "swin"])
 def test_tokens_and_resolution_are_refused_where_attention_depends_on_place(family, images, tmp_path):
-    with pytest.raises(InputError, match="Leave out --levers"):
+    with pytest.raises(InputError, match="--levers tokens .* leave it out"):
         vitprune.compress(tiny_model(family), images, levers="depth,tokens", out=tmp_path)
-    with pytest.raises(InputError, match="out of the plan"):
+    with pytest.raises(InputError, match="lever tokens, so leave it out"):
         vitprune.apply(tiny_model(family), Plan(merge=(2,)))
 
 
 def test_model_of_no_family_is_told_what_is_taken():
-    with pytest.raises(InputError, match=r"Swin families, not a ResNet"):
-        vitprune.apply(timm.create_model("test_resnet"), Plan())
+    with pytest.raises(InputError, match=r"Swin families .* not a ResNet"):
+        vitprune.apply(timm.create_model("test_resnet"), Plan(gelu=(0,)))

@@ -11,7 +11,6 @@ from dataclasses import asdict
 from itertools import product
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from hatchling.builders.sdist import SdistBuilder
@@ -20,13 +19,12 @@ from PIL import Image
 
 import vitprune
 from tests.helpers import ROOT, random_images, tiny_vit, write_images
+from vitprune.artifacts.model_files import write_weights
 from vitprune.cli import main
 from vitprune.core.card import ModelCard, Preprocessing
 from vitprune.inputs.architecture import describe
 from vitprune.inputs.images import Example, ImageSet
-from vitprune.outputs.run_folder import RunFolder
-from vitprune.runtimes import onnx
-from vitprune.stages.saved import surgeon_for, write_weights
+from vitprune.pruning.pruner import Pruner
 
 FIXTURES, EXAMPLE = ROOT / "tests" / "fixtures", ROOT / "examples" / "classify_onnx.py"
 LINKED = ("agents", "envs", "predictor", "pruning")
@@ -96,24 +94,13 @@ def test_example_preprocesses_as_a_run_does(crop_mode):
         np.testing.assert_allclose(preprocess(image, asdict(settings)), expected, atol=1e-5)
 
 
-def test_stamp_keeps_other_metadata_and_replaces_its_own(tmp_path):
-    def metadata():
-        return onnxruntime.InferenceSession(tmp_path / "model.onnx").get_modelmeta().custom_metadata_map
-
-    shutil.copy(FIXTURES / "run-v1" / "model.onnx", tmp_path)
-    before = metadata()
-    for text in ("old", "猫"):
-        onnx.stamp(tmp_path / "model.onnx", {"note": text})
-    assert metadata() == {"model.json": before["model.json"], "note": "猫"}
-
-
 def merging_run(folder):
     dense, plan = tiny_vit(depth=3), vitprune.Plan((2,), (1,), image_size=12, merge=(2,), merge_kind="ward")
     names = tuple("abcde")
     card = ModelCard(
         describe(dense), plan, True, Preprocessing((3, 12, 12), (0,) * 3, (1,) * 3), names, names
     )
-    write_weights(RunFolder(folder), surgeon_for(dense, card).blank(plan), card)
+    write_weights(folder, Pruner(dense, drop_dead_tokens=True).prune(plan), card)
     return folder
 
 

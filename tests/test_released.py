@@ -22,7 +22,7 @@ from vitprune.cli import build_parser, main
 from vitprune.core.config import Config
 from vitprune.core.storage import as_fields, read_json
 from vitprune.outputs.run_folder import read_policy
-from vitprune.outputs.study_storage import open_storage
+from vitprune.scale.storage import open_storage
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASE = FIXTURES / "release-v1"

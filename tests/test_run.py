@@ -1,11 +1,11 @@
-"""Whole runs on a tiny model. None asserts a speed, which only a benchmark can."""
+"""Whole runs on a tiny model. None asserts a real speed, which only a benchmark can."""
 
 import json
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -16,15 +16,15 @@ from torch.utils.data import TensorDataset
 import vitprune
 from tests.helpers import ROOT, all_masks, random_images, slow, tiny_vit, write_images
 from vitprune.agents import ppo
-from vitprune.agents.base import Proposals
+from vitprune.agents.base import Searcher
 from vitprune.agents.registry import SEARCHERS
 from vitprune.cli import main
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
-from vitprune.pruning.judge import Judge
-from vitprune.stages import demo, verify
-from vitprune.stages.latency import Stopwatch
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.inputs import demo
+from vitprune.stages import verify
 
 BRIEF = ["-n", "2000", "--n-trials", "30", "--evaluations", "2", "--epochs", "1", "--num-threads", "1"]
 
@@ -46,6 +46,14 @@ for model in (vitprune.load(run), lambda x: torch.tensor(session.run(["logits"],
 
 def stored(run, name="result.json"):
     return json.loads((run / name).read_text())
+
+
+def record_evaluations(monkeypatch):
+    plans, score = [], Evaluator._score
+    monkeypatch.setattr(
+        Evaluator, "_score", lambda self, plan, rival: plans.append(plan) or score(self, plan, rival)
+    )
+    return plans
 
 
 def rescored(run, images):
@@ -169,10 +177,7 @@ def test_result_holds_the_front_and_the_predictors_held_out_error(run):
 def test_saved_policy_and_samples_serve_another_run_with_no_training_or_repeat(
     flags, run, tmp_path, monkeypatch
 ):
-    measured, score = [], Judge.score
-    monkeypatch.setattr(
-        Judge, "score", lambda judge, plan, rival: measured.append(plan) or score(judge, plan)
-    )
+    measured = record_evaluations(monkeypatch)
     monkeypatch.setattr(ppo, "PPO", None)
     again = ["-i", str(run), "--profile", str(run), "--budget", "3", "--stop-after", "search"]
     assert main([*flags, *again, "--out", str(tmp_path)]) == 0
@@ -180,10 +185,7 @@ def test_saved_policy_and_samples_serve_another_run_with_no_training_or_repeat(
 
 
 def test_samples_of_other_pixels_are_measured_again(flags, run, tmp_path, monkeypatch):
-    measured, score = [], Judge.score
-    monkeypatch.setattr(
-        Judge, "score", lambda judge, plan, rival: measured.append(plan) or score(judge, plan)
-    )
+    measured = record_evaluations(monkeypatch)
     again = ["--profile", str(run), "--budget", "1", "--algo", "exact", "--compare", "none", "--mean", "0.3"]
     assert main([*flags, *again, "--stop-after", "search", "--out", str(tmp_path)]) == 0
     assert len(measured) == 2
@@ -232,10 +234,7 @@ def test_resume_measures_only_the_samples_that_are_missing(flags, run, tmp_path,
     shutil.copy(run / "config.json", tmp_path)
     profile = read_json(run / "profile.json", Profile)
     write_json(tmp_path / "profile.json", replace(profile, samples=profile.samples[:5]))
-    measured, score = [], Judge.score
-    monkeypatch.setattr(
-        Judge, "score", lambda judge, plan, rival: measured.append(plan) or score(judge, plan)
-    )
+    measured = record_evaluations(monkeypatch)
     assert main([*flags, "--budget", "3", "--out", str(tmp_path), "--resume", "--stop-after", "profile"]) == 0
     expected = tuple(sample for sample in profile.samples if sample.origin != "search")
     assert read_json(tmp_path / "profile.json", Profile).samples == expected
@@ -251,11 +250,11 @@ def test_no_run_overwrites_another(flags, run, capsys, extra, cause):
 def test_plan_that_times_too_slow_gives_way_to_the_next(flags, run, tmp_path, monkeypatch):
     timed = []
 
-    def first_is_slow(stopwatch, plan):
+    def first_is_slow(evaluator, plan):
         timed.append(plan)
         return Estimate(*[0.9 if plan == timed[0] else 2.0] * 3)
 
-    monkeypatch.setattr(Stopwatch, "speedup", first_is_slow)
+    monkeypatch.setattr(Evaluator, "speedup", first_is_slow)
     search = [
         "--profile",
         str(run / "profile.json"),
@@ -273,25 +272,24 @@ def test_plan_that_times_too_slow_gives_way_to_the_next(flags, run, tmp_path, mo
 def test_slow_timings_take_no_search_time_from_a_later_searcher_or_aim(flags, run, tmp_path, monkeypatch):
     now, granted = [0.0], []
 
-    def hour_long_and_too_slow(stopwatch, plan):
+    def hour_long_and_too_slow(evaluator, plan):
         now[0] += 3600
         return Estimate(1, 1, 1)
 
-    def spy(problem, options, progress):
-        granted.append(options.deadline.seconds_left)
-        fresh = (
-            plan for plan in map(vitprune.Plan.from_mask, all_masks(4)[1:]) if plan not in options.evaluated
-        )
-        return Proposals(tuple(islice(fresh, 2)))
+    class Spy(Searcher):
+        def search(self, deadline):
+            granted.append(deadline.seconds_left)
+            self.add(all_masks(4))
 
     monkeypatch.setattr("vitprune.core.progress.time", SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(Stopwatch, "speedup", hour_long_and_too_slow)
+    monkeypatch.setattr(Evaluator, "speedup", hour_long_and_too_slow)
     for name in SEARCHERS:
-        monkeypatch.setitem(SEARCHERS, name, spy)
-    search = ["--profile", str(run / "profile.json"), "--speedup", "1", "--stop-after", "search"]
+        monkeypatch.setitem(SEARCHERS, name, Spy)
+    search = ["--profile", str(run / "profile.json"), "--speedup", "1.01", "--stop-after", "search"]
     main([*flags, *search, "--time-limit", "10", "--out", str(tmp_path)])
     assert min(granted) > 30
-    assert granted == pytest.approx(granted[:3] * 3)
+    assert len(granted) > 3
+    assert granted == pytest.approx(granted[: len(granted) // 3] * 3)
 
 
 def test_missed_target_gives_status_3_and_still_a_model(flags, run, tmp_path, monkeypatch, capsys):
@@ -314,9 +312,7 @@ def test_python_api_on_unlabelled_tensors_and_onnxruntime(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_dense_accuracy_on_onnxruntime_is_that_of_the_fitted_head(flags, run, tmp_path, monkeypatch):
-    table = read_json(run / "profile.json", Profile).latency
-    monkeypatch.setattr(Stopwatch, "measure_table", lambda stopwatch, with_settings: table)
+def test_dense_accuracy_on_onnxruntime_is_that_of_the_fitted_head(flags, run, tmp_path):
     search = ["--budget", "1", "--algo", "map", "--compare", "none", "--evaluations", "1"]
     assert main([*flags, *search, "--runtime", "onnx", "--out", str(tmp_path)]) == 0
     assert stored(tmp_path)["dense"]["accuracy"] == stored(run)["dense"]["accuracy"]
@@ -369,15 +365,29 @@ def test_run_without_arguments_trains_its_own_model_when_offline(tmp_path, monke
     assert stored(tmp_path / "r")["dense"]["accuracy"] > 60
 
 
-@pytest.mark.parametrize("levers", ["depth,tokens,resolution", slow("resolution")])
-def test_levers_deliver_a_plan_that_uses_no_others(flags, tmp_path, levers):
-    search = ["--levers", levers, "--speedup", "1.02", "--algo", "map", "--compare", "none"]
-    # A large batch, so that fewer tokens save time even in so small a model.
-    assert main([*flags, *search, "-b", "128", "--out", str(tmp_path)]) in (0, 3)
+@pytest.mark.parametrize("levers", ["depth,tokens,resolution", "resolution"])
+def test_levers_meet_the_target_with_a_plan_that_uses_no_others(flags, tmp_path, levers):
+    search = [
+        "--levers",
+        levers,
+        "--speedup",
+        "1.8",
+        "--algo",
+        "map",
+        "--compare",
+        "none",
+        "--runtime",
+        "fake",
+    ]
+    assert main([*flags, *search, "--out", str(tmp_path)]) == 0
     result, plan = stored(tmp_path), read_json(tmp_path / "plan.json", vitprune.Plan)
+    assert result["speedup"]["measured"] == pytest.approx(result["dense"]["macs"] / result["pruned"]["macs"])
+    assert result["speedup"]["measured"] >= 1.8
     assert result["searchers"][-1]["name"] == "grid"
-    assert "depth" in levers or plan == vitprune.Plan(image_size=plan.image_size)
-    assert sum(result["lever_shares"].values()) == pytest.approx(1)
+    assert "depth" in levers or plan == vitprune.Plan(image_size=12)
+    shares = result["lever_shares"]
+    assert (shares["depth"] > 0, shares["resolution"] > 0) == (plan != plan.setting, bool(plan.image_size))
+    assert (shares["tokens"] != 0, shares["bits"]) == (bool(plan.merge), 0)
     assert stored(tmp_path, "model.json")["preprocessing"]["input_size"][1] == (plan.image_size or 16)
 
 

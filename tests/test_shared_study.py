@@ -16,13 +16,13 @@ from optuna.trial import TrialState
 
 from tests.test_run import BRIEF, stored
 from vitprune import InputError, Plan
+from vitprune.agents import loop
 from vitprune.cli import main
 from vitprune.core.profile import Sample
-from vitprune.outputs import shared_study
-from vitprune.outputs.shared_study import SharedStudy
-from vitprune.outputs.study_storage import open_storage
-from vitprune.pruning.judge import Judge
-from vitprune.stages import workers
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.scale import study as shared_study
+from vitprune.scale.storage import open_storage
+from vitprune.scale.study import SharedStudy
 
 PASSWORD, EVALUATIONS = "tangerine-42", 6
 PLANS = [Plan((block,)) for block in range(4)]
@@ -90,36 +90,36 @@ def test_workers_that_race_fill_the_budget_and_evaluate_each_plan_once(storage):
     assert sorted(evaluated, key=str) == PLANS[:3]
     # Another searcher takes the score over.
     assert study.attempt("ppo", PLANS[0], 4, 3, evaluate)
-    assert (len(evaluated), study.look("ppo").samples) == (3, (Sample(PLANS[0], 50.0),))
+    assert (len(evaluated), study.status("ppo")[1]) == (3, [Sample(PLANS[0], 50.0)])
 
 
 def test_two_workers_finish_a_study_though_one_is_killed(flags, storage, tmp_path, monkeypatch, capsys):
     flags, log = [*flags, "--storage", storage, "--study-name", "killed"], tmp_path / "evaluated"
-    real, own = Judge.score, []
+    real, own = Evaluator._score, []
 
-    def hang_in_the_second(judge, plan, rival=None):
+    def hang_in_the_second(evaluator, plan, rival=None):
         if log.exists():
             log.with_suffix(".hung").write_text(str(plan))
             time.sleep(600)
         log.write_text(f"{plan}\n")
-        return real(judge, plan, rival)
+        return real(evaluator, plan, rival)
 
-    def kill_the_other(judge, plan, rival=None):
+    def kill_the_other(evaluator, plan, rival=None):
         own.append(str(plan))
         if len(own) == 2:
             doomed.kill()
-        return real(judge, plan, rival)
+        return real(evaluator, plan, rival)
 
     monkeypatch.setattr(shared_study, "BEAT_SECONDS", 0.1)
     monkeypatch.setattr(shared_study, "DEAD_AFTER_SECONDS", 1.5)
-    monkeypatch.setattr(workers, "POLL_SECONDS", 0.1)
-    monkeypatch.setattr(Judge, "score", hang_in_the_second)
+    monkeypatch.setattr(loop, "POLL_SECONDS", 0.1)
+    monkeypatch.setattr(Evaluator, "_score", hang_in_the_second)
     # Forked, it need not import torch again.
     doomed = multiprocessing.get_context("fork").Process(
         target=main, args=([*flags, "--out", str(tmp_path / "doomed")],)
     )
     doomed.start()
-    monkeypatch.setattr(Judge, "score", kill_the_other)
+    monkeypatch.setattr(Evaluator, "_score", kill_the_other)
     try:
         while not log.with_suffix(".hung").exists():
             assert doomed.is_alive()
@@ -129,15 +129,15 @@ def test_two_workers_finish_a_study_though_one_is_killed(flags, storage, tmp_pat
         doomed.kill()
         doomed.join()
 
-    before, orphan = log.read_text().splitlines(), log.with_suffix(".hung").read_text()
+    before, hung = log.read_text().splitlines(), log.with_suffix(".hung").read_text()
     assert len({*before, *own}) == len(before) + len(own)
-    assert orphan in own
+    assert hung in own
     trials = optuna.load_study(study_name="killed", storage=open_storage(storage)).trials
     plans = {
         state: [str(Plan(**each.user_attrs["plan"])) for each in trials if each.state == state]
         for state in TrialState
     }
-    assert (plans[TrialState.FAIL], plans[TrialState.RUNNING]) == ([orphan], [])
+    assert (plans[TrialState.FAIL], plans[TrialState.RUNNING]) == ([hung], [])
     assert len(set(plans[TrialState.COMPLETE])) == len(plans[TrialState.COMPLETE]) == EVALUATIONS
     assert stored(tmp_path / "survivor")["searchers"][0]["evaluations"] == EVALUATIONS
     written = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
@@ -151,20 +151,20 @@ def test_a_slow_worker_keeps_its_trial(tmp_path, monkeypatch):
 
     def evaluate(plan):
         for _ in range(4):
-            assert watcher.look("tpe").is_busy
+            assert watcher.status("tpe")[0].is_busy
             time.sleep(0.4)
         return Sample(plan, 50.0)
 
     assert slow.attempt("tpe", PLANS[0], 4, 1, evaluate)
-    assert len(watcher.look("tpe").samples) == 1
+    assert len(watcher.status("tpe")[1]) == 1
 
 
 def test_a_plan_that_stops_three_workers_is_given_up(tmp_path):
     study = SharedStudy(str(tmp_path / "study.log"), "fatal")
-    for orphans in ((PLANS[0],), (PLANS[0],), ()):
+    for abandoned in (PLANS[:1], PLANS[:1], []):
         with pytest.raises(ZeroDivisionError):
             study.attempt("tpe", PLANS[0], 4, 1, lambda plan: 1 / 0)
-        assert study.look("tpe").orphans == orphans
+        assert study.status("tpe")[0].abandoned == abandoned
 
 
 def test_a_worker_with_other_inputs_is_refused_and_spoils_nothing(tmp_path):

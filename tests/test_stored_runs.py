@@ -6,13 +6,16 @@ import gymnasium
 import onnxruntime
 import pytest
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 
 import vitprune
 from tests.helpers import ROOT
+from vitprune.agents import ppo
+from vitprune.agents.policy import restored
 from vitprune.cli import main
 from vitprune.core.config import Config
 from vitprune.core.storage import read_json
+from vitprune.outputs.run_folder import read_policy
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RUNS, SWIN = [FIXTURES / "run-v1"], FIXTURES / "run-v1-swin"
@@ -35,8 +38,9 @@ def test_records_still_open_and_agree(run):
     result = read_json(run / "result.json", vitprune.Result)
     assert result.plan == read_json(run / "plan.json", vitprune.Plan)
     assert result.target == read_json(run / "config.json", Config).target
-    with safe_open(run / "policy.safetensors", "numpy") as policy:
-        assert policy.metadata() == {"format_version": "1", "observation_version": "1"}
+    policy = read_policy(run)
+    loaded = restored(policy).state_dict()
+    assert all((loaded[name].numpy() == weights).all() for name, weights in policy.weights.items())
 
 
 @every_run
@@ -49,10 +53,19 @@ def test_profile_still_predicts_the_speedup_that_it_did(run):
 
 
 @pytest.mark.parametrize("run", [*RUNS, SWIN], ids=lambda run: run.name)
-def test_policy_still_answers_a_new_target(run, tmp_path):
+def test_policy_still_steers_the_search_for_a_new_target(run, tmp_path, monkeypatch):
+    """Any rollout meets a budget, so what counts is that the stored network chose the actions."""
+    networks, roll_out = [], ppo.roll_out
+    monkeypatch.setattr(
+        ppo, "roll_out", lambda network, *rest: networks.append(network) or roll_out(network, *rest)
+    )
     flags = ["-i", str(run), "--budget", "2", "--compare", "none", "--stop-after", "search"]
     assert main(["run", *flags, "--out", str(tmp_path)]) == 0
     assert read_json(tmp_path / "plan.json", vitprune.Plan).mask(4).sum() == 2
+    stored = load_file(run / "policy.safetensors")
+    assert networks
+    for network in networks:
+        torch.testing.assert_close(dict(network.state_dict()), stored, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import random
 import shutil
-import time
+import signal
 from collections import Counter
 from contextlib import closing
 from functools import partial
@@ -19,16 +19,17 @@ from torchvision.transforms import Compose, Resize, ToTensor
 import vitprune
 from tests.helpers import tiny_vit, write_images
 from tests.test_run import BRIEF, stored
+from vitprune import budget
 from vitprune.cli import main
+from vitprune.evaluator import worker
+from vitprune.evaluator.evaluator import Evaluator
 from vitprune.outputs.journal import Journal
-from vitprune.pruning.judge import Judge
-from vitprune.pruning.training import Training
-from vitprune.stages import effort, workshop
+from vitprune.pruning.trainer import Trainer
 
 # Each takes a whole run. After a change to what is journalled, set it to 20.
 KILLS = int(os.environ.get("VITPRUNE_KILLS", 2))
 EPOCHS, STEPS_PER_EPOCH = 3, 6
-STEPS = {"evaluation": (Judge, "score"), "repair": (workshop, "repair_plan"), "batch": (Training, "step")}
+STEPS = {"evaluation": (Evaluator, "_score"), "repair": (worker, "repair_stream"), "batch": (Trainer, "step")}
 
 
 @pytest.fixture(scope="module")
@@ -38,14 +39,18 @@ def flags(model_flags, images, tmp_path_factory):
     return [*flags, "--profile", str(base), "--budget", "3", "--epochs", str(EPOCHS), "--resume"]
 
 
-def counting(patch, interrupt_at=None):
-    """Counts the steps that are completed, and raises Ctrl-C in place of one."""
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+def counting(patch, interrupt_at=None, interrupt=ctrl_c):
+    """Counts the steps that are completed, and calls `interrupt` in place of one."""
     counts = Counter()
 
     def wrap(name, real):
         def counted(*arguments, **options):
             if (name, counts[name]) == interrupt_at:
-                raise KeyboardInterrupt
+                interrupt()
             counts[name] += 1
             return real(*arguments, **options)
 
@@ -58,11 +63,11 @@ def counting(patch, interrupt_at=None):
 
 @pytest.fixture(scope="module")
 def alone(flags, tmp_path_factory):
-    out, started = tmp_path_factory.mktemp("alone"), time.monotonic()
+    out = tmp_path_factory.mktemp("alone")
     with pytest.MonkeyPatch.context() as patch:
         counts = counting(patch)
         assert main([*flags, "--out", str(out)]) == 0
-    return out, counts, time.monotonic() - started
+    return out, counts
 
 
 def assert_same_run(out, expected):
@@ -73,29 +78,31 @@ def assert_same_run(out, expected):
     assert {each.name for each in out.iterdir()} == {each.name for each in expected.iterdir()}
 
 
-def run_briefly(flags, begun):
-    effort.MOST_TIMING_SECONDS = 0.3
-    begun.set()
+def run_until_killed(flags, step):
+    budget.MOST_TIMING_SECONDS = 0.3
+    counting(pytest.MonkeyPatch(), step, lambda: os.kill(os.getpid(), signal.SIGKILL))
     main(flags)
 
 
 @pytest.mark.parametrize("seed", range(KILLS))
 def test_run_that_is_killed_and_resumed_ends_as_the_one_left_alone(flags, alone, tmp_path, seed):
-    expected, _, seconds = alone
+    expected, needed = alone
+    # A new kind of step for each seed.
+    kind = ("batch", "evaluation", "repair")[seed % 3]
+    step = kind, random.Random(seed).randrange(needed[kind])
     context, flags = multiprocessing.get_context("forkserver"), [*flags, "--out", str(tmp_path)]
     context.set_forkserver_preload(["vitprune.pipeline"])
-    process = context.Process(target=run_briefly, args=(flags, begun := context.Event()))
+    process = context.Process(target=run_until_killed, args=(flags, step))
     process.start()
-    assert begun.wait(120)
-    process.join(random.Random(seed).uniform(0, seconds))
-    process.kill()
     process.join()
+    assert process.exitcode == -signal.SIGKILL
+    assert (tmp_path / "unfinished").exists() and not (tmp_path / "result.json").exists()
     assert main(flags) == 0
     assert_same_run(tmp_path, expected)
 
 
 def test_ctrl_c_keeps_the_best_so_far_and_resuming_repeats_one_epoch_at_most(flags, alone, tmp_path, capsys):
-    (expected, needed, _), flags, spent = alone, [*flags, "--out", str(tmp_path)], Counter()
+    (expected, needed), flags, spent = alone, [*flags, "--out", str(tmp_path)], Counter()
 
     def attempt(interrupt_at):
         with pytest.MonkeyPatch.context() as patch:

@@ -14,13 +14,11 @@ from tests.helpers import FAMILIES, ROOT, tiny_model
 from tests.test_run import BRIEF, stored
 from vitprune import Plan
 from vitprune.core.config import Config
-from vitprune.core.progress import NO_DEADLINE, SILENT
 from vitprune.core.storage import read_json
-from vitprune.pruning import paper
-from vitprune.pruning.cut import Surgeon
-from vitprune.runtimes.runners import resolve_deployment
-from vitprune.stages.crew import joined, load_everywhere
-from vitprune.stages.lab import Lab
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.recipes import paper, quick
+from vitprune.scale.torchrun import process_group
 from vitprune.stages.load import load
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
@@ -40,14 +38,16 @@ def two(model_flags, images, tmp_path_factory):
 @pytest.fixture(scope="module")
 def one(two):
     config = read_json(two / "run" / "config.json", Config)
-    torch.manual_seed(config.seed)
-    workload = load(config, resolve_deployment("cpu", "torch", 8, 1), SILENT)
+    workload = load(config)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(paper, "IMAGES_PER_PART", ranks.PART)
-        return ranks.jobs(Lab(workload, ranks.exact_effort(workload, config, 1, NO_DEADLINE), SILENT))
+        patch.setattr(quick, "BATCH_SIZE", ranks.BATCH_SIZE)
+        return ranks.jobs(Evaluator(workload, ranks.float_budget(workload, config, config.levers)))
 
 
-@pytest.mark.parametrize("job", ["quick", "repair", "repaired", "quick training", "paper training"])
+@pytest.mark.parametrize(
+    "job", ["quick", "repair", "repaired", "quick training", "paper training", "width", "width training"]
+)
 def test_two_processes_compute_what_one_does(one, two, job):
     shared = load_file(two / "jobs.safetensors")[job]
     # A repair's float32 sums differ by a tenth of this when one process merely batches them otherwise.
@@ -70,12 +70,12 @@ def test_the_processes_share_the_images_and_one_reports(two):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_pruned_family_can_be_sent_to_another_process(family):
-    model, sent = Surgeon(tiny_model(family), drop_dead_tokens=True).blank(Plan((0,), (1,))), io.BytesIO()
+    model, sent = Pruner(tiny_model(family), drop_dead_tokens=True).prune(Plan((0,), (1,))), io.BytesIO()
     torch.save(model, sent)
     assert repr(torch.load(io.BytesIO(sent.getvalue()), weights_only=False)) == repr(model)
 
 
-def test_a_team_of_one_does_its_jobs_alone(two, monkeypatch):
+def test_a_group_of_one_does_its_jobs_alone(two, monkeypatch):
     for name, value in {
         "RANK": "0",
         "WORLD_SIZE": "1",
@@ -84,7 +84,7 @@ def test_a_team_of_one_does_its_jobs_alone(two, monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     config = read_json(two / "run" / "config.json", Config)
-    with joined("cpu"):
-        workload = load_everywhere(config, resolve_deployment("cpu", "torch", 8, 1), SILENT)
-        teacher = Lab(workload, ranks.exact_effort(workload, config, 1, NO_DEADLINE), SILENT).teacher
-        assert teacher.score(workload.surgeon.dense).agreement == 100
+    with process_group("cpu"):
+        workload = load(config)
+        teacher = Evaluator(workload, ranks.float_budget(workload, config, config.levers)).teacher
+        assert teacher.score(workload.dense).agreement == 100

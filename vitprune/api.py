@@ -9,19 +9,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from vitprune.artifacts.model_files import read_model
 from vitprune.core.config import Config, split_names
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Result
+from vitprune.inputs.architecture import input_size
 from vitprune.inputs.images import Transform, resize
-from vitprune.inputs.models import as_timm
-from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.families import adapt, supported
+from vitprune.inputs.models import as_timm, is_timm
+from vitprune.pruning.families import adapt
 from vitprune.pruning.metrics import Metric
-from vitprune.pruning.repair import fit_stand_ins, repair_plan
+from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.repair.residual import dense_trace, fit_replacements, repair_stream
 from vitprune.pruning.unfused import fuse_pairs, unfuse
-from vitprune.stages.saved import read_model
+from vitprune.pruning.width.selection import ChannelSelector
+from vitprune.workload import Objects
 
 PathLike = str | os.PathLike[str]
 NAME_LISTS = ("levers", "compare")
@@ -36,18 +39,19 @@ def compress(
     progress: Progress = SILENT,
     **options: Any,
 ) -> Result:
-    """Searches, prunes, finetunes and verifies, and writes a run folder, which `result.folder` names.
-
-    `model` is a timm or torchvision model, which is left as it is, or anything that `--model` takes.
-    `data` is a folder, a manifest, or a Dataset of (image, class index) whose images are PIL images or
-    preprocessed tensors. `transform` takes the place of the model's preprocessing, from an RGB image to a
-    tensor. `options` are the flags of `vitprune run`, such as `speedup=1.5` or `batch_size=1`.
-
-    With `env="JointCompress-v0"`, `model` may be any traceable module that gives logits, with a Dataset of
-    float tensors. `metric` may then be "f1", or a function from the labels and the probabilities of all
-    classes, as NumPy arrays, to a number from 0 to 1.
+    """A whole run. It searches, prunes, finetunes and verifies, and writes the folder `result.folder`.
 
     Bad input raises `InputError`. A missed target does not raise: check `result.target_met`.
+
+    Args:
+        model: A timm or torchvision model, which is left as it is, or anything that `--model` takes. With
+            `env="JointCompress-v0"`, also any traceable module that gives logits.
+        data: A folder, a manifest, or a Dataset of (image, class index) with PIL images or float tensors.
+        transform: A function from an RGB image to a tensor, in place of the model's preprocessing.
+        metric: "top1", "f1", or a function from the labels and the probabilities of all classes, as NumPy
+            arrays, to a number from 0 to 1.
+        progress: The receiver of notes, curves and progress.
+        options: The flags of `vitprune run`, such as `speedup=1.5` or `batch_size=1`.
     """
     from vitprune import pipeline
 
@@ -70,7 +74,7 @@ def compress(
         dataset, options["in_memory_data"] = data, True
     if not (callable(metric) or metric in ("top1", "f1")):
         raise InputError(f'metric must be "top1", "f1" or a function, not {metric!r}.')
-    given = pipeline.Objects(module, dataset, transform, metric if callable(metric) else None)
+    given = Objects(module, dataset, transform, metric if callable(metric) else None)
     return pipeline.run(
         Config.of(options | {"metric": "custom" if given.metric else metric}), progress, given
     )
@@ -79,18 +83,25 @@ def compress(
 def load(run: PathLike, dense: nn.Module | None = None) -> nn.Module:
     """The model that a run delivered, on the CPU, in float32 and in eval mode.
 
-    A model that is not timm's needs `dense`: one like the original, with any weights, which is left as it is.
+    Args:
+        run: The run's folder.
+        dense: For a model that is not timm's, one like the original with any weights, which is left as it is.
     """
     return read_model(Path(run), dense)
 
 
 @torch.no_grad()
 def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None, *, fuse: bool = True) -> nn.Module:
-    """A copy of a timm or torchvision model with the plan cut and fused, in eval mode. No token is dropped.
+    """A copy of a model with a plan of either environment applied, in eval mode and in float.
 
-    Given `images`, a few hundred preprocessed for the dense model, the copy is repaired in closed form.
-    Without them the identity replaces each removed GELU, and the model needs finetuning to be of use.
-    With `fuse=False`, such an FFN keeps both its layers, until `vitprune.fuse` joins them.
+    It keeps the tokens that the head does not read. A plan's precisions apply only in a run's `model.onnx`.
+
+    Args:
+        dense: A timm or torchvision model; for a plan of widths alone, any traceable module.
+        plan: The plan, such as `result.plan`.
+        images: A few hundred, preprocessed for the dense model, which select the channels and repair the
+            copy. Without them the identity replaces each removed GELU, and the model needs finetuning.
+        fuse: With False, an FFN without a GELU keeps both its layers, until `vitprune.fuse` joins them.
     """
     if not isinstance(plan, Plan):
         raise InputError(
@@ -98,17 +109,13 @@ def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None, *, fuse: b
         )
     if not isinstance(dense, nn.Module):
         raise InputError(f"The model must be an nn.Module, not a {type(dense).__name__}.")
-    model = supported(as_timm(dense))
-    if plan == Plan():
-        return model
-    surgeon = Surgeon(model)
-    pruned = (
-        surgeon.cut(plan, surgeon.identity_stand_ins())
-        if images is None
-        else _repaired(surgeon, plan, images)
-    )
+    pruner = Pruner(as_timm(dense))
+    pruner.check(plan)
+    if plan.in_float == Plan():
+        return pruner.dense
+    pruned = _unrepaired(pruner, plan) if images is None else _repaired(pruner, plan, images)
     if not fuse:
-        unfuse(pruned, surgeon, plan)
+        unfuse(pruned, pruner, plan)
     return pruned.eval()
 
 
@@ -124,21 +131,31 @@ def fuse(model: nn.Module) -> nn.Module:
     return fused.eval()
 
 
-def _repaired(surgeon: Surgeon, plan: Plan, images: Tensor) -> nn.Module:
-    plan.check_fits(len(surgeon.blocks))
-    tokens = _embed(surgeon.dense, images)
-    pruned = surgeon.cut(plan, fit_stand_ins(surgeon, tokens))
-    resized = _embed(pruned, resize(images, [plan.image_size] * 2)) if plan.image_size else None
-    repair_plan(pruned, surgeon, plan, tokens, resized)
-    return pruned
+def _unrepaired(pruner: Pruner, plan: Plan) -> nn.Module:
+    if plan.widths and not (plan.importance == "l1" and is_timm(pruner.dense)):
+        raise InputError("This plan's channels are selected by running the model. Pass images.")
+    selector = ChannelSelector(
+        pruner, lambda: torch.zeros(2, *input_size(pruner.dense), device=pruner.device)
+    )
+    return pruner.prune(plan, pruner.identity_replacements(), selector.kept(plan))
 
 
-def _embed(model: nn.Module, images: Tensor) -> Tensor:
-    if not (torch.is_tensor(images) and images.ndim == 4 and images.is_floating_point() and len(images)):
+def _repaired(pruner: Pruner, plan: Plan, images: Tensor) -> nn.Module:
+    if not (torch.is_tensor(images) and images.ndim > 1 and images.is_floating_point() and len(images)):
         raise InputError("images must be a float tensor of shape (images, channels, height, width).")
+    images = images.to(next(pruner.dense.parameters()))
     try:
-        return adapt(model).embed(images.to(next(model.parameters())))
-    except (AssertionError, RuntimeError) as error:
+        pruner.dense(images[:1])
+    except (AssertionError, RuntimeError, ValueError) as error:
         raise InputError(
             f"The model does not take images of shape {tuple(images.shape)}: {first_line(error)}."
         ) from error
+    kept = ChannelSelector(pruner, lambda: images).kept(plan)
+    if not (plan.attention or plan.gelu or plan.image_size or plan.merge):
+        return pruner.prune(plan, (), kept, images)
+    tokens, size, resized = pruner.family.embed(images), plan.image_size, None
+    pruned = pruner.prune(plan, fit_replacements(pruner, tokens), kept, images)
+    if size:
+        resized = dense_trace(pruner, adapt(pruner.family.stem(size)).embed(resize(images, [size] * 2)))
+    repair_stream(pruned, pruner, plan, kept, dense_trace(pruner, tokens), resized)
+    return pruned

@@ -16,7 +16,6 @@ from vitprune.core.config import (
     DEFAULT_SPEEDUP,
     JOINT_DEFAULTS,
     JOINT_ENV,
-    LEVERS,
     PAPER_EPOCHS,
     Config,
     flag,
@@ -24,9 +23,11 @@ from vitprune.core.config import (
 )
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.secrets import without_password
+from vitprune.runtimes import RUNTIMES
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 DEFAULT_DEPLOYMENT = f"Deployment (default: cpu, torch, batch {Config.batch_size}, every core)"
+LEVERS_HELP = "all, or some of depth,tokens,resolution,bits,width (default: the environment's)"
 SAMPLE_EPOCHS_HELP = "also sample MAP as published: N epochs at each step of its walks, on inherited weights"
 
 
@@ -155,8 +156,9 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
         metavar="POINTS",
         help="greatest loss of accuracy; alone, it asks for the fastest",
     )
+    add("--metric", choices=("top1", "f1"), help="what the points are counted in (default: top1)")
     add("--budget", type=int, metavar="K", help="number of sites to remove")
-    add("--max-size-mb", type=float, metavar="MB", help="greatest size of the weights")
+    add("--max-size-mb", type=float, metavar="MB", help="greatest size of the model's file")
     add("--plan", type=Path, metavar="FILE", help="apply this plan, and skip the search")
     add(
         "--latency-table",
@@ -174,7 +176,8 @@ def _add_latency_flags(parser: argparse.ArgumentParser) -> None:
     add("--model-kwargs", nargs="+", action=_Pairs, metavar="K=V", help="arguments for timm.create_model")
     add("--img-size", type=int, metavar="N", help="image side in pixels (default: the model's)")
     add("--task", choices=CHOICES["task"], help="(default: classify)")
-    add("--levers", type=split_names, metavar="A,B", help=f"some of {','.join(LEVERS)} (default: depth)")
+    add("--levers", type=split_names, metavar="A,B", help=LEVERS_HELP)
+    add("--env", choices=CHOICES["env"], help="the environment that will search on the table")
     add("--out", type=Path, default=Path("latency.json"), metavar="FILE", help="(default: latency.json)")
     _add_deployment_flags(parser, DEFAULT_DEPLOYMENT)
 
@@ -182,7 +185,7 @@ def _add_latency_flags(parser: argparse.ArgumentParser) -> None:
 def _add_deployment_flags(parser: argparse.ArgumentParser, title: str) -> None:
     add = parser.add_argument_group(title).add_argument
     add("--device", help="cpu, cuda, cuda:N or mps")
-    add("--runtime", choices=CHOICES["runtime"], help="what runs the model when it is timed and tested")
+    add("--runtime", choices=RUNTIMES, help="what runs the model when it is timed and tested")
     add("-b", "--batch-size", type=int, metavar="N", help="images in one timed call")
     add("--num-threads", type=int, metavar="N", help="CPU threads")
 
@@ -202,7 +205,7 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
         choices=CHOICES["search_space"],
         help="which sites go, or only how many (default: sites)",
     )
-    add("--levers", type=split_names, metavar="A,B", help=f"some of {','.join(LEVERS)} (default: depth)")
+    add("--levers", type=split_names, metavar="A,B", help=LEVERS_HELP)
     add(
         "-n",
         "--n-timesteps",
@@ -240,7 +243,6 @@ def _add_joint_flags(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--fewer-params", type=float, metavar="PERCENT", help="least share of the parameters to remove")
     add("--importance", choices=CHOICES["importance"], help="what picks the channels (default: activation)")
-    add("--metric", choices=("top1", "f1"), help="what the points are counted in (default: top1)")
     add("--env-kwargs", nargs="+", action=_Pairs, metavar="K=V", help="reward=product gives HAD-MC's reward")
 
 

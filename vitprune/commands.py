@@ -32,8 +32,8 @@ def analyze(
     **flags: Any,
 ) -> int:
     config = coerce(Config, flags)
-    from vitprune.analyze import Request, analyze
-    from vitprune.outputs.study_text import study_lines
+    from vitprune.analysis.command import Request, analyze
+    from vitprune.analysis.text import study_lines
     from vitprune.outputs.terminal import TerminalProgress
 
     analysis, folder = analyze(Request(config, studies, table, layers), TerminalProgress())
@@ -45,7 +45,7 @@ def analyze(
 
 
 def predict(run: Path, images: list[Path], as_json: bool) -> int:
-    from vitprune.stages.inference import classify_files
+    from vitprune.inference import classify_files
 
     predictions = classify_files(run, images)
     lines = [f"{each.image}\t{each.label}\t{each.probability:.1%}" for each in predictions]
@@ -54,7 +54,7 @@ def predict(run: Path, images: list[Path], as_json: bool) -> int:
 
 
 def report(run: Path, as_json: bool, out: Path | None = None) -> int:
-    from vitprune.stages.report import write_report
+    from vitprune.artifacts.report import write_report
 
     written = write_report(run, out)
     print(to_json(written) if as_json else f"Report: {written.file}\n", end="")
@@ -62,10 +62,10 @@ def report(run: Path, as_json: bool, out: Path | None = None) -> int:
 
 
 def fit_table(table: Path, layers: int, budget: int, as_json: bool) -> int:
+    from vitprune.analysis.text import degree_lines
     from vitprune.inputs.map_table import read_map_table
-    from vitprune.outputs.study_text import degree_lines
-    from vitprune.predictor.polynomial import check_enough, fit_map
-    from vitprune.predictor.studies import degree_study
+    from vitprune.predictor.sites.polynomial import check_enough, fit_map
+    from vitprune.predictor.sites.studies import degree_study
 
     samples = read_map_table(table, layers)
     check_enough(samples, table)

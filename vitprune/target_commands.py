@@ -7,32 +7,37 @@ from typing import Any
 from vitprune.commands import DONE, TARGET_MISSED
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
-from vitprune.core.storage import coerce, to_json, write_json
+from vitprune.core.storage import to_json, write_json
 
 
 def latency(as_json: bool, out: Path, **flags: Any) -> int:
-    config = coerce(Config, flags)
+    config = Config.of(flags)
     if out.is_dir() or not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
         raise InputError(f"--out {out} cannot be written. Name a file in a writable folder.")
     from vitprune.outputs.terminal import TerminalProgress
-    from vitprune.predictor.costs import PlanCosts
-    from vitprune.stages.elsewhere import measure_device_table
+    from vitprune.predictor.sites.costs import PlanCosts
+    from vitprune.stages.profile import measure_device_table
 
     table = measure_device_table(config, TerminalProgress())
     write_json(out, table)
     if as_json:
         print(to_json(table), end="")
         return DONE
-    costs = PlanCosts(table.layout, table.latency)
-    print(f"Measured on {table.machine} ({table.deployment}): dense {costs.dense_latency_ms:.2f} ms")
-    print(f"The table's median error on held-out plans: {table.latency.check_error_percent:.1f}%")
-    print(f"Search for this device on any machine with: vitprune run --latency-table {out}")
+    if table.layout and table.latency:
+        dense_ms = PlanCosts(table.layout, table.latency).dense_latency_ms
+        print(f"The table's median error on held-out plans: {table.latency.check_error_percent:.1f}%")
+    else:
+        dense_ms = table.layers.latency_ms if table.layers else 0
+    print(f"Measured on {table.machine} ({table.deployment}): dense {dense_ms:.2f} ms")
+    print(
+        f"Search for this device on any machine with: vitprune run --env {config.env} --latency-table {out}"
+    )
     return DONE
 
 
 def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: Any) -> int:
+    from vitprune.inference import evaluate_run
     from vitprune.outputs.terminal import TerminalProgress
-    from vitprune.stages.inference import evaluate_run
 
     given = {name: value for name, value in deployment_flags.items() if value is not None}
     measured = evaluate_run(run, data, given, TerminalProgress())

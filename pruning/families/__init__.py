@@ -18,25 +18,24 @@ def adapt(model: nn.Module) -> Family:
     if isinstance(model, Backbone):
         return BackboneFamily(model, adapt(model.model))
     for family in FAMILIES:
-        if isinstance(model, family.model_types):
+        # A user's own subclass may change the forward pass, and is then marked as opaque.
+        if isinstance(model, family.model_types) and not getattr(model, "is_opaque", False):
             return family(model)
     raise InputError(
-        f"ViTPrune-v0 takes vision transformers of the ViT, BEiT, EVA and Swin families, not a "
-        f"{type(model).__name__}. Give --env JointCompress-v0, or another --model."
+        f"Only transformers of the ViT, BEiT, EVA and Swin families have sites to remove, not a "
+        f"{type(model).__name__}. Give --env JointCompress-v0 with width or bits, or another --model."
     )
 
 
 def has_family(model: nn.Module) -> bool:
-    return any(isinstance(model, family.model_types) for family in FAMILIES)
+    """Whether an adapter knows the model and its blocks, be they dense or pruned."""
+    try:
+        adapt(model).check()
+    except InputError:
+        return False
+    return True
 
 
 def check_unpruned(model: nn.Module) -> None:
     if any(isinstance(module, PrunedBlock) for module in model.modules()):
         raise InputError("This model is already pruned. Start from the dense model.")
-
-
-def supported(model: nn.Module) -> nn.Module:
-    """The model itself, if it can be cut."""
-    check_unpruned(model)
-    adapt(model).check()
-    return model

@@ -1,17 +1,17 @@
-"""A model of any family that is wanted for its features, under `--task features`."""
+"""A model that is used for its features, under `--task features`."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
+from vitprune.pruning.autocast import without_autocast
 from vitprune.pruning.blocks import PrunedBlock
 from vitprune.pruning.families.base import Family
-from vitprune.pruning.precision import exactly
 
 
 class Backbone(nn.Module):
-    """Gives every token's features, as (images, tokens, channels). Its other two methods are timm's."""
+    """A model whose output is its features, as (images, tokens, channels). The other methods are timm's."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -19,7 +19,9 @@ class Backbone(nn.Module):
         self.training = model.training
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.forward_features(images).flatten(1, -2)
+        features = self.forward_features(images)
+        is_channels_first = features.ndim == 4 and getattr(self.model, "output_fmt", "NCHW") == "NCHW"
+        return (features.permute(0, 2, 3, 1) if is_channels_first else features).flatten(1, -2)
 
     def forward_features(self, images: Tensor) -> Tensor:
         return self.model.forward_features(images)
@@ -77,11 +79,8 @@ class BackboneFamily(Family):
         return self._inner.embed(images)
 
     def outputs(self, tokens: Tensor) -> Tensor:
-        with exactly(tokens):
+        with without_autocast(tokens):
             return self.norm(tokens)
-
-    def features(self, images: Tensor) -> Tensor:
-        return self.model(images)
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, None]:
         return self.model(images), None

@@ -1,4 +1,4 @@
-"""What pruning needs of a model, as it is for most of timm's transformers."""
+"""The adapter of a model family, with the defaults of most of timm's transformers."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from vitprune.core.errors import InputError
+from vitprune.pruning.autocast import without_autocast
 from vitprune.pruning.blocks import MergingBlocks, PrunedBlock
-from vitprune.pruning.precision import exactly
 
 
 class Family(ABC):
@@ -33,7 +33,7 @@ class Family(ABC):
     def check(self) -> None:
         for block in self.blocks:
             # Subclasses and look-alikes wire their branches differently.
-            if type(block) not in self.block_types:
+            if type(block) not in (*self.block_types, PrunedBlock):
                 raise InputError(f"vitprune cannot cut a {type(block).__name__}. Choose another --model.")
 
     @property
@@ -73,42 +73,39 @@ class Family(ABC):
 
     def with_blocks(self, blocks: Iterable[nn.Module], merging: bool = False) -> nn.Module:
         """A model around other blocks, that shares this one's embedding and head."""
-        return self._shell(blocks=MergingBlocks(*blocks) if merging else nn.Sequential(*blocks))
+        return self._with_modules(blocks=MergingBlocks(*blocks) if merging else nn.Sequential(*blocks))
 
     def stem(self, image_size: int | None = None) -> nn.Module:
-        """All that no plan removes."""
+        """The embedding and the head, without any block."""
         return self.with_blocks([])
 
     def embed(self, images: Tensor) -> Tensor:
         """The tokens that enter the first block."""
-        with exactly(images):
-            return self._shell(blocks=nn.Sequential(), norm=nn.Identity()).forward_features(images)
+        with without_autocast(images):
+            return self._with_modules(blocks=nn.Sequential(), norm=nn.Identity()).forward_features(images)
 
     def pooled(self, tokens: Tensor) -> Tensor:
-        """What the head reads, given the tokens that leave the last block."""
+        """The head's input, given the tokens that leave the last block."""
         return self.model.forward_head(self.norm(tokens), pre_logits=True)
 
     def outputs(self, tokens: Tensor) -> Tensor:
-        """What the model returns, given the tokens that leave the last block."""
-        with exactly(tokens):
+        """The model's output, given the tokens that leave the last block."""
+        with without_autocast(tokens):
             return self.model.forward_head(self.norm(tokens))
-
-    def features(self, images: Tensor) -> Tensor:
-        return self.model.forward_head(self.model.forward_features(images), pre_logits=True)
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         tokens = self.model.forward_features(images)
-        with exactly(tokens):
+        with without_autocast(tokens):
             return self.model.forward_head(tokens, pre_logits=True), self.model.forward_head(tokens)
 
-    def unfreeze_body(self) -> list[nn.Parameter]:
-        """Leaves only the blocks and the head trainable. Training the embedding upsets every later layer."""
+    def trainable_parameters(self) -> list[nn.Parameter]:
+        """Leaves only the blocks and the head trainable. Training the embedding shifts every later layer."""
         self.model.requires_grad_(False)
         for part in (*self.blocks, self.norm, *self.heads):
             part.requires_grad_()
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
-    def _shell(self, **parts: nn.Module) -> Any:
-        shell = copy.copy(self.model)
-        shell._modules = self.model._modules | parts
-        return shell
+    def _with_modules(self, **parts: nn.Module) -> Any:
+        model = copy.copy(self.model)
+        model._modules = self.model._modules | parts
+        return model

@@ -4,7 +4,7 @@ from timm.models.beit import Beit, Block
 
 from vitprune.pruning.blocks import PrunedBlock
 from vitprune.pruning.families.base import Family
-from vitprune.pruning.families.layers import PlacedAttention, open_block
+from vitprune.pruning.families.layers import PositionalAttention, open_block
 
 
 class BeitFamily(Family):
@@ -15,5 +15,5 @@ class BeitFamily(Family):
         shared_bias = None if self.model.rel_pos_bias is None else self.model.rel_pos_bias()
         blocks = [open_block(block, (block.gamma_1, block.gamma_2)) for block in self.blocks]
         for block in blocks:
-            block.attn = PlacedAttention(block.attn, "shared_rel_pos_bias", shared_bias)
+            block.attn = PositionalAttention(block.attn, "shared_rel_pos_bias", shared_bias)
         return blocks

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from vitprune.pruning.blocks import PrunedBlock
 from vitprune.pruning.families.base import Family
-from vitprune.pruning.families.layers import PlacedAttention, open_block
+from vitprune.pruning.families.layers import PositionalAttention, open_block
 
 
 class EvaFamily(Family):
@@ -23,21 +23,21 @@ class EvaFamily(Family):
             for block in self.blocks
         ]
         for block, rope in zip(blocks, self._ropes(), strict=True):
-            block.attn = PlacedAttention(block.attn, "rope", rope)
+            block.attn = PositionalAttention(block.attn, "rope", rope)
         return blocks
 
     @torch.no_grad()
     def _ropes(self) -> Sequence[Tensor | None]:
         """The rotations that the model hands to each block. timm has several ways of making them."""
-        listeners = [_Listener() for _ in self.blocks]
+        recorders = [_RopeRecorder() for _ in self.blocks]
         blank = next(self.model.parameters()).new_zeros(
             1, self.model.in_chans, *self.model.patch_embed.img_size
         )
-        self._shell(blocks=nn.Sequential(*listeners)).forward_features(blank)
-        return [listener.rope for listener in listeners]
+        self._with_modules(blocks=nn.Sequential(*recorders)).forward_features(blank)
+        return [recorder.rope for recorder in recorders]
 
 
-class _Listener(nn.Module):
+class _RopeRecorder(nn.Module):
     def forward(self, tokens: Tensor, rope: Tensor | None = None, **_: object) -> Tensor:
         self.rope = rope
         return tokens

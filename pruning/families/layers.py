@@ -11,20 +11,20 @@ from vitprune.pruning.class_attention import ClassAttention
 from vitprune.pruning.fuse import fuse_linears, scale_outputs
 
 
-class PlacedAttention(nn.Module):
-    """Attention that the model tells where its tokens lie, by a keyword argument.
+class PositionalAttention(nn.Module):
+    """Attention that takes its tokens' positions as a keyword argument.
 
-    `places` is that argument at the dense image size, and serves when a block runs outside the model.
+    `positions` is that argument at the dense image size, and serves when a block runs outside the model.
     """
 
-    def __init__(self, attention: nn.Module, keyword: str, places: Tensor | None) -> None:
+    def __init__(self, attention: nn.Module, keyword: str, positions: Tensor | None) -> None:
         super().__init__()
         self.attention, self.keyword = attention, keyword
-        self.places: Tensor | None
-        self.register_buffer("places", None if places is None else places.detach(), persistent=False)
+        self.positions: Tensor | None
+        self.register_buffer("positions", None if positions is None else positions.detach(), persistent=False)
 
-    def forward(self, tokens: Tensor, attn_mask: None = None, **places: Tensor | None) -> Tensor:
-        return self.attention(tokens, **(places or {self.keyword: self.places}))
+    def forward(self, tokens: Tensor, attn_mask: None = None, **positions: Tensor | None) -> Tensor:
+        return self.attention(tokens, **(positions or {self.keyword: self.positions}))
 
 
 def open_block(block: Any, scales: tuple[Tensor | None, ...] = (), post_norm: bool = False) -> PrunedBlock:
@@ -56,7 +56,7 @@ def has_plain_keys(attention: nn.Module) -> bool:
     return type(attention) is Attention
 
 
-def narrowed_attention(attention: Any, live_tokens: int) -> nn.Module:
+def class_attention(attention: Any, live_tokens: int) -> nn.Module:
     """An attention layer that is right for the live tokens at least, and cheaper where it can be."""
     plain = has_plain_keys(attention) and attention.gate is None and isinstance(attention.k_norm, nn.Identity)
     return ClassAttention(attention, live_tokens) if plain else attention

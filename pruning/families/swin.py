@@ -9,11 +9,16 @@ from timm.models.swin_transformer import SwinTransformer, SwinTransformerBlock
 from timm.models.swin_transformer_v2 import SwinTransformerV2, SwinTransformerV2Block
 from torch import Tensor, nn
 
+from vitprune.pruning.autocast import without_autocast
 from vitprune.pruning.blocks import PrunedBlock
 from vitprune.pruning.families.base import Family
-from vitprune.pruning.precision import exactly
 
 Grid = tuple[int, int]
+
+
+def _as_map(tokens: Tensor, grid: Grid) -> Tensor:
+    # After `unflatten`, the tracing exporter takes the batch size for a constant.
+    return tokens.reshape(-1, *grid, tokens.shape[-1])
 
 
 class Downsampling(nn.Module):
@@ -22,7 +27,7 @@ class Downsampling(nn.Module):
         self.merging, self.grid = merging, grid
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.merging(tokens.unflatten(1, self.grid)).flatten(1, 2)
+        return self.merging(_as_map(tokens, self.grid)).flatten(1, 2)
 
 
 class WindowAttention(nn.Module):
@@ -34,7 +39,7 @@ class WindowAttention(nn.Module):
         self.windows, self.grid = block, grid
 
     def forward(self, tokens: Tensor, attn_mask: None = None) -> Tensor:
-        return self.windows._attn(tokens.unflatten(1, self.grid)).flatten(1, 2)
+        return self.windows._attn(_as_map(tokens, self.grid)).flatten(1, 2)
 
 
 class Stage(nn.Module):
@@ -45,7 +50,7 @@ class Stage(nn.Module):
         self.blocks, self.grid = nn.Sequential(*blocks), grid
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.blocks(features.flatten(1, 2)).unflatten(1, self.grid)
+        return _as_map(self.blocks(features.flatten(1, 2)), self.grid)
 
 
 class SwinFamily(Family):
@@ -82,15 +87,15 @@ class SwinFamily(Family):
             if block.entry is not None:
                 stages.append([])
             stages[-1].append(block)
-        return self._shell(
+        return self._with_modules(
             layers=nn.Sequential(*(Stage(each, self._grid(index)) for index, each in enumerate(stages)))
         )
 
     def stem(self, image_size: int | None = None) -> nn.Module:
-        return self._shell(layers=nn.Sequential(*(stage.downsample for stage in self.model.layers)))
+        return self._with_modules(layers=nn.Sequential(*(stage.downsample for stage in self.model.layers)))
 
     def embed(self, images: Tensor) -> Tensor:
-        with exactly(images):
+        with without_autocast(images):
             return self.model.patch_embed(images).flatten(1, 2)
 
     def pooled(self, tokens: Tensor) -> Tensor:

@@ -37,9 +37,9 @@ class VitFamily(Family):
 
     def stem(self, image_size: int | None = None) -> nn.Module:
         """For another image size it is a copy, with its positions resampled."""
-        shell: Any = super().stem()
+        stem: Any = super().stem()
         if image_size is not None:
             grid_side(image_size, self.patch_size)
-            shell = copy.deepcopy(shell)
-            shell.set_input_size((image_size, image_size))
-        return shell
+            stem = copy.deepcopy(stem)
+            stem.set_input_size((image_size, image_size))
+        return stem

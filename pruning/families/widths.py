@@ -1,54 +1,52 @@
-"""What narrowing must know of timm's plain ViT: where its heads, FFNs and embedding are."""
+"""The parts of a transformer that channel pruning must know: its heads, FFNs and embedding."""
 
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from timm.layers import Attention
-from timm.models.vision_transformer import Block, VisionTransformer
+from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from vitprune.core.joint import GroupKind
+from vitprune.pruning.blocks import PrunedBlock
 from vitprune.pruning.class_attention import ClassAttention
-from vitprune.pruning.families.layers import has_plain_keys, plain_linears
+from vitprune.pruning.families.layers import has_plain_keys
+from vitprune.pruning.layers import marked
 
 
-class WidthSite(NamedTuple):
-    """Of attention, `units` counts the heads, and `reader` names the layer after them."""
+class Site(NamedTuple):
+    """A block's attention layer or FFN, with its linear layers. `heads` is 0 unless heads can be removed."""
 
     kind: GroupKind
-    block: int | None = None
-    units: int = 0
-    reader: str = ""
+    block: int
+    layers: list[str]
+    heads: int = 0
 
 
-def is_plain_vit(model: nn.Module) -> bool:
-    return isinstance(model, VisionTransformer) and all(map(_is_plain, model.blocks))
-
-
-def _is_plain(block: Any) -> bool:
-    if not (type(block) is Block and has_plain_keys(block.attn) and plain_linears(block.mlp)):
-        return False
-    return block.attn.gate is None and isinstance(block.attn.norm, nn.Identity)
-
-
-def width_sites(model: Any) -> dict[str, WidthSite]:
-    """By the layer that writes each."""
-    if not is_plain_vit(model):
-        return {}
-    sites = {"patch_embed.proj": WidthSite("embedding")}
-    for index, block in enumerate(model.blocks):
-        name = f"blocks.{index}"
-        sites[f"{name}.attn.qkv"] = WidthSite("heads", index, block.attn.num_heads, f"{name}.attn.proj")
-        sites[f"{name}.mlp.fc1"] = WidthSite("ffn", index)
+def find_sites(blocks: Sequence[PrunedBlock], running: Collection[str], has_dead_tokens: bool) -> list[Site]:
+    """The sites that can be removed. The last attention layer stays if only the class token is read."""
+    sites = []
+    for index, block in enumerate(blocks):
+        attention: Any = block.attn
+        layers, ffn = ([name for name in marked(part) if name in running] for part in (attention, block.mlp))
+        is_plain = (
+            has_plain_keys(attention) and attention.gate is None and isinstance(attention.norm, nn.Identity)
+        )
+        if not (has_dead_tokens and block is blocks[-1]):
+            sites.append(Site("heads", index, layers, attention.num_heads if is_plain else 0))
+        sites.append(Site("ffn", index, ffn))
     return sites
 
 
-def settle_widths(model: Any) -> None:
-    """Brings the sizes that timm keeps beside the weights in line with them."""
+def update_sizes(model: nn.Module) -> None:
+    """Sets the sizes that timm stores beside the weights to those of the weights."""
+    module: Any
     for module in model.modules():
         if isinstance(module, Attention):
             module.attn_dim = module.proj.in_features
             module.num_heads = module.attn_dim // module.head_dim
         elif isinstance(module, ClassAttention):
             module.heads = module.proj.in_features // module.head_dim
-    if isinstance(model, VisionTransformer):
-        model.embed_dim = model.num_features = model.head_hidden_size = len(model.patch_embed.proj.weight)
+        elif isinstance(module, VisionTransformer):
+            width = len(module.patch_embed.proj.weight)
+            module.embed_dim = module.num_features = module.head_hidden_size = width

@@ -1,1 +1,1 @@
-"""Width pruning of any model: what is coupled, what matters, how to cut it, and how to mend the cut."""
+"""Channel pruning of any model: the coupled groups, their importance and their removal."""

@@ -1,4 +1,4 @@
-"""DECORE's training: one keep-or-drop agent for each channel, taught by REINFORCE on the model's answers."""
+"""DECORE's training: one keep-or-drop agent for each channel, with REINFORCE on the model's answers."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli
 
 from vitprune.core.progress import Progress
+from vitprune.pruning.layers import as_logits, hooked, marked
 from vitprune.pruning.width.groups import Group
-from vitprune.pruning.width.layers import as_logits, marked, watching
 
-# The published agents start at 6.9 and train for 260 epochs. These start nearer to doubt, and learn faster.
+# The published agents start at 6.9 and train for 260 epochs. These start lower, and learn faster.
 FIRST_WEIGHT, RATE = 2.0, 0.1
 WRONG_ANSWER_PENALTY = 5.0
 
@@ -22,7 +22,7 @@ def train_agents(
     seed: int,
     progress: Progress,
 ) -> list[Tensor]:
-    """Each agent's weight, greater for a channel that should stay. A batch is images and right answers."""
+    """Each agent's weight, greater for a channel that should stay. A batch is images and classes."""
     weights = [torch.full((group.units,), FIRST_WEIGHT, requires_grad=True) for group in groups]
     optimiser, generator = torch.optim.Adam(weights, RATE), torch.Generator().manual_seed(seed)
     for images, answers in progress.track("Training DECORE's agents", batches):
@@ -31,12 +31,12 @@ def train_agents(
             for each in weights
         ]
         is_right = _masked_logits(model, groups, kept, images).argmax(dim=1).cpu() == answers
-        marks = torch.where(is_right, 1.0, -WRONG_ANSWER_PENALTY)
+        gains = torch.where(is_right, 1.0, -WRONG_ANSWER_PENALTY)
         optimiser.zero_grad()
         for weight, actions in zip(weights, kept, strict=True):
-            rewards = marks * (1 - actions).sum(dim=1)
-            chances = Bernoulli(logits=weight).log_prob(actions).sum(dim=1)
-            (-(rewards - rewards.mean()) * chances).mean().backward()
+            rewards = gains * (1 - actions).sum(dim=1)
+            log_probabilities = Bernoulli(logits=weight).log_prob(actions).sum(dim=1)
+            (-(rewards - rewards.mean()) * log_probabilities).mean().backward()
         optimiser.step()
     return [each.detach() for each in weights]
 
@@ -57,5 +57,5 @@ def _masked_logits(
         mask = mask.view(*mask.shape, *[1] * (inputs.ndim - 2))
         return inputs * (mask.movedim(1, -1) if isinstance(layers[name], nn.Linear) else mask)
 
-    with watching({name: layers[name] for name in masks}, mask_inputs):
+    with hooked({name: layers[name] for name in masks}, mask_inputs):
         return as_logits(model(images))

@@ -1,6 +1,7 @@
-"""The channels that must go together, as Torch-Pruning's dependency graph finds them."""
+"""Groups of coupled channels, as Torch-Pruning's dependency graph finds them."""
 
 import copy
+import math
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -12,17 +13,17 @@ from torch import Tensor, nn
 
 from vitprune.core.errors import InputError, failing_layer, first_line
 from vitprune.core.joint import KEPT_SHARES, GroupKind
-from vitprune.pruning.families.widths import width_sites
-from vitprune.pruning.width.layers import BATCH_NORMS, CONVOLUTIONS, LAYERS
-from vitprune.pruning.width.narrow import Member, narrowed
+from vitprune.pruning.families.widths import Site
+from vitprune.pruning.layers import CONVOLUTIONS, LAYERS, marked
+from vitprune.pruning.width.channels import PRUNABLE, Member, kept_channels, without_channels
 
-# What a kernel's vectors hold, for groups of at least so many channels.
+# The multiple that a width is rounded to, for groups of at least so many channels.
 MULTIPLES = ((64, 16), (32, 8), (16, 4), (0, 1))
 
 
 @dataclass(frozen=True)
 class Group:
-    """`units` go one at a time: channels, or heads. The layer `name` has `outputs` in all."""
+    """Coupled channels, which go in `units`: channels or heads. The layer `name` has `outputs` in all."""
 
     name: str
     kind: GroupKind
@@ -33,7 +34,7 @@ class Group:
 
     @property
     def unit_counts(self) -> tuple[int, ...]:
-        """At each of `KEPT_SHARES`."""
+        """The units that stay at each of `KEPT_SHARES`."""
         least = 0 if self.kind == "heads" else self.units
         multiple = next(each for size, each in MULTIPLES if least >= size)
         rounded = (max(round(share * self.units / multiple), 1) * multiple for share in KEPT_SHARES[1:])
@@ -43,8 +44,10 @@ class Group:
         return units * self.outputs // self.units
 
 
-def find_groups(model: nn.Module, example: Tensor, layers: Sequence[str]) -> list[Group]:
-    """Those that one of `layers` writes, in that order, and that the model still runs without."""
+def find_groups(
+    model: nn.Module, example: Tensor, layers: Sequence[str], sites: Sequence[Site] = ()
+) -> list[Group]:
+    """The groups that one of `layers` writes, in that order, with one for each of a transformer's sites."""
     traced = copy.deepcopy(model).requires_grad_()
     names = {part: name for name, part in (*traced.named_modules(), *traced.named_parameters())}
     try:
@@ -57,56 +60,83 @@ def find_groups(model: nn.Module, example: Tensor, layers: Sequence[str]) -> lis
             f"The model cannot be traced: Torch-Pruning fails at {failing_layer(error, traced)}: "
             f"{first_line(error)}. Rewrite that layer, or give --levers bits."
         ) from error
-    groups = [_group(graph, each, names, traced, layers[:-1]) for each in found]
-    return _those_that_run(
-        model, example, sorted(filter(None, groups), key=lambda each: layers.index(each.name))
-    )
+    groups = {each.name: each for each in (_group(graph, one, names, layers[:-1]) for one in found) if each}
+    if sites and layers[0] in groups:
+        groups[layers[0]] = replace(groups[layers[0]], kind="embedding")
+    for site in sites:
+        if site.heads:
+            groups[site.layers[0]] = _heads(model, site)
+    groups = {each.name: each for each in _those_that_run(model, example, list(groups.values()))}
+    for site in sites:
+        if site.layers[0] in groups and (site.heads or site.kind == "ffn"):
+            groups[site.layers[0]] = replace(groups[site.layers[0]], kind=site.kind, block=site.block)
+        else:
+            whole = _whole_site(model, site)
+            groups.setdefault(whole.name, whole)
+    return sorted(groups.values(), key=lambda each: layers.index(each.name))
 
 
-def _group(
-    graph: Any, found: Any, names: dict[Any, str], model: nn.Module, owners: Sequence[str]
-) -> Group | None:
-    units, members, sites = len(found[0].idxs), [], width_sites(model)
+def _heads(model: nn.Module, site: Site) -> Group:
+    qkv, projection = site.layers
+    width = marked(model)[projection].in_features
+    heads = torch.arange(width) * site.heads // width
+    members = Member(qkv, "out", heads.repeat(3)), Member(projection, "in", heads)
+    return Group(qkv, "heads", site.heads, 3 * width, members)
+
+
+def _whole_site(model: nn.Module, site: Site) -> Group:
+    """A group of one unit, for a site that can be removed but has no channels to prune."""
+    layers, (*writers, reader) = marked(model), site.layers
+    members = [Member(name, "out", torch.zeros(layers[name].out_features).long()) for name in writers]
+    members.append(Member(reader, "in", torch.zeros(layers[reader].in_features).long()))
+    name = writers[0] if site.kind == "ffn" else reader
+    return Group(name, site.kind, 1, layers[name].out_features, tuple(members), site.block)
+
+
+def _group(graph: Any, found: Any, names: dict[Any, str], owners: Sequence[str]) -> Group | None:
+    channels = len(found[0].idxs)
     items = [item for item in found if item.dep.target.module in names]
     writers = {
         names[each.dep.target.module] for each in items if graph.is_out_channel_pruning_fn(each.dep.handler)
     }
     name = next((each for each in owners if each in writers), None)
-    if name is None or not all(_can_narrow(item.dep.target.module) for item in items):
+    parts = [item.dep.target.module for item in items]
+    if name is None or not all(_can_prune(part, channels) for part in parts):
         return None
-    site = sites.get(name)
-    if site and site.kind == "heads":
-        heads = torch.arange(units // 3) * site.units // (units // 3)
-        members = [Member(name, "out", heads.repeat(3)), Member(site.reader, "in", heads)]
-        return Group(name, "heads", site.units, units, tuple(members), site.block)
-    for item in items:
-        part, is_output = item.dep.target.module, graph.is_out_channel_pruning_fn(item.dep.handler)
-        # Some channels feed no part of this member, as where outputs are split into queries and keys.
-        if set(item.root_idxs) != set(range(units)):
-            return None
-        if _is_depthwise(part) and not is_output:
+    # A GroupNorm must lose equally many channels in each of its own groups.
+    units = channels // math.lcm(*(part.num_groups for part in parts if isinstance(part, nn.GroupNorm)))
+    members = []
+    for item, part in zip(items, parts, strict=True):
+        is_output = graph.is_out_channel_pruning_fn(item.dep.handler)
+        if (_is_depthwise(part) and not is_output) or (isinstance(part, nn.PReLU) and len(part.weight) == 1):
             continue
-        axis = item.dep.target.pruning_dim if isinstance(part, nn.Parameter) else int(not is_output)
-        weight = part if isinstance(part, nn.Parameter) else next(iter(part.state_dict().values()), None)
-        if weight is None or max(item.idxs) >= weight.shape[axis]:
+        is_bare = isinstance(part, nn.Parameter)
+        axis = item.dep.target.pruning_dim if is_bare else int(not is_output)
+        weight = part if is_bare else next(iter(part.state_dict().values()), None)
+        # Some channels may feed no part of this member, as where outputs are split into queries and keys.
+        if weight is None or max(item.idxs) >= weight.shape[axis] or len(set(item.root_idxs)) < channels:
             return None
         unit_of = torch.full((weight.shape[axis],), -1)
-        unit_of[item.idxs] = torch.tensor(item.root_idxs)
-        members.append(Member(names[part], "out" if is_output else "in", unit_of, axis))
-    group = Group(name, "channels", units, units, tuple(members))
-    return replace(group, kind=site.kind, block=site.block) if site else group
+        unit_of[item.idxs] = torch.tensor(item.root_idxs) % units
+        if isinstance(part, nn.LayerNorm):
+            members += [Member(f"{names[part]}.{key}", 0, unit_of) for key in part.state_dict()]
+        else:
+            members.append(Member(names[part], axis if is_bare else "out" if is_output else "in", unit_of))
+    return Group(name, "channels", units, channels, tuple(members))
 
 
 def _is_depthwise(part: Any) -> bool:
     return isinstance(part, CONVOLUTIONS) and 1 < part.groups == part.in_channels == part.out_channels
 
 
-def _can_narrow(part: Any) -> bool:
+def _can_prune(part: Any, channels: int) -> bool:
     if isinstance(part, CONVOLUTIONS):
         return part.groups == 1 or _is_depthwise(part)
     if isinstance(part, nn.LayerNorm):
         return len(part.normalized_shape) == 1
-    return isinstance(part, (nn.Parameter, nn.Linear, *BATCH_NORMS))
+    if isinstance(part, nn.GroupNorm):
+        return part.num_channels == channels
+    return isinstance(part, (nn.Parameter, *PRUNABLE))
 
 
 @torch.no_grad()
@@ -115,15 +145,15 @@ def _those_that_run(model: nn.Module, example: Tensor, groups: list[Group]) -> l
     expected = model(example).shape
 
     def runs(some: Collection[Group]) -> bool:
+        kept = kept_channels((group.members, torch.arange(group.unit_counts[-1])) for group in some)
         try:
-            cuts = [(group.members, torch.arange(group.unit_counts[-1])) for group in some]
-            return bool(narrowed(model, cuts)(example).shape == expected)
+            return bool(without_channels(model, kept)(example).shape == expected)
         except (RuntimeError, AssertionError, IndexError, ValueError):
             return False
 
     if runs(groups):
         return groups
-    kept: list[Group] = []
+    usable: list[Group] = []
     for group in groups:
-        kept += [group] if runs([*kept, group]) else []
-    return kept
+        usable += [group] if runs([*usable, group]) else []
+    return usable

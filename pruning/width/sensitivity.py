@@ -1,4 +1,4 @@
-"""What each channel and each lower precision is worth, from one pass forward and one back.
+"""The sensitivity to each channel and each low precision, from one forward and one backward pass.
 
 A small change at a layer moves the logits by its product with their gradient there. The gradient is that
 of a random direction among the logits, so the product's square estimates their squared error.
@@ -15,25 +15,25 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from vitprune.core.plan import INT4_BLOCK, Precision
+from vitprune.pruning.layers import as_logits, as_rows, hooked, marked
 from vitprune.pruning.width.groups import Group
-from vitprune.pruning.width.layers import as_logits, as_rows, marked, watching
 
 
 @dataclass
 class Sensitivity:
-    """`channels` has the error of setting each input channel of a layer to its mean."""
+    """Estimated squared errors: of setting an input channel to its mean, and of quantizing a layer."""
 
     channels: dict[str, Tensor] = field(default_factory=dict)
     precisions: defaultdict[tuple[str, Precision], float] = field(default_factory=lambda: defaultdict(float))
 
     def of_units(self, group: Group) -> Tensor:
-        """Summed over the layers that read the group."""
+        """The error of each unit, summed over the layers that read the group."""
         readers = [each for each in group.members if each.side == "in" and each.name in self.channels]
         return _per_unit(group, ((each.unit_of, self.channels[each.name]) for each in readers))
 
 
 def l1_norms(model: nn.Module, group: Group) -> Tensor:
-    """Li et al.: the size of the filters that write each unit."""
+    """The L1 norm of the filters that write each unit, after Li et al."""
     layers = marked(model)
     writers = [each for each in group.members if each.side == "out" and each.name in layers]
     return _per_unit(
@@ -68,9 +68,12 @@ def _gradients(model: nn.Module, batch: Tensor, generator: torch.Generator) -> d
     # A tensor of its own, so that the gradient is that through this layer alone.
     with (
         torch.enable_grad(),
-        watching(marked(model), lambda _, inputs: inputs.clone().requires_grad_(), keep),
+        hooked(marked(model), lambda _, inputs: inputs.clone().requires_grad_(), keep),
     ):
         logits = as_logits(model(batch))
+        if logits.ndim == 3:
+            # A backbone's error is the squared distance between the tokens' directions.
+            logits = (functional.normalize(logits, dim=2) * logits.shape[2] ** 0.5).flatten(1)
         direction = torch.randn(logits.shape, generator=generator).to(logits)
         moved = (logits * (direction - direction.mean(dim=1, keepdim=True))).sum() / logits.shape[1] ** 0.5
         gradients = torch.autograd.grad(
@@ -82,7 +85,7 @@ def _gradients(model: nn.Module, batch: Tensor, generator: torch.Generator) -> d
 
 @torch.no_grad()
 def _changes(layer: Any, inputs: Tensor, output: Tensor) -> dict[Precision, Tensor]:
-    """What rounding as the kernels do would add to the layer's output."""
+    """The change in the layer's output under each precision, quantized as the kernels do."""
 
     def run(weight: Tensor, inputs: Tensor) -> Tensor:
         return functional_call(layer, {"weight": weight}, (inputs,))
@@ -99,7 +102,7 @@ def _changes(layer: Any, inputs: Tensor, output: Tensor) -> dict[Precision, Tens
 
 
 def _to_levels(values: Tensor, steps: int) -> Tensor:
-    """Rounded to so many steps of their range along the last axis, with 0 among them."""
+    """The values rounded to so many steps of their range along the last axis, with 0 among them."""
     least, most = values.aminmax(dim=-1, keepdim=True)
     step = (most.clamp(min=0) - least.clamp(max=0)).clamp(min=1e-12) / steps
     return (values / step).round() * step

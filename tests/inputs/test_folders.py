@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torchvision.transforms import functional
 
-from tests.inputs.trained import ACCURACY, NAMES, Notes, dense_accuracy, open_lab, write_folder
+from tests.inputs.trained import ACCURACY, NAMES, Notes, dense_accuracy, open_evaluator, write_folder
 from vitprune import InputError
 from vitprune.core.card import Preprocessing
 from vitprune.inputs import images
@@ -125,10 +125,10 @@ def test_damaged_files_are_named_counted_and_change_no_accuracy(tmp_path):
 
 def test_image_in_two_splits_is_reported_though_saved_anew(tmp_path):
     notes = Notes()
-    open_lab(write_folder(tmp_path), notes)
+    open_evaluator(write_folder(tmp_path), notes)
     assert notes.text == ""
     Image.open(tmp_path / "train" / NAMES[0] / "0.png").save(tmp_path / "test" / NAMES[0] / "copy.bmp")
-    open_lab(tmp_path, notes)
+    open_evaluator(tmp_path, notes)
     assert "1 image(s) stand in two splits" in notes.text
     assert "copy.bmp" in notes.text
 
@@ -136,7 +136,7 @@ def test_image_in_two_splits_is_reported_though_saved_anew(tmp_path):
 def test_link_back_to_a_parent_is_refused(tmp_path):
     (write_folder(tmp_path) / "val" / NAMES[0] / "loop").symlink_to(tmp_path / "val")
     with pytest.raises(InputError, match="links back"):
-        open_lab(tmp_path)
+        open_evaluator(tmp_path)
 
 
 def test_image_past_the_pixel_limit_is_refused(tmp_path, monkeypatch):
@@ -153,4 +153,4 @@ def test_transform_takes_the_place_of_the_preprocessing(tmp_path):
     )
     assert dense_accuracy(tmp_path, transform=lambda image: 1 - 2 * functional.to_tensor(image)) == ACCURACY
     with pytest.raises(InputError, match="ToTensor"):
-        open_lab(tmp_path, transform=lambda image: image)
+        open_evaluator(tmp_path, transform=lambda image: image)

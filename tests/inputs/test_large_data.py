@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.inputs.trained import ACCURACY, Notes, dense_accuracy, open_lab, write_folder
+from tests.inputs.trained import ACCURACY, Notes, dense_accuracy, open_evaluator, write_folder
 from vitprune import InputError
 from vitprune.core.config import Config
 from vitprune.core.progress import SILENT
@@ -44,8 +44,8 @@ def test_splits_and_accuracy_are_those_of_a_folder_that_is_checked_at_once(large
 def test_damaged_file_among_the_first_is_left_out(large):
     damaged, notes = paths(large)[1][0], Notes()
     damaged.write_bytes(b"")
-    counts = open_lab(large, notes).workload.counts
-    assert (counts.selection, counts.skipped) == (95, 1)
+    workload = open_evaluator(large, notes).workload
+    assert (len(workload.selection), len(workload.splits.skipped)) == (95, 1)
     assert str(damaged) in notes.text
 
 
@@ -54,11 +54,11 @@ def test_damaged_calibration_image_is_named_once_and_yields_to_another_of_its_cl
     damaged = calibration[20]
     twin = next(place for place, path in enumerate(calibration) if path.parent == damaged.parent)
     damaged.write_bytes(b"")
-    workload = open_lab(large, notes).workload
+    workload = open_evaluator(large, notes).workload
     for _ in range(2):
         assert torch.equal(workload.calibration[20][0], workload.calibration[twin][0])
     assert notes.text.count(str(damaged)) == 1
-    assert with_checked_test(workload, notes).counts.skipped == 1
+    assert len(with_checked_test(workload, notes).splits.skipped) == 1
 
 
 def test_class_without_a_readable_image_stops_the_run(large):
@@ -72,9 +72,9 @@ def test_class_without_a_readable_image_stops_the_run(large):
 def test_damaged_test_image_is_never_tested(large):
     damaged, notes = paths(large)[2][-2], Notes()
     damaged.write_bytes(b"")
-    workload = with_checked_test(open_lab(large, notes).workload, notes)
+    workload = with_checked_test(open_evaluator(large, notes).workload, notes)
     tested = [workload.test.name(index) for index in range(len(workload.test))]
-    assert (workload.counts.test, workload.counts.skipped, len(tested)) == (23, 1, 23)
+    assert (len(workload.splits.skipped), len(tested)) == (1, 23)
     assert str(damaged) in notes.text
     assert str(damaged) not in tested
     assert workload.test.labels == [workload.card.class_ids.index(Path(name).parent.name) for name in tested]
@@ -85,7 +85,7 @@ def test_damaged_test_image_is_never_tested(large):
 def test_copy_of_an_image_that_was_used_is_reported_with_the_test(large):
     (calibration, _, test), notes = paths(large), Notes()
     shutil.copy(calibration[-1], test[-1])
-    workload = open_lab(large, notes).workload
+    workload = open_evaluator(large, notes).workload
     assert notes.text == ""
     workload.calibration.batch(len(calibration))
     with_checked_test(workload, notes)

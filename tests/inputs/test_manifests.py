@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.inputs.trained import ACCURACY, NAMES, Notes, dense_accuracy, open_lab
+from tests.inputs.trained import ACCURACY, NAMES, Notes, dense_accuracy, open_evaluator
 from vitprune import InputError
 from vitprune.inputs.tables import tidy
 
@@ -46,7 +46,7 @@ def test_manifest_gives_the_accuracy_of_the_folder(rows, tmp_path, header, line,
 
 def test_manifest_in_any_order_gives_the_splits_of_the_folder(clean, rows, tmp_path):
     manifest = write(tmp_path, "path,label,split", map(",".join, [*rows[::-1], rows[0]]))
-    assert open_lab(manifest).workload.data_digest == open_lab(clean).workload.data_digest
+    assert open_evaluator(manifest).workload.splits.digest == open_evaluator(clean).workload.splits.digest
 
 
 def test_class_map_names_the_indices_of_a_manifest_that_lacks_a_class(rows, tmp_path):
@@ -66,7 +66,7 @@ def test_label_has_one_spelling(saved, label):
 def test_column_that_is_not_read_is_named(rows, tmp_path):
     notes = Notes()
     assert (
-        open_lab(write(tmp_path, "path,species,split", map(",".join, rows)), notes).workload.metric
+        open_evaluator(write(tmp_path, "path,species,split", map(",".join, rows)), notes).workload.metric_name
         == "agreement"
     )
     assert "not read: species" in notes.text
@@ -89,4 +89,4 @@ def test_column_that_is_not_read_is_named(rows, tmp_path):
 )
 def test_unclear_manifest_is_refused(tmp_path, line, cause):
     with pytest.raises(InputError, match=cause):
-        open_lab(write(tmp_path, "path,label,split", ["b.png,cat,train", line]))
+        open_evaluator(write(tmp_path, "path,label,split", ["b.png,cat,train", line]))

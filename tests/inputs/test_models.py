@@ -16,7 +16,7 @@ from vitprune import InputError
 from vitprune.inputs import architecture, repository
 from vitprune.inputs.images import Example, ImageSet
 from vitprune.inputs.models import ModelRequest, adopt, load_model, resized
-from vitprune.pruning.families import supported
+from vitprune.pruning.families import adapt
 
 SIZES = {
     "hidden_size": 24,
@@ -28,7 +28,7 @@ SIZES = {
 
 
 def load(name, checkpoint=None, **arguments):
-    return load_model(ModelRequest(str(name), checkpoint, arguments), supported, lambda text: None)
+    return load_model(ModelRequest(str(name), checkpoint, arguments), adapt, lambda text: None)
 
 
 def saved(model, folder):
@@ -117,7 +117,7 @@ def test_torchvision_vit_gives_its_own_logits_from_a_file_and_from_memory(tmp_pa
     original = randomise(torchvision.models.VisionTransformer(16, 4, 2, 2, 24, 50, num_classes=3))
     torch.save(original.state_dict(), tmp_path / "a.pth")
     images = random_images(2)
-    for source in (load("vit_b_16", tmp_path / "a.pth", num_heads=2), adopt(original, supported)):
+    for source in (load("vit_b_16", tmp_path / "a.pth", num_heads=2), adopt(original, adapt)):
         torch.testing.assert_close(source.module(images), original(images), atol=1e-5, rtol=0)
         assert source.preprocessing.mean == (0.485, 0.456, 0.406)
 
@@ -128,7 +128,7 @@ def test_checkpoint_sets_the_class_count_and_the_image_size(tmp_path, family, gi
     original = tiny_model(family)
     save_file(original.state_dict(), tmp_path / "a.safetensors")
     sizes = {key: value for key, value in arguments.items() if key not in ("img_size", "num_classes")}
-    source = load_model(ModelRequest(name, tmp_path / "a.safetensors", sizes, given_size), supported, print)
+    source = load_model(ModelRequest(name, tmp_path / "a.safetensors", sizes, given_size), adapt, print)
     images = random_images(2, arguments["img_size"])
     assert torch.equal(source.module(images), original(images))
 

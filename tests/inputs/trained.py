@@ -10,13 +10,14 @@ import torch
 from PIL import Image
 
 from tests.helpers import FLAT, TINY_NAME
+from vitprune.budget import choose_budget
 from vitprune.core.config import Config
-from vitprune.core.progress import NO_DEADLINE, SILENT, Progress
+from vitprune.core.progress import SILENT, Progress
 from vitprune.core.storage import coerce
-from vitprune.runtimes.runners import resolve_deployment
-from vitprune.stages.effort import choose_effort
-from vitprune.stages.lab import Lab
-from vitprune.stages.load import Objects, load
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.evaluator.label_check import check_labels
+from vitprune.stages.load import load
+from vitprune.workload import Objects
 
 COLOURS = np.array(list(product((40, 130, 220), (50, 200), (50, 200))), dtype=np.uint8)
 NAMES = [f"class_{letter}" for letter in "abcdefghijkl"]
@@ -66,21 +67,19 @@ def write_folder(root, names=NAMES, splits=("train", "val", "test"), save=save_p
     return root
 
 
-def open_lab(data, progress=SILENT, transform=None, **options):
+def open_evaluator(data, progress=SILENT, transform=None, **options):
     """With the trained model, unless the options name a checkpoint."""
     module = None if "checkpoint" in options else trained()
     config = coerce(Config, {"model": TINY_NAME, "model_kwargs": ARGUMENTS, "data": data} | options)
-    workload = load(
-        config, resolve_deployment("cpu", "torch", 1, 1), progress, Objects(module, None, transform)
-    )
-    return Lab(workload, choose_effort(workload, config, 1, NO_DEADLINE), progress)
+    workload = load(config, progress, Objects(module, None, transform))
+    return Evaluator(workload, choose_budget(workload, config, config.levers), progress)
 
 
 @torch.no_grad()
 def dense_accuracy(data, progress=SILENT, **options):
-    lab = open_lab(data, progress, **options)
-    lab.check_labels()
-    workload = lab.workload
+    evaluator = open_evaluator(data, progress, **options)
+    check_labels(evaluator.workload, evaluator.teacher.selection)
+    workload = evaluator.workload
     assert not workload.needs_head
-    picks = workload.surgeon.dense(workload.test.batch(len(workload.test))).argmax(dim=1)
+    picks = workload.dense(workload.test.batch(len(workload.test))).argmax(dim=1)
     return 100 * float((picks == torch.tensor(workload.test.labels)).double().mean())

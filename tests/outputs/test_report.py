@@ -16,15 +16,15 @@ import vitprune
 from tests.helpers import ROOT, random_images
 from tests.inputs.trained import NAMES, trained, write_folder
 from vitprune import InputError, Plan, Result, commands
+from vitprune.artifacts import changes
+from vitprune.artifacts.model_files import read_card
+from vitprune.artifacts.report import write_report
 from vitprune.cli import main
 from vitprune.core.card import Preprocessing
 from vitprune.core.changes import Changes, ClassChange
 from vitprune.core.storage import read_json, write_json
 from vitprune.inputs.images import Example, ImageSet, read_image
-from vitprune.pruning.score import Reference
-from vitprune.stages import changes
-from vitprune.stages.report import write_report
-from vitprune.stages.saved import read_card
+from vitprune.pruning.metrics import Reference
 
 FIXTURES = ROOT / "tests" / "fixtures"
 # Appended to every class's name, and so part of every file's name too.

@@ -8,15 +8,15 @@ import pytest
 from tests.helpers import all_masks, made_up_profile
 from vitprune import InputError, Plan, Target
 from vitprune.core.profile import LatencyTable
-from vitprune.predictor.costs import (
+from vitprune.predictor.sites.costs import (
     PlanCosts,
     dense_layers,
-    leanest_mask,
     plan_layers,
+    smallest_mask,
     stem_layer,
 )
-from vitprune.predictor.probes import fit_costs, probe_plans
-from vitprune.predictor.reach import check_reachable
+from vitprune.predictor.sites.probes import fit_costs, probe_plans
+from vitprune.predictor.sites.reach import check_reachable
 
 
 def costs_of(profile):
@@ -58,10 +58,10 @@ def test_probes_are_enough_to_predict_every_plan(depth, live_tokens):
 
 
 @pytest.mark.parametrize("live_tokens", [None, 1])
-def test_no_plan_that_sees_the_image_beats_the_leanest(live_tokens):
+def test_no_plan_that_sees_the_image_beats_the_smallest(live_tokens):
     costs, masks = costs_of(made_up_profile(4, [], live_tokens)), all_masks(4)
     seeing = masks[~masks[:, 0::2].all(axis=1)]
-    assert costs.speedup(leanest_mask(4)) == pytest.approx(np.max(costs.speedup(seeing)))
+    assert costs.speedup(smallest_mask(4)) == pytest.approx(np.max(costs.speedup(seeing)))
 
 
 @pytest.mark.parametrize(
@@ -69,8 +69,10 @@ def test_no_plan_that_sees_the_image_beats_the_leanest(live_tokens):
     [(Target(speedup=4), "3.16x"), (Target(budget=6), "at most 5"), (Target(max_size_mb=0.3), "0.40 MB")],
 )
 def test_target_out_of_reach_names_the_limit(target, limit):
+    profile = made_up_profile(3, [])
+    costs = PlanCosts(profile.layout, profile.latency)
     with pytest.raises(InputError, match=limit):
-        check_reachable(made_up_profile(3, []), target)
+        check_reachable(costs, target, costs.greatest_speedup, "depth")
 
 
 def test_incomplete_table_is_refused():

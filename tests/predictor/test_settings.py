@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,8 +9,15 @@ from hypothesis import strategies as st
 from vitprune import Plan
 from vitprune.core.plan import MERGE_KINDS
 from vitprune.core.profile import BlockShape, Cost, LatencyTable, Layer, Layout
-from vitprune.predictor.costs import lever_shares, plan_speedup
-from vitprune.predictor.settings import SCHEDULES, eased, fastest_plan, image_sizes, least_merging, merging
+from vitprune.predictor.sites.costs import lever_shares, plan_speedup
+from vitprune.predictor.sites.settings import (
+    SCHEDULES,
+    eased,
+    fastest_plan,
+    image_sizes,
+    least_merging,
+    merging,
+)
 
 LAYOUT = Layout((BlockShape(65, 8, 32, 1, 1),) * 4, 100, None, prefix_tokens=1, patch_size=4, image_size=32)
 MS_PER_TOKEN = {
@@ -28,6 +36,7 @@ TABLE = LatencyTable(
         for tokens in (17, 37, 65)
     )
 )
+PREDICT = partial(plan_speedup, LAYOUT, TABLE)
 
 
 def test_cost_at_an_untimed_token_count_lies_on_the_line():
@@ -55,17 +64,17 @@ def test_every_schedule_is_one_that_the_model_can_follow(size, schedule, strengt
 @pytest.mark.parametrize("schedule", ["even", "staged"])
 @pytest.mark.parametrize("kind", MERGE_KINDS)
 def test_least_merging_just_reaches_the_speedup(kind, schedule):
-    plan = least_merging(LAYOUT, TABLE, None, kind, schedule, 1.2)
+    plan = least_merging(LAYOUT, PREDICT, None, kind, schedule, 1.2)
     assert 1.2 <= plan_speedup(LAYOUT, TABLE, plan) < 1.25
 
 
 def test_nothing_is_merged_when_the_image_size_is_enough():
-    assert least_merging(LAYOUT, TABLE, 24, "tome", "even", 1.5) == Plan(image_size=24)
+    assert least_merging(LAYOUT, PREDICT, 24, "tome", "even", 1.5) == Plan(image_size=24)
 
 
 def test_fastest_plan_uses_only_the_levers_given():
-    assert fastest_plan(LAYOUT, TABLE, ["resolution"]) == Plan(image_size=16)
-    assert fastest_plan(LAYOUT, TABLE, ["depth"]) == Plan(range(1, 4), range(4))
+    assert fastest_plan(LAYOUT, PREDICT, ["resolution"]) == Plan(image_size=16)
+    assert fastest_plan(LAYOUT, PREDICT, ["depth"]) == Plan(range(1, 4), range(4))
 
 
 def test_two_levers_share_what_they_save_together_evenly():
@@ -93,4 +102,4 @@ def test_eased_setting_merges_less_or_else_takes_the_next_larger_size(setting, m
 
 def test_a_table_from_before_a_kind_of_merge_existed_is_measured_again():
     older = LatencyTable(tuple(cost for cost in TABLE.costs if cost.layer.operation != "ward"))
-    assert (TABLE.covers_settings, older.covers_settings) == (True, False)
+    assert (TABLE.covers(settings=True), older.covers(settings=True)) == (True, False)

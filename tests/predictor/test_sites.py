@@ -6,11 +6,11 @@ import pytest
 from tests.helpers import additive_profile, all_masks, made_up_profile
 from vitprune import Plan, Target
 from vitprune.core.profile import Sample
-from vitprune.predictor.exchange import smoothed_accuracy
-from vitprune.predictor.fit import build_problem
-from vitprune.predictor.surface import as_percentage
-from vitprune.predictor.trust import held_out_fit
-from vitprune.predictor.walks import single_site_plans, walk_plans
+from vitprune.predictor.sites.error_curve import smoothed_accuracy
+from vitprune.predictor.sites.fit import build_problem
+from vitprune.predictor.sites.surface import as_percentage
+from vitprune.predictor.sites.validation import held_out_fit
+from vitprune.predictor.sites.walks import single_site_plans, walk_plans
 
 
 def test_site_terms_recover_additive_losses_that_counts_cannot():
@@ -38,12 +38,12 @@ def test_wrecked_plans_keep_their_order_above_zero():
 
 def test_a_wrecked_sample_far_beyond_the_walks_makes_no_site_look_free():
     walks = [Sample(plan, 90 - 7 * len(plan.attention + plan.gelu)) for plan in walk_plans(np.zeros(24))]
-    wrecked = Sample(Plan(range(11), range(12)), 0, origin="search")
+    collapsed = Sample(Plan(range(11), range(12)), 0, origin="search")
     without, with_it = (
         build_problem(made_up_profile(12, samples), Target()).predictor.accuracy(
             Plan((9, 10), (10, 11)).mask(12)
         )
-        for samples in (walks, [*walks, wrecked])
+        for samples in (walks, [*walks, collapsed])
     )
     assert with_it <= without + 1 < 80
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import made_up_profile
 from vitprune.core.profile import Sample
-from vitprune.predictor.fit import fit_profile_map
-from vitprune.predictor.walks import walk_plans
+from vitprune.predictor.sites.fit import fit_profile_map
+from vitprune.predictor.sites.walks import walk_plans
 
 WALKS = walk_plans(np.zeros(24))
 

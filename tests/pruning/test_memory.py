@@ -13,12 +13,14 @@ from tests.helpers import random_images, tiny_vit
 from vitprune import Plan
 from vitprune.cli import main
 from vitprune.core.progress import SILENT
-from vitprune.pruning import feeding
-from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.distil import DistilOptions, Lessons, distil
+from vitprune.pruning import batches as reading
+from vitprune.pruning.batches import run_over
 from vitprune.pruning.families import adapt
-from vitprune.pruning.score import Reference, run_over
-from vitprune.stages.lab import Lab
+from vitprune.pruning.metrics import Reference
+from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.recipes.quick import QuickRecipe, TeacherOutputs
+from vitprune.pruning.trainer import Checkpoint, Trainer, TrainOptions
+from vitprune.stages import load
 
 IMAGES = TensorDataset(random_images(37), torch.arange(37) % 5)
 
@@ -26,13 +28,13 @@ IMAGES = TensorDataset(random_images(37), torch.arange(37) % 5)
 def test_a_batch_is_halved_until_it_fits_and_stays_so():
     sizes = []
 
-    def cramped(batch):
+    def limited(batch):
         sizes.append(len(batch))
         if len(batch) > 5:
             raise torch.OutOfMemoryError
         return batch.mean(dim=(2, 3))
 
-    assert torch.equal(run_over(cramped, IMAGES, "cpu")[0], IMAGES.tensors[0].mean(dim=(2, 3)))
+    assert torch.equal(run_over(limited, IMAGES, "cpu")[0], IMAGES.tensors[0].mean(dim=(2, 3)))
     assert sizes == [16, 8, *[4] * 9, 1]
 
 
@@ -52,10 +54,10 @@ def test_an_error_that_no_smaller_batch_mends_is_raised(message, sizes):
 
 
 def test_finetuning_that_runs_out_of_memory_in_the_backward_pass_learns_the_same():
-    surgeon, (pixels, labels) = Surgeon(tiny_vit().requires_grad_(False)), IMAGES.tensors
-    lessons = Lessons(IMAGES, *adapt(surgeon.dense).features_and_logits(pixels), None)
-    roomy = surgeon.cut(Plan((1,), (2,)), surgeon.identity_stand_ins())
-    cramped, refused = copy.deepcopy(roomy), []
+    pruner, (pixels, labels) = Pruner(tiny_vit().requires_grad_(False)), IMAGES.tensors
+    targets = TeacherOutputs(*adapt(pruner.dense).features_and_logits(pixels), None)
+    unlimited = pruner.prune(Plan((1,), (2,)), pruner.identity_replacements())
+    limited, refused = copy.deepcopy(unlimited), []
 
     def overflow(gradient):
         if len(gradient) > 5:
@@ -66,14 +68,16 @@ def test_finetuning_that_runs_out_of_memory_in_the_backward_pass_learns_the_same
         if output.requires_grad:
             output.register_hook(overflow)
 
-    def judge(model):
-        return Reference(lessons.logits, -torch.ones_like(labels)).score(run_over(model, IMAGES, "cpu")[0])
+    def validate(model):
+        return Reference(targets.logits, -torch.ones_like(labels)).score(run_over(model, IMAGES, "cpu")[0])
 
-    cramped.blocks[0].register_forward_hook(watch)
-    before = judge(roomy)
+    limited.blocks[0].register_forward_hook(watch)
+    before = validate(unlimited)
     errors = [
-        distil(model, lessons, judge, before, DistilOptions(2), SILENT).score.logit_error
-        for model in (roomy, cramped)
+        Trainer(model, before, QuickRecipe(model, IMAGES, targets, 0), TrainOptions(2), SILENT)
+        .train(validate, Checkpoint())[0]
+        .logit_error
+        for model in (unlimited, limited)
     ]
     assert refused == [16, 8]
     assert errors[1] == pytest.approx(errors[0], rel=1e-3)
@@ -81,10 +85,10 @@ def test_finetuning_that_runs_out_of_memory_in_the_backward_pass_learns_the_same
 
 
 def test_a_run_that_cannot_fit_names_the_flags(model_flags, images, tmp_path, monkeypatch, capsys):
-    def overflow(lab):
+    def overflow(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Lab, "check_labels", overflow)
+    monkeypatch.setattr(load, "check_labels", overflow)
     assert main(["run", *model_flags, "--data", str(images), "--out", str(tmp_path)]) == 1
     assert "ran out of memory. Lower --batch-size" in capsys.readouterr().err
 
@@ -94,8 +98,8 @@ def test_readers_keep_the_order_and_stay_only_a_little_ahead(monkeypatch, tmp_pa
         (tmp_path / str(key)).touch()
         return torch.tensor(key), torch.tensor(os.getpid())
 
-    monkeypatch.setattr(feeding, "readers", lambda device, images: 1)
-    batches = feeding.feed(read, itertools.count(), torch.device("cpu"), 0)
+    monkeypatch.setattr(reading, "readers", lambda device, images: 1)
+    batches = reading.feed(read, itertools.count(), torch.device("cpu"), 0)
     keys, readers = zip(*itertools.islice(batches, 5), strict=True)
     time.sleep(0.5)
     assert keys == tuple(range(5))

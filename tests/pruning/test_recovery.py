@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -11,17 +13,18 @@ from tests.helpers import random_images, tiny_vit
 from vitprune import Plan
 from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline
 from vitprune.inputs.images import resize
-from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.distil import DistilOptions, Lessons, distil
+from vitprune.pruning.autocast import autocast, bfloat16_holds
 from vitprune.pruning.families import adapt
-from vitprune.pruning.head import fit_head
-from vitprune.pruning.judge import Judge
-from vitprune.pruning.precision import bfloat16_holds, rounding
-from vitprune.pruning.repair import dense_trace, fit_stand_ins, repair
-from vitprune.pruning.ridge import Ridge
-from vitprune.pruning.score import Reference
+from vitprune.pruning.head import fit_heads
+from vitprune.pruning.metrics import Reference
+from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.recipes import quick
+from vitprune.pruning.repair.activations import ActivationCache
+from vitprune.pruning.repair.residual import dense_trace, fit_replacements, repair_stream
+from vitprune.pruning.repair.ridge import Ridge
 from vitprune.pruning.site_scores import learn_site_scores
 from vitprune.pruning.sizes import serialised
+from vitprune.pruning.trainer import Checkpoint, Trainer, TrainOptions
 
 CPU = torch.device("cpu")
 PLAN = Plan(attention=(1,), gelu=(0, 2))
@@ -110,7 +113,7 @@ def test_ridge_trusts_signal_and_shrinks_noise(is_signal, weight_norm):
 def test_repair_removes_most_of_the_error_on_unseen_images(arguments):
     dense = tiny_vit(**arguments)
     left = error(vitprune.apply(dense, PLAN, CALIBRATION), dense) / error(vitprune.apply(dense, PLAN), dense)
-    # A post-norm block's FFN cannot be refitted, so it gets its stand-ins and no more.
+    # A post-norm block's FFN cannot be refitted, so it gets its replacements and no more.
     assert left < (0.5 if "block_fn" in arguments else 0.25)
 
 
@@ -126,18 +129,23 @@ def test_repair_copes_with_one_image():
     assert vitprune.apply(tiny_vit(), PLAN, CALIBRATION[:1])(HELD_OUT).isfinite().all()
 
 
+def cached_score(pruner, plan, rival=None):
+    model = pruner.prune(plan, fit_replacements(pruner, adapt(pruner.dense).embed(CALIBRATION)))
+    cache = ActivationCache(pruner, lambda size: (unlabelled(CALIBRATION), unlabelled(HELD_OUT)))
+    cache.repair(model, plan, {})
+    return cache.score(model, plan, rival)
+
+
 @pytest.mark.parametrize("plan", [PLAN, Plan(attention=(3,)), Plan(gelu=(3,))], ids=str)
 @torch.no_grad()
-def test_judge_with_its_shared_prefix_scores_what_the_whole_model_does(plan):
-    surgeon = Surgeon(tiny_vit(), drop_dead_tokens=True)
-    tokens = adapt(surgeon.dense).embed(CALIBRATION)
-    stand_ins = fit_stand_ins(surgeon, tokens)
-    whole = surgeon.cut(plan, stand_ins)
-    repair(whole, surgeon.dense, dense_trace(surgeon, tokens), surgeon.first_change(plan), quick=True)
-    expected = Reference(surgeon.dense(HELD_OUT), torch.full((128,), -1)).score(whole(HELD_OUT))
-    score = Judge(surgeon, stand_ins, lambda size: (unlabelled(CALIBRATION), unlabelled(HELD_OUT))).score(
-        plan
-    )
+def test_cached_activations_score_what_the_whole_model_does(plan):
+    pruner = Pruner(tiny_vit(), drop_dead_tokens=True)
+    tokens = adapt(pruner.dense).embed(CALIBRATION)
+    replacements = fit_replacements(pruner, tokens)
+    whole = pruner.prune(plan, replacements)
+    repair_stream(whole, pruner, plan, {}, dense_trace(pruner, tokens), quick=True)
+    expected = Reference(pruner.dense(HELD_OUT), torch.full((128,), -1)).score(whole(HELD_OUT))
+    score = cached_score(pruner, plan)
     assert (score.accuracy, score.divergence) == pytest.approx(
         (expected.accuracy, expected.divergence), rel=1e-3
     )
@@ -153,11 +161,11 @@ def test_learned_scores_single_out_the_only_layers_that_do_anything(bfloat16, se
     dense.head.bias -= dense(CALIBRATION).mean(dim=0)
     for parameter in dense.head.parameters():
         parameter *= 10
-    surgeon, tokens = Surgeon(dense), adapt(dense).embed(CALIBRATION)
+    pruner, tokens = Pruner(dense), adapt(dense).embed(CALIBRATION)
     answers = dense(CALIBRATION).argmax(dim=1)
-    with rounding(CPU, bfloat16):
-        stand_ins = fit_stand_ins(surgeon, tokens)
-        scores = learn_site_scores(surgeon, stand_ins, tokens, answers, (3, 3), seed, SILENT, NO_DEADLINE)
+    with autocast(CPU, bfloat16):
+        replacements = fit_replacements(pruner, tokens)
+        scores = learn_site_scores(pruner, replacements, tokens, answers, (3, 3), seed, SILENT, NO_DEADLINE)
     assert (scores[0::2].argmax(), scores[1::2].argmax()) == (1, 0)
 
 
@@ -166,22 +174,25 @@ def test_fitted_head_separates_separable_classes(present):
     model = tiny_vit(num_classes=max(present) + 1)
     labels = torch.tensor(present).repeat(30)
     features = 50 + 4 * torch.eye(24)[labels] + 0.3 * random_images(len(labels), side=24)[:, 0, 0]
-    fit_head(model, features, labels)
+    fit_heads([model.head], features, labels)
     assert torch.equal(model.head(features).argmax(dim=1), labels)
 
 
 @pytest.fixture
-def finetune():
+def finetune(monkeypatch):
     dense = tiny_vit().requires_grad_(False)
-    lessons = Lessons(unlabelled(CALIBRATION), adapt(dense).features(CALIBRATION), dense(CALIBRATION), None)
+    targets = quick.TeacherOutputs(*adapt(dense).features_and_logits(CALIBRATION), None)
     reference = Reference(dense(HELD_OUT), torch.full((128,), -1))
-    judge = torch.no_grad()(lambda model: reference.score(model(HELD_OUT)))
+    validate = torch.no_grad()(lambda model: reference.score(model(HELD_OUT)))
 
-    def run(student, options):
+    def run(student, options, **constants):
+        for name, value in constants.items():
+            monkeypatch.setattr(quick, name, value)
+        before, recipe = validate(student), quick.QuickRecipe(student, unlabelled(CALIBRATION), targets, 0)
         return (
-            judge(student),
-            distil(student, lessons, judge, judge(student), options, SILENT),
-            judge(student),
+            before,
+            Trainer(student, before, recipe, options, SILENT).train(validate, Checkpoint()),
+            validate(student),
         )
 
     return dense, run
@@ -189,33 +200,34 @@ def finetune():
 
 def test_finetuning_brings_the_student_nearer_its_teacher(finetune):
     dense, run = finetune
-    before, distilled, after = run(vitprune.apply(dense, PLAN), DistilOptions(epochs=4, relative_rate=0.02))
+    before, (best, epochs), after = run(
+        vitprune.apply(dense, PLAN), TrainOptions(epochs=4), TRANSFORMER_RATE=0.02
+    )
     assert after.divergence < 0.5 * before.divergence
-    assert (distilled.score.rank, distilled.epochs) == (after.rank, 4)
+    assert (best.rank, epochs) == (after.rank, 4)
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "constants"),
     [
-        DistilOptions(epochs=1, relative_rate=30),
-        DistilOptions(epochs=1, feature_weight=float("nan")),
-        DistilOptions(epochs=0),
-        DistilOptions(epochs=5, deadline=Deadline.after(0)),
+        (TrainOptions(epochs=1), {"TRANSFORMER_RATE": 30}),
+        (TrainOptions(epochs=1), {"FEATURE_WEIGHT": float("nan")}),
+        (TrainOptions(epochs=5, deadline=Deadline.after(0)), {}),
     ],
-    ids=["ruinous rate", "NaN loss", "no epochs", "no time"],
+    ids=["ruinous rate", "NaN loss", "no time"],
 )
-def test_finetuning_never_makes_things_worse(finetune, options):
+def test_finetuning_never_makes_things_worse(finetune, options, constants):
     dense, run = finetune
     student = vitprune.apply(dense, Plan(gelu=(3,)), CALIBRATION)
     weights = serialised(student)
-    run(student, options)
+    run(student, options, **constants)
     assert serialised(student) == weights
 
 
-def test_ridge_is_the_same_over_many_bands_and_under_rounding():
+def test_ridge_is_the_same_over_many_bands_and_under_autocast():
     inputs = torch.randn(40, 30, 300, generator=torch.Generator().manual_seed(0))
     ridge = Ridge([1e-6, 1e-5])
-    with rounding(CPU, True):
+    with autocast(CPU, True):
         ridge.add(inputs, inputs[..., ::50] + 3)
         weight, bias = ridge.solve()
     torch.testing.assert_close(weight, torch.eye(300)[::50], atol=1e-4, rtol=0)
@@ -227,7 +239,7 @@ def test_ridge_is_the_same_over_many_bands_and_under_rounding():
 def test_repair_in_bfloat16_is_as_good_and_leaves_float32_weights(plan):
     dense, images = tiny_vit(), resize(HELD_OUT, [plan.image_size or 16] * 2)
     exact = vitprune.apply(dense, plan, CALIBRATION)
-    with rounding(CPU, True):
+    with autocast(CPU, True):
         rounded = vitprune.apply(dense, plan, CALIBRATION)
     assert {parameter.dtype for parameter in rounded.parameters()} == {torch.float32}
     errors = [float((model(images) - dense(HELD_OUT)).square().mean()) for model in (rounded, exact)]
@@ -239,10 +251,7 @@ def test_bfloat16_is_refused_where_a_large_offset_swamps_the_signal(offset, hold
     assert bfloat16_holds(lambda rows: (rows + offset) @ torch.eye(16), HELD_OUT[:, 0, 0]) == holds
 
 
-def test_judge_gives_up_only_on_a_plan_that_is_clearly_worse():
-    surgeon = Surgeon(tiny_vit())
-    stand_ins = fit_stand_ins(surgeon, adapt(surgeon.dense).embed(CALIBRATION))
-    judge = Judge(surgeon, stand_ins, lambda size: (unlabelled(CALIBRATION), unlabelled(HELD_OUT)))
-    mild, harsh = Plan(gelu=(3,)), Plan((0, 1, 2), range(4))
-    assert judge.score(harsh, rival=judge.score(mild)) is None
-    assert judge.score(mild, rival=judge.score(harsh)).rank == pytest.approx(judge.score(mild).rank, rel=1e-3)
+def test_screening_rejects_only_a_plan_that_is_clearly_worse():
+    score, mild, harsh = partial(cached_score, Pruner(tiny_vit())), Plan(gelu=(3,)), Plan((0, 1, 2), range(4))
+    assert score(harsh, rival=score(mild)) is None
+    assert score(mild, rival=score(harsh)).rank == pytest.approx(score(mild).rank, rel=1e-3)

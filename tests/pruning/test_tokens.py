@@ -10,11 +10,10 @@ import vitprune
 from tests.helpers import random_images, randomise, tiny_vit
 from vitprune import InputError, Plan
 from vitprune.core.plan import MERGE_KINDS
-from vitprune.pruning import tokens
-from vitprune.pruning.cut import Surgeon
-from vitprune.pruning.open_attention import attend_openly
+from vitprune.pruning import token_merging
+from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.sizes import describe_layout, serialised
-from vitprune.pruning.tokens import Stream, TokenMerge
+from vitprune.pruning.token_merging import Stream, TokenMerge, attend_with_projections
 
 VARIANTS = [
     {},
@@ -26,44 +25,49 @@ VARIANTS = [
 ]
 ATTENTION, TOKENS = tiny_vit().blocks[0].attn.requires_grad_(False), random_images(1, side=24)[:, 0, :17]
 QUERIES, KEYS, _ = ATTENTION.qkv(TOKENS[0]).view(17, 3, 2, 12).unbind(1)
-LIKENESS = functional.cosine_similarity(KEYS.mean(1)[:, None], KEYS.mean(1), dim=2)
-HEEDED = (torch.einsum("hd,nhd->hn", QUERIES[0], KEYS) / 12**0.5).softmax(1).mean(0)
-GLANCE = attend_openly(ATTENTION, TOKENS, None)[1]
+SIMILARITY = functional.cosine_similarity(KEYS.mean(1)[:, None], KEYS.mean(1), dim=2)
+CLASS_ATTENTION = (torch.einsum("hd,nhd->hn", QUERIES[0], KEYS) / 12**0.5).softmax(1).mean(0)
+PROJECTIONS = attend_with_projections(ATTENTION, TOKENS, None)[1]
 
 
 @pytest.mark.parametrize("arguments", [{}, {"qk_norm": True}, {"scale_norm": True}, {"gated": True}], ids=str)
 def test_attending_openly_equals_timms_attention(arguments):
     attention, bias = (
         randomise(Attention(24, 2, norm_layer=nn.LayerNorm, **arguments)),
-        HEEDED[None, None, None],
+        CLASS_ATTENTION[None, None, None],
     )
-    torch.testing.assert_close(attend_openly(attention, TOKENS, bias)[0], attention(TOKENS, attn_mask=bias))
+    torch.testing.assert_close(
+        attend_with_projections(attention, TOKENS, bias)[0], attention(TOKENS, attn_mask=bias)
+    )
 
 
 def test_tome_equals_bipartite_matching_done_by_loops():
-    partner = {odd: max(range(2, 17, 2), key=lambda even: LIKENESS[odd, even]) for odd in range(1, 17, 2)}
-    merged = sorted(partner, key=lambda odd: -LIKENESS[odd, partner[odd]])[:5]
+    partner = {odd: max(range(2, 17, 2), key=lambda even: SIMILARITY[odd, even]) for odd in range(1, 17, 2)}
+    merged = sorted(partner, key=lambda odd: -SIMILARITY[odd, partner[odd]])[:5]
     groups = [
         [kept, *(odd for odd in merged if partner[odd] == kept)] for kept in range(17) if kept not in merged
     ]
-    stream = TokenMerge("tome", 5, prefix_tokens=1)(Stream(TOKENS), GLANCE)
+    stream = TokenMerge("tome", 5, prefix_tokens=1)(Stream(TOKENS), PROJECTIONS)
     torch.testing.assert_close(stream.tokens[0], torch.stack([TOKENS[0, group].mean(0) for group in groups]))
 
 
-def test_gtp_spreads_the_least_attended_tokens_over_their_likest_neighbours():
-    dropped = sorted(range(1, 17), key=lambda token: HEEDED[token])[:5]
+def test_gtp_spreads_the_least_attended_tokens_over_their_nearest_neighbours():
+    dropped = sorted(range(1, 17), key=lambda token: CLASS_ATTENTION[token])[:5]
     kept = [token for token in range(17) if token not in dropped]
     expected = torch.eye(17)
     for token in dropped:
-        likest = sorted(kept[1:], key=lambda other: -LIKENESS[token, other])[: tokens.NEIGHBOURS]
-        expected[likest, token] = tokens.PROPAGATED_SHARE / tokens.NEIGHBOURS
-    stream = TokenMerge("gtp", 5, prefix_tokens=1)(Stream(TOKENS), GLANCE)
+        nearest = sorted(kept[1:], key=lambda other: -SIMILARITY[token, other])[: token_merging.NEIGHBOURS]
+        expected[nearest, token] = token_merging.PROPAGATED_SHARE / token_merging.NEIGHBOURS
+    stream = TokenMerge("gtp", 5, prefix_tokens=1)(Stream(TOKENS), PROJECTIONS)
     torch.testing.assert_close(stream.sources[0], expected[kept])
 
 
 def test_ward_equals_its_criterion_worked_by_loops():
     patches = range(1, 17)
-    weights = tokens.HEED_SHARE * HEEDED / HEEDED[1:].sum() + (1 - tokens.HEED_SHARE) / 16
+    weights = (
+        token_merging.ATTENTION_SHARE * CLASS_ATTENTION / CLASS_ATTENTION[1:].sum()
+        + (1 - token_merging.ATTENTION_SHARE) / 16
+    )
 
     def cost(one, other):
         distance = 1 - functional.cosine_similarity(KEYS[one].flatten(), KEYS[other].flatten(), dim=0)
@@ -78,7 +82,7 @@ def test_ward_equals_its_criterion_worked_by_loops():
         groups[min(list(groups)[1:], key=lambda other: cost(token, other))].append(token)
     members = [TOKENS[0, group] for group in groups.values()]
     expected = [each.sum(0) / each.sum(0).norm() * each.norm(dim=1).mean() for each in members]
-    stream = TokenMerge("ward", 7, prefix_tokens=1)(Stream(TOKENS), GLANCE)
+    stream = TokenMerge("ward", 7, prefix_tokens=1)(Stream(TOKENS), PROJECTIONS)
     torch.testing.assert_close(stream.tokens[0], torch.stack(expected))
     assert stream.sizes[0].tolist() == list(map(len, members))
 
@@ -92,7 +96,7 @@ def test_merging_equal_tokens_changes_nothing(kind, arguments, drop_dead_tokens)
     nn.init.zeros_(dense.pos_embed)
     patches = random_images(4, side=4)
     images = torch.cat([patches[0].repeat(1, 3, 4), patches[1].repeat(1, 1, 4)], dim=1)[None]
-    merging = Surgeon(dense, drop_dead_tokens).blank(Plan(merge=(6, 2), merge_kind=kind))
+    merging = Pruner(dense, drop_dead_tokens).prune(Plan(merge=(6, 2), merge_kind=kind))
     torch.testing.assert_close(merging(images), dense(images), atol=1e-5, rtol=0)
 
 
@@ -104,7 +108,7 @@ def test_each_ffn_sees_the_tokens_that_the_layout_counts(kind, arguments):
     for block in pruned.blocks:
         block.mlp.register_forward_hook(lambda module, inputs, output: seen.append(output.shape[1]))
     assert pruned(random_images(2, side=12)).isfinite().all()
-    assert seen == describe_layout(Surgeon(dense), (3, 16, 16)).tokens_left(plan)[1:]
+    assert seen == describe_layout(Pruner(dense), (3, 16, 16)).tokens_left(plan)[1:]
     assert np.diff(seen).tolist() == [-2, -1, -1]
 
 

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from vitprune import InputError
-from vitprune.runtimes import providers
-from vitprune.runtimes.runners import resolve_deployment
+from vitprune.core.config import Config
+from vitprune.runtimes import onnx
+from vitprune.runtimes.base import open_runtime
 
 
 @pytest.fixture
 def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [providers.CUDA, providers.CPU])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [onnx.CUDA, onnx.CPU])
 
 
 @pytest.mark.parametrize(("precision", "stated"), [("tf32", "TF32 on"), ("ieee", "TF32 off")])
@@ -22,16 +23,16 @@ def test_a_cuda_deployment_states_tf32(two_gpus, precision, stated):
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, precision
     try:
-        assert stated in str(resolve_deployment("cuda", "torch", 1, 1))
-        assert "TF32" not in str(resolve_deployment("cpu", "torch", 1, 1))
+        assert stated in str(open_runtime(Config(device="cuda")).deployment)
+        assert "TF32" not in str(open_runtime(Config()).deployment)
     finally:
         matmul.fp32_precision = before
 
 
 def test_onnx_on_cuda_needs_its_provider(two_gpus, monkeypatch):
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [providers.CPU])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [onnx.CPU])
     with pytest.raises(InputError, match="onnxruntime-gpu"):
-        resolve_deployment("cuda", "onnx", 1, 1)
+        open_runtime(Config(device="cuda", runtime="onnx"))
 
 
 def test_a_session_that_falls_back_to_the_cpu_is_refused(two_gpus, monkeypatch):
@@ -39,9 +40,9 @@ def test_a_session_that_falls_back_to_the_cpu_is_refused(two_gpus, monkeypatch):
 
     def session(path, options, wanted):
         asked.extend(wanted)
-        return SimpleNamespace(get_providers=lambda: [providers.CPU])
+        return SimpleNamespace(get_providers=lambda: [onnx.CPU])
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", session)
     with pytest.raises(InputError, match="did not start"):
-        providers.create_session("model.onnx", None, resolve_deployment("cuda:1", "onnx", 1, 1))
-    assert asked[0] == (providers.CUDA, {"device_id": 1, "use_tf32": 0})
+        open_runtime(Config(device="cuda:1", runtime="onnx")).session(b"")
+    assert asked[0] == (onnx.CUDA, {"device_id": 1, "use_tf32": 0})

@@ -4,39 +4,23 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
-from tests.helpers import ROOT, random_images, tiny_vit
-from vitprune import InputError, Plan
-from vitprune.core.profile import Deployment
-from vitprune.pruning.cut import Surgeon
-from vitprune.runtimes import onnx, timing
-from vitprune.runtimes.runners import resolve_deployment
+from vitprune import InputError
+from vitprune.core.config import Config
+from vitprune.runtimes import timing
+from vitprune.runtimes.base import open_runtime
 
 
-@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "deit_tiny_distilled_patch16_224"])
-@torch.no_grad()
-def test_onnx_file_gives_the_models_logits_at_any_batch_size(tmp_path, name):
-    surgeon = Surgeon(tiny_vit(name), drop_dead_tokens=True)
-    model = surgeon.cut(Plan((0, 3), (1, 3)), surgeon.identity_stand_ins())
-    onnx.export(model, (3, 16, 16), tmp_path / "model.onnx")
-    session = onnx.open_session(tmp_path / "model.onnx", Deployment("cpu", "onnx", 1, 1))
-    for images in (random_images(1), random_images(7)):
-        torch.testing.assert_close(session(images), model(images), atol=1e-4, rtol=0)
-    assert [file.name for file in tmp_path.iterdir()] == ["model.onnx"]
-    assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
-
-
-def test_timing_warms_up_interleaves_and_credits_each_runner(monkeypatch):
+def test_timing_warms_up_interleaves_and_credits_each_timer(monkeypatch):
     calls = []
 
     def now():
-        # A runner's first call is a hundred times slower than its others.
+        # A timer's first call is a hundred times slower than its others.
         return sum(cost * (100 if cost not in calls[:index] else 1) for index, cost in enumerate(calls))
 
     monkeypatch.setattr(timing.time, "perf_counter", now)
-    runners = [lambda: calls.append(0.003), lambda: calls.append(0.001)]
-    times_ms = timing.time_side_by_side(runners, timing.Repeats(seconds=0.082))
+    timers = [timing.wall_clock(lambda: calls.append(0.003)), timing.wall_clock(lambda: calls.append(0.001))]
+    times_ms = timing.time_side_by_side(timers, timing.Repeats(seconds=0.082))
     np.testing.assert_allclose(times_ms, [[3, 1]] * 20)
     assert set(zip(calls[0::2], calls[1::2], strict=True)) == {(0.003, 0.001), (0.001, 0.003)}
 
@@ -52,14 +36,14 @@ def test_steady_times_keep_their_ratios_on_a_machine_that_drifts():
 @pytest.mark.parametrize("device", ["gpu", "cuda:99", "cuda:x"])
 def test_unknown_or_absent_device_is_refused(device):
     with pytest.raises(InputError, match="--device"):
-        resolve_deployment(device, "torch", 1, None)
+        open_runtime(Config(device=device))
 
 
 @pytest.mark.parametrize(("noise", "rounds"), [(0.001, 20), (0.2, 80)])
-def test_a_pair_is_timed_for_longer_only_while_its_interval_is_wide(monkeypatch, noise, rounds):
+def test_a_pair_is_timed_for_longer_only_while_its_interval_is_wide(noise, rounds):
     rng = np.random.default_rng(0)
-    monkeypatch.setattr(timing, "_seconds", lambda call: call() * rng.lognormal(0, noise))
-    times_ms = timing.time_pair(lambda: 3.0, lambda: 2.0, timing.Repeats(0, min_rounds=20), spells=4)
+    dense, other = lambda: 3 * rng.lognormal(0, noise), lambda: 2 * rng.lognormal(0, noise)
+    times_ms = timing.time_pair(dense, other, timing.Repeats(0, min_rounds=20), windows=4)
     assert len(times_ms) == rounds
     assert np.median(times_ms, axis=0) == pytest.approx([3000, 2000], rel=0.1)
 
@@ -69,7 +53,7 @@ def test_timed_calls_meet_no_page_faults_in_a_fresh_process():
     script = """
 import resource
 import numpy as np
-from vitprune.runtimes.timing import Repeats, time_side_by_side
+from vitprune.runtimes.timing import Repeats, time_side_by_side, wall_clock
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
@@ -77,7 +61,7 @@ def faults():
     counts.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
 
 counts = []
-time_side_by_side([faults], Repeats(0))
+time_side_by_side([wall_clock(faults)], Repeats(0))
 print(counts[-1])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

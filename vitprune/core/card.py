@@ -8,6 +8,8 @@ from vitprune.core.errors import InputError
 from vitprune.core.limits import MAX_PIXELS
 from vitprune.core.plan import Plan
 
+CARD, WEIGHTS, ONNX = "model.json", "model.safetensors", "model.onnx"
+
 Task = Literal["classify", "features"]
 # In the order of Pillow's numbers for them.
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
@@ -59,8 +61,9 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class ModelCard:
-    """`class_ids` are folder names, in the order of the logits; `labels` are the names to show.
+    """The card of a timm model.
 
+    `class_ids` are folder names, in the order of the logits; `labels` are the names to show.
     `architecture` is the dense model's, and `preprocessing` has the plan's image size.
     With `own_transform`, the images went through a function of the user's in place of `preprocessing`.
     With `is_stock`, the model has timm's own layers, at the widths that its weights show.
@@ -90,7 +93,7 @@ class ModelCard:
 
 @dataclass(frozen=True)
 class ModuleCard:
-    """Of a model that is not timm's. Only the user's code can make one of the class `module`."""
+    """The card of a model that is not timm's. Only the user's code can make one of the class `module`."""
 
     module: str
     input_shape: tuple[int, ...]

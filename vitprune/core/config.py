@@ -9,7 +9,6 @@ from typing import Any, Literal, get_args
 from vitprune.core.card import Task
 from vitprune.core.errors import InputError
 from vitprune.core.plan import IMPORTANCES, Importance
-from vitprune.core.profile import Runtime
 from vitprune.core.storage import coerce
 from vitprune.core.target import Target
 
@@ -20,34 +19,23 @@ DEFAULT_EPOCHS, PAPER_EPOCHS = 3, 400
 # A first try must end soon even on a slow machine.
 DEMO_MINUTES = 8
 
-SearchSpace = Literal["sites", "lattice"]
 Stage = Literal["profile", "search"]
 Recipe = Literal["quick", "paper"]
 MetricName = Literal["top1", "f1", "custom"]
-LEVERS = ("depth", "tokens", "resolution")
-JOINT_LEVERS = (*LEVERS, "width", "bits")
+ALL_LEVERS = ("all",)
 
-# Its real evaluations are dearer, for each is exported.
+# Fewer evaluations, since each is exported and timed.
 JOINT_DEFAULTS: dict[str, Any] = {
     "runtime": "onnx",
     "levers": ("depth", "width", "bits"),
     "compare": ("greedy", "uniform"),
     "evaluations": 3,
 }
-# The flags that one environment alone takes, at any value but their default.
-OWN_FLAGS = {
-    DEPTH_ENV: (
-        *("task", "budget", "latency_table", "search_space", "map_from", "sample_epochs"),
-        *("trained_agent", "storage", "recipe"),
-    ),
-    JOINT_ENV: ("fewer_params", "importance", "metric", "env_kwargs"),
-}
 
 CHOICES = {
     "env": ENVIRONMENTS,
     "task": get_args(Task),
-    "runtime": get_args(Runtime),
-    "search_space": get_args(SearchSpace),
+    "search_space": ("sites", "lattice"),
     "recipe": get_args(Recipe),
     "stop_after": get_args(Stage),
     "importance": IMPORTANCES,
@@ -68,7 +56,7 @@ LEAST = {
 
 @dataclass(frozen=True)
 class Config:
-    """`vitprune run --help` describes the fields. The `in_memory` ones record objects given in Python."""
+    """A run's flags, as `vitprune run --help` describes them. The `in_memory` ones record Python objects."""
 
     model: str | None = None
     checkpoint: Path | None = None
@@ -93,7 +81,7 @@ class Config:
     plan: Path | None = None
 
     device: str = "cpu"
-    runtime: Runtime = "torch"
+    runtime: str = "torch"
     batch_size: int = 8
     num_threads: int | None = None
     latency_table: Path | None = None
@@ -101,7 +89,7 @@ class Config:
     env: str = DEPTH_ENV
     algo: str = "ppo"
     compare: tuple[str, ...] = ("map", "tpe")
-    search_space: SearchSpace = "sites"
+    search_space: Literal["sites", "lattice"] = "sites"
     levers: tuple[str, ...] = ("depth",)
     n_timesteps: int = 100_000
     n_trials: int = 300
@@ -132,8 +120,11 @@ class Config:
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> "Config":
-        """With the defaults of the environment that the flags name."""
-        return coerce(cls, (JOINT_DEFAULTS if flags.get("env") == JOINT_ENV else {}) | dict(flags))
+        """The configuration with the defaults of the environment that the flags name."""
+        defaults = JOINT_DEFAULTS if flags.get("env") == JOINT_ENV else {}
+        if defaults and flags.get("runtime") == "torch":
+            defaults = defaults | {"levers": ("depth", "width")}
+        return coerce(cls, defaults | dict(flags))
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -158,13 +149,13 @@ class Config:
             raise InputError("-i gives PPO its policy. Name ppo in --algo or --compare.")
         if self.resume and not self.out:
             raise InputError("--resume continues the run in --out. Name that folder.")
-        self._check_env()
-        self._check_levers()
+        if self.metric != "top1" and self.target.wants_fastest:
+            raise InputError("--max-drop alone needs --metric top1. Add --speedup or another limit.")
         self._check_scale()
         _ = self.target
 
     def check_search(self) -> None:
-        """What only a run forbids; `vitprune analyze` compares the two profiles."""
+        """The checks of a run alone; `vitprune analyze` compares the two profiles."""
         if self.map_from and self.profile:
             raise InputError(
                 "--map-from makes a new profile, and --profile takes one as it is. Give only one."
@@ -175,24 +166,6 @@ class Config:
             raise InputError("--sample-epochs cannot be fitted into --time-limit. Give only one.")
         if self.sample_epochs and "map" not in self.searchers and self.search_space != "lattice":
             raise InputError("--sample-epochs serves MAP alone. Name map in --algo or --compare.")
-
-    def _check_env(self) -> None:
-        other = DEPTH_ENV if self.is_joint else JOINT_ENV
-        for name in OWN_FLAGS[other]:
-            if (value := getattr(self, name)) != getattr(Config, name, {}):
-                raise InputError(f"{flag(name)} {value} needs --env {other}. Give that, or leave it out.")
-        if self.is_joint and self.runtime != "onnx":
-            raise InputError(f"The kernels of {JOINT_ENV} are onnxruntime's. Leave out --runtime.")
-        if self.is_joint and self.device == "mps":
-            raise InputError(f"The kernels of {JOINT_ENV} cannot run on --device mps. Use cpu.")
-        if self.is_joint and self.varies_setting and not (self.target.speedup or self.plan):
-            raise InputError(
-                f"In {JOINT_ENV}, tokens and resolution serve --speedup. Give that, or other --levers."
-            )
-        if self.is_joint and self.stop_after == "search" and self.target.wants_fastest:
-            raise InputError("--max-drop alone is judged on finetuned models. Leave out --stop-after.")
-        if self.metric != "top1" and self.target.wants_fastest:
-            raise InputError("--max-drop alone needs --metric top1. Add --speedup or --fewer-params.")
 
     def _check_scale(self) -> None:
         if (self.storage, self.study_name) != (None, None) and not (self.storage and self.study_name):
@@ -207,30 +180,6 @@ class Config:
             )
         if self.recipe == "paper" and self.task == "features":
             raise InputError("--recipe paper trains a classifier. Leave it out for --task features.")
-
-    def _check_levers(self) -> None:
-        offered = JOINT_LEVERS if self.is_joint else LEVERS
-        if not self.levers or not set(self.levers) <= set(offered):
-            raise InputError(
-                f"In {self.env}, --levers takes some of {','.join(offered)}, not '{','.join(self.levers)}'."
-            )
-        removes = {"depth", "width", "bits"} & set(self.levers)
-        if not removes and (self.budget is not None or self.max_size_mb is not None):
-            raise InputError("--budget and --max-size-mb are met by removing layers. Add depth to --levers.")
-        if self.varies_setting and self.task == "features":
-            raise InputError("--task features keeps every token. Leave out --levers.")
-        if self.varies_setting and self.on_profile_alone:
-            raise InputError(
-                "Tokens and resolution are chosen by trial. Give --model and --data, or no --levers."
-            )
-
-    @property
-    def is_joint(self) -> bool:
-        return self.env == JOINT_ENV
-
-    @property
-    def varies_setting(self) -> bool:
-        return bool({"tokens", "resolution"} & set(self.levers))
 
     @property
     def on_profile_alone(self) -> bool:
@@ -263,7 +212,7 @@ class Config:
 
     @property
     def searchers(self) -> tuple[str, ...]:
-        """Those that choose the layers to remove."""
+        """The lead searcher, and then the others."""
         return tuple(dict.fromkeys((self.algo, *self.compare)))
 
 

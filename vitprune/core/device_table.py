@@ -1,41 +1,30 @@
-"""What `vitprune latency` writes: one model's layer costs on the device that it will be deployed to."""
+"""The file that `vitprune latency` writes: a model's layer costs on the target device."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 from vitprune.core.errors import InputError
-from vitprune.core.profile import Deployment, LatencyTable, Layout, Profile
+from vitprune.core.joint import JointProfile
+from vitprune.core.profile import Deployment, LatencyTable, Layout
 
 
 @dataclass(frozen=True)
 class DeviceTable:
-    """`structure` identifies the layers' shapes. Speed does not depend on the weights, so they may differ."""
+    """A latency table. `structure` identifies the layers' shapes; the weights may differ.
+
+    ViTPrune-v0's has a `layout` and its `latency`. JointCompress-v0's has `layers`: a profile of timings
+    alone, whose accuracy and errors are 0.
+    """
 
     model: str
     structure: str
     machine: str
     deployment: Deployment
-    layout: Layout
-    latency: LatencyTable
+    layout: Layout | None = None
+    latency: LatencyTable | None = None
+    layers: JointProfile | None = None
 
     def __post_init__(self) -> None:
-        latencies_ms = [cost.latency_ms for cost in self.latency.costs]
-        if not (all(0 <= each <= 1e11 for each in latencies_ms) and any(latencies_ms)):
+        latencies_ms = [cost.latency_ms for cost in self.latency.costs] if self.latency else []
+        is_valid = self.layout and all(0 <= each <= 1e11 for each in latencies_ms) and any(latencies_ms)
+        if not (is_valid or self.layers):
             raise InputError("A latency table needs finite costs of 0 ms or more, and some above 0.")
-
-    def check_fits(self, path: Path, layout: Layout, structure: str | None = None) -> None:
-        """The size is left out, for it changes with the number of classes."""
-        same_layout = replace(layout, size_bytes=1) == replace(self.layout, size_bytes=1)
-        if not same_layout or structure not in (None, self.structure):
-            raise InputError(
-                f"--latency-table {path} is of another model, image size or task ({self.model}: "
-                f"{_outline(self.layout)}; here: {_outline(layout)}). "
-                "Run vitprune latency with this run's model flags."
-            )
-
-    def put_into(self, profile: Profile) -> Profile:
-        return replace(profile, latency=self.latency, deployment=self.deployment, timed_on=self.machine)
-
-
-def _outline(layout: Layout) -> str:
-    return f"{layout.depth} blocks, width {layout.blocks[0].width}, {layout.blocks[0].tokens} tokens"

@@ -68,7 +68,7 @@ class LayerFacts:
 
 @dataclass(frozen=True)
 class Trial:
-    """What was measured of one plan: its exported file's speed-up, and its scores after a quick repair."""
+    """The measurements of one plan: its engine's speed-up and size, and its scores after a quick repair."""
 
     plan: Plan
     speedup: float | None = None
@@ -80,10 +80,11 @@ class Trial:
 
 @dataclass(frozen=True)
 class JointProfile:
-    """`layers` are in the order in which they run, under the `setting` that every searched plan shares.
+    """The measurements that JointCompress-v0 predicts from.
 
+    `layers` are in the order in which they run, under the `setting` that every searched plan shares.
     `between_ms` is the time outside their kernels. The other figures are the dense model's.
-    `levers` are those that it was measured for.
+    `levers` are those that it was measured for, and `timed_on` the machine of a `--latency-table`.
     """
 
     model: str
@@ -103,6 +104,7 @@ class JointProfile:
     trials: tuple[Trial, ...] = ()
     input_shape: tuple[int, ...] = ()
     levers: tuple[str, ...] = ()
+    timed_on: str | None = None
     env: Literal["JointCompress-v0"] = "JointCompress-v0"
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What to remove from a model."""
+"""The plan: a description of a compressed model."""
 
 import operator
 from collections import Counter
@@ -30,13 +30,18 @@ IMPORTANCES: tuple[Importance, ...] = get_args(Importance)
 
 @dataclass(frozen=True)
 class Plan:
-    """The blocks, counted from 0, that lose their attention layer and those that lose their GELU.
+    """A description of a compressed model, with a part for each lever.
 
-    The next three fields are the plan's setting: the side of the images in pixels, how many tokens each block
-    merges away, and by which method (ToMe's, unless `merge_kind` is "gtp" or "ward").
-
-    The rest are for JointCompress-v0, and name layers as the dense model does: the output channels that
-    each keeps, its precision where that is not float32, and the measure that picks the channels.
+    Args:
+        attention: The blocks, counted from 0, whose attention layer is removed.
+        gelu: The blocks whose GELU is removed, so that their FFN is one linear layer.
+        image_size: The side of the input images in pixels.
+        merge: The number of tokens that each block merges away.
+        merge_kind: The merging method: "tome" (the default), "gtp" or "ward".
+        widths: The output channels that a layer keeps, by its name in the dense model.
+        precisions: A layer's precision, by its name in the dense model.
+        importance: The criterion that selects the channels.
+        linear_precision: The precision of every linear layer, in place of `precisions`.
     """
 
     attention: tuple[int, ...] = ()
@@ -47,6 +52,7 @@ class Plan:
     widths: dict[str, int] | None = field(default=None, hash=False)
     precisions: dict[str, Precision] | None = field(default=None, hash=False)
     importance: Importance | None = None
+    linear_precision: Precision | None = None
 
     def __post_init__(self) -> None:
         if self.image_size is not None and not (isinstance(self.image_size, int) and self.image_size > 0):
@@ -65,8 +71,14 @@ class Plan:
                 f"A plan's importance is one of {', '.join(IMPORTANCES)}, not {self.importance!r}."
             )
         object.__setattr__(self, "widths", _sorted_widths(self.widths or {}) or None)
-        object.__setattr__(self, "precisions", _lowered(self.precisions or {}) or None)
+        object.__setattr__(self, "precisions", _quantized(self.precisions or {}) or None)
         object.__setattr__(self, "importance", self.widths and (self.importance or IMPORTANCES[0]))
+        if self.linear_precision not in (None, *PRECISIONS[1:]) or (
+            self.linear_precision and self.precisions
+        ):
+            raise InputError(
+                f"A plan without precisions may have a linear_precision of {' or '.join(PRECISIONS[1:])}."
+            )
 
     def __str__(self) -> str:
         parts = [f"attention {_listed(self.attention)}", f"GELU {_listed(self.gelu)}"]
@@ -77,18 +89,29 @@ class Plan:
         if self.is_joint and not (self.attention or self.gelu):
             del parts[:2]
         if self.widths:
-            parts.append(f"{len(self.widths)} narrowed")
+            parts.append(f"{len(self.widths)} channel-pruned")
         parts += [f"{count} in {name}" for name, count in Counter((self.precisions or {}).values()).items()]
+        if self.linear_precision:
+            parts.append(self.linear_precision)
         return "; ".join(parts)
 
     @property
     def is_joint(self) -> bool:
+        """Whether the plan names single layers."""
         return bool(self.widths or self.precisions)
 
     @property
+    def is_quantized(self) -> bool:
+        return bool(self.precisions or self.linear_precision)
+
+    @property
+    def in_float(self) -> "Plan":
+        return replace(self, precisions=None, linear_precision=None)
+
+    @property
     def setting(self) -> "Plan":
-        """This plan's image size and token merging, with every layer kept."""
-        return Plan(image_size=self.image_size, merge=self.merge, merge_kind=self.merge_kind)
+        """The part that is chosen outside the environments: image size, merging and `linear_precision`."""
+        return replace(self, attention=(), gelu=(), widths=None, precisions=None)
 
     def with_sites(self, mask: Masks) -> "Plan":
         sites = Plan.from_mask(mask)
@@ -154,7 +177,7 @@ def _sorted_widths(widths: Mapping[str, int]) -> dict[str, int]:
     return dict(sorted(widths.items()))
 
 
-def _lowered(precisions: Mapping[str, Precision]) -> dict[str, Precision]:
+def _quantized(precisions: Mapping[str, Precision]) -> dict[str, Precision]:
     if not isinstance(precisions, Mapping) or not all(each in PRECISIONS for each in precisions.values()):
         raise InputError(
             f"A plan's precisions give each layer's name one of {', '.join(PRECISIONS)}, not {precisions!r}."

@@ -6,19 +6,18 @@ from typing import Literal
 
 from vitprune.core.errors import InputError
 from vitprune.core.limits import check_depth
-from vitprune.core.plan import MERGE_KINDS, Plan, grid_side
+from vitprune.core.plan import MERGE_KINDS, Plan, Precision, grid_side
 
-Runtime = Literal["torch", "onnx"]
 Origin = Literal["walk", "site", "search"]
 Operation = Literal["stem", "attention", "class_attention", "ffn", "linear", "tome", "gtp", "ward"]
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """`tf32` says whether CUDA rounds float32 matrix products. Older files do not state it."""
+    """The conditions that a model runs under. `tf32` says whether CUDA rounds float32 products."""
 
     device: str
-    runtime: Runtime
+    runtime: str
     batch_size: int
     threads: int
     tf32: bool | None = field(default=None, compare=False)
@@ -101,9 +100,12 @@ class LatencyTable:
     costs: tuple[Cost, ...]
     check_error_percent: float | None = None
 
-    @property
-    def covers_settings(self) -> bool:
-        return {cost.layer.operation for cost in self.costs} >= set(MERGE_KINDS)
+    def covers(self, precision: Precision | None = None, settings: bool = False) -> bool:
+        """Whether it has costs at a precision and, with `settings`, for merging and smaller images."""
+        own = {
+            cost.layer.operation for cost in self.costs if cost.layer.precision == (precision or "float32")
+        }
+        return own >= {"attention", *(MERGE_KINDS if settings else ())}
 
 
 @dataclass(frozen=True)
@@ -124,15 +126,16 @@ class Sample:
 
     @property
     def error(self) -> float:
-        """What plans are ranked by. On few images, the error of the logits is the steadiest measure."""
+        """The measure that plans are ranked by. On few images, the logit error has the least variance."""
         measures = (self.logit_error, self.divergence, -self.accuracy)
         return next(measure for measure in measures if measure is not None)
 
 
 @dataclass(frozen=True)
 class Profile:
-    """All that a search needs. `fingerprint` identifies the dense weights, and `images` the samples' pixels.
+    """The measurements that ViTPrune-v0 predicts from.
 
+    `fingerprint` identifies the dense weights, and `images` the samples' pixels.
     `borrowed` are a related model's samples, which the predictor starts from. `trained_walks` are MAP's
     walks as published, finetuned at every step; where they are given, MAP alone is fitted to them.
     `timed_on` names the machine of a `--latency-table`, from which `latency` and `deployment` then come.

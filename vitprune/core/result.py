@@ -107,6 +107,7 @@ class LeverShares:
     tokens: float
     resolution: float
     dead_tokens: float
+    bits: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class Seconds:
 
 @dataclass(frozen=True)
 class Result:
-    """A run that stops early leaves the fields of its later stages as None."""
+    """The outcome of a run. One that stops early leaves the fields of its later stages as None."""
 
     env: str
     metric: str

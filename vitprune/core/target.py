@@ -13,10 +13,16 @@ BYTES_PER_MB = 1e6
 
 @dataclass(frozen=True)
 class Target:
-    """Limits that must all hold. `max_drop` is in points; `budget` is the exact number of sites to remove.
+    """Limits that must all hold.
 
-    `fewer_params` is the least percentage of the parameters to remove, in JointCompress-v0.
     `max_drop` alone asks for the fastest model within it. Any other target asks for the most accurate.
+
+    Args:
+        speedup: The least speed-up over the dense model.
+        max_drop: The greatest loss of accuracy, in points.
+        budget: The exact number of sites to remove, in ViTPrune-v0.
+        max_size_mb: The greatest size of the model's file.
+        fewer_params: The least percentage of the parameters to remove, in JointCompress-v0.
     """
 
     speedup: float | None = None

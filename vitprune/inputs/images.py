@@ -71,6 +71,12 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         other._preprocessing, other._transform = preprocessing, create_transform(**asdict(preprocessing))
         return other
 
+    def transformed_by(self, transform: Transform) -> "ImageSet":
+        """The same files, with `transform` in place of the preprocessing."""
+        other = copy.copy(self)
+        other._transform = transform
+        return other
+
     def only(self, places: Sequence[int]) -> "ImageSet":
         other = copy.copy(self)
         other._examples = [self._examples[place] for place in places]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from vitprune.core.errors import InputError
@@ -15,7 +15,8 @@ class TensorSet(Dataset[tuple[Tensor, int]]):
 
     def __init__(self, examples: Sequence[Example], shape: tuple[int, ...], class_ids: Sequence[str]) -> None:
         self._examples, self._shape = examples, shape
-        self._index_of: dict[str | None, int] = {name: index for index, name in enumerate(class_ids)}
+        index_of: dict[str | None, int] = {name: index for index, name in enumerate(class_ids)}
+        self.labels = [index_of.get(example.class_id, NO_LABEL) for example in examples]
 
     def at(self, image_size: int | None) -> "TensorSet":
         """No plan resizes such inputs."""
@@ -28,13 +29,31 @@ class TensorSet(Dataset[tuple[Tensor, int]]):
         return torch.stack([self[index % len(self)][0] for index in range(size)])
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        example = self._examples[index]
-        values = read_tensor(example)
+        values = read_tensor(self._examples[index])
         if tuple(values.shape) != self._shape:
             raise InputError(
                 f"The data has the shapes {self._shape} and {tuple(values.shape)}. Give all one shape."
             )
-        return values, self._index_of.get(example.class_id, NO_LABEL)
+        return values, self.labels[index]
+
+
+@torch.no_grad()
+def check_classifier(model: nn.Module, example: Tensor, classes: int) -> None:
+    """Refuses a module that ties weights, or whose outputs are not the logits of so many classes."""
+    names: dict[nn.Parameter, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if (first := names.setdefault(parameter, name)) != name:
+            raise InputError(f"{first} and {name} are one tensor. Give each layer weights of its own.")
+    outputs = model(example)
+    if not isinstance(outputs, Tensor) or outputs.ndim not in (1, 2) or len(outputs) != len(example):
+        raise InputError("The model must return one tensor of logits, shaped (inputs, classes).")
+    rows = outputs.reshape(len(outputs), -1)
+    if 0 <= rows.min() <= rows.max() <= 1 and (
+        rows.shape[1] == 1 or (rows.sum(dim=1) - 1).abs().max() < 1e-4
+    ):
+        raise InputError("The model seems to return probabilities. Leave out its last Sigmoid or Softmax.")
+    if classes > max(outputs[0].numel(), 2):
+        raise InputError(f"The data has {classes} classes, and the model gives {outputs[0].numel()} logits.")
 
 
 def read_tensor(example: Example) -> Tensor:

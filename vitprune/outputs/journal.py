@@ -1,6 +1,6 @@
-"""What an unfinished run has measured so far.
+"""The journal: the results that an unfinished run has computed so far.
 
-A resumed run starts from the top with the same seed, and finds each dear result here instead of
+A resumed run starts from the top with the same seed, and finds each expensive result here instead of
 computing it. So no stage needs to know where the run was stopped.
 """
 
@@ -15,14 +15,20 @@ from safetensors.torch import save
 from torch import Tensor
 
 from vitprune.core.errors import InputError
-from vitprune.core.storage import FORMAT_VERSION, SCRATCH_PREFIX, atomic_path, check_version
+from vitprune.core.plan import Plan
+from vitprune.core.storage import FORMAT_VERSION, SCRATCH_PREFIX, atomic_path, check_version, to_json
 from vitprune.outputs.run_folder import UNFINISHED
 
 Tensors = dict[str, Tensor]
 
 
+def plan_key(plan: Plan) -> str:
+    """A plan in a journal's key. `str` only counts widths and precisions, and so is not unique for those."""
+    return to_json(plan) if plan.is_joint else str(plan)
+
+
 class Journal:
-    """Until it is opened, it keeps nothing."""
+    """A cache of tensors in a run's `unfinished/` folder. Until it is opened, it keeps nothing."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None

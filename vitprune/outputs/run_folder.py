@@ -4,16 +4,15 @@ import itertools
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from matplotlib.figure import Figure
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from vitprune.core.config import Config, flag
 from vitprune.core.errors import InputError
-from vitprune.core.problem import Policy
+from vitprune.core.policy import Policy
 from vitprune.core.secrets import without_password
 from vitprune.core.storage import (
     FORMAT_VERSION,
@@ -26,55 +25,41 @@ from vitprune.core.storage import (
 )
 
 CONFIG, PROFILE, PLAN, RESULT = "config.json", "profile.json", "plan.json", "result.json"
-CARD, WEIGHTS, ONNX, POLICY = "model.json", "model.safetensors", "model.onnx", "policy.safetensors"
 TENSORBOARD, ANALYSIS, UNFINISHED = "tensorboard", "analysis.json", "unfinished"
-CHANGES, REPORT = "changes.json", "report.html"
+CHANGES, REPORT, POLICY = "changes.json", "report.html", "policy.safetensors"
 
 # These say where a run is and how far it goes, and so may change when it is resumed.
 FREE_ON_RESUME = ("resume", "stop_after", "out", "log_folder", "tensorboard_log")
 
 
-@dataclass(frozen=True)
-class RunFolder:
-    path: Path
+def create_folder(config: Config, lock: Callable[[Path], None] = lambda _: None) -> Path:
+    """The run's folder, with its settings. Another process may have begun there before `lock` takes it."""
+    check_destination(config)
+    folder = config.out or _new_folder(config)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock(folder)
+    check_destination(config)
+    write_json(folder / CONFIG, _as_stored(config))
+    return folder
 
-    @classmethod
-    def create(cls, config: Config, claim: Callable[[Path], None] = lambda _: None) -> "RunFolder":
-        """`claim` keeps other processes out of the folder. One may have begun there just before."""
-        check_destination(config)
-        folder = cls(config.out or _new_folder(config))
-        folder.path.mkdir(parents=True, exist_ok=True)
-        claim(folder.path)
-        check_destination(config)
-        write_json(folder.path / CONFIG, _as_stored(config))
-        return folder
 
-    def write_bytes(self, name: str, content: bytes) -> None:
-        with atomic_path(self.path / name) as scratch:
-            scratch.write_bytes(content)
-
-    def write_figure(self, name: str, figure: Figure) -> None:
-        with atomic_path(self.path / name) as scratch:
-            figure.savefig(scratch, dpi=120)
-
-    def write_policy(self, policy: Policy) -> None:
-        versions = {
-            "format_version": str(FORMAT_VERSION),
-            "observation_version": str(policy.observation_version),
-            "network": str(policy.network),
-        }
-        self.write_bytes(POLICY, save(policy.weights, versions))
+def write_policy(folder: Path, policy: Policy) -> None:
+    versions = {
+        "format_version": FORMAT_VERSION,
+        "observation_version": policy.observation_version,
+        "network": policy.network,
+    }
+    with atomic_path(folder / POLICY) as scratch:
+        scratch.write_bytes(save(policy.weights, {name: str(each) for name, each in versions.items()}))
 
 
 def read_policy(source: Path) -> Policy:
-    """From a run's folder, or from the file itself."""
+    """The policy of a run's folder, or of the file itself."""
     path = source / POLICY if source.is_dir() else source
     try:
         with safe_open(path, "numpy") as file:
-            weights, metadata = (
-                {name: file.get_tensor(name) for name in file.offset_keys()},
-                file.metadata() or {},
-            )
+            weights = {name: file.get_tensor(name) for name in file.offset_keys()}
+            metadata = file.metadata() or {}
         # Files from before there was a choice name no network.
         versions = {"network": "1"} | metadata
         version, observation, network = (

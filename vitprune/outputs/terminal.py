@@ -11,7 +11,6 @@ from rich.console import Console
 from rich.table import Table
 from tqdm import tqdm
 
-from vitprune.core.config import DEPTH_ENV
 from vitprune.core.progress import Progress
 from vitprune.core.result import Estimate, ModelFigures, Result
 from vitprune.core.target import BYTES_PER_MB
@@ -51,12 +50,7 @@ def print_result(result: Result) -> None:
 
 
 def _searcher_table(result: Result) -> Table:
-    headers = (
-        "searcher",
-        "plan removes" if result.env == DEPTH_ENV else "plan",
-        "predicted\naccuracy",
-        "measured\naccuracy",
-    )
+    headers = ("searcher", "plan", "predicted\naccuracy", "measured\naccuracy")
     rows = [
         (
             searcher.name,
@@ -70,8 +64,7 @@ def _searcher_table(result: Result) -> Table:
         )
         for searcher in result.searchers
     ]
-    repair = "the full repair" if result.env == DEPTH_ENV else "the same"
-    title = f"Searchers (predicted: after a quick repair; measured: after {repair}, on selection images)"
+    title = "Searchers (predicted: after a quick repair; measured: after the full one, on selection images)"
     return _table(
         title, (*headers, "predicted\nspeed-up", "measured\nspeed-up", "plans\ntried", "seconds"), rows, 2
     )
@@ -91,20 +84,8 @@ def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> T
         for name, model in (("dense", dense), ("pruned", pruned))
     ]
     title = f"Measured on the test images ({result.deployment})"
-    return _table(
-        title,
-        (
-            "model",
-            "accuracy" if result.metric in ("top1", "agreement") else result.metric,
-            "agreement",
-            "latency",
-            "parameters",
-            "MACs",
-            "size",
-        ),
-        rows,
-        1,
-    )
+    metric = "accuracy" if result.metric in ("top1", "agreement") else result.metric
+    return _table(title, ("model", metric, "agreement", "latency", "parameters", "MACs", "size"), rows, 1)
 
 
 def _closing_lines(result: Result) -> Iterator[str]:

@@ -1,1 +1,11 @@
-"""Exporting, running and timing a model on the runtime that it is deployed with."""
+"""The runtimes that a model is deployed with. The registry is lazy, so that `--help` imports no torch."""
+
+import os
+
+# Set before any module of this package imports onnxruntime.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+RUNTIMES = {
+    "torch": "vitprune.runtimes.eager:TorchRuntime",
+    "onnx": "vitprune.runtimes.onnx:OnnxRuntime",
+}

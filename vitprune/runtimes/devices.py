@@ -1,6 +1,8 @@
-"""What differs between the CPU, CUDA and MPS when a model is run and timed."""
+"""The differences between the CPU, CUDA and MPS when a model is run and timed."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -24,10 +26,19 @@ def uses_tf32(device: str) -> bool | None:
     return torch.backends.cuda.matmul.fp32_precision == "tf32" if device.startswith("cuda") else None
 
 
-def finish(device: torch.device) -> None:
-    """Waits for the work that was queued."""
+def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def machine_name(device: str) -> str:

@@ -1,111 +1,149 @@
-"""ONNX export, and onnxruntime."""
+"""onnxruntime, in float or with quantized layers."""
 
-import logging
-import os
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import onnx
+import onnxruntime
 import torch
+from onnx import ModelProto
 from torch import Tensor, nn
 
-from vitprune.core.errors import InputError, failing_layer, first_line
+from vitprune.core.card import ONNX
+from vitprune.core.errors import InputError, first_line
+from vitprune.core.plan import Plan, Precision
 from vitprune.core.profile import Deployment
-from vitprune.runtimes.providers import create_session
+from vitprune.core.storage import atomic_path
+from vitprune.runtimes.base import Engine, Kernel, Runtime
+from vitprune.runtimes.onnx_export import INPUT, MOST_INLINE_BYTES, export
+from vitprune.runtimes.onnx_kernels import profile_kernels
+from vitprune.runtimes.onnx_quantization import quantized
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime
-
-INPUT = "images"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# The low precisions with a real kernel, by operator. CPUs only emulate 16-bit floats.
+CPU_KERNELS: dict[str, tuple[Precision, ...]] = {"Conv": ("int8",), "MatMul": ("int8", "int4")}
+CUDA_KERNELS: dict[str, tuple[Precision, ...]] = {"Conv": ("float16",), "MatMul": ("int4", "float16")}
 ERRORS_ONLY = 3
+CALIBRATION_BATCH = 8
 
 
-def export(
-    model: nn.Module,
-    input_size: tuple[int, ...],
-    path: Path,
-    metadata: Mapping[str, str] | None = None,
-    output: str = "logits",
-) -> None:
-    """Writes the model with a free batch size; in one file, unless it is over ONNX's 2 GB."""
-    _program(model, input_size, output).save(path, external_data=False)
-    if metadata:
-        stamp(path, metadata)
+class OnnxRuntime(Runtime):
+    file = ONNX
+    exports = True
 
-
-def to_graph(model: nn.Module, input_size: tuple[int, ...]) -> onnx.ModelProto:
-    return _program(model, input_size, "logits").model_proto
-
-
-def _program(model: nn.Module, input_size: tuple[int, ...], output: str) -> torch.onnx.ONNXProgram:
-    # Given one image, the exporter would take the batch size for a constant.
-    example = next(model.parameters()).new_zeros(2, *input_size)
-    try:
-        # An attention bias that wants gradients sends the exporter down a path that fails.
-        with _quiet_exporter(), torch.no_grad():
-            program = torch.onnx.export(
-                model,
-                (example,),
-                input_names=[INPUT],
-                output_names=[output],
-                dynamic_shapes=({0: "batch"},),
-                verbose=False,
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment)
+        device = deployment.device
+        if device == "mps":
+            raise InputError(
+                "--runtime onnx cannot run on --device mps. Use --device cpu, or --runtime torch."
             )
-    except torch.onnx.OnnxExporterError as error:
-        raise InputError(
-            f"The model cannot be traced: the export to ONNX fails at {failing_layer(error, model)}: "
-            f"{first_line(error.__cause__ or error)}. Rewrite that layer."
-        ) from error
-    assert program is not None
-    # The exporter attaches stack traces, which would ship this machine's paths inside the model.
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()
-    program.model.graph.metadata_props.clear()
-    return program
+        if device != "cpu" and CUDA not in onnxruntime.get_available_providers():
+            raise InputError(
+                f"--runtime onnx on --device {device} needs onnxruntime-gpu in place of onnxruntime. "
+                "Install that, or use --runtime torch."
+            )
+        self.kernels = CPU_KERNELS if device == "cpu" else CUDA_KERNELS
+        self.linear_precisions = self.kernels["MatMul"]
+
+    def build(self, model: nn.Module, input_shape: tuple[int, ...], traceable: bool = False) -> Engine:
+        return OnnxEngine(self, export(model, input_shape, traceable))
+
+    def open(self, folder: Path, load_model: Callable[[], nn.Module]) -> Engine:
+        return OnnxEngine(self, folder / ONNX)
+
+    def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:
+        return profile_kernels(kernels, self.session)
+
+    def session(self, source: Path | bytes, profile: Path | None = None) -> onnxruntime.InferenceSession:
+        """An inference session. With `profile`, the time of each kernel goes to a file of that prefix."""
+        deployment, options = self.deployment, onnxruntime.SessionOptions()
+        options.enable_profiling = bool(profile)
+        options.profile_file_prefix = str(profile)
+        options.intra_op_num_threads = deployment.threads
+        options.log_severity_level = ERRORS_ONLY
+        # Threads that spin on after one model's call would slow the next model in a side-by-side timing.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # The provider would use TF32 unasked, and the deployment states whether it is used.
+        cuda = {
+            "device_id": torch.device(deployment.device).index or 0,
+            "use_tf32": int(bool(deployment.tf32)),
+        }
+        providers = [CPU] if deployment.device == "cpu" else [(CUDA, cuda), CPU]
+        try:
+            session = onnxruntime.InferenceSession(source, options, providers)
+        # onnxruntime's errors share no narrower base class.
+        except Exception as error:
+            name = source if isinstance(source, Path) else "the exported model"
+            raise InputError(f"onnxruntime cannot open {name}: {first_line(error)}.") from error
+        if deployment.device != "cpu" and CUDA not in session.get_providers():
+            raise InputError("onnxruntime's CUDA provider did not start. Check the CUDA and cuDNN libraries.")
+        return session
 
 
-def stamp(path: Path, metadata: Mapping[str, str]) -> None:
-    """Adds metadata to a finished file, in place. Weights in a second file stay there."""
-    model = onnx.load(path, load_external_data=False)
-    onnx.helper.set_model_props(
-        model, {each.key: each.value for each in model.metadata_props} | dict(metadata)
-    )
-    onnx.save(model, path)
+class OnnxEngine(Engine):
+    """An ONNX file. A graph in memory is written to a temporary one, which lasts as long as the engine."""
+
+    def __init__(self, runtime: OnnxRuntime, source: ModelProto | Path) -> None:
+        self._runtime = runtime
+        self._scratch = TemporaryDirectory()
+        self._path = source if isinstance(source, Path) else Path(self._scratch.name, ONNX)
+        if isinstance(source, ModelProto):
+            is_large = sum(len(each.raw_data) for each in source.graph.initializer) > MOST_INLINE_BYTES
+            onnx.save(source, self._path, save_as_external_data=is_large, location=f"{ONNX}.data")
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return torch.from_numpy(self._session.run(None, {INPUT: images.cpu().numpy()})[0])
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(each.stat().st_size for each in self._path.parent.glob(f"{ONNX}*"))
+
+    def save(self, path: Path, metadata: Mapping[str, str]) -> None:
+        graph = onnx.load(self._path, load_external_data=False)
+        onnx.helper.set_model_props(graph, dict(metadata))
+        with atomic_path(path) as scratch:
+            onnx.save(graph, scratch)
+            for weights in self._path.parent.glob(f"{ONNX}.data"):
+                shutil.copy(weights, scratch.parent)
+
+    def precisions(self) -> dict[str, tuple[Precision, ...]]:
+        operators = _weighted_operators(onnx.load(self._path, load_external_data=False))
+        return {name: self._runtime.kernels[operator] for name, operator in operators.items()}
+
+    def quantize(self, plan: Plan, calibration: Callable[[], Tensor]) -> Engine:
+        if not plan.is_quantized:
+            return self
+        graph = onnx.load(self._path)
+        operators, precisions = _weighted_operators(graph), plan.precisions or {}
+        if plan.linear_precision:
+            precisions = {name: plan.linear_precision for name in operators if operators[name] == "MatMul"}
+        for name, precision in precisions.items():
+            if precision not in (offered := self._runtime.kernels.get(operators.get(name, ""), ())):
+                raise InputError(
+                    f"onnxruntime has no {precision} kernel for the layer {name} on this device. "
+                    f"In the plan, give it {' or '.join(('float32', *offered))}."
+                )
+
+        def feeds() -> list[dict]:
+            return [{INPUT: batch.numpy()} for batch in calibration().cpu().split(CALIBRATION_BATCH)]
+
+        return OnnxEngine(self._runtime, quantized(graph, precisions, feeds))
+
+    @cached_property
+    def _session(self) -> onnxruntime.InferenceSession:
+        return self._runtime.session(self._path)
 
 
-def open_session(source: Path | bytes, deployment: Deployment) -> Callable[[Tensor], Tensor]:
-    session = new_session(source, deployment)
-    return lambda images: torch.from_numpy(session.run(None, {INPUT: images.cpu().numpy()})[0])
-
-
-def new_session(
-    source: Path | bytes, deployment: Deployment, profile: Path | None = None
-) -> onnxruntime.InferenceSession:
-    """With `profile`, the time of each kernel goes to a file of that prefix."""
-    options = onnxruntime.SessionOptions()
-    options.enable_profiling, options.profile_file_prefix = bool(profile), str(profile)
-    options.intra_op_num_threads = deployment.threads
-    options.log_severity_level = ERRORS_ONLY
-    # Threads that spin on after one model's call would slow the next model in a side-by-side timing.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    try:
-        return create_session(source, options, deployment)
-    # onnxruntime's errors share no narrower base class.
-    except Exception as error:
-        name = source if isinstance(source, Path) else "the exported model"
-        raise InputError(f"onnxruntime cannot open {name}: {first_line(error)}.") from error
-
-
-@contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    """The exporter warns of its own internals, which no user can act on."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
+def _weighted_operators(graph: ModelProto) -> dict[str, str]:
+    """The operator of each convolution and linear layer, by the name of its node."""
+    ranks = {each.name: len(each.dims) for each in graph.graph.initializer}
+    return {
+        node.name: node.op_type
+        for node in graph.graph.node
+        if (node.op_type == "Conv" and node.input[1] in ranks)
+        or (node.op_type == "MatMul" and ranks.get(node.input[1]) == 2)
+    }

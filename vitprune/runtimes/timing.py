@@ -11,6 +11,7 @@ from scipy import stats
 from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Floats
 from vitprune.core.progress import SILENT, Progress
+from vitprune.runtimes.devices import synchronize
 
 WARM_UP_CALLS = 2
 # The median of fewer than 6 values has no 95% interval.
@@ -22,32 +23,42 @@ TRIMMED_SHARE = 0.15
 # Just under the greatest block by which glibc sets its thresholds.
 SETTLING_BYTES = 31 * 2**20
 
-# A model bound to its batch of images. It returns only once its device has finished.
-Call = Callable[[], object]
+# Runs a model on its batch of images once, and returns the seconds that it took.
+Timer = Callable[[], float]
 
 
-@dataclass(frozen=True)
-class CudaCall:
-    """A call that is timed by the GPU's own events, which leave out the host's wait for the result."""
+def wall_clock(call: Callable[[], object]) -> Timer:
+    def timer() -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
 
-    launch: Callable[[], object]
-    device: torch.device
+    return timer
 
-    def __call__(self) -> float:
-        """Returns the seconds that it took."""
-        stream = torch.cuda.current_stream(self.device)
+
+def device_timer(launch: Callable[[], object], device: torch.device) -> Timer:
+    """A timer of asynchronous work. CUDA's own events leave out the host's wait for the result."""
+
+    def by_events() -> float:
+        stream = torch.cuda.current_stream(device)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         stream.synchronize()
         start.record(stream)
-        self.launch()
+        launch()
         end.record(stream)
         end.synchronize()
         return start.elapsed_time(end) / 1000
 
+    def until_done() -> None:
+        launch()
+        synchronize(device)
+
+    return by_events if device.type == "cuda" else wall_clock(until_done)
+
 
 @dataclass(frozen=True)
 class Repeats:
-    """How long to time: for `seconds`, but for at least `min_rounds` and at most `max_rounds`."""
+    """The length of a timing window: `seconds`, but at least `min_rounds` and at most `max_rounds`."""
 
     seconds: float
     min_rounds: int = MIN_ROUNDS
@@ -55,32 +66,33 @@ class Repeats:
 
 
 def time_side_by_side(
-    calls: Sequence[Call],
+    timers: Sequence[Timer],
     repeats: Repeats,
     progress: Progress = SILENT,
     title: str = "Timing",
 ) -> Floats:
-    """Milliseconds, with a row for each round and a column for each call.
+    """Milliseconds, with a row for each round and a column for each timer.
 
-    Every round makes each call once, in a fresh order, so that a slow spell of the machine hits all
-    alike and cancels in their ratios.
+    Every round calls each once, in a fresh order, so that a slowdown of the machine cancels in the ratios.
     """
     _settle_allocator()
     for _ in range(WARM_UP_CALLS):
-        round_seconds = sum(map(_seconds, calls))
+        round_seconds = sum(timer() for timer in timers)
     rounds = int(np.clip(repeats.seconds / round_seconds, repeats.min_rounds, repeats.max_rounds))
     rng = np.random.default_rng(0)
-    seconds = np.empty((rounds, len(calls)))
+    seconds = np.empty((rounds, len(timers)))
     for row in progress.track(title, range(rounds)):
-        for column in rng.permutation(len(calls)):
-            seconds[row, column] = _seconds(calls[column])
+        for column in rng.permutation(len(timers)):
+            seconds[row, column] = timers[column]()
     return 1000 * seconds
 
 
-def time_pair(dense: Call, other: Call, repeats: Repeats, spells: int, progress: Progress = SILENT) -> Floats:
-    """Up to `spells` timings pooled, until the speed-up's interval is narrow. No target has a say in that."""
+def time_pair(
+    dense: Timer, other: Timer, repeats: Repeats, windows: int, progress: Progress = SILENT
+) -> Floats:
+    """Up to so many timing windows, pooled until the speed-up's interval is narrow, whatever the target."""
     times_ms = np.empty((0, 2))
-    for _ in range(spells):
+    for _ in range(windows):
         times_ms = np.vstack([times_ms, time_side_by_side([dense, other], repeats, progress, "Timing both")])
         speedup = speedup_interval(*times_ms.T)
         if speedup.high - speedup.low <= WANTED_WIDTH * speedup.measured:
@@ -89,9 +101,9 @@ def time_pair(dense: Call, other: Call, repeats: Repeats, spells: int, progress:
 
 
 def steady_times(times_ms: Floats) -> Floats:
-    """Each call's trimmed mean, once the speed of the machine in each round is divided out."""
-    pace = np.median(times_ms / np.median(times_ms, axis=0), axis=1, keepdims=True)
-    return stats.trim_mean(times_ms / pace, TRIMMED_SHARE)
+    """Each timer's trimmed mean, once the speed of the machine in each round is divided out."""
+    slowdown = np.median(times_ms / np.median(times_ms, axis=0), axis=1, keepdims=True)
+    return stats.trim_mean(times_ms / slowdown, TRIMMED_SHARE)
 
 
 def _settle_allocator() -> None:
@@ -100,11 +112,3 @@ def _settle_allocator() -> None:
     The page faults that follow slow large models most, so speed-ups would depend on what ran before.
     """
     np.empty(SETTLING_BYTES, np.uint8)
-
-
-def _seconds(call: Call) -> float:
-    if isinstance(call, CudaCall):
-        return call()
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start

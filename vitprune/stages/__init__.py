@@ -1,1 +1,1 @@
-"""The stages of a run, which `pipeline` calls in order."""
+"""The five stages of a run, which `pipeline` calls in order."""

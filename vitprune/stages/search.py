@@ -1,210 +1,225 @@
-"""Search: each searcher proposes plans on the predictor, and the proposals are really evaluated."""
+"""Search: each searcher's best plan that is measured to meet the target, and the choice among them."""
 
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from vitprune.agents.base import Proposals, SearchOptions
-from vitprune.agents.fronts import speed_front
-from vitprune.agents.map import learn_lattice
-from vitprune.agents.policy import restored
-from vitprune.agents.ppo import check_hyperparams
-from vitprune.agents.refit import EVALUATIONS_PER_ROUND, Bench, later, measure_and_refit
+from vitprune.agents.base import Searcher, SearchOptions
+from vitprune.agents.loop import Study, search_loop
+from vitprune.agents.pareto import speed_front
 from vitprune.agents.registry import SEARCHERS
-from vitprune.core.config import Config
-from vitprune.core.errors import InputError
+from vitprune.core.joint import Trial
 from vitprune.core.plan import Plan
-from vitprune.core.problem import Policy, Problem
-from vitprune.core.profile import Profile, Sample
-from vitprune.core.progress import Deadline, Progress
+from vitprune.core.profile import Sample
+from vitprune.core.progress import Deadline
 from vitprune.core.result import FrontPoint, SearcherResult
-from vitprune.core.target import Target
-from vitprune.outputs.run_folder import read_policy
-from vitprune.predictor.fit import build_problem
-from vitprune.predictor.reach import greatest_speedup
-from vitprune.predictor.settings import eased
-from vitprune.stages import grid
-from vitprune.stages.lab import Lab
-from vitprune.stages.trials import AIM_MARGIN, TRIAL_MARGIN, Trials
-from vitprune.stages.workers import measure_together
+from vitprune.core.target import BYTES_PER_MB, Target
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.finalists import Choice, Finding, choose
+from vitprune.outputs import figures
+from vitprune.outputs.run_folder import read_policy, write_policy
+from vitprune.predictor.sites.problem import SiteProblem
+from vitprune.run import Run
+from vitprune.scale.study import SharedSearch
+from vitprune.spaces.base import SearchSpace
 
-AIMS = 3
-GRID_TIME_SHARE = 0.5
-HIGHER_AIM_TIME_SHARE = 0.7
+# Of the stage's time. In the rest, finalists are repaired.
+SEARCHERS_SHARE = 0.7
+# Of the searchers' time.
+GRID_SHARE, HIGHER_AIM_SHARE = 0.6, 0.7
+AIMS, PLANS_TIMED = 3, 3
+SIZE_MARGIN = 0.99
 
-# From a target to plans that really were evaluated, best first. The last argument is from a lower aim.
-Propose = Callable[[Target, Trials, Deadline, Proposals | None], Proposals]
+# From an aim to plans, best first.
+Propose = Callable[[Target, Deadline], list[Plan]]
 
 
-@dataclass(frozen=True)
-class Finding:
-    """One searcher's best plan. `shortfall` is 0 if it should meet the target."""
-
-    result: SearcherResult
-    shortfall: float
-    predicted_drop_points: float
-    samples: tuple[Sample, ...] = ()
-    policy: Policy | None = None
-    front: tuple[FrontPoint, ...] = ()
-
-    @property
-    def divergence(self) -> float:
-        """Measured after the quick repair; 0 without weights."""
-        return next((each.divergence or 0.0 for each in self.samples if each.plan == self.result.plan), 0.0)
+def search(
+    space: SearchSpace,
+    profile: Any,
+    target: Target,
+    evaluator: Evaluator | None,
+    run: Run,
+    deadline: Deadline,
+) -> Choice:
+    """The winning plan. Without an evaluator, every figure is a prediction."""
+    # A run that stops here has no finetuning to leave time for.
+    chosen_by = deadline if run.config.stop_after else deadline.share(space.search_share)
+    searched_by = chosen_by.share(SEARCHERS_SHARE)
+    with run.stage("search"):
+        findings = Search(space, profile, target, evaluator, run).findings(searched_by)
+        space.record_samples(profile, [sample for each in findings for sample in each.samples], run)
+        for policy in filter(None, (each.policy for each in findings)):
+            write_policy(run.open_folder(), policy)
+        if front := findings[0].front:
+            run.log.picture("search/front", figures.front(front, [each.result for each in findings]))
+        return choose(findings, target, evaluator, chosen_by)
 
 
 class Search:
-    """Without a `lab` there are no weights, and every figure is a prediction."""
-
     def __init__(
-        self, profile: Profile, target: Target, config: Config, lab: Lab | None, progress: Progress
+        self, space: SearchSpace, profile: Any, target: Target, evaluator: Evaluator | None, run: Run
     ) -> None:
-        self._profile, self._target, self._config = profile, target, config
-        self._lab, self._progress = lab, progress
+        self._space, self._profile, self._target = space, profile, target
+        self._evaluator, self._run = evaluator, run
+        self._least_error = math.inf
 
-    def run(self, deadline: Deadline) -> list[Finding]:
-        """The grid, where there is one, picks the setting under which the others search for depth."""
-        config, setting, grid_findings = self._config, Plan(), []
-        if "depth" not in config.levers:
-            return [self._measured(grid.NAME, self._propose_settings, deadline)]
-        if config.varies_setting and self._target.speedup:
-            finding = self._measured(grid.NAME, self._propose_settings, deadline.share(GRID_TIME_SHARE))
-            setting = finding.result.plan.setting
-            if finding.result.plan == setting and not finding.shortfall:
-                setting = eased(self._profile.layout, setting)
-            grid_findings = [finding]
-        elif config.varies_setting:
-            self._progress.note(
-                "Tokens and resolution are tried only toward a --speedup, so depth is searched alone."
+    def findings(self, deadline: Deadline) -> list[Finding]:
+        """The grid, where there is one, picks the setting under which the others search."""
+        space, setting, last = self._space, Plan(), []
+        if grid := self._evaluator and space.grid(self._profile, self._target, self._evaluator):
+            last = [
+                self._measured(grid.study, grid.search, deadline.share(GRID_SHARE if space.searchers else 1))
+            ]
+            setting = grid.setting_for_depth(last[0].result.plan, not last[0].shortfall)
+        elif space.varies_setting and not self._target.speedup:
+            self._run.log.note(
+                "Tokens and resolution are tried only toward a --speedup, so they stay as they are."
             )
-        return self._search_depth(self._problem(setting), deadline) + grid_findings
+        # Fixed beforehand, so that one searcher's overrun takes no time from another.
+        seconds = deadline.seconds_left / max(len(space.searchers), 1)
+        return [self.find(name, setting, Deadline.after(seconds)) for name in space.searchers] + last
 
-    def _search_depth(self, problem: Problem, deadline: Deadline) -> list[Finding]:
-        config, findings = self._config, []
-        options = SearchOptions(1, config.seed, config.n_timesteps, config.n_trials, None, config.hyperparams)
-        if self._lab:
-            scores = partial(self._lab.site_scores, seed=config.seed, deadline=deadline)
-            problem = replace(problem, learn_scores=scores)
-        if config.search_space == "lattice":
-            options = replace(options, lattice=learn_lattice(problem))
-        # Fixed beforehand, so that one searcher's overrun starves no other. Finetuning pays for it.
-        seconds = deadline.seconds_left / len(config.searchers)
-        for name in config.searchers:
-            # PPO's policy is stored, and is to serve other targets as well.
-            own = replace(options, whole_front=name in (config.algo, "ppo"), deadline=Deadline.after(seconds))
-            if name == "ppo" and config.trained_agent:
-                own = replace(own, policy=read_policy(config.trained_agent), timesteps=0)
-            if self._lab:
-                findings.append(
-                    self._measured(name, partial(self._propose, name, problem, own), own.deadline)
-                )
-            else:
-                started = time.monotonic()
-                proposals = SEARCHERS[name](problem, own, self._progress)
-                findings.append(self._finding(name, proposals.plans[0], proposals, started))
-        return findings
+    def find(self, name: str, setting: Plan, deadline: Deadline) -> Finding:
+        config, started = self._run.config, time.monotonic()
+        policy = read_policy(config.trained_agent) if config.trained_agent else None
+        # PPO's policy is stored, and is to serve other targets as well.
+        whole_front = self._space.problem_type is SiteProblem and name in (config.algo, "ppo")
+        options = SearchOptions(
+            config.seed, config.n_timesteps, config.n_trials, config.hyperparams, policy, whole_front
+        )
+        searcher = SEARCHERS[name](name, options, self._run.log)
+        if self._evaluator:
+            study = self._study(name, setting, self._evaluator)
+            finding = self._measured(study, partial(self._propose, searcher, study, setting), deadline)
+        else:
+            plan = searcher.propose(self._problem(self._target, setting, ()), (), deadline)[0]
+            finding = self._finding(name, plan, (), None, started)
+        return replace(finding, policy=searcher.policy, front=self._front(searcher, setting, finding.samples))
+
+    def _study(self, name: str, setting: Plan, evaluator: Evaluator) -> Study:
+        def evaluate(plan: Plan) -> Sample:
+            sample = self._space.evaluate(plan, evaluator)
+            if sample.error < self._least_error:
+                self._least_error = sample.error
+                self._run.best_plan = self._space.deployed(plan, self._profile)
+            return sample
+
+        if not self._run.study:
+            return Study(name, evaluate, self._run.log)
+        key = f"{name}; {self._target}; {self._space.deployed(setting, self._profile)}"
+        key += (
+            f"; {self._run.config.env} with {','.join(self._space.levers)}"
+            if self._space.takes_any_model
+            else ""
+        )
+        return SharedSearch(
+            name, evaluate, self._run.log, self._run.study, key, len(evaluator.workload.pruner.blocks)
+        )
 
     def _propose(
-        self,
-        name: str,
-        problem: Problem,
-        options: SearchOptions,
-        aim: Target,
-        trials: Trials,
-        deadline: Deadline,
-        earlier: Proposals | None,
-    ) -> Proposals:
+        self, searcher: Searcher, study: Study, setting: Plan, aim: Target, deadline: Deadline
+    ) -> list[Plan]:
         """A higher aim gets one more round."""
+        evaluations = self._run.config.evaluations
+        if searcher.rounds:
+            evaluations = min(evaluations, self._space.problem_type.evaluations_per_round)
+        return search_loop(searcher, partial(self._problem, aim, setting), study, evaluations, deadline)
 
-        def fit(samples: Sequence[Sample]) -> Problem:
-            return replace(
-                self._problem(problem.setting, samples), target=aim, learn_scores=problem.learn_scores
-            )
-
-        evaluations, options = self._config.evaluations, replace(options, deadline=deadline)
-        if earlier:
-            evaluations, options = min(evaluations, EVALUATIONS_PER_ROUND), later(options, earlier)
-        bench = Bench(fit, trials.evaluate)
-        if self._lab and self._lab.study:
-            search, budget = f"{name}; {self._target}; {problem.setting}", len(trials.samples) + evaluations
-            proposals = measure_together(
-                SEARCHERS[name], search, bench, budget, options, self._lab, self._progress
-            )
-        else:
-            proposals = measure_and_refit(
-                SEARCHERS[name], bench, evaluations, options, self._progress, trials.samples
-            )
-        return replace(earlier or proposals, plans=proposals.plans)
-
-    def _propose_settings(self, aim: Target, trials: Trials, deadline: Deadline, _: object) -> Proposals:
-        settings = grid.Grid(self._profile, replace(self._problem(Plan()), target=aim), self._config.levers)
-        return Proposals(tuple(settings.search(trials, deadline)))
-
-    def _measured(self, name: str, propose: Propose, deadline: Deadline) -> Finding:
-        """The best proposal that is really fast enough. When none is, the searcher aims higher."""
-        assert self._lab is not None
-        started, trials = time.monotonic(), Trials(name, self._lab, self._progress)
-        wanted, greatest = self._target.speedup, greatest_speedup(self._profile, self._config.levers)
-        aim, needed = wanted and wanted * AIM_MARGIN, (wanted or 0) * TRIAL_MARGIN
-        seconds, proposals = deadline.seconds_left, None
+    def _measured(self, study: Study, propose: Propose, deadline: Deadline) -> Finding:
+        """The best proposal that really meets the target. When none does, the searcher aims higher."""
+        space, target, evaluator = self._space, self._target, self._evaluator
+        assert evaluator
+        started = time.monotonic()
+        seconds = deadline.seconds_left
+        greatest = space.greatest_speedup(self._profile)
+        trials: dict[Plan, Trial] = {}
+        aim, speed, size = None, space.aim_margin, SIZE_MARGIN
         for _ in range(AIMS):
-            aim = aim and max(min(aim, greatest), 1.0)
-            proposals = propose(replace(self._target, speedup=aim), trials, deadline, proposals)
-            plan, measured = trials.first_fast_enough(proposals.plans, needed)
-            if not (wanted and aim) or measured >= needed or aim == greatest:
+            speedup = target.speedup and max(min(target.speedup * speed, greatest), 1.0)
+            last = aim
+            aim = replace(
+                target, speedup=speedup, max_size_mb=target.max_size_mb and target.max_size_mb * size
+            )
+            if aim == last:
                 break
-            aim *= wanted * AIM_MARGIN / measured
-            deadline = Deadline.after(HIGHER_AIM_TIME_SHARE * seconds)
+            plans = propose(aim, deadline)
+            for plan in plans if space.times_every_plan else plans[:PLANS_TIMED]:
+                trials[plan] = space.measure(space.deployed(plan, self._profile), evaluator)
+                if not (self._miss(trials[plan]) or space.times_every_plan):
+                    break
+            nearest = min(trials.values(), key=self._miss)
+            if not self._miss(nearest):
+                break
+            speed *= max((target.speedup or 0) * space.aim_margin / (nearest.speedup or 1), 1)
+            size *= min(
+                (target.max_size_mb or math.inf) * BYTES_PER_MB * SIZE_MARGIN / (nearest.size_bytes or 1), 1
+            )
+            deadline = Deadline.after(HIGHER_AIM_SHARE * seconds)
+        least_miss = min(map(self._miss, trials.values()))
+        plans = [plan for plan in trials if self._miss(trials[plan]) == least_miss]
+        for plan in set(plans) - set(study.samples):
+            study.record(study.evaluate(plan))
+        samples = tuple(study.samples.values())
+        findings = {plan: self._finding(study.name, plan, samples, trials[plan], started) for plan in plans}
+        return findings[
+            min(plans, key=lambda p: (findings[p].shortfall, -findings[p].priority, study.samples[p].error))
+        ]
 
-        assert proposals is not None
-        finding = self._finding(name, plan, proposals, started, trials.samples)
-        return replace(
-            finding,
-            result=replace(finding.result, evaluations=len(trials.tried), measured_speedup=measured),
-            shortfall=finding.shortfall + (1 / measured - 1 / needed if measured < needed else 0),
-            samples=trials.samples,
-        )
+    def _miss(self, trial: Trial) -> float:
+        """The measured shortfall in speed and size, as a share of the dense model's or of the limit."""
+        target, gaps = self._target, [0.0]
+        if target.speedup and trial.speedup:
+            gaps.append(1 / trial.speedup - 1 / (self._space.trial_margin * target.speedup))
+        if target.max_size_mb and trial.size_bytes:
+            gaps.append(trial.size_bytes / (target.max_size_mb * BYTES_PER_MB) - 1)
+        if target.fewer_params and trial.params:
+            gaps.append(trial.params / self._profile.params - (1 - target.fewer_params / 100))
+        return sum(max(gap, 0) for gap in gaps)
 
     def _finding(
-        self, name: str, plan: Plan, proposals: Proposals, started: float, samples: Sequence[Sample] = ()
+        self, name: str, plan: Plan, samples: Collection[Sample], trial: Trial | None, started: float
     ) -> Finding:
-        """Its predictions are those of the predictor as refitted to the searcher's `samples`."""
-        problem, mask = self._problem(plan.setting, samples), plan.mask(self._profile.layout.depth)
-        shortfall = float(problem.shortfall(mask))
-        if self._config.search_space == "lattice":
-            problem = replace(problem, predictor=problem.count_predictor)
-        outcome = problem.outcome(mask)
-        accuracy, speedup = float(outcome.accuracy), float(1 / outcome.latency_share)
-        result = SearcherResult(name, plan, accuracy, None, speedup, 0, time.monotonic() - started)
-        front = tuple(_front(problem, proposals.front))
-        return Finding(result, shortfall, float(outcome.drop_points), policy=proposals.policy, front=front)
-
-    def _problem(self, setting: Plan, further: Sequence[Sample] = ()) -> Problem:
-        if self._lab and setting != Plan():
-            further = [self._lab.sample(setting, "search"), *further]
-        return build_problem(self._profile.with_samples(further), self._target, setting)
-
-
-def _front(problem: Problem, plans: Sequence[Plan]) -> Iterator[FrontPoint]:
-    """The plans were chosen on an earlier predictor, so some may no longer belong."""
-    masks = np.array([plan.mask(problem.costs.depth) for plan in plans], dtype=bool).reshape(
-        -1, problem.sites
-    )
-    for mask in speed_front(problem, masks):
-        outcome = problem.outcome(mask)
-        yield FrontPoint(
-            problem.setting.with_sites(mask), float(1 / outcome.latency_share), float(outcome.accuracy)
+        """The figures that it shows are those of a predictor that has not seen the plan."""
+        target, seconds = self._target, time.monotonic() - started
+        # The limits that were measured need no prediction.
+        predicted = replace(target, speedup=None, max_size_mb=None, fewer_params=None) if trial else target
+        problem = self._problem(predicted, plan.setting, samples)
+        unseen = (
+            self._problem(target, plan.setting, [each for each in samples if each.plan != plan])
+            if samples
+            else problem
+        )
+        fitted, shown = (each.predict(each.encode(plan)) for each in (problem, unseen))
+        measured = trial.speedup if trial and not self._space.table else None
+        deployed, accuracy = self._space.deployed(plan, self._profile), float(shown.accuracy)
+        return Finding(
+            SearcherResult(
+                name, deployed, accuracy, None, float(shown.speedup), len(samples), seconds, measured
+            ),
+            shortfall=float(fitted.shortfall) + (self._miss(trial) if trial else 0),
+            priority=0.0 if unseen.maximises_accuracy else float(fitted.value),
+            predicted_drop_points=unseen.dense_accuracy - accuracy,
+            divergence=next((each.divergence or 0.0 for each in samples if each.plan == plan), 0.0),
+            samples=tuple(samples),
         )
 
+    def _front(
+        self, searcher: Searcher, setting: Plan, samples: Collection[Sample]
+    ) -> tuple[FrontPoint, ...]:
+        """The front's plans were chosen on an earlier predictor, so some may no longer belong."""
+        if not searcher.front:
+            return ()
+        problem = self._problem(self._target, setting, samples)
+        masks = speed_front(problem, np.array(list(map(problem.encode, searcher.front))))
+        plans = (self._space.deployed(problem.decode(mask), self._profile) for mask in masks)
+        prediction = problem.predict(masks)
+        return tuple(map(FrontPoint, plans, prediction.speedup.tolist(), prediction.accuracy.tolist()))
 
-def check_searchers(config: Config) -> None:
-    for name in config.searchers:
-        if name not in SEARCHERS:
-            raise InputError(f"--algo and --compare take {', '.join(SEARCHERS)}, not {name}.")
-    if config.hyperparams:
-        check_hyperparams(config.hyperparams)
-    if config.trained_agent:
-        restored(read_policy(config.trained_agent), f"-i {config.trained_agent}")
+    def _problem(self, target: Target, setting: Plan, samples: Collection[Sample]) -> Any:
+        return self._space.problem(self._profile, target, setting, samples, self._evaluator)

@@ -2,10 +2,10 @@
 
 from vitprune.core.changes import ImageChange
 from vitprune.outputs.report.markup import Html, Section, badge, based, number, remark, table, tag
-from vitprune.outputs.report.run import METRIC_NAMES, Run
+from vitprune.outputs.report.run import METRIC_NAMES, RunRecord
 
 
-def classes(run: Run) -> Section | None:
+def classes(run: RunRecord) -> Section | None:
     if not (run.changes and run.card and run.card.class_ids):
         return None
     title = "Classes that changed most"
@@ -28,7 +28,7 @@ def classes(run: Run) -> Section | None:
     return Section("classes", title, [remark(words), table(headers, rows)])
 
 
-def images(run: Run) -> Section | None:
+def images(run: RunRecord) -> Section | None:
     if not (run.changes and run.changes.images):
         return None
     words = " The test images on which the two models' outputs lie furthest apart."

@@ -7,13 +7,13 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
 from vitprune.outputs.report.markup import Html, Section, badge, remark, tag
-from vitprune.outputs.report.run import Run
+from vitprune.outputs.report.run import RunRecord
 
 # Past this share of the colour scale, dark text is the easier to read.
 LIGHT_FROM = 0.6
 
 
-def blocks(run: Run) -> Section | None:
+def blocks(run: RunRecord) -> Section | None:
     plan, depth = run.result.plan, run.depth
     if plan is None or depth is None:
         return None
@@ -42,6 +42,8 @@ def blocks(run: Run) -> Section | None:
         words += f" {sum(plan.merge)} tokens are merged away ({plan.merge_kind})."
     if plan.image_size:
         words += f" Images shrink to {plan.image_size} px."
+    if plan.linear_precision:
+        words += f" The linear layers are quantized to {plan.linear_precision}."
     body = [tag("p", words), tag("ol", *drawn, class_="blocks")]
     shares = asdict(run.result.lever_shares) if run.result.lever_shares else {}
     if listed := ", ".join(
@@ -51,7 +53,7 @@ def blocks(run: Run) -> Section | None:
     return Section("blocks", "What was removed", body)
 
 
-def map_surface(run: Run) -> Section | None:
+def map_surface(run: RunRecord) -> Section | None:
     if run.profile is None or run.map_accuracy is None:
         return None
     accuracy, plan = run.map_accuracy, run.result.plan

@@ -1,10 +1,10 @@
 """The section on the widths and precisions of JointCompress-v0."""
 
 from vitprune.outputs.report.markup import MISSING, Section, remark, table, tag
-from vitprune.outputs.report.run import Run
+from vitprune.outputs.report.run import RunRecord
 
 
-def widths_and_precisions(run: Run) -> Section | None:
+def widths_and_precisions(run: RunRecord) -> Section | None:
     plan, profile = run.result.plan, run.joint_profile
     if plan is None or not plan.is_joint:
         return None
@@ -19,7 +19,9 @@ def widths_and_precisions(run: Run) -> Section | None:
         for name in dense or sorted({*widths, *precisions})
         if name in widths or name in precisions
     )
-    words = "The layers that the plan names. Those that share channels with a narrowed one shrink with it."
+    words = (
+        "The layers that the plan names. Those that share channels with a channel-pruned one shrink with it."
+    )
     return Section(
         "layers", "Widths and precisions", [remark(words), table(("Layer", "Outputs", "Precision"), rows)]
     )

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from vitprune.core.card import ModuleCard
+from vitprune.core.card import CARD, ONNX, WEIGHTS, ModuleCard
 from vitprune.core.result import Estimate, ModelFigures
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.outputs.report.markup import Basis, Html, Section, based, number, remark, table, tag
-from vitprune.outputs.report.run import Run
-from vitprune.outputs.run_folder import CARD, ONNX, WEIGHTS
+from vitprune.outputs.report.run import RunRecord
 
 METRIC_REMARKS = {
     "agreement": "The images have no labels. Agreement is how often a model picks the dense model's class.",
@@ -15,7 +14,7 @@ METRIC_REMARKS = {
 }
 
 
-def verdict(run: Run) -> Section:
+def verdict(run: RunRecord) -> Section:
     result = run.result
     if result.target_met is None:
         title, words = "Profiled only", "The run stopped after the profile, so it has no plan and no model."
@@ -44,7 +43,7 @@ def verdict(run: Run) -> Section:
     return Section("verdict", title, body)
 
 
-def _tiles(run: Run) -> Iterator[Html]:
+def _tiles(run: RunRecord) -> Iterator[Html]:
     def tile(name: str, basis: Basis, figure: str, detail: str) -> Html:
         return tag("div", based(name, basis), tag("strong", figure), tag("small", detail))
 
@@ -71,7 +70,7 @@ def _tiles(run: Run) -> Iterator[Html]:
         yield tile(run.metric.capitalize(), "predicted", accuracy, "after a quick repair")
 
 
-def _model_table(run: Run) -> Html | None:
+def _model_table(run: RunRecord) -> Html | None:
     dense, pruned = run.result.dense, run.result.pruned
     if not (dense and pruned):
         return None
@@ -90,7 +89,7 @@ def _model_table(run: Run) -> Html | None:
     )
 
 
-def predicted_against_measured(run: Run) -> Section | None:
+def predicted_against_measured(run: RunRecord) -> Section | None:
     result, body = run.result, []
     estimates = (("Speed-up", result.speedup, "x"), ("Points lost", result.drop_points, ""))
     if rows := [
@@ -116,7 +115,7 @@ def predicted_against_measured(run: Run) -> Section | None:
     return Section("predictions", "Predicted against measured", body) if body else None
 
 
-def recovery(run: Run) -> Section | None:
+def recovery(run: RunRecord) -> Section | None:
     if not (steps := run.result.recovery):
         return None
     rows = {
@@ -132,7 +131,7 @@ def recovery(run: Run) -> Section | None:
     return Section("recovery", "Recovery", [remark("On the selection images, which chose the model."), shown])
 
 
-def loading(run: Run) -> Section | None:
+def loading(run: RunRecord) -> Section | None:
     if not run.card:
         return None
     card, folder, body = run.card, run.folder.as_posix(), []
@@ -149,8 +148,8 @@ def loading(run: Run) -> Section | None:
     shape = ", ".join(map(str, card.input_shape))
     is_own = isinstance(card, ModuleCard) or card.own_transform
     preprocessed = "by your own transform" if is_own else f"as {CARD} says"
-    if card.plan.precisions:
-        body.append(remark(f"Only {ONNX} has the low-bit layers, and so the measured speed."))
+    if card.plan.is_quantized:
+        body.append(remark(f"Only {ONNX} has the quantized layers, and so the measured speed."))
     body.append(
         remark(f"The model takes float32 images of shape (batch, {shape}), preprocessed {preprocessed}.")
     )

@@ -5,10 +5,10 @@ from importlib.resources import files
 
 from vitprune.outputs.report import changes, depth, layers, outcome, search
 from vitprune.outputs.report.markup import Html, Section, tag
-from vitprune.outputs.report.run import Run
+from vitprune.outputs.report.run import RunRecord
 
 # Each gives None for a run that lacks its data.
-SECTIONS: tuple[Callable[[Run], Section | None], ...] = (
+SECTIONS: tuple[Callable[[RunRecord], Section | None], ...] = (
     outcome.verdict,
     search.front,
     depth.blocks,
@@ -24,11 +24,11 @@ SECTIONS: tuple[Callable[[Run], Section | None], ...] = (
 CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
-def sections_of(run: Run) -> list[Section]:
+def sections_of(run: RunRecord) -> list[Section]:
     return [section for make in SECTIONS if (section := make(run))]
 
 
-def page(run: Run, sections: Sequence[Section]) -> str:
+def page(run: RunRecord, sections: Sequence[Section]) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),

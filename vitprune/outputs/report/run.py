@@ -15,7 +15,7 @@ METRIC_NAMES = {"top1": "top-1 accuracy", "f1": "F1", "custom": "your metric"}
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     """What the run did not write is None.
 
     `depth` counts the model's blocks. `map_accuracy` is by attention layers removed, and then by GELUs.

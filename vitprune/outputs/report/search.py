@@ -1,11 +1,11 @@
 """The sections on the search: the front, and the searchers side by side."""
 
 from vitprune.outputs.report.markup import Section, badge, number, remark, table, tag
-from vitprune.outputs.report.run import Run
+from vitprune.outputs.report.run import RunRecord
 from vitprune.outputs.report.scatter import Series, scatter
 
 
-def front(run: Run) -> Section | None:
+def front(run: RunRecord) -> Section | None:
     result = run.result
     if not (result.front and result.searchers):
         return None
@@ -33,7 +33,7 @@ def front(run: Run) -> Section | None:
     return Section("front", "Speed against accuracy", [remark(words), chart])
 
 
-def searchers(run: Run) -> Section | None:
+def searchers(run: RunRecord) -> Section | None:
     result = run.result
     if not result.searchers:
         return None
@@ -59,7 +59,7 @@ def searchers(run: Run) -> Section | None:
         )
     words = (
         "Each searcher's best plan on the selection images: predicted after a quick repair, "
-        f"and measured after {'it' if run.joint_profile else 'the full one'}."
+        "and measured after the full one."
     )
     body = [
         tag("p", result.comparison) if result.comparison else None,

@@ -1,1 +1,0 @@
-"""The searchers of JointCompress-v0."""

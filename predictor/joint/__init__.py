@@ -1,1 +1,0 @@
-"""Predictions for plans of widths and precisions."""

@@ -1,0 +1,1 @@
+"""Predictions for JointCompress-v0, whose plans have an action for each layer."""

@@ -1,0 +1,92 @@
+"""Accuracy: each action's estimated error, corrected so that it fits the plans that were measured."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from vitprune.core.joint import GROUP_KINDS, Trial
+from vitprune.core.plan import PRECISIONS, Floats, Plan
+from vitprune.predictor.layers.actions import REMOVED, Choices, LayerActions, Shapes
+
+# The kinds of cut: pruning each kind of group, and then removing an attention layer or a GELU.
+ATTENTION, GELU = len(GROUP_KINDS), len(GROUP_KINDS) + 1
+# The prior standard deviations of the corrections, and that of a plan's residual in the logarithm.
+KIND_SPREAD, GROUP_SPREAD, EXPONENT_SPREAD, RESIDUAL_SPREAD = 1.5, 0.7, 0.3, 0.1
+LEAST_ERROR = 1e-6
+
+
+class _Errors(NamedTuple):
+    """Squared errors of the logits: by group and level, by layer and precision, and of the setting."""
+
+    groups: Floats
+    layers: Floats
+    setting: float
+
+    def total(self, levels: Choices, shapes: Shapes) -> Floats:
+        groups = self.groups[np.arange(len(self.groups)), levels]
+        layers = self.layers[np.arange(len(self.layers)), shapes.precisions] * shapes.runs
+        return groups.sum(axis=-1) + layers.sum(axis=-1)
+
+
+class LayerAccuracy:
+    """The accuracy model. Squared errors of the logits add up, and accuracy halves at a fitted error.
+
+    The estimates know nothing of the repair, which restores some groups better than others, and a mild cut
+    better than a deep one. So each kind and each group gets a factor, and all curves one exponent.
+    """
+
+    def __init__(self, actions: LayerActions) -> None:
+        self._actions, profile = actions, actions.profile
+        self._estimates = _Errors(
+            np.array([group.errors for group in profile.groups]).reshape(-1, REMOVED + 1),
+            np.array([[layer.errors.get(each, 0.0) for each in PRECISIONS] for layer in profile.layers]),
+            float(profile.setting != Plan()),
+        )
+        self._kinds = np.zeros(self._estimates.groups.shape, dtype=int)
+        for kinds, group in zip(self._kinds, profile.groups, strict=True):
+            kinds[:], kinds[REMOVED] = GROUP_KINDS.index(group.kind), ATTENTION + (group.kind != "heads")
+        trials = [t for t in profile.trials if t.logit_error and t.plan.setting in (Plan(), profile.setting)]
+        errors = np.array([each.logit_error for each in trials], dtype=float)
+        self._errors = self._fit_errors(trials, errors) if trials else self._estimates
+        self._halving_error = self._fit_halving(errors, np.array([t.accuracy for t in trials], dtype=float))
+
+    def squared_error(self, choices: Choices, shapes: Shapes) -> Floats:
+        return self._errors.total(self._actions.levels(choices), shapes) + self._errors.setting
+
+    def accuracy(self, squared_error: Floats) -> Floats:
+        return self._actions.profile.accuracy / (1 + squared_error / self._halving_error**2)
+
+    def _fit_errors(self, trials: list[Trial], errors: Floats) -> _Errors:
+        actions, estimates = self._actions, self._estimates
+        choices = np.array([actions.choices(each.plan) for each in trials])
+        levels, shapes = actions.levels(choices), actions.shapes(choices)
+        has_setting = np.array([each.plan.setting != Plan() for each in trials])
+        sizes = (GELU + 1, len(PRECISIONS), 1, len(self._kinds), len(self._kinds), 1)
+        spreads = np.repeat([*[KIND_SPREAD] * 3, GROUP_SPREAD, GROUP_SPREAD, EXPONENT_SPREAD], sizes)
+        depths = estimates.groups / (estimates.groups[:, -1:] + 1e-30) + 1e-12
+
+        def corrected(terms: Floats) -> _Errors:
+            kinds, precisions, setting, pruning, removal, exponent = np.split(terms, np.cumsum(sizes)[:-1])
+            own = np.where(np.arange(REMOVED + 1) < REMOVED, pruning[:, None], removal[:, None])
+            return _Errors(
+                estimates.groups * np.exp(kinds[self._kinds] + own) * depths ** max(exponent[0], -0.9),
+                estimates.layers * np.exp(precisions),
+                estimates.setting * np.exp(setting[0]),
+            )
+
+        def residuals(terms: Floats) -> Floats:
+            fitted = corrected(terms)
+            predicted = np.sqrt(fitted.total(levels, shapes) + has_setting * fitted.setting) + LEAST_ERROR
+            return np.concatenate(
+                [np.log(predicted / (errors + LEAST_ERROR)) / RESIDUAL_SPREAD, terms / spreads]
+            )
+
+        return corrected(least_squares(residuals, np.zeros(len(spreads)), bounds=(-20, 20)).x)
+
+    def _fit_halving(self, errors: Floats, accuracies: Floats) -> float:
+        if not len(errors):
+            return 1.0
+        candidates = errors.max() * np.geomspace(0.03, 10, 200)
+        predicted = self._actions.profile.accuracy / (1 + (errors / candidates[:, None]) ** 2)
+        return float(candidates[np.square(predicted - accuracies).sum(axis=1).argmin()])

@@ -1,0 +1,1 @@
+"""Predictions for ViTPrune-v0, whose plans are masks over the sites."""

@@ -1,0 +1,96 @@
+"""Reading images in batches, ahead of an accelerator and in bounded memory."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
+
+from vitprune.core.progress import SILENT, Progress
+from vitprune.pruning.micro_batches import MicroBatches
+
+IMAGES_PER_BATCH = 16
+MOST_READERS = 8
+# Fewer images are read sooner than the readers start.
+LEAST_IMAGES = 512
+
+Images = Dataset[tuple[Tensor, int]]
+Key = TypeVar("Key")
+
+
+def first(images: Images, count: int) -> Images:
+    return Subset(images, range(min(count, size(images))))
+
+
+def size(images: Images) -> int:
+    return len(images)  # type: ignore[arg-type]
+
+
+def read_batch(images: Images, indices: Iterable[int]) -> tuple[Tensor, Tensor]:
+    pixels, labels = default_collate([images[index] for index in indices])
+    return pixels, labels
+
+
+@torch.no_grad()
+def run_over(
+    function: Callable[[Tensor], Tensor],
+    images: Images,
+    device: torch.device | str,
+    progress: Progress = SILENT,
+    title: str = "",
+    batch_size: int = IMAGES_PER_BATCH,
+) -> tuple[Tensor, Tensor]:
+    """The function's outputs for all the images, and their labels, both on the CPU."""
+
+    def run(batch: Tensor) -> Tensor:
+        # A copy, or a class token would keep all its batch's other tokens alive.
+        return function(batch).to("cpu", torch.float32, copy=True)
+
+    outputs: list[Tensor] = []
+    labels, micro_batches, everything = [], MicroBatches(progress), range(size(images))
+    keys = [everything[start : start + batch_size] for start in everything[::batch_size]]
+    read = partial(read_batch, images)
+    with progress.task(title, size(images)) as advance:
+        for batch, batch_labels in feed(read, keys, torch.device(device), size(images)):
+            outputs += micro_batches.apply(run, batch)
+            labels.append(batch_labels)
+            advance(len(batch))
+    return torch.cat(outputs), torch.cat(labels)
+
+
+def feed(
+    read: Callable[[Key], tuple[Tensor, Tensor]], keys: Iterable[Key], device: torch.device, images: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """`read` of each key, with its first tensor on the device. `images` is about how many are read."""
+    count = readers(device, images)
+    loader = DataLoader(
+        _Reading(read),
+        batch_size=None,
+        sampler=keys,
+        num_workers=count,
+        pin_memory=device.type == "cuda",
+        multiprocessing_context="fork" if count else None,
+        generator=torch.Generator(),
+    )
+    for pixels, rest in loader:
+        yield pixels.to(device, non_blocking=device.type == "cuda"), rest
+
+
+def readers(device: torch.device, images: int) -> int:
+    """The number of workers; none on the CPU. They are forked, since a Dataset may hold closures."""
+    if device.type == "cpu" or images < LEAST_IMAGES or "fork" not in multiprocessing.get_all_start_methods():
+        return 0
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, min(MOST_READERS, cores - 1))
+
+
+class _Reading(Dataset[tuple[Tensor, Tensor]], Generic[Key]):
+    def __init__(self, read: Callable[[Key], tuple[Tensor, Tensor]]) -> None:
+        self._read = read
+
+    def __getitem__(self, key: Key) -> tuple[Tensor, Tensor]:
+        return self._read(key)

@@ -1,0 +1,1 @@
+"""The finetuning recipes, by the names of `--recipe`."""

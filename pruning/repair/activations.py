@@ -1,0 +1,99 @@
+"""Cached activations of the dense model, with which a plan costs only the blocks from its first change on."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from vitprune.core.plan import Floats, Plan
+from vitprune.pruning.batches import Images, run_over
+from vitprune.pruning.blocks import MergingBlocks
+from vitprune.pruning.families import adapt
+from vitprune.pruning.metrics import Metric, Reference, Score, logit_errors
+from vitprune.pruning.process_group import current_group
+from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.repair.residual import dense_trace, in_batches, repair_stream
+from vitprune.pruning.width.channels import Kept
+
+SCREENED_SHARE, LEAST_SCREENED = 0.25, 16
+REJECTION_STANDARD_ERRORS = 2.5
+
+
+class ActivationCache:
+    """The dense residual stream on a few hundred images, for the quick repair and its score.
+
+    `images_at` gives the calibration and the selection images at a size, where None is the dense model's.
+    """
+
+    def __init__(
+        self,
+        pruner: Pruner,
+        images_at: Callable[[int | None], Sequence[Images]],
+        metric: Metric | None = None,
+    ) -> None:
+        self._pruner, self._images_at = pruner, images_at
+        calibration, selection = images_at(None)
+        self.calibration_trace, self.calibration = self._record(calibration)
+        self._selection_trace, reference = self._record(selection)
+        self._selection = replace(reference, metric=metric)
+        self._resized: dict[int, tuple[list[Tensor], Tensor]] = {}
+
+    def repair(self, model: nn.Module, plan: Plan, kept: Kept) -> None:
+        resized = self._at_size(plan.image_size)[0] if plan.image_size else None
+        repair_stream(model, self._pruner, plan, kept, self.calibration_trace, resized, quick=True)
+
+    @torch.no_grad()
+    def score(self, model: nn.Module, plan: Plan, rival: Score | None = None) -> Score | None:
+        """The score of a plan without widths; None if it is clearly worse than `rival` on a few images."""
+        dense_logits = self._selection.dense_logits
+        if plan == Plan():
+            return self._selection.score(dense_logits)
+        start = self._pruner.first_change(plan)
+        tokens = self._at_size(plan.image_size)[1] if plan.image_size else self._selection_trace[start]
+        classify = partial(_classify_from, model, start)
+        processes = current_group().size
+        own = math.ceil(max(int(SCREENED_SHARE * len(dense_logits)), LEAST_SCREENED) / processes)
+        screened = own * processes
+        if rival is None or screened + processes > len(dense_logits):
+            return self._selection.score(classify(tokens))
+        logits = classify(tokens[:own])
+        if _clearly_above_zero(logit_errors(logits, dense_logits[:screened]) - rival.logit_errors[:screened]):
+            return None
+        return self._selection.score(torch.cat([logits, classify(tokens[own:])]))
+
+    @torch.no_grad()
+    def _record(self, images: Images) -> tuple[list[Tensor], Reference]:
+        tokens, labels = embed(self._pruner, images)
+        trace = list(dense_trace(self._pruner, tokens))
+        logits = in_batches(self._pruner.family.outputs, trace[-1]).cpu()
+        return trace, Reference(current_group().all_gather(logits), current_group().all_gather(labels))
+
+    def _at_size(self, image_size: int) -> tuple[list[Tensor], Tensor]:
+        """The calibration trace and the selection tokens. Only the last size is kept, to bound memory."""
+        if image_size not in self._resized:
+            self._resized.clear()
+            calibration, selection = (
+                embed(self._pruner, each, image_size)[0] for each in self._images_at(image_size)
+            )
+            self._resized[image_size] = list(dense_trace(self._pruner, calibration)), selection
+        return self._resized[image_size]
+
+
+def embed(pruner: Pruner, images: Images, image_size: int | None = None) -> tuple[Tensor, Tensor]:
+    """The tokens that enter the dense model's first block, and the labels, of this process's images."""
+    stem = adapt(pruner.family.stem(image_size)) if image_size else pruner.family
+    tokens, labels = run_over(stem.embed, current_group().shard_images(images), pruner.device)
+    return tokens.to(pruner.device), labels
+
+
+def _classify_from(model: nn.Module, start: int, tokens: Tensor) -> Tensor:
+    family = adapt(model)
+    rest = MergingBlocks(*family.blocks[start:])
+    return current_group().all_gather(in_batches(lambda batch: family.outputs(rest(batch)).cpu(), tokens))
+
+
+def _clearly_above_zero(differences: Floats) -> bool:
+    return bool(differences.mean() > REJECTION_STANDARD_ERRORS * differences.std() / len(differences) ** 0.5)

@@ -1,0 +1,58 @@
+"""The student of a distillation: a model with features that are aligned with its teacher's."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from vitprune.pruning.families import adapt, has_family
+from vitprune.pruning.layers import BATCH_NORMS, as_logits, as_rows, hooked, marked
+
+# With fewer, a batch's statistics are worse than the running ones.
+LEAST_BATCH_FOR_STATISTICS = 8
+
+
+class Student(Protocol):
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The features to distil, and the logits unless the model is a backbone."""
+
+    def trainable_parameters(self) -> list[nn.Parameter]:
+        """The parameters to finetune, which now require gradients."""
+
+
+def as_student(model: nn.Module, taps: Sequence[str], scales: Tensor | None = None) -> Student:
+    return adapt(model) if has_family(model) else TappedModel(model, taps, scales)
+
+
+class TappedModel:
+    """Any model as a student. Its features are the mean inputs of the layers `taps`, times `scales`."""
+
+    def __init__(self, model: nn.Module, taps: Sequence[str], scales: Tensor | None = None) -> None:
+        self._model, self._taps = model, taps
+        self._scales = torch.ones(()) if scales is None else scales
+
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        layers, features = marked(self._model), {}
+
+        def tap(name: str, inputs: Tensor) -> None:
+            rows = as_rows(layers[name], inputs)
+            features[name] = rows.reshape(len(images), -1, rows.shape[2]).mean(dim=1)
+
+        try:
+            self._train_norms(torch.is_grad_enabled() and len(images) >= LEAST_BATCH_FOR_STATISTICS)
+            with hooked({name: layers[name] for name in self._taps}, tap):
+                outputs = as_logits(self._model(images))
+        finally:
+            self._train_norms(False)
+        if outputs.ndim == 3:
+            return outputs, None
+        return torch.cat([features[name] for name in self._taps], dim=1) * self._scales.to(outputs), outputs
+
+    def trainable_parameters(self) -> list[nn.Parameter]:
+        return list(self._model.requires_grad_().parameters())
+
+    def _train_norms(self, mode: bool) -> None:
+        for norm in self._model.modules():
+            if isinstance(norm, BATCH_NORMS):
+                norm.training = mode

@@ -1,0 +1,211 @@
+"""The finetuning loop, and the interface of the recipes that it follows."""
+
+import copy
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from timm.utils import ModelEmaV3
+from torch import Tensor, nn
+
+from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
+from vitprune.pruning.autocast import autocast
+from vitprune.pruning.metrics import Score
+from vitprune.pruning.micro_batches import MicroBatches
+from vitprune.pruning.process_group import current_group
+
+PROGRESS_STEPS = 100
+
+# This process's images and targets, in parts, and the number of images that all processes have together.
+Batch = tuple[Iterable[tuple[Tensor, Tensor]], int]
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    """The length of a training. It ends after `epochs` or at the deadline, and its schedule fits either."""
+
+    epochs: float
+    deadline: Deadline = NO_DEADLINE
+    validations: int = 3
+    seed: int = 0
+    bfloat16: bool = False
+    recipe: str = "quick"
+
+
+class Checkpoint(NamedTuple):
+    """The storage of the trainer's state, which is saved after each epoch and loaded after a stop."""
+
+    load: Callable[[], Mapping[str, Tensor] | None] = lambda: None
+    save: Callable[[Mapping[str, Tensor]], None] | None = None
+
+
+class Recipe(ABC):
+    """The data, loss, optimiser and schedule of a finetuning.
+
+    Attributes:
+        optimiser: Its learning rates are the schedule's peak.
+        epoch_images: The images in one epoch.
+        ema_decay: The decay of a moving average of the weights, which is then validated too.
+        validates_each_epoch: Whether to validate after each epoch, and not `TrainOptions.validations` times.
+    """
+
+    optimiser: torch.optim.Optimizer
+    epoch_images: int
+    ema_decay: float | None = None
+    validates_each_epoch = False
+
+    @abstractmethod
+    def batches(self, first_step: int) -> Iterator[Batch]: ...
+
+    @abstractmethod
+    def loss(self, images: Tensor, targets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def rate_share(self, before: float, after: float) -> float:
+        """The share of the peak learning rate, for a step between these shares of the schedule."""
+
+
+class Trainer:
+    """A training in place. However it ends, the model has the best weights seen, be they the first ones."""
+
+    def __init__(
+        self, model: nn.Module, before: Score, recipe: Recipe, options: TrainOptions, progress: Progress
+    ) -> None:
+        self._model, self._recipe, self._options, self._progress = model, recipe, options, progress
+        self._optimiser = recipe.optimiser
+        self._rates = [group["lr"] for group in self._optimiser.param_groups]
+        self._parameters: list[Any] = [
+            each for group in self._optimiser.param_groups for each in group["params"]
+        ]
+        # Without the warm-up, a short run's average would never leave the starting weights.
+        self._ema = ModelEmaV3(model, recipe.ema_decay, use_warmup=True) if recipe.ema_decay else None
+        self._micro_batches = MicroBatches(progress)
+        self._best = before
+        self._best_weights: Mapping[str, Tensor] = copy.deepcopy(model.state_dict())
+        self._steps = self._images_seen = 0
+        self._done = 0.0
+
+    def train(self, validate: Callable[[nn.Module], Score], checkpoint: Checkpoint) -> tuple[Score, float]:
+        """The best score, and the epochs trained."""
+        self._progress.scalar("finetune/selection_accuracy", self._best.accuracy, 0)
+        if state := current_group().broadcast(checkpoint.load()):
+            self._restore(state)
+        try:
+            if self._done < 1 and not current_group().broadcast(self._options.deadline.passed):
+                self._loop(validate, checkpoint)
+        finally:
+            self._model.zero_grad()
+            self._model.requires_grad_().load_state_dict(self._best_weights)
+        return self._best, self._images_seen / self._recipe.epoch_images
+
+    def _loop(self, validate: Callable[[nn.Module], Score], checkpoint: Checkpoint) -> None:
+        recipe, options, progress, group = self._recipe, self._options, self._progress, current_group()
+        seconds = group.broadcast(options.deadline.seconds_left)
+        started, done_before = time.monotonic(), self._done
+        with progress.task("Finetuning", PROGRESS_STEPS) as advance:
+            advance(int(done_before * PROGRESS_STEPS))
+            for parts, count in recipe.batches(self._steps):
+                loss = group.all_reduce(self._backward(parts, count))
+                if not loss.isfinite():
+                    progress.note(
+                        "The finetuning loss is no longer finite. The best weights so far are kept."
+                    )
+                    return
+                was = self._done
+                self._images_seen += count
+                by_time = done_before + (1 - done_before) * group.broadcast(
+                    (time.monotonic() - started) / seconds
+                )
+                self._done = done = min(
+                    max(self._images_seen / recipe.epoch_images / options.epochs, by_time), 1
+                )
+                self.step(recipe.rate_share(was, done))
+                progress.scalar("finetune/loss", loss.item(), self._images_seen)
+                advance(int(done * PROGRESS_STEPS) - int(was * PROGRESS_STEPS))
+                ends_epoch = done >= 1 or self._images_seen % recipe.epoch_images == 0
+                is_due = int(done * options.validations) > int(was * options.validations)
+                if ends_epoch if recipe.validates_each_epoch else is_due:
+                    self._validate(validate)
+                if checkpoint.save and ends_epoch:
+                    checkpoint.save(self._state())
+                if done >= 1:
+                    return
+
+    def _backward(self, parts: Iterable[tuple[Tensor, Tensor]], count: int) -> Tensor:
+        """Accumulates the gradients of this process's images, and returns their share of the loss."""
+        total = self._parameters[0].new_zeros(())
+        for parameter in self._parameters:
+            parameter.grad = torch.zeros_like(parameter)
+
+        def differentiate(images: Tensor, targets: Tensor, part: slice) -> tuple[Tensor, tuple[Tensor, ...]]:
+            with autocast(total.device, self._options.bfloat16):
+                loss = self._recipe.loss(images[part], targets[part]).float() * (len(images[part]) / count)
+            # Unlike `backward`, this leaves nothing behind if it runs out of memory halfway.
+            return loss.detach(), torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+
+        for images, targets in parts:
+            for loss, gradients in self._micro_batches.map(
+                partial(differentiate, images, targets), len(images)
+            ):
+                total += loss
+                for parameter, gradient in zip(self._parameters, gradients, strict=True):
+                    parameter.grad += gradient
+        return total
+
+    def step(self, rate_share: float) -> None:
+        """One update along the accumulated gradients."""
+        if current_group().size > 1:
+            gradients = [each.grad for each in self._parameters]
+            summed = current_group().all_reduce(nn.utils.parameters_to_vector(gradients))
+            nn.utils.vector_to_parameters(summed, gradients)
+        for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
+            group["lr"] = rate * rate_share
+        nn.utils.clip_grad_norm_(self._parameters, 1.0)
+        self._optimiser.step()
+        self._steps += 1
+        if self._ema:
+            self._ema.update(self._model, self._steps)
+
+    def _validate(self, validate: Callable[[nn.Module], Score]) -> None:
+        # Each process has seen its own images, so their BatchNorm statistics differ.
+        for name, statistic in self._model.named_buffers():
+            if name.endswith(("running_mean", "running_var")):
+                current_group().all_reduce(statistic).div_(current_group().size)
+        models = {"selection": self._model} | ({"ema": self._ema.module} if self._ema else {})
+        for name, model in models.items():
+            score = validate(model)
+            self._progress.scalar(f"finetune/{name}_accuracy", score.accuracy, self._images_seen)
+            # Weights that are not finite can be right by chance.
+            if math.isfinite(score.logit_error) and score.rank > self._best.rank:
+                self._best, self._best_weights = score, copy.deepcopy(model.state_dict())
+
+    def _state(self) -> dict[str, Tensor]:
+        counters = torch.tensor([self._steps, self._images_seen, self._done], dtype=torch.float64)
+        parts = {"best": self._best_weights, "score": self._best.as_tensors(), "run": {"counters": counters}}
+        if self._done < 1:
+            parts["now"] = self._model.state_dict()
+            parts["ema"] = self._ema.module.state_dict() if self._ema else {}
+            parts |= {f"adam{index}": each for index, each in self._optimiser.state_dict()["state"].items()}
+        return {f"{part}/{name}": each for part, tensors in parts.items() for name, each in tensors.items()}
+
+    def _restore(self, state: Mapping[str, Tensor]) -> None:
+        parts: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in state.items():
+            part, _, name = key.partition("/")
+            parts.setdefault(part, {})[name] = tensor
+        steps, images_seen, self._done = parts["run"]["counters"].tolist()
+        self._steps, self._images_seen = int(steps), int(images_seen)
+        self._best, self._best_weights = Score.from_tensors(parts["score"]), parts["best"]
+        if self._done < 1:
+            self._model.load_state_dict(parts["now"])
+            moments = {
+                int(part.removeprefix("adam")): parts[part] for part in parts if part.startswith("adam")
+            }
+            self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
+            if self._ema:
+                self._ema.module.load_state_dict(parts["ema"])

@@ -1,0 +1,95 @@
+"""The selection of the channels that a plan keeps."""
+
+from collections.abc import Callable
+from functools import cached_property
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from vitprune.core.errors import InputError
+from vitprune.core.plan import Importance, Plan
+from vitprune.core.progress import SILENT, Progress
+from vitprune.pruning.families.widths import find_sites
+from vitprune.pruning.layers import as_logits, trace_calls
+from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.width.channels import Kept, kept_channels
+from vitprune.pruning.width.decore import train_agents
+from vitprune.pruning.width.groups import Group, find_groups
+from vitprune.pruning.width.sensitivity import Sensitivity, l1_norms, measure_sensitivity
+
+GRADIENT_BATCHES = 8
+DECORE_STEPS, DECORE_BATCH = 60, 16
+
+Scores = dict[str, Tensor]
+
+
+class ChannelSelector:
+    """The dense model's groups, and the importance of their units on the images that `read` gives.
+
+    `once` computes a named result, or recalls it from an earlier start of the run.
+    """
+
+    def __init__(
+        self,
+        pruner: Pruner,
+        read: Callable[[], Tensor],
+        seed: int = 0,
+        progress: Progress = SILENT,
+        once: Callable[[str, Callable[[], Scores]], Scores] = lambda _, compute: compute(),
+    ) -> None:
+        self._pruner, self._read, self._seed, self._progress, self._once = pruner, read, seed, progress, once
+        self._scores: dict[Importance, Scores] = {}
+
+    @cached_property
+    def groups(self) -> dict[str, Group]:
+        pruner, example = self._pruner, self._read()[:2]
+        layers = list(trace_calls(pruner.view(Plan()), example))
+        sites = find_sites(pruner.blocks, layers, bool(pruner.live_tokens))
+        return {group.name: group for group in find_groups(pruner.dense, example, layers, sites)}
+
+    @cached_property
+    def sensitivity(self) -> Sensitivity:
+        return measure_sensitivity(self._pruner.dense, self._read().chunk(GRADIENT_BATCHES), self._seed)
+
+    def scores(self, importance: Importance) -> Scores:
+        """The importance of each group's units, by the group's name. The greatest stay."""
+        if importance not in self._scores:
+            self._scores[importance] = self._once(
+                f"importance {importance}", lambda: self._measure(importance)
+            )
+        return self._scores[importance]
+
+    def kept(self, plan: Plan) -> Kept:
+        """The plan's channel masks. A width that the model cannot have is an error."""
+        if not (plan.widths and plan.importance):
+            return {}
+        units = {name: self._units(name, width) for name, width in plan.widths.items()}
+        scores = self.scores(plan.importance)
+        return kept_channels(
+            (self.groups[name].members, scores[name].topk(units[name]).indices) for name in units
+        )
+
+    def _units(self, name: str, width: int) -> int:
+        if name not in self.groups:
+            raise InputError(f"The layer {name} sets no width. These do: {', '.join(self.groups) or 'none'}.")
+        step, most = self.groups[name].width(1), self.groups[name].outputs
+        if width > most or width % step:
+            raise InputError(f"The layer {name} can keep multiples of {step} up to {most}, not {width}.")
+        return width // step
+
+    def _measure(self, importance: Importance) -> Scores:
+        dense, groups = self._pruner.dense, list(self.groups.values())
+        if importance == "activation":
+            return {group.name: self.sensitivity.of_units(group) for group in groups}
+        if importance == "l1":
+            return {group.name: l1_norms(dense, group) for group in groups}
+        with torch.no_grad():
+            batches = [
+                (each, as_logits(dense(each)).argmax(dim=1).cpu())
+                for each in self._read().split(DECORE_BATCH)
+            ]
+        steps = list(islice(cycle(batches), DECORE_STEPS))
+        return dict(
+            zip(self.groups, train_agents(dense, groups, steps, self._seed, self._progress), strict=True)
+        )

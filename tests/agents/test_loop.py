@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from tests.helpers import SITE_SEARCHERS, additive_profile, made_up_profile
+from vitprune import Plan, Target
+from vitprune.agents.base import SearchOptions
+from vitprune.agents.loop import Study, search_loop
+from vitprune.agents.registry import SEARCHERS
+from vitprune.core.profile import Sample
+from vitprune.core.progress import NO_DEADLINE, Deadline
+from vitprune.predictor.sites.fit import build_problem
+from vitprune.predictor.sites.walks import single_site_plans
+
+SITE_POINTS = np.array([6, 0.4, 0.3, 5, 4, 1.0, 0.8, 7, 3, 2.2, 2.5, 3.1])
+BRIEF = SearchOptions(timesteps=2_000, trials=40)
+
+
+def truth(plan, origin="search"):
+    return Sample(plan, 90 - plan.mask(6) @ SITE_POINTS, origin=origin)
+
+
+# It knows only the first two blocks, and takes every other site for an average one.
+PROFILE = made_up_profile(6, [truth(plan, "walk") for plan in (Plan(), *single_site_plans(6)[:4])])
+
+
+def refitted(name, evaluations, deadline=NO_DEADLINE, known=()):
+    asked = []
+    study = Study(name, lambda plan: asked.append(plan) or truth(plan))
+    for sample in known:
+        study.record(sample)
+
+    def fit(samples):
+        return build_problem(PROFILE.with_samples(samples), Target(1.5))
+
+    return search_loop(SEARCHERS[name](name, BRIEF), fit, study, evaluations, deadline), asked
+
+
+@pytest.mark.parametrize("name", SITE_SEARCHERS)
+def test_every_searcher_spends_its_evaluations_on_distinct_plans_and_keeps_the_best(name):
+    plans, asked = refitted(name, 5)
+    assert len(asked) == len(set(asked)) == 5
+    assert plans[0] == max(asked, key=lambda plan: truth(plan).accuracy)
+
+
+def test_refitting_finds_a_better_plan_than_as_many_evaluations_of_the_first_proposals():
+    first = SEARCHERS["exact"]("exact").propose(build_problem(PROFILE, Target(1.5)))
+    assert truth(refitted("exact", 12)[0][0]).accuracy > max(truth(plan).accuracy for plan in first)
+
+
+def test_a_round_ends_on_its_most_uncertain_proposal():
+    problem = build_problem(PROFILE, Target(1.5))
+    proposed = SEARCHERS["exact"]("exact").propose(problem)
+    uncertain = max(proposed[2:], key=lambda plan: problem.predictor.uncertainty(plan.mask(6)))
+    assert refitted("exact", 3)[1] == [*proposed[:2], uncertain]
+
+
+def test_known_plans_compete_and_are_not_evaluated_again():
+    plans, asked = refitted("exact", 9)
+    again, newly_asked = refitted("exact", 3, known=[truth(plan) for plan in asked])
+    assert not set(newly_asked) & set(asked)
+    assert truth(again[0]).accuracy >= truth(plans[0]).accuracy
+
+
+def test_a_passed_deadline_still_gives_one_evaluated_plan():
+    plans, asked = refitted("ppo", 6, Deadline.after(0))
+    assert list(plans) == asked[:1] == asked
+
+
+def test_the_loop_ends_when_no_plan_that_meets_the_target_is_left():
+    asked, profile = [], additive_profile(SITE_POINTS[:2])
+    study = Study("exact", lambda plan: asked.append(plan) or Sample(plan, 50))
+    search_loop(SEARCHERS["exact"]("exact"), lambda _: build_problem(profile, Target(1.0)), study, 50)
+    assert sorted(asked, key=str) == sorted([Plan(), Plan(gelu=(0,))], key=str)

@@ -1,0 +1,109 @@
+"""The contract that both environment IDs keep."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env as check_gymnasium
+from gymnasium.utils.env_checker import data_equivalence
+from stable_baselines3.common.env_checker import check_env as check_sb3
+
+from vitprune import InputError, Plan, Target
+from vitprune.core.config import DEPTH_ENV, JOINT_ENV
+from vitprune.envs import bundled
+from vitprune.spaces import SPACES
+
+pytestmark = pytest.mark.parametrize("env_id", SPACES)
+
+FOREIGN_LIMITS = {DEPTH_ENV: {"fewer_params": 50}, JOINT_ENV: {"budget": 3}}
+
+
+def episode(env, **reset):
+    """Each step's five values, under random actions that are the same on every call."""
+    env.reset(seed=0, **reset)
+    env.action_space.seed(0)
+    steps = [env.step(env.action_space.sample())]
+    while not steps[-1][2]:
+        steps.append(env.step(env.action_space.sample()))
+    return steps
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_every_bundled_profile_passes_both_checkers(env_id):
+    for profile in bundled.names() if env_id == DEPTH_ENV else [bundled.JOINT_DEFAULT]:
+        env = gymnasium.make(f"vitprune:{env_id}", profile=profile)
+        check_gymnasium(env.unwrapped)
+        check_sb3(env)
+
+
+def test_only_the_last_info_has_the_plan_and_its_predictions(env_id):
+    *earlier, last = (info for *_, info in episode(gymnasium.make(env_id, target={"speedup": 1.2})))
+    assert not any(earlier)
+    kinds = {"plan": Plan, "predicted_accuracy": float, "predicted_speedup": float, "is_success": bool}
+    assert {key: type(value) for key, value in last.items()} == kinds
+    assert last["is_success"] and last["predicted_speedup"] >= 1.2
+
+
+def test_a_target_may_be_a_mapping_in_the_constructor_or_in_reset(env_id):
+    expected = episode(gymnasium.make(env_id, target=Target(speedup=2)))
+    assert data_equivalence(episode(gymnasium.make(env_id, target={"speedup": 2})), expected)
+    for options in ({"speedup": 2}, {"target": {"speedup": 2}}, {"target": Target(speedup=2)}):
+        assert data_equivalence(episode(gymnasium.make(env_id), options=options), expected)
+    assert not data_equivalence(episode(gymnasium.make(env_id, target={"speedup": 2.4})), expected)
+
+
+def test_make_vec_steps_as_single_environments_do(env_id):
+    steps = episode(gymnasium.make(env_id, target={"speedup": 2}))
+    envs = gymnasium.make_vec(env_id, 2, target={"speedup": 2})
+    envs.reset(seed=0)
+    envs.single_action_space.seed(0)
+    for observation, reward, terminated, _, _ in steps:
+        observations, rewards, ends, _, infos = envs.step(np.full(2, envs.single_action_space.sample()))
+        np.testing.assert_allclose(observations, [observation] * 2, atol=1e-6)
+        assert (rewards, ends.tolist()) == (pytest.approx(reward), [terminated] * 2)
+    assert list(infos["plan"]) == [steps[-1][4]["plan"]] * 2
+
+
+@pytest.mark.parametrize("mode", ["ansi", "rgb_array"])
+def test_a_rendering_follows_the_episode(env_id, mode):
+    env = gymnasium.make(env_id, render_mode=mode)
+    env.reset(seed=0)
+    first = env.render()
+    episode(env)
+    last = env.render()
+    assert not np.array_equal(first, last)
+    if mode == "ansi":
+        assert isinstance(last, str)
+    else:
+        assert (last.dtype, last.shape, last.shape[2]) == (np.uint8, first.shape, 3)
+
+
+def test_a_step_before_the_start_or_after_the_end_needs_a_reset(env_id):
+    env = gymnasium.make(env_id).unwrapped
+    for _ in range(2):
+        with pytest.raises(gymnasium.error.ResetNeeded):
+            env.step(0)
+        episode(env)
+
+
+@pytest.mark.parametrize("action", [-1, 36, 0.5, "keep", [0, 0], None], ids=str)
+def test_an_action_outside_the_space_is_refused_and_changes_nothing(env_id, action):
+    env, untouched = (gymnasium.make(env_id).unwrapped for _ in range(2))
+    for each in (env, untouched):
+        each.reset(seed=0)
+    with pytest.raises(InputError, match=f"from 0 to {env.action_space.n - 1}"):
+        env.step(action)
+    assert data_equivalence(env.step(1), untouched.step(1))
+
+
+def test_a_limit_that_the_environment_lacks_is_refused(env_id):
+    for limit in (FOREIGN_LIMITS[env_id], {"speed_up": 2}):
+        with pytest.raises(InputError, match=next(iter(limit))):
+            gymnasium.make(env_id, target=limit)
+        with pytest.raises(InputError, match=next(iter(limit))):
+            gymnasium.make(env_id).reset(options=limit)
+
+
+def test_a_speedup_out_of_reach_warns_and_is_missed(env_id):
+    with pytest.warns(UserWarning, match="No plan reaches 900x"):
+        env = gymnasium.make(env_id, target={"speedup": 900})
+    assert not episode(env)[-1][4]["is_success"]

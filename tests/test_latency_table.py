@@ -1,0 +1,127 @@
+"""Search here, deploy there."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from tests.test_run import BRIEF, stored
+from vitprune import inference
+from vitprune.cli import main
+from vitprune.core.device_table import DeviceTable
+from vitprune.core.result import Estimate
+from vitprune.core.storage import read_json, write_json
+from vitprune.evaluator import evaluator
+from vitprune.pruning.repair.activations import ActivationCache
+from vitprune.spaces import site_latency
+from vitprune.stages import verify
+
+SEARCH = [*BRIEF, "--algo", "exact", "--compare", "none", "--epochs", "0", "--speedup", "2"]
+
+
+@pytest.fixture(scope="module")
+def measured(model_flags, tmp_path_factory):
+    path = tmp_path_factory.mktemp("target") / "latency.json"
+    assert main(["latency", *model_flags, "-b", "3", "--num-threads", "1", "--out", str(path)]) == 0
+    return path
+
+
+@pytest.fixture(scope="module")
+def table(measured):
+    """A device on which only attention takes time, unlike any real one."""
+    real, path = read_json(measured, DeviceTable), measured.with_name("odd.json")
+    costs = [
+        replace(cost, latency_ms=10.0 if "attention" in cost.layer.operation else 0.001)
+        for cost in real.latency.costs
+    ]
+    write_json(path, replace(real, machine="odd chip", latency=replace(real.latency, costs=tuple(costs))))
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(model_flags, images, table, tmp_path_factory):
+    root = tmp_path_factory.mktemp("searched")
+    data = shutil.copytree(images, root / "images")
+    flags = [*model_flags, "--data", str(data), *SEARCH, "--latency-table", str(table)]
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name in ((evaluator, "time_pair"), (site_latency, "time_side_by_side")):
+            patch.setattr(module, name, lambda *_: pytest.fail("The search timed this machine."))
+        patch.setattr(verify, "speedup_interval", lambda *_: Estimate(1.1, 1.0, 1.2))
+        assert main(["run", *flags, "--out", str(root / "run")]) == 0
+    shutil.rmtree(data)
+    return root / "run"
+
+
+def test_the_table_alone_steers_the_search_and_decides_the_verdict(run):
+    result = stored(run)
+    kept = 4 - len(result["plan"]["attention"])
+    assert kept == 1
+    assert result["on_target"]["predicted_speedup"] == pytest.approx(4 / kept, rel=0.01)
+    assert (result["on_target"]["machine"], result["on_target"]["deployment"]["batch_size"]) == (
+        "odd chip",
+        3,
+    )
+    assert result["deployment"]["batch_size"] == 8
+    assert result["speedup"] == {"measured": 1.1, "low": 1.0, "high": 1.2}
+    assert (result["target"], result["target_met"]) == ({"speedup": 2}, True)
+    assert "measured_speedup" not in result["searchers"][0]
+
+
+@pytest.mark.parametrize(("low", "status"), [(2.1, 0), (1.9, 3)])
+def test_eval_gives_the_verdict_on_the_target_without_images(run, monkeypatch, capsys, low, status):
+    monkeypatch.setattr(inference, "speedup_interval", lambda *_: Estimate(2.2, low, 2.3))
+    capsys.readouterr()
+    assert main(["eval", str(run), "--json"]) == status
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["speedup"]["predicted"] == stored(run)["on_target"]["predicted_speedup"]
+    assert (printed["images"], printed["deployment"]["batch_size"]) == (0, 3)
+
+
+def test_eval_with_images_repeats_the_accuracy(run, images, capsys):
+    main(["eval", str(run), "--data", str(images)])
+    printed = capsys.readouterr().out
+    assert f"accuracy: {stored(run)['pruned']['accuracy']:.2f}%" in printed
+    assert "x measured here" in printed
+
+
+def test_a_profile_is_searched_for_another_device_without_weights(run, measured, tmp_path):
+    flags = ["--profile", str(run), "--latency-table", str(measured), "--stop-after", "search"]
+    assert main(["run", *flags, *SEARCH[:-2], "--budget", "2", "--out", str(tmp_path)]) == 0
+    assert stored(tmp_path)["on_target"]["machine"] == read_json(measured, DeviceTable).machine
+    assert stored(tmp_path, "profile.json")["latency"] == stored(measured.parent, measured.name)["latency"]
+
+
+def test_an_int8_model_is_searched_for_another_device(model_flags, images, tmp_path):
+    table, flags = tmp_path / "latency.json", [*model_flags, "--runtime", "fake", "--levers", "depth,bits"]
+    assert main(["latency", *flags, "--out", str(table)]) == 0
+    flags += ["--data", str(images), *SEARCH, "--latency-table", str(table)]
+    assert main(["run", *flags, "--out", str(tmp_path / "run")]) == 0
+    result = stored(tmp_path / "run")
+    assert result["plan"]["linear_precision"] == "int8"
+    assert result["on_target"]["predicted_speedup"] == pytest.approx(result["speedup"]["measured"], rel=0.02)
+
+
+def test_a_profile_with_foreign_timings_needs_its_table(model_flags, images, run, tmp_path, capsys):
+    flags = [*model_flags, "--data", str(images), *SEARCH, "-b", "3", "--profile", str(run)]
+    assert main(["run", *flags, "--out", str(tmp_path)]) == 2
+    assert "timings of another machine (odd chip)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        (["--model-kwargs", "num_heads=4"], "is of another model"),
+        (["--task", "features"], "is of another model"),
+        (["--levers", "depth,tokens"], "has no costs for tokens"),
+        (["--levers", "depth,bits", "--runtime", "fake"], "has no costs in int8"),
+        (["--env", "JointCompress-v0"], "is of ViTPrune-v0"),
+    ],
+)
+def test_a_table_that_does_not_fit_is_refused(
+    model_flags, images, table, tmp_path, monkeypatch, capsys, extra, cause
+):
+    monkeypatch.setattr(ActivationCache, "__init__", lambda *_: pytest.fail("The long work began."))
+    flags = [*model_flags, "--data", str(images), "--latency-table", str(table), "--out", str(tmp_path)]
+    assert main(["run", *flags, *extra]) == 2
+    assert f"--latency-table {table} {cause}" in capsys.readouterr().err

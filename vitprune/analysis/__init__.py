@@ -1,0 +1,1 @@
+"""`vitprune analyze`: BoundaryDPT's studies."""

@@ -1,0 +1,197 @@
+"""`vitprune analyze`: BoundaryDPT's studies, on a model, a profile or a table of samples."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from vitprune.analysis.figures import study_figure
+from vitprune.analysis.studies import criteria_study, gradient_study, recovery_study
+from vitprune.budget import choose_budget
+from vitprune.core.analysis import (
+    STUDIES,
+    WEIGHT_STUDIES,
+    Analysis,
+    Criterion,
+    DegreeStudy,
+    GradientStudy,
+    MapSamples,
+    RecoveryStudy,
+    StabilityStudy,
+    TransferStudy,
+)
+from vitprune.core.config import Config
+from vitprune.core.errors import InputError
+from vitprune.core.profile import Profile
+from vitprune.core.progress import Progress
+from vitprune.core.storage import atomic_path, write_json
+from vitprune.envs.bundled import open_profile
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.evaluator.label_check import check_labels
+from vitprune.inputs.map_table import read_map_table
+from vitprune.outputs.run_folder import ANALYSIS, PROFILE, check_destination, create_folder
+from vitprune.predictor.sites.fit import map_samples
+from vitprune.predictor.sites.polynomial import check_enough, fit_map
+from vitprune.predictor.sites.studies import degree_study, stability_study, transfer_study
+from vitprune.pruning.trainer import TrainOptions
+from vitprune.runtimes.base import open_runtime
+from vitprune.runtimes.devices import torch_threads
+from vitprune.spaces.site_latency import measure_table
+from vitprune.spaces.site_samples import reuse_samples, sample_plans, start_profile, train_walks
+from vitprune.spaces.sites import SiteSpace
+from vitprune.stages.load import load
+
+DEFAULT_EPOCHS = 0.25
+DEFAULT_BUDGET_PER_BLOCK = 2 / 3
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags of `vitprune analyze`. Without `studies`, all are run that the inputs allow."""
+
+    config: Config
+    studies: tuple[str, ...] = ()
+    table: Path | None = None
+    layers: int | None = None
+
+    def __post_init__(self) -> None:
+        if unknown := set(self.studies) - set(STUDIES):
+            raise InputError(f"--studies takes some of {','.join(STUDIES)}, not {min(unknown)}.")
+        if (self.table is None) != (self.layers is None):
+            raise InputError("--table and --layers go together: the samples, and the blocks of their model.")
+        if self.table and (self.config.names_inputs or self.config.profile):
+            raise InputError(
+                "--table takes the place of --model, --data and --profile. Give one or the other."
+            )
+        if not self.has_weights and (self.config.sample_epochs or set(self.studies) & set(WEIGHT_STUDIES)):
+            raise InputError(
+                f"--sample-epochs and the studies {','.join(WEIGHT_STUDIES)} need --model and --data."
+            )
+        if "transfer" in self.studies and not self.config.map_from:
+            raise InputError("The transfer study needs another model's run or profile as --map-from.")
+
+    @property
+    def has_weights(self) -> bool:
+        return self.config.names_inputs or not (self.table or self.config.profile)
+
+    def wants(self, study: str) -> bool:
+        is_possible = (
+            self.has_weights if study in WEIGHT_STUDIES else study != "transfer" or self.config.map_from
+        )
+        return study in self.studies if self.studies else bool(is_possible)
+
+    def budget(self, depth: int) -> int:
+        budget = self.config.budget
+        if budget is not None and budget >= 2 * depth:
+            raise InputError(f"--budget must be below {2 * depth} for {depth} blocks, not {budget}.")
+        return round(DEFAULT_BUDGET_PER_BLOCK * depth) if budget is None else budget
+
+
+def analyze(request: Request, progress: Progress) -> tuple[Analysis, Path]:
+    """Writes `analysis.json` and the plots after every study, and returns them with their folder."""
+    config = request.config
+    if config.out and config.out.is_dir() and any(config.out.iterdir()):
+        raise InputError(f"--out {config.out} is not empty. Choose a new folder.")
+    check_destination(config)
+    deployment = open_runtime(config).deployment
+    profile = _with_own_walks(config.profile) if config.profile else None
+    other = _with_own_walks(config.map_from) if config.map_from else None
+    with torch_threads(deployment.threads):
+        evaluator = _open_evaluator(config, profile, progress) if request.has_weights else None
+        studies = _Studies(request, profile, other, evaluator)
+        analysis = Analysis(studies.source)
+        for name in filter(request.wants, STUDIES):
+            found = {name: getattr(studies, name)()}
+            analysis = replace(analysis, **found)
+            write_json(studies.folder / ANALYSIS, analysis)
+            with atomic_path(studies.folder / f"{name}.png") as scratch:
+                study_figure(name, found[name], studies.source).savefig(scratch, dpi=120)
+    return analysis, studies.folder
+
+
+class _Studies:
+    """The studies, a method each. The constructor checks the input, and then makes the folder."""
+
+    def __init__(
+        self,
+        request: Request,
+        profile: Profile | None,
+        other: Profile | None,
+        evaluator: Evaluator | None,
+    ) -> None:
+        self._config, self._profile, self._other = request.config, profile, other
+        self._evaluator = evaluator
+        if evaluator:
+            self.source = f"{evaluator.workload.model_name} on {evaluator.workload.splits.name}"
+        elif profile:
+            self.source = f"{profile.model} on {profile.data}"
+        else:
+            assert request.table and request.layers is not None
+            self.source, self._samples = request.table.name, read_map_table(request.table, request.layers)
+        if not evaluator:
+            check_enough(self._samples, self.source)
+        self._budget = request.budget(
+            len(evaluator.workload.pruner.blocks) if evaluator else self._samples.depth
+        )
+        self.folder = create_folder(request.config)
+
+    @cached_property
+    def _samples(self) -> MapSamples:
+        """Measured only if a study asks for them."""
+        profile, evaluator, config = self._profile, self._evaluator, self._config
+        if evaluator:
+            save = partial(write_json, self.folder / PROFILE)
+            if not profile:
+                timed = replace(start_profile(evaluator), latency=measure_table(evaluator, {None: False}))
+                profile = sample_plans(timed, evaluator, save)
+            if config.sample_epochs:
+                options = TrainOptions(config.sample_epochs, seed=config.seed)
+                profile = train_walks(profile, evaluator, options, save)
+        assert profile is not None
+        return map_samples(profile)
+
+    def degree(self) -> DegreeStudy:
+        check_enough(self._samples, self.source)
+        return degree_study(self._samples)
+
+    def stability(self) -> StabilityStudy:
+        return stability_study(self._samples, self._budget, self._config.seed)
+
+    def transfer(self) -> TransferStudy:
+        assert self._other is not None
+        return transfer_study(
+            self._samples, map_samples(self._other), f"{self._other.model} on {self._other.data}"
+        )
+
+    def gradients(self) -> GradientStudy:
+        assert self._evaluator is not None
+        return gradient_study(self._evaluator)
+
+    def criteria(self) -> tuple[Criterion, ...]:
+        assert self._evaluator is not None
+        attention = min(fit_map(*self._samples).best_split(self._budget).attention, self._samples.depth - 1)
+        return criteria_study(self._evaluator, attention, self._budget - attention, self._config.seed)
+
+    def recovery(self) -> RecoveryStudy:
+        assert self._evaluator is not None
+        epochs = DEFAULT_EPOCHS if self._config.epochs is None else self._config.epochs
+        return recovery_study(self._evaluator, TrainOptions(epochs, validations=1, seed=self._config.seed))
+
+
+def _open_evaluator(config: Config, profile: Profile | None, progress: Progress) -> Evaluator:
+    workload = load(config, progress)
+    evaluator = Evaluator(
+        workload, choose_budget(workload, config, config.levers), progress, seed=config.seed
+    )
+    if not config.skip_accuracy_check:
+        check_labels(workload, evaluator.teacher.selection)
+    if profile:
+        SiteSpace(Config(profile=config.profile), progress).check_workload(workload)
+        reuse_samples(profile, evaluator)
+    return evaluator
+
+
+def _with_own_walks(source: Path) -> Profile:
+    profile = open_profile(source, Profile)
+    if profile.borrowed and not profile.trained_walks:
+        raise InputError(f"{source} borrowed its samples through --map-from. Name a run with its own.")
+    return profile

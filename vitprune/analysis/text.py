@@ -1,0 +1,71 @@
+"""What `vitprune analyze` found, as lines for the terminal."""
+
+import statistics
+from collections.abc import Iterator
+
+from vitprune.core.analysis import (
+    KIND_NAMES,
+    Analysis,
+    DegreeStudy,
+    RecoveryStudy,
+    StabilityStudy,
+    TransferStudy,
+)
+
+
+def study_lines(analysis: Analysis) -> Iterator[str]:
+    yield f"Studies of {analysis.source}"
+    if analysis.degree:
+        yield from degree_lines(analysis.degree)
+    if analysis.stability:
+        yield _stability_line(analysis.stability)
+    if analysis.transfer:
+        yield _transfer_line(analysis.transfer)
+    if analysis.gradients:
+        ratio = analysis.gradients.gelu_over_attention
+        yield f"The median gradient measured at a GELU is {ratio:.3g} times that at an attention layer."
+    if analysis.recovery:
+        yield from _recovery_lines(analysis.recovery)
+    if analysis.criteria:
+        yield "Each criterion's plan, measured on selection images after the quick repair:"
+        for each in analysis.criteria:
+            yield f"  {each.name}: {each.accuracy:.1f}%, {each.divergence:.3f} nats from dense ({each.plan})"
+
+
+def degree_lines(study: DegreeStudy) -> Iterator[str]:
+    yield f"Leave-two-out errors over {study.samples} samples, in points:"
+    for errors in study.errors:
+        chosen = "  (chosen)" if errors.degree == study.chosen else ""
+        yield f"  degree {errors.degree}: MAE {errors.mae:.4f}, RMSE {errors.rmse:.4f}{chosen}"
+
+
+def _stability_line(study: StabilityStudy) -> str:
+    kept, moved_one, *moved_more = study.layers_moved
+    return (
+        f"Under noise, the predicted split of {study.attention} attention layers and {study.gelu} GELUs "
+        f"stays in {kept:.1f}% of the refits, moves one layer in {moved_one:.1f}% "
+        f"and more in {sum(moved_more):.1f}%."
+    )
+
+
+def _transfer_line(study: TransferStudy) -> str:
+    layers = statistics.mean(abs(each.own_attention - each.borrowed_attention) for each in study.splits)
+    points = statistics.mean(each.predicted_loss_points for each in study.splits)
+    return (
+        f"The MAP of {study.source} is {layers:.1f} layers off, at a predicted cost of {points:.2f} points "
+        f"(means over budgets of 1 to {len(study.splits)})."
+    )
+
+
+def _recovery_lines(study: RecoveryStudy) -> Iterator[str]:
+    def step(before: float | None, after: float | None) -> str:
+        return "not possible" if before is None else f"{before:.1f}% and then {after:.1f}%"
+
+    yield (
+        f"The last block, before and after {study.epochs:g} epochs, measured on selection images "
+        f"(dense {study.dense:.1f}%):"
+    )
+    for site in study.last_block:
+        cut = step(site.cut, site.cut_and_finetuned)
+        repaired = step(site.repaired, site.repaired_and_finetuned)
+        yield f"  without its {KIND_NAMES[site.kind]}: cut {cut}; repaired {repaired}"

@@ -1,0 +1,1 @@
+"""The files that a run delivers: the model, the changed images and the report."""

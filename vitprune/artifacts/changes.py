@@ -1,0 +1,89 @@
+"""The test split's classes and images on which the pruned model differs most from the dense one."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+
+import numpy as np
+from PIL import Image
+from torch.utils.data import Subset
+
+from vitprune.core.changes import Answer, Changes, ClassChange, ImageChange
+from vitprune.inputs.images import NO_LABEL, ImageSet
+from vitprune.pruning.batches import run_over
+from vitprune.pruning.metrics import Score
+from vitprune.runtimes.base import Engine
+
+MOST_CLASSES, MOST_IMAGES = 10, 12
+THUMBNAIL_SIZE = (128, 128)
+# The split, the class and the file. The rest would give away the layout of the user's disk.
+NAME_PARTS = 3
+
+
+@dataclass(frozen=True)
+class Tested:
+    """A model, the test images as it takes them, and its score on them."""
+
+    engine: Engine
+    images: ImageSet
+    score: Score
+
+
+def find_changes(dense: Tested, pruned: Tested, classes: Sequence[int], labels: tuple[str, ...]) -> Changes:
+    """The greatest changes. `classes` has each image's class; a backbone has neither those nor `labels`."""
+    divergences = np.nan_to_num(pruned.score.divergences)
+    indices = np.argsort(-divergences, kind="stable")[:MOST_IMAGES].tolist()
+    images = [_image_change(dense.images, index, float(divergences[index]), labels) for index in indices]
+    if not labels:
+        return Changes((), tuple(images))
+    answers = zip(images, _answers(dense, indices, labels), _answers(pruned, indices, labels), strict=True)
+    return Changes(
+        _class_changes(dense.score, pruned.score, classes, labels),
+        tuple(replace(image, dense=before, pruned=after) for image, before, after in answers),
+    )
+
+
+def _class_changes(
+    dense: Score, pruned: Score, classes: Sequence[int], labels: tuple[str, ...]
+) -> tuple[ClassChange, ...]:
+    """The classes by images gained or lost, since a class of one image changes by 100 points or by none."""
+    counts = np.bincount(classes)
+    before, after = (np.bincount(classes, score.correct) for score in (dense, pruned))
+    order = np.lexsort((after - before, -abs(after - before)))[:MOST_CLASSES]
+    return tuple(
+        ClassChange(
+            labels[index],
+            int(counts[index]),
+            *(float(100 * hits[index] / counts[index]) for hits in (before, after)),
+        )
+        for index in order
+        if after[index] != before[index]
+    )
+
+
+def _image_change(images: ImageSet, index: int, divergence: float, labels: tuple[str, ...]) -> ImageChange:
+    path, label = PurePath(images.name(index)), images.labels[index]
+    name = "/".join(path.relative_to(path.anchor).parts[-NAME_PARTS:]) or f"test image {index}"
+    return ImageChange(
+        name, divergence, _thumbnail(images.picture(index)), None if label == NO_LABEL else labels[label]
+    )
+
+
+def _answers(model: Tested, indices: list[int], labels: tuple[str, ...]) -> list[Answer]:
+    logits = run_over(model.engine, Subset(model.images, indices), "cpu")[0]
+    probabilities, picks = logits.softmax(dim=1).nan_to_num().max(dim=1)
+    return [
+        Answer(labels[pick], share)
+        for pick, share in zip(picks.tolist(), probabilities.tolist(), strict=True)
+    ]
+
+
+def _thumbnail(image: Image.Image) -> str:
+    image.thumbnail(THUMBNAIL_SIZE)
+    # Pillow would carry the file's comment over.
+    image.info.clear()
+    content = io.BytesIO()
+    image.save(content, "JPEG", quality=85)
+    return base64.b64encode(content.getvalue()).decode()

@@ -1,0 +1,76 @@
+"""A run's report, made from the files in its folder alone."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from safetensors import SafetensorError, safe_open
+
+from vitprune.artifacts.model_files import read_any_card
+from vitprune.core.card import CARD, WEIGHTS
+from vitprune.core.changes import Changes
+from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config
+from vitprune.core.errors import InputError, first_line
+from vitprune.core.joint import JointProfile
+from vitprune.core.profile import Profile
+from vitprune.core.result import Result
+from vitprune.core.storage import atomic_path, read_json
+from vitprune.outputs.report.page import page, sections_of
+from vitprune.outputs.report.run import RunRecord
+from vitprune.outputs.run_folder import CHANGES, CONFIG, PROFILE, REPORT, RESULT
+from vitprune.predictor.sites.fit import fit_profile_map
+
+BLOCK = re.compile(r".*?\bblocks\.[0-9]+")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class WrittenReport:
+    file: str
+    sections: tuple[str, ...]
+
+
+def write_report(folder: Path, out: Path | None = None) -> WrittenReport:
+    if out and (out.suffix.lower() not in (".html", ".htm") or out.is_dir() or not out.parent.is_dir()):
+        raise InputError(f"--out {out} must name an .html file in a folder that exists.")
+    run, file = read_run(folder), out or folder / REPORT
+    sections = sections_of(run)
+    with atomic_path(file) as scratch:
+        # The folder's name may hold bytes that are no UTF-8.
+        scratch.write_text(page(run, sections), encoding="utf-8", errors="backslashreplace")
+    return WrittenReport(str(file), tuple(section.name for section in sections))
+
+
+def read_run(folder: Path) -> RunRecord:
+    if not (folder / RESULT).is_file():
+        fault = f"has no {RESULT}" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {fault}. Give the folder of a finished run, or finish it with --resume.")
+
+    def optional(name: str, kind: type[T]) -> T | None:
+        return read_json(folder / name, kind) if (folder / name).exists() else None
+
+    result = read_json(folder / RESULT, Result)
+    run = RunRecord(folder, result, optional(CONFIG, Config))
+    # Beside an unverified result, these could only be those of a later attempt that was interrupted.
+    if result.verified_file:
+        card = read_any_card(folder) if (folder / CARD).exists() else None
+        run = replace(run, card=card, changes=optional(CHANGES, Changes))
+    if result.env == JOINT_ENV:
+        run = replace(run, joint_profile=optional(PROFILE, JointProfile))
+    elif result.env == DEPTH_ENV and (profile := optional(PROFILE, Profile)):
+        map_accuracy = fit_profile_map(profile).table.clip(0, 100)
+        return replace(run, profile=profile, depth=profile.layout.depth, map_accuracy=map_accuracy)
+    return replace(run, depth=_saved_blocks(folder / WEIGHTS) or None)
+
+
+def _saved_blocks(weights: Path) -> int:
+    """The number of blocks, for a run without a profile. Every block keeps some weight."""
+    if not weights.exists():
+        return 0
+    try:
+        with safe_open(weights, "numpy") as file:
+            return len({block[0] for name in file.offset_keys() if (block := BLOCK.match(name))})
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot read {weights}: {first_line(error)}. Copy the run again.") from error

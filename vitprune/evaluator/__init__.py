@@ -1,0 +1,1 @@
+"""Real evaluations: building, scoring and timing the plans of one workload."""

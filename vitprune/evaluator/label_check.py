@@ -1,0 +1,140 @@
+"""The check that the dense model and the labels agree. If they do not, every later figure is wrong."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from timm import data
+
+from vitprune.core.card import ModelCard
+from vitprune.core.errors import InputError
+from vitprune.core.intervals import drop_interval
+from vitprune.core.plan import Masks
+from vitprune.inputs.images import ImageSet
+from vitprune.pruning.batches import first, run_over
+from vitprune.pruning.metrics import Reference, task_loss
+from vitprune.workload import Workload
+
+NORMALISATIONS = (
+    (data.IMAGENET_DEFAULT_MEAN, data.IMAGENET_DEFAULT_STD),
+    (data.IMAGENET_INCEPTION_MEAN, data.IMAGENET_INCEPTION_STD),
+    (data.OPENAI_CLIP_MEAN, data.OPENAI_CLIP_STD),
+    ((0, 0, 0), (1, 1, 1)),
+)
+TRIAL_IMAGES = 96
+# To stop a run that is not near chance takes strong evidence.
+CONFIDENCE = 0.99
+# Above chance by as much again, but by no fewer and no more points than these.
+LEAST_LEAD, GREATEST_LEAD = 3, 10
+CLASSES_NAMED = 200
+
+
+@dataclass(frozen=True)
+class _Remedy:
+    advice: str
+    correct: Masks
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * float(self.correct.mean())
+
+
+def is_near_chance(accuracy: float, classes: int) -> bool:
+    chance = 100 / classes
+    return accuracy < chance + min(max(chance, LEAST_LEAD), GREATEST_LEAD)
+
+
+def check_labels(workload: Workload, selection: Reference) -> None:
+    """An assumed order may be wrong for only a few classes, far above chance. A fitted head cannot be."""
+    if workload.needs_head or workload.is_backbone or (selection.labels < 0).all():
+        return
+    ids, classes = workload.card.class_ids, selection.dense_logits.shape[1]
+    picks, labels = selection.dense_logits.argmax(dim=1).numpy(), selection.labels.numpy()
+    correct = picks == labels
+    accuracy = 100 * float(correct.mean())
+
+    def best(remedies: Iterator[_Remedy]) -> _Remedy | None:
+        helpful = [
+            each
+            for each in remedies
+            if not is_near_chance(each.accuracy, classes)
+            and drop_interval(each.correct, correct[: len(each.correct)], CONFIDENCE).low > 0
+        ]
+        return max(helpful, key=lambda each: each.accuracy, default=None)
+
+    near_chance = is_near_chance(accuracy, classes)
+    if not isinstance(workload.card, ModelCard) and near_chance:
+        raise InputError(
+            f"The dense model scores {accuracy:.1f}%, which is near chance, measured on {len(labels)} "
+            "selection inputs. Check the labels and the scaling of the inputs. "
+            "skip_accuracy_check=True goes on regardless."
+        )
+    remedy = best(_orders(ids, picks, labels)) if near_chance or workload.order_is_assumed else None
+    if not (near_chance or remedy):
+        return
+    remedy = remedy or best(_normalisations(workload))
+    advice = (
+        f"It scores {remedy.accuracy:.1f}% {remedy.advice}."
+        if remedy
+        else "No other class order and no usual normalisation does better. Check --checkpoint and --data."
+    )
+    raise InputError(
+        f"The dense model scores {accuracy:.1f}%{', which is near chance' if near_chance else ''}, measured "
+        f"on {len(labels)} selection images. {advice} --skip-accuracy-check goes on regardless."
+    )
+
+
+def _orders(ids: Sequence[str], picks: np.ndarray, labels: np.ndarray) -> Iterator[_Remedy]:
+    as_text = np.argsort(ids)
+    yield _Remedy(
+        f"with the classes sorted as text, as torchvision does. {_listed(ids, as_text)}",
+        as_text[picks] == labels,
+    )
+    # Each half is judged by the order that the other half suggests, or any order would seem to fit.
+    correct, odd = np.zeros(len(picks), dtype=bool), np.argsort(labels).argsort() % 2 == 1
+    for half in (odd, ~odd):
+        correct[half] = _best_order(picks[~half], labels[~half], len(ids))[picks[half]] == labels[half]
+    order = _best_order(picks, labels, len(ids))
+    yield _Remedy(f"with the classes in the order that its answers suggest. {_listed(ids, order)}", correct)
+
+
+def _best_order(picks: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    """For each output, the class that makes the most picks right. In a tie, its own."""
+    seen, places = np.unique([*picks, *labels], return_inverse=True)
+    votes = np.eye(len(seen)) / (len(seen) + 1)
+    np.add.at(votes, tuple(places.reshape(2, -1)), 1)
+    order = np.arange(classes)
+    if len(seen):
+        order[seen] = seen[linear_sum_assignment(votes, maximize=True)[1]]
+    return order
+
+
+def _listed(ids: Sequence[str], order: np.ndarray) -> str:
+    names = ", ".join(ids[index] for index in order[:CLASSES_NAMED])
+    return (
+        f"Give --class-map a file with one name a line: {names}{', ...' if len(ids) > CLASSES_NAMED else ''}"
+    )
+
+
+def _normalisations(workload: Workload) -> Iterator[_Remedy]:
+    assert isinstance(workload.card, ModelCard) and isinstance(workload.selection, ImageSet)
+    if workload.card.own_transform:
+        return
+    given, trials = workload.card.preprocessing, {}
+    for mean, std in NORMALISATIONS:
+        other = replace(given, mean=mean[: len(given.mean)], std=std[: len(given.std)])
+        images = first(workload.selection.using(other), TRIAL_IMAGES)
+        trials[f"--mean {_spaced(other.mean)} --std {_spaced(other.std)}"] = run_over(
+            workload.dense, images, workload.deployment.device
+        )
+    # Of those that are right as often, the one that the model is most confident under comes first.
+    for flags, (logits, labels) in sorted(trials.items(), key=lambda trial: float(task_loss(*trial[1]))):
+        picks = logits.argmax(dim=1).numpy()
+        yield _Remedy(f"with {flags}", picks == labels.numpy())
+        for order in _orders(workload.card.class_ids, picks, labels.numpy()):
+            yield replace(order, advice=f"with {flags}, and {order.advice}")
+
+
+def _spaced(numbers: Sequence[float]) -> str:
+    return " ".join(f"{number:g}" for number in numbers)

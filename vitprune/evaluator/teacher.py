@@ -1,0 +1,132 @@
+"""The teacher: the dense model's outputs, which are computed once and serve to score and to distil."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vitprune.core.errors import InputError
+from vitprune.core.plan import Plan
+from vitprune.evaluator.label_check import is_near_chance
+from vitprune.evaluator.worker import Worker
+from vitprune.outputs.journal import Journal, Tensors
+from vitprune.pruning.batches import first, run_over
+from vitprune.pruning.head import fit_heads
+from vitprune.pruning.layers import as_logits, as_rows, marked, trace_calls
+from vitprune.pruning.metrics import Reference, Score
+from vitprune.pruning.recipes.quick import TeacherOutputs
+from vitprune.pruning.student import Student, as_student
+from vitprune.pruning.width.channels import Kept
+from vitprune.runtimes.base import Engine
+
+# The relative depths of the layers whose inputs are distilled. A transformer has only the last.
+TAP_DEPTHS = (0.5, 0.75, 1.0)
+LABELS_TRAIN_ALL = (
+    "Finetuning trains every block on the labels, while the dense model had only its head fitted. "
+    "The points lost include what that gains."
+)
+
+
+class Teacher:
+    """The dense model as a reference. The constructor fits its head, if the workload needs that."""
+
+    def __init__(self, worker: Worker, journal: Journal) -> None:
+        self.worker = worker
+        self._workload = workload = worker.workload
+        self._journal, self._progress = journal, worker.progress
+        if workload.needs_head:
+            self._fit_head()
+        count = worker.budget.selection_images
+        outputs = worker.selection_outputs(workload.dense, None, count, "Scoring the dense model")
+        self.selection = Reference(*outputs, workload.metric)
+        self.dense_score = self.selection.score(self.selection.dense_logits)
+        top1 = Reference(*outputs).score(outputs[0]).accuracy
+        if workload.needs_head and is_near_chance(top1, len(workload.card.class_ids)):
+            self._progress.note(
+                f"With its new head the dense model scores only {top1:.1f}%, which is near chance. "
+                "Check the labels, --mean and --std before trusting this run."
+            )
+
+    def score(
+        self, model: nn.Module | Engine, image_size: int | None = None, count: int | None = None
+    ) -> Score:
+        """The score on the selection images, or on the first `count`."""
+        workload, whole = self._workload, self.selection
+        reference = Reference(whole.dense_logits[:count], whole.labels[:count], whole.metric)
+        if isinstance(model, nn.Module):
+            return reference.score(self.worker.selection_outputs(model, image_size, len(reference.labels))[0])
+        images = first(workload.selection.at(image_size), len(reference.labels))
+        # An int8 linear layer takes its range from the whole batch, so the batch is the deployment's.
+        outputs = run_over(model, images, "cpu", batch_size=workload.deployment.batch_size)[0]
+        return reference.score(as_logits(outputs))
+
+    def targets(self, kept: Kept) -> TeacherOutputs:
+        """The targets for a student with these channels."""
+        workload, outputs = self._workload, self._outputs
+        if workload.is_backbone:
+            return TeacherOutputs(outputs["features"], None, None)
+        logits, labels = outputs["logits"], outputs["labels"]
+        # Labels that leave out some of the head's classes would teach the model never to predict those.
+        covers_head = set(labels.tolist()) == set(range(logits.shape[1]))
+        if covers_head and workload.needs_head:
+            self._progress.note(LABELS_TRAIN_ALL)
+        layers, parts = marked(workload.dense), []
+        for name, features in zip(
+            self._taps, outputs["features"].split(list(self._taps.values()), 1), strict=True
+        ):
+            # A depthwise convolution has only its outputs in a group, and reads the same channels.
+            is_depthwise = getattr(layers[name], "groups", 1) > 1
+            parts.append(features[:, kept.get((name, "out" if is_depthwise else "in"), slice(None))])
+        # Each tap's features get the same variance. A transformer's student has one tap, and no scales.
+        spreads = torch.cat(
+            [each.var(dim=0, correction=0).sum().sqrt().expand(each.shape[1]) for each in parts]
+        )
+        scales = torch.ones(()) if workload.layout else 1 / spreads.clamp(min=1e-6)
+        features = torch.cat(parts, dim=1) * scales
+        return TeacherOutputs(features, logits, labels if covers_head else None, tuple(self._taps), scales)
+
+    @cached_property
+    def _taps(self) -> dict[str, int]:
+        """The input channels of each layer whose inputs are distilled."""
+        workload = self._workload
+        if workload.layout:
+            heads: list[Any] = workload.heads
+            return {head.dense_name: head.in_features for head in heads[:1]}
+        calls, layers = trace_calls(workload.pruner.view(Plan()), workload.batch(1)), marked(workload.dense)
+        names = [list(calls)[round(depth * (len(calls) - 1))] for depth in TAP_DEPTHS]
+        return {name: as_rows(layers[name], torch.empty(calls[name].inputs)).shape[2] for name in names}
+
+    @cached_property
+    def _outputs(self) -> Tensors:
+        def read() -> Tensors:
+            student = as_student(self._workload.dense, list(self._taps))
+            joined, labels = self.worker.training_outputs(partial(_joined_outputs, student))
+            if self._workload.is_backbone:
+                return {"features": joined}
+            features, logits = joined.tensor_split([sum(self._taps.values())], dim=1)
+            return {"features": features, "logits": logits, "labels": labels}
+
+        return self._journal.once("teacher", read)
+
+    @torch.no_grad()
+    def _fit_head(self) -> None:
+        heads = self._workload.heads
+        if not (
+            isinstance(heads[0], nn.Linear) and getattr(heads[0], "dense_name", "") == list(self._taps)[-1]
+        ):
+            raise InputError(
+                "This model's head is not one linear layer, so none can be fitted. Finetune it first."
+            )
+        self._progress.note(
+            f"The model has no head for these {heads[0].out_features} classes, so one is fitted."
+        )
+        features = self._outputs["features"][:, -heads[0].in_features :]
+        fit_heads(heads, features, self._outputs["labels"])
+        self._outputs["logits"] = heads[0](features.to(heads[0].weight)).cpu()
+        self.worker.load_heads(heads)
+
+
+def _joined_outputs(student: Student, images: Tensor) -> Tensor:
+    features, logits = student.features_and_logits(images)
+    return features if logits is None else torch.cat([features, logits], dim=1)

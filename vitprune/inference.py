@@ -1,0 +1,154 @@
+"""Using a finished run's model: classifying files, and measuring it again."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitprune import budget
+from vitprune.artifacts.model_files import read_card, read_model, with_task
+from vitprune.core.card import ModelCard
+from vitprune.core.config import Config
+from vitprune.core.errors import InputError
+from vitprune.core.intervals import speedup_interval
+from vitprune.core.plan import Floats
+from vitprune.core.profile import Deployment
+from vitprune.core.progress import Progress
+from vitprune.core.result import Estimate, Result
+from vitprune.core.storage import read_json
+from vitprune.inputs import architecture
+from vitprune.inputs.images import NO_LABEL, Example, ImageSet, read_image, resize
+from vitprune.inputs.sources import list_images
+from vitprune.outputs.run_folder import CONFIG, RESULT
+from vitprune.pruning.batches import run_over
+from vitprune.runtimes.base import Engine, Runtime, open_runtime
+from vitprune.runtimes.devices import torch_threads
+from vitprune.runtimes.timing import Repeats, time_pair, time_side_by_side
+from vitprune.stages.load import read_splits
+from vitprune.stages.verify import VERDICT_MIN_ROUNDS, VERDICT_WINDOWS
+
+EVAL_REPEATS = Repeats(seconds=3)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    image: str
+    index: int
+    label: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The figures of `vitprune eval`. The last two are for a run that was searched on a latency table."""
+
+    accuracy: float | None
+    images: int
+    split: str
+    latency_ms: float
+    deployment: Deployment
+    speedup: Estimate | None = None
+    speed_target_met: bool | None = None
+
+
+def classify_files(run: Path, paths: Sequence[Path]) -> list[Prediction]:
+    card = _card_for_files(run)
+    if card.task == "features":
+        raise InputError(f"{run} holds a backbone, which has no classes. Open it with vitprune.load.")
+    images = ImageSet([Example(partial(read_image, path)) for path in paths], card.preprocessing, ())
+    # Only the ONNX file has the quantized layers, whose accuracy the run measured.
+    runtime = open_runtime(Config(runtime="onnx" if card.plan.is_quantized else "torch"))
+    model = runtime.open(run, partial(read_model, run))
+    probabilities, indices = run_over(model, images, "cpu")[0].softmax(dim=1).max(dim=1)
+    picks = zip(paths, indices.tolist(), probabilities.tolist(), strict=True)
+    return [
+        Prediction(str(path), index, card.labels[index], probability) for path, index, probability in picks
+    ]
+
+
+def evaluate_run(
+    run: Path, data: Path | None, deployment_flags: dict[str, Any], progress: Progress
+) -> Evaluation:
+    card, config = _card_for_files(run), read_json(run / CONFIG, Config)
+    on_target = read_json(run / RESULT, Result).on_target if (run / RESULT).exists() else None
+    if on_target:
+        device, name, batch_size, threads, _ = astuple(on_target.deployment)
+        config = replace(config, device=device, runtime=name, batch_size=batch_size, num_threads=threads)
+    config = replace(config, **deployment_flags)
+    runtime = open_runtime(config)
+    deployment = runtime.deployment
+    # The target device need not hold the images to have its speed verified.
+    is_absent = config.in_memory_data or bool(config.data and not config.data.exists())
+    examples, split = (
+        ((), "give --data")
+        if on_target and is_absent and not data
+        else _choose_images(config, data, progress)
+    )
+    if card.task == "classify":
+        _check_classes(examples, card, data)
+    images = ImageSet(examples, card.preprocessing, card.class_ids)
+    with torch_threads(deployment.threads):
+        engine = runtime.open(run, partial(read_model, run))
+        accuracy = None
+        if len(images) and NO_LABEL not in images.labels:
+            logits, labels = run_over(engine, images, "cpu", progress, "Classifying", deployment.batch_size)
+            accuracy = 100 * float((logits.argmax(dim=1) == labels).double().mean())
+        size = deployment.batch_size
+        batch = images.batch(size) if len(images) else torch.randn(size, *card.preprocessing.input_size)
+        if not on_target:
+            latency_ms = float(np.median(time_side_by_side([engine.timer(batch)], EVAL_REPEATS)))
+            return Evaluation(accuracy, len(images), split, latency_ms, deployment)
+        dense_ms, pruned_ms = _time_beside_dense(engine, batch, card, runtime, progress).T
+    speedup = replace(speedup_interval(dense_ms, pruned_ms), predicted=on_target.predicted_speedup)
+    is_met = None if config.target.speedup is None else speedup.low >= config.target.speedup
+    return Evaluation(accuracy, len(images), split, float(np.median(pruned_ms)), deployment, speedup, is_met)
+
+
+def _time_beside_dense(
+    pruned: Engine, batch: Tensor, card: ModelCard, runtime: Runtime, progress: Progress
+) -> Floats:
+    """Speed does not depend on the weights, so the dense model is rebuilt without them."""
+    model = architecture.build(card.architecture)
+    input_size = architecture.input_size(model) if card.plan.image_size else card.input_shape
+    dense = runtime.build(with_task(model, card).to(runtime.deployment.device), input_size, not card.is_stock)
+    timers = dense.timer(resize(batch, input_size[1:])), pruned.timer(batch)
+    return time_pair(
+        *timers, Repeats(budget.MOST_TIMING_SECONDS, VERDICT_MIN_ROUNDS), VERDICT_WINDOWS, progress
+    )
+
+
+def _card_for_files(run: Path) -> ModelCard:
+    card = read_card(run)
+    if card.own_transform:
+        raise InputError(
+            f"{run} was made with a transform of yours, which it cannot store. "
+            "Open it with vitprune.load, and apply that transform."
+        )
+    return card
+
+
+def _choose_images(config: Config, data: Path | None, progress: Progress) -> tuple[Sequence[Example], str]:
+    if data is None and config.in_memory_data:
+        raise InputError("This run was given its images as a Dataset. Name a folder with --data.")
+    # The model was fitted to the other splits of its own data.
+    if data is None or data.resolve() == config.data:
+        return read_splits(config, progress).test, "the run's test split"
+    listing = list_images(data, progress)
+    for split in ("test", "val"):
+        if listing.examples[split]:
+            return listing.examples[split], f"the {split} split"
+    return listing.examples["train"], "the whole folder"
+
+
+def _check_classes(examples: Sequence[Example], card: ModelCard, data: Path | None) -> None:
+    unknown = {example.class_id for example in examples if example.class_id is not None} - set(card.class_ids)
+    if unknown:
+        raise InputError(
+            f"{data or 'The data'} has the class {min(unknown)}, which the model does not know. "
+            f"Name the folders as its classes are named: {', '.join(card.class_ids[:5])}, ..."
+        )

@@ -1,0 +1,170 @@
+"""A run: its folder, its clock, its journal, and the best model so far."""
+
+import errno
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from vitprune import migrations
+from vitprune.artifacts.model_files import write_weights
+from vitprune.artifacts.report import write_report
+from vitprune.budget import SampleBudget
+from vitprune.core.card import CARD, Card
+from vitprune.core.config import Config
+from vitprune.core.errors import InputError, VitpruneError
+from vitprune.core.plan import Plan
+from vitprune.core.progress import Deadline, Progress
+from vitprune.core.result import Result, Seconds
+from vitprune.core.storage import read_json, write_failure, write_json
+from vitprune.outputs.journal import Journal, Tensors
+from vitprune.outputs.run_folder import (
+    CONFIG,
+    PLAN,
+    RESULT,
+    TENSORBOARD,
+    UNFINISHED,
+    check_destination,
+    create_folder,
+)
+from vitprune.outputs.run_log import RunLog
+from vitprune.pruning.micro_batches import is_out_of_memory
+from vitprune.runtimes.base import open_runtime
+from vitprune.runtimes.devices import torch_threads
+from vitprune.scale.study import SharedStudy
+
+
+class Run:
+    """The context of one run. Nothing is written until `open_folder`, so bad input leaves no files.
+
+    Attributes:
+        deadline: The end of `--time-limit`, less the forecast time of the verification.
+        best_plan: The plan that Ctrl-C saves, while there is no `best_model`.
+        best_model: The model that Ctrl-C saves, with its card. Finetuning may still be changing it.
+    """
+
+    def __init__(self, config: Config, progress: Progress) -> None:
+        check_destination(config)
+        self.config = config
+        self.runtime = open_runtime(config)
+        self.study = SharedStudy(config.storage, config.study_name or "") if config.storage else None
+        self.log = RunLog(progress)
+        self.journal = Journal()
+        self.deadline = Deadline.after(60 * config.minutes_allowed)
+        self.best_plan: Plan | None = None
+        self.best_model: tuple[nn.Module, Card] | None = None
+        self._folder: Path | None = None
+        self._settled: dict[str, Tensors] = {}
+        self._started = time.monotonic()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._contexts = ExitStack()
+
+    def __enter__(self) -> Self:
+        config = self.config
+        if config.out and all((config.out / name).exists() for name in (CONFIG, UNFINISHED)):
+            self.journal.open(config.out)
+        self._contexts.enter_context(closing(self.journal))
+        self._contexts.enter_context(torch_threads(self.runtime.deployment.threads))
+        # Leaving inference mode also turns gradients on, whatever the caller had set.
+        self._contexts.enter_context(torch.inference_mode(False))
+        torch.manual_seed(config.seed)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with self._contexts:
+            if isinstance(error, KeyboardInterrupt) and self.journal.folder:
+                self._save_best(self.journal.folder.parent)
+            elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise write_failure(error.filename or "a file", error) from error
+            elif is_out_of_memory(error):
+                raise VitpruneError(
+                    f"--device {self.config.device} ran out of memory. Lower --batch-size or --img-size, "
+                    "or share the images among more devices with torchrun."
+                ) from error
+            # After --stop-after, the measurements still serve the run's later stages.
+            elif error is None and (self.config.on_profile_alone or not self.config.stop_after):
+                self.journal.discard()
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._seconds[name] += time.monotonic() - started
+
+    def open_folder(self) -> Path:
+        if self._folder is None:
+            self._folder = folder = create_folder(self.config, self.journal.open)
+            shared = self.config.tensorboard_log
+            self.log.open_tensorboard(shared / folder.name if shared else folder / TENSORBOARD)
+            for key, tensors in self._settled.items():
+                self.journal.keep(key, tensors)
+        return self._folder
+
+    def write(self, name: str, value: Any) -> None:
+        write_json(self.open_folder() / name, value)
+
+    def settle_budget(self, inputs_digest: str, choose: Callable[[], SampleBudget]) -> SampleBudget:
+        """The budget that the run began with. A new one follows the machine's speed, and so would differ."""
+        inputs = self.journal.recall("inputs") or {
+            "digest": torch.tensor(list(inputs_digest.encode())).byte()
+        }
+        _check_same_inputs(bytes(inputs["digest"].tolist()).decode(), inputs_digest)
+        stored = {name: each.item() for name, each in (self.journal.recall("effort") or {}).items()}
+        budget = replace(choose(), **migrations.budget_fields(stored))
+        fields = {name: torch.from_numpy(np.array(each)) for name, each in asdict(budget).items()}
+        self._settled = {"inputs": inputs, "effort": fields}
+        if not self.config.stop_after:
+            self.deadline = self.deadline.less(budget.verify_seconds)
+        return budget
+
+    def finished_result(self, plan: Plan | None, inputs_digest: str) -> Result | None:
+        """The result in `--out`, if that holds this run and it has ended."""
+        out = self.config.out
+        if not (out and (out / RESULT).exists()):
+            return None
+        result = read_json(out / RESULT, Result)
+        if plan is not None and plan != result.plan:
+            raise InputError(
+                f"The run in {out} applied another plan than {self.config.plan}. Choose a new --out."
+            )
+        if not result.verified_file:
+            return None
+        _check_same_inputs(result.inputs_digest, inputs_digest)
+        # A run that was killed between its last two files has no report, or that of an earlier --stop-after.
+        write_report(out)
+        return replace(result, folder=str(out))
+
+    def finish(self, result: Result) -> Result:
+        seconds = Seconds(**self._seconds, total=time.monotonic() - self._started)
+        result = replace(result, seconds=seconds, notes=tuple(self.log.notes))
+        if result.plan is not None:
+            self.write(PLAN, result.plan)
+        self.write(RESULT, result)
+        write_report(self.open_folder())
+        return replace(result, folder=str(self.open_folder()))
+
+    def _save_best(self, folder: Path) -> None:
+        kept = "Its measurements are"
+        if self.best_model:
+            write_weights(folder, *self.best_model)
+            kept = "The best model so far, which is in float and not yet tested or timed, is"
+        elif self.best_plan is not None and not (folder / CARD).exists():
+            write_json(folder / PLAN, self.best_plan)
+            kept = "The best plan so far is"
+        self.log.note(f"{kept} kept. The same command with --resume --out {folder} continues.")
+
+
+def _check_same_inputs(digest: str | None, inputs_digest: str) -> None:
+    """A result of an older release has no digest."""
+    if digest not in (None, inputs_digest):
+        raise InputError(
+            "The run in --out began with other weights, images or classes than these. "
+            "Put those back, or choose a new --out."
+        )

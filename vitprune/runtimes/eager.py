@@ -1,0 +1,71 @@
+"""Eager PyTorch, in float32."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vitprune.core.card import WEIGHTS
+from vitprune.core.storage import atomic_path
+from vitprune.runtimes.base import Engine, Kernel, Runtime
+from vitprune.runtimes.devices import synchronize
+from vitprune.runtimes.timing import Repeats, Timer, device_timer, time_side_by_side
+
+KERNEL_REPEATS = Repeats(seconds=0.05, max_rounds=15)
+
+
+class TorchEngine(Engine):
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._device = next(model.parameters()).device
+
+    def __call__(self, images: Tensor) -> Tensor:
+        outputs = self._launch(images)
+        synchronize(self._device)
+        return outputs
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.serialise())
+
+    def save(self, path: Path, metadata: Mapping[str, str]) -> None:
+        with atomic_path(path) as scratch:
+            scratch.write_bytes(self.serialise())
+
+    def serialise(self) -> bytes:
+        return save({name: tensor.cpu().contiguous() for name, tensor in self.model.state_dict().items()})
+
+    def timer(self, images: Tensor) -> Timer:
+        return device_timer(partial(self._launch, images.to(self._device)), self._device)
+
+    @torch.inference_mode()
+    def _launch(self, images: Tensor) -> Tensor:
+        return self.model(images.to(self._device))
+
+
+class TorchRuntime(Runtime):
+    file = WEIGHTS
+
+    def build(self, model: nn.Module, input_shape: tuple[int, ...], traceable: bool = False) -> Engine:
+        return TorchEngine(model)
+
+    def open(self, folder: Path, load_model: Callable[[], nn.Module]) -> Engine:
+        return TorchEngine(load_model().to(self.deployment.device))
+
+    def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:
+        times_ms = time_side_by_side(list(map(self._kernel_timer, kernels)), KERNEL_REPEATS)
+        return np.median(times_ms, axis=0).tolist()
+
+    def _kernel_timer(self, kernel: Kernel) -> Timer:
+        device = torch.device(self.deployment.device)
+        inputs, weight = (torch.ones(shape, device=device) for shape in (kernel.inputs, kernel.weight))
+        if not kernel.strides:
+            return device_timer(partial(functional.linear, inputs, weight), device)
+        convolve = getattr(functional, f"conv{len(kernel.strides)}d")
+        geometry = (kernel.strides, kernel.pads, kernel.dilations, kernel.inputs[1] // kernel.weight[1])
+        return device_timer(partial(convolve, inputs, weight, None, *geometry), device)

@@ -1,0 +1,119 @@
+"""Export to ONNX, with a dynamic batch size and each layer's node under its name in the dense model."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import onnx
+import torch
+from onnx import ModelProto, numpy_helper
+from onnxruntime.quantization.onnx_model import ONNXModel
+from torch import Tensor, nn
+
+from vitprune.core.errors import InputError, failing_layer, first_line
+
+INPUT = "images"
+# Protocol buffers end at 2 GB, so a larger model keeps its weights in a second file.
+MOST_INLINE_BYTES = 1536 * 2**20
+
+
+def export(model: nn.Module, input_shape: tuple[int, ...], traceable: bool) -> ModelProto:
+    """The float graph. Tracing is ten times as fast as `torch.export`, but supports fewer operators."""
+    # Given one image, the exporter would take the batch size for a constant.
+    example = next(model.parameters()).new_zeros(2, *input_shape)
+    is_small = sum(each.nbytes for each in model.parameters()) < MOST_INLINE_BYTES
+    graph = None
+    # An attention bias that requires gradients sends the exporter down a path that fails.
+    with quiet(), torch.no_grad():
+        if traceable and is_small:
+            with suppress(RuntimeError):
+                graph = _trace(model, example)
+        graph = graph or _capture(model, example)
+    _name_layers(graph, model)
+    return graph
+
+
+def _trace(model: nn.Module, example: Tensor) -> ModelProto:
+    # On a failure, it would print the whole graph to standard output.
+    torch._C._jit_set_onnx_log_enabled(False)
+    output, content = _output_name(model(example)), io.BytesIO()
+    torch.onnx.export(
+        model,
+        (example,),
+        content,  # type: ignore[arg-type]
+        dynamo=False,
+        input_names=[INPUT],
+        output_names=[output],
+        dynamic_axes={name: {0: "batch"} for name in (INPUT, output)},
+    )
+    return onnx.load_from_string(content.getvalue())
+
+
+def _capture(model: nn.Module, example: Tensor) -> ModelProto:
+    try:
+        program = torch.onnx.export(
+            model,
+            (example,),
+            input_names=[INPUT],
+            output_names=[_output_name(model(example))],
+            dynamic_shapes=({0: "batch"},),
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise InputError(
+            f"The model cannot be traced: the export to ONNX fails at {failing_layer(error, model)}: "
+            f"{first_line(error.__cause__ or error)}. Rewrite that layer."
+        ) from error
+    assert program is not None
+    # The exporter attaches stack traces, which would ship this machine's paths inside the model.
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()
+    program.model.graph.metadata_props.clear()
+    return program.model_proto
+
+
+def _output_name(outputs: Tensor) -> str:
+    return "features" if outputs.ndim == 3 else "logits"
+
+
+def _name_layers(graph: ModelProto, model: nn.Module) -> None:
+    """The exporter keeps the name of a weight that it fuses a BatchNorm into, but not of a transposed one."""
+    wrapped = ONNXModel(graph)
+    wrapped.replace_gemm_with_matmul()
+    wrapped.clean_initializers()
+    stored = {each.name: each for each in graph.graph.initializer}
+    by_key, by_content = {}, {}
+    for key, weight in model.named_parameters():
+        owner, _, kind = key.rpartition(".")
+        if kind == "weight" and (name := getattr(model.get_submodule(owner), "dense_name", None)):
+            by_key[key] = name
+            if weight.ndim == 2:
+                by_content[_sketch(weight.detach().cpu().numpy().T)] = name
+    for node in graph.graph.node:
+        if node.op_type in ("Conv", "MatMul") and node.input[1] in stored:
+            name = by_key.pop(node.input[1].removesuffix("_Transposed"), None)
+            name = name or by_content.pop(_sketch(numpy_helper.to_array(stored[node.input[1]])), None)
+            node.name = name or node.name
+    # These still give the shapes from before the transposes.
+    del graph.graph.value_info[:]
+
+
+def _sketch(weight: np.ndarray) -> tuple[tuple[int, ...], bytes]:
+    return weight.shape, weight[:2].tobytes()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silences the exporter and the quantizers, which also configure the root logger if nobody has."""
+    root, silence, before = logging.root, logging.NullHandler(), logging.root.manager.disable
+    root.addHandler(silence)
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+        root.removeHandler(silence)

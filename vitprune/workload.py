@@ -1,0 +1,85 @@
+"""The workload: the user's dense model, its three splits and its runtime."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from vitprune.core.card import Card
+from vitprune.core.plan import Plan
+from vitprune.core.profile import Deployment, Layout
+from vitprune.inputs.images import ImageSet, Transform
+from vitprune.inputs.splits import Splits
+from vitprune.inputs.tensors import TensorSet
+from vitprune.pruning.layers import BATCH_NORMS
+from vitprune.pruning.metrics import Metric
+from vitprune.pruning.pruner import Pruner
+from vitprune.runtimes.base import Engine, Runtime
+
+
+@dataclass(frozen=True)
+class Objects:
+    """The objects that a caller in Python gives in place of flags. `dataset` may be ready `Splits`."""
+
+    module: nn.Module | None = None
+    dataset: Any = None
+    transform: Transform | None = None
+    metric: Metric | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The inputs of a run.
+
+    Attributes:
+        fingerprint: A digest of the weights.
+        inputs_digest: A digest of the weights, the images and the order of the classes.
+        card: The dense model's card.
+        layout: The shapes of its blocks, if it is a transformer of a known family.
+        metric: The measure of accuracy, unless that is top-1.
+        needs_head: Whether the head has its size, but is yet to be fitted.
+        order_is_assumed: Whether nothing confirms the order of the classes.
+    """
+
+    model_name: str
+    fingerprint: str
+    inputs_digest: str
+    pruner: Pruner
+    card: Card
+    runtime: Runtime
+    splits: Splits
+    calibration: ImageSet | TensorSet
+    selection: ImageSet | TensorSet
+    test: ImageSet | TensorSet
+    layout: Layout | None = None
+    metric: Metric | None = None
+    metric_name: str = "top1"
+    needs_head: bool = False
+    order_is_assumed: bool = False
+
+    @property
+    def dense(self) -> nn.Module:
+        return self.pruner.dense
+
+    @property
+    def deployment(self) -> Deployment:
+        return self.runtime.deployment
+
+    @property
+    def is_backbone(self) -> bool:
+        return self.metric_name == "similarity"
+
+    @property
+    def heads(self) -> list[nn.Linear]:
+        """The classifier's layers, of a timm model."""
+        return self.pruner.family.heads if self.layout else [self.dense.get_classifier()]  # type: ignore[operator]
+
+    def batch(self, count: int, image_size: int | None = None) -> Tensor:
+        """The first calibration images, none of them twice, on the model's device."""
+        images = self.calibration.at(image_size)
+        return images.batch(min(count, len(images))).to(self.pruner.device)
+
+    def float_engine(self, model: nn.Module, plan: Plan, runtime: Runtime | None = None) -> Engine:
+        # The tracing exporter loses the names of the layers that it fuses a BatchNorm into.
+        traceable = bool(self.layout) and not any(isinstance(each, BATCH_NORMS) for each in model.modules())
+        return (runtime or self.runtime).build(model, self.card.pruned(plan).input_shape, traceable)
