@@ -129,7 +129,7 @@ def test_probes_tell_the_cost_of_each_of_swins_stages():
 
 @pytest.mark.parametrize("family", ["beit", "eva02", "swin"])
 def test_tokens_and_resolution_are_refused_where_attention_depends_on_place(family, images, tmp_path):
-    with pytest.raises(InputError, match="--levers tokens .* leave it out"):
+    with pytest.raises(InputError, match=r"--levers tokens .* leave it out"):
         vitprune.compress(tiny_model(family), images, levers="depth,tokens", out=tmp_path)
     with pytest.raises(InputError, match="lever tokens, so leave it out"):
         vitprune.apply(tiny_model(family), Plan(merge=(2,)))

@@ -27,7 +27,8 @@ class Downsampling(nn.Module):
         self.merging, self.grid = merging, grid
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.merging(_as_map(tokens, self.grid)).flatten(1, 2)
+        # Under autocast, the residual stream would go on in 16 bits.
+        return self.merging(_as_map(tokens, self.grid)).flatten(1, 2).type_as(tokens)
 
 
 class WindowAttention(nn.Module):

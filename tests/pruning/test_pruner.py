@@ -116,8 +116,8 @@ def test_ffn_that_cannot_fuse_needs_images(arguments):
     ("make", "plan", "cause"),
     [
         (tiny_vit, Plan(gelu=(4,)), "blocks are 0 to 3"),
-        (lambda: timm.create_model("resnet10t"), Plan(), "not a ResNet"),
-        (lambda: tiny_vit("vit_base_patch16_xp_224"), Plan(), "ParallelScalingBlock"),
+        (lambda: timm.create_model("resnet10t"), Plan((0,)), "not a ResNet"),
+        (lambda: tiny_vit("vit_base_patch16_xp_224"), Plan((0,)), "ParallelScalingBlock"),
         (lambda: vitprune.apply(tiny_vit(), Plan((0,))), Plan(), "already pruned"),
     ],
 )

@@ -1,10 +1,12 @@
 """Export to ONNX, with a dynamic batch size and each layer's node under its name in the dense model."""
 
+import copy
 import io
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import onnx
@@ -40,8 +42,11 @@ def _trace(model: nn.Module, example: Tensor) -> ModelProto:
     # On a failure, it would print the whole graph to standard output.
     torch._C._jit_set_onnx_log_enabled(False)
     output, content = _output_name(model(example)), io.BytesIO()
+    # The tracer would pass the other arguments' defaults as tensors.
+    traced: Any = copy.copy(model)
+    traced.forward = lambda images: model.forward(images)
     torch.onnx.export(
-        model,
+        traced,
         (example,),
         content,  # type: ignore[arg-type]
         dynamo=False,

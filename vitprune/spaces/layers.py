@@ -20,7 +20,7 @@ from vitprune.outputs import figures
 from vitprune.predictor.layers import probes
 from vitprune.predictor.layers.actions import LayerActions
 from vitprune.predictor.layers.problem import LayerProblem, Reward
-from vitprune.predictor.sites.settings import image_sizes, merging
+from vitprune.predictor.sites.settings import Schedule, image_sizes, merging
 from vitprune.run import Run
 from vitprune.spaces.base import SearchSpace
 from vitprune.spaces.layer_tables import measure_tables, under_setting
@@ -229,12 +229,14 @@ class LayerSpace(SearchSpace[JointProfile]):
         ideals = [(layout.image_size or 0) / wanted ** (share / 2) for share in RESOLUTION_SHARES]
         sizes = [smaller[int(np.abs(np.subtract(smaller, each)).argmin())] for each in ideals if smaller]
         merges = "tokens" in self.levers
+        # The alternate schedule spares the last two blocks.
+        schedule: Schedule = "alternate" if layout.depth > 2 else "even"
         tried: dict[tuple[int | None, float], SettingTrial] = {}
 
         def attempt(size: int | None, strength: float) -> None:
             if (size, strength) in tried or (strength and not merges):
                 return
-            setting = merging(layout, size, "ward", "alternate", strength)
+            setting = merging(layout, size, "ward", schedule, strength)
             own = under_setting(profile, setting, evaluator.workload)
             plan = Greedy("greedy").propose(LayerProblem.of(own, target, self.levers))[0]
             sample = self.evaluate(plan, evaluator)
