@@ -50,5 +50,5 @@ def test_run_reports_the_cosine_of_all_tokens_and_delivers_feature_maps(family, 
 
 
 def test_other_levers_are_refused(images):
-    with pytest.raises(InputError, match="keeps every token"):
+    with pytest.raises(InputError, match="when it classifies"):
         vitprune.compress(tiny_model("vit"), images, task="features", levers="depth,tokens")

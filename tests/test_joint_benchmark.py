@@ -13,6 +13,7 @@ from vitprune.runtimes.timing import Repeats
 from vitprune.workload import Objects
 
 
+@pytest.mark.slow
 def test_each_method_is_measured_once_and_paired_with_ours(tmp_path, monkeypatch, capsys):
     config = replace(Config.of(BRIEF), in_memory_model=True, in_memory_data=True, metric="f1")
     monkeypatch.setattr(

@@ -89,6 +89,7 @@ def test_graph_has_each_layer_at_the_width_and_precision_of_the_plan(make, plan,
     assert main(["report", str(run)]) == 0
 
 
+@pytest.mark.slow
 def test_command_searches_a_cnn_checkpoint_and_its_model_serves_the_other_commands(
     images, tmp_path, monkeypatch, capsys
 ):
@@ -148,6 +149,7 @@ def test_metric_may_be_a_function(tmp_path):
     assert result.metric == "custom" and result.pruned.accuracy == pytest.approx(100 * share)
 
 
+@pytest.mark.slow
 def test_max_drop_alone_delivers_a_model_within_it(tmp_path, monkeypatch):
     monkeypatch.setattr(probes, "RANDOM_WIDTHS", 0)
     options = BRIEF | {
@@ -215,6 +217,7 @@ def test_bundled_profile_is_searched_with_no_model(tmp_path, capsys):
     assert read_json(tmp_path / "plan.json", Plan).is_joint
 
 
+@pytest.mark.slow
 def test_fraud_example_runs(tmp_path, monkeypatch, capsys):
     example, compress = runpy.run_path(str(ROOT / "examples" / "fraud.py"))["main"], vitprune.compress
     example.__globals__.update(WIDTH=32, TRAINING_ROWS=1_000, OTHER_ROWS=1_000)

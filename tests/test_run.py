@@ -340,6 +340,7 @@ def test_resume_takes_its_own_flags_with_a_tuple_among_them(flags, tmp_path):
     assert [main([*flags, *again]) for _ in range(2)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_run_without_arguments_trains_its_own_model_when_offline(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "EPOCHS", 8)
     monkeypatch.setitem(demo.ARGUMENTS, "depth", 2)

@@ -84,6 +84,7 @@ def run_until_killed(flags, step):
     main(flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(KILLS))
 def test_run_that_is_killed_and_resumed_ends_as_the_one_left_alone(flags, alone, tmp_path, seed):
     expected, needed = alone

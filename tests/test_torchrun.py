@@ -48,6 +48,7 @@ def one(two):
 @pytest.mark.parametrize(
     "job", ["quick", "repair", "repaired", "quick training", "paper training", "width", "width training"]
 )
+@pytest.mark.slow
 def test_two_processes_compute_what_one_does(one, two, job):
     shared = load_file(two / "jobs.safetensors")[job]
     # A repair's float32 sums differ by a tenth of this when one process merely batches them otherwise.

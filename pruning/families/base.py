@@ -94,7 +94,8 @@ class Family(ABC):
             return self.model.forward_head(self.norm(tokens))
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        tokens = self.model.forward_features(images)
+        # Under autocast, a stock Swin's downsampling leaves its tokens in 16 bits.
+        tokens = self.model.forward_features(images).float()
         with without_autocast(tokens):
             return self.model.forward_head(tokens, pre_logits=True), self.model.forward_head(tokens)
 

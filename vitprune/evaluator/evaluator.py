@@ -186,7 +186,7 @@ class Evaluator:
         """The plan after the full repair. A setting keeps the dense weights if those score better."""
         key, pruner = f"repair {plan_key(plan)}", self.workload.pruner
         if weights := self.journal.recall(key):
-            model = pruner.prune(plan, self.replacements, self.channels.kept(plan) if plan.widths else {})
+            model = pruner.prune(plan, kept=self.channels.kept(plan) if plan.widths else {})
             model.load_state_dict(weights, strict=False)
         else:
             model = self.build(plan, "full")
