@@ -27,7 +27,8 @@ from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.predictor.layers.probes import random_choices
 from vitprune.predictor.layers.problem import LayerProblem
 from vitprune.pruning.batches import run_over
-from vitprune.pruning.layers import as_logits, trace_calls
+from vitprune.pruning.layers import trace_calls
+from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.pruning.metrics import Reference
 from vitprune.pruning.sizes import count_parameters
 from vitprune.pruning.trainer import TrainOptions
@@ -149,7 +150,7 @@ class Bench:
         workload = self._evaluator.workload
         inputs, batch_size = workload.test.at(plan.image_size), workload.deployment.batch_size
         outputs, labels = run_over(engine, inputs, "cpu", PROGRESS, "Testing", batch_size)
-        return as_logits(outputs), labels
+        return CLASSIFICATION.canonical(outputs), labels
 
 
 def _points_lost(reference: Reference, logits: Tensor) -> Estimate:

@@ -27,7 +27,8 @@ from vitprune.predictor.sites.probes import random_plans
 from vitprune.spaces.site_latency import measure_table
 from vitprune.spaces.site_samples import reuse_samples, sample_plans, start_profile
 from vitprune.spaces.sites import SiteSpace
-from vitprune.stages.load import load, read_splits
+from vitprune.stages.load import load
+from vitprune.loading.data import read_splits
 from vitprune.workload import Objects
 
 ROOT = Path(__file__).parents[1]

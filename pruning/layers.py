@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from vitprune.core.errors import InputError, failing_layer, first_line
 
@@ -82,9 +81,3 @@ def as_rows(layer: nn.Module, activations: Tensor) -> Tensor:
     if not isinstance(layer, nn.Linear):
         activations = activations.movedim(1, -1)
     return activations.reshape(len(activations), -1, activations.shape[-1])
-
-
-def as_logits(outputs: Tensor) -> Tensor:
-    """The outputs as logits. A single one is that of class 1 against class 0; features stay as they are."""
-    is_single = outputs.ndim == 1 or outputs.shape[1:] == (1,)
-    return functional.pad(outputs.reshape(-1, 1), (1, 0)) if is_single else outputs

@@ -1,22 +1,20 @@
-"""Metrics of a model's outputs, against the labels and against the dense model.
-
-Outputs are logits, or a backbone's features, shaped (images, tokens, channels).
-"""
+"""Scores of a model's outputs, against the labels and against the dense model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from sklearn.metrics import f1_score
 from torch import Tensor
-from torch.nn import functional
 
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.intervals import CONFIDENCE
 from vitprune.core.plan import Floats, Masks
 from vitprune.core.result import Estimate
+from vitprune.pruning.tasks import CLASSIFICATION
+from vitprune.pruning.tasks.base import Task, has_labels
 
 # From the labels and the probabilities of all classes to a number from 0 to 1. Greater is better.
 Metric = Callable[[np.ndarray, np.ndarray], float]
@@ -25,9 +23,8 @@ RESAMPLES = 400
 
 @dataclass(frozen=True)
 class Score:
-    """A model's results on each image: whether it is correct, its KL divergence in nats and its logit error.
+    """A model's results on each image, as its `Task` defines them: its mark, divergence and logit error.
 
-    For features, `correct` is the mean cosine to the dense model's tokens, and the divergence 1 less that.
     Under a `Metric`, `correct` holds the metric's one value.
     """
 
@@ -80,29 +77,32 @@ class Score:
 
 @dataclass(frozen=True)
 class Reference:
-    """The dense model's logits on some images, and their labels. Its prediction replaces a missing label."""
+    """The dense model's canonical outputs on some images, and their labels."""
 
     dense_logits: Tensor
     labels: Tensor
     metric: Metric | None = None
+    task: Task = CLASSIFICATION
 
     @property
     def answers(self) -> Tensor:
-        if are_features(self.dense_logits):
-            return self.dense_logits
-        return torch.where(self.labels < 0, self.dense_logits.argmax(dim=1), self.labels)
+        return self.task.answers(self.dense_logits, self.labels)
+
+    def first(self, count: int | None) -> "Reference":
+        return replace(self, dense_logits=self.dense_logits[:count], labels=self.labels[:count])
 
     def score(self, logits: Tensor) -> Score:
-        if are_features(logits):
-            cosines = similarities(logits.cpu(), self.dense_logits)
-            alike, errors = cosines.double().numpy(), _distances(cosines)
-            return Score(alike, 100 * float(alike.mean()), 1 - alike, errors, has_labels=False)
-        picks = logits.cpu().argmax(dim=1)
-        agreement = 100 * float((picks == self.dense_logits.argmax(dim=1)).double().mean())
-        divergences = kl_divergences(logits.cpu(), self.dense_logits).clamp(min=0).double().numpy()
-        errors, has_labels = logit_errors(logits.cpu(), self.dense_logits), bool((self.labels >= 0).any())
-        correct = np.array([self._metric_of(logits)]) if self.metric else (picks == self.answers).numpy()
-        return Score(correct, agreement, divergences, errors, has_labels)
+        logits, dense = logits.cpu(), self.dense_logits
+        task = self.task.scaled_to(dense)
+        marks = task.marks(logits, self.answers)
+        correct = (marks.double() if marks.is_floating_point() else marks).numpy()
+        return Score(
+            correct=np.array([self._metric_of(logits)]) if self.metric else correct,
+            agreement=100 * float(task.marks(logits, task.predictions(dense)).double().mean()),
+            divergences=task.divergences(logits, dense).clamp(min=0).double().numpy(),
+            logit_errors=task.errors(logits, dense),
+            has_labels=has_labels(self.labels),
+        )
 
     def metric_drop(self, logits: Tensor) -> Estimate:
         """The points of the metric lost. Its paired bootstrap is within each class, so none is left out."""
@@ -136,36 +136,3 @@ def f1(labels: np.ndarray, probabilities: np.ndarray) -> float:
     """The F1 score of class 1 where there are two classes, and else the mean over the classes."""
     average = "binary" if probabilities.shape[1] == 2 else "macro"
     return float(f1_score(labels, probabilities.argmax(axis=1), average=average, zero_division=0.0))
-
-
-def are_features(outputs: Tensor) -> bool:
-    return outputs.ndim == 3
-
-
-def similarities(features: Tensor, dense_features: Tensor) -> Tensor:
-    return functional.cosine_similarity(features, dense_features, dim=2).clamp(max=1).mean(dim=1)
-
-
-def task_loss(outputs: Tensor, answers: Tensor) -> Tensor:
-    if are_features(outputs):
-        return 1 - similarities(outputs, answers).mean()
-    return functional.cross_entropy(outputs, answers)
-
-
-def logit_errors(logits: Tensor, dense_logits: Tensor) -> Floats:
-    """The root mean square, less any shift of all logits alike, which changes no prediction.
-
-    Of features, it is that of the distance between their directions.
-    """
-    if are_features(logits):
-        return _distances(similarities(logits, dense_logits))
-    return (logits - dense_logits).std(dim=1, correction=0).double().numpy()
-
-
-def _distances(cosines: Tensor) -> Floats:
-    return (2 - 2 * cosines).sqrt().double().numpy()
-
-
-def kl_divergences(logits: Tensor, dense_logits: Tensor) -> Tensor:
-    logs, dense_logs = logits.log_softmax(dim=1), dense_logits.log_softmax(dim=1)
-    return functional.kl_div(logs, dense_logs, reduction="none", log_target=True).sum(dim=1)

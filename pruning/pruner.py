@@ -18,6 +18,7 @@ from vitprune.pruning.layers import mark_layers
 from vitprune.pruning.levers import LEVERS
 from vitprune.pruning.levers.base import LeverInputs
 from vitprune.pruning.levers.depth import last_attention
+from vitprune.pruning.tasks import CLASSIFICATION, Task
 from vitprune.pruning.width.channels import Kept
 
 
@@ -28,12 +29,14 @@ class Pruner:
         dense: Any module. Only a transformer of a known family has `blocks`.
         drop_dead_tokens: Whether a model whose head reads only the class token computes no other token
             after its last attention layer. The logits stay the same, but the patch features are gone.
+        task: The meaning of the model's outputs.
     """
 
-    def __init__(self, dense: nn.Module, drop_dead_tokens: bool = False) -> None:
+    def __init__(self, dense: nn.Module, drop_dead_tokens: bool = False, task: Task = CLASSIFICATION) -> None:
         check_unpruned(dense)
         mark_layers(dense)
         self.dense = dense
+        self.task = task
         self.blocks = [block.eval() for block in self.family.open_blocks()] if has_family(dense) else []
         self.live_tokens = self.family.live_tokens if drop_dead_tokens and self.blocks else None
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Floats
 from vitprune.core.progress import Deadline, Progress
 from vitprune.pruning.blocks import Replacement
-from vitprune.pruning.metrics import task_loss
 from vitprune.pruning.pruner import Pruner
 
 STEPS = 48
@@ -51,7 +50,7 @@ def mask_gradient(
     pruner: Pruner, replacements: Sequence[Replacement], tokens: Tensor, answers: Tensor, keep: Tensor
 ) -> Tensor:
     outputs = _masked_outputs(pruner, replacements, tokens, keep.requires_grad_())
-    return torch.autograd.grad(task_loss(outputs, answers.to(outputs.device)), keep)[0]
+    return torch.autograd.grad(pruner.task.loss(outputs, answers.to(outputs.device)), keep)[0]
 
 
 def _masked_outputs(
@@ -66,4 +65,4 @@ def _masked_outputs(
         tokens = tokens + constant + attention * (attended - constant)
         linear, whole = block.ffn_branch(tokens, replacement.linear_ffn), block.ffn_branch(tokens)
         tokens = tokens + linear + gelu * (whole - linear)
-    return pruner.family.outputs(tokens)
+    return pruner.task.canonical(pruner.family.outputs(tokens))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vitprune.pruning.families import adapt, has_family
-from vitprune.pruning.layers import BATCH_NORMS, as_logits, as_rows, hooked, marked
+from vitprune.pruning.layers import BATCH_NORMS, as_rows, hooked, marked
 
 # With fewer, a batch's statistics are worse than the running ones.
 LEAST_BATCH_FOR_STATISTICS = 8
@@ -42,7 +42,7 @@ class TappedModel:
         try:
             self._train_norms(torch.is_grad_enabled() and len(images) >= LEAST_BATCH_FOR_STATISTICS)
             with hooked({name: layers[name] for name in self._taps}, tap):
-                outputs = as_logits(self._model(images))
+                outputs = self._model(images)
         finally:
             self._train_norms(False)
         if outputs.ndim == 3:

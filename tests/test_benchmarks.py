@@ -29,7 +29,7 @@ from vitprune.core.config import Config
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate, ImageCounts, Result
 from vitprune.core.storage import read_json
-from vitprune.inputs.images import NO_LABEL
+from vitprune.inputs.labels import NO_LABEL
 from vitprune.predictor.sites.problem import SiteProblem
 from vitprune.runtimes import eager
 from vitprune.spaces import site_latency

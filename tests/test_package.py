@@ -26,7 +26,7 @@ from vitprune.inputs.architecture import describe
 from vitprune.inputs.images import Example, ImageSet
 from vitprune.pruning.pruner import Pruner
 
-FIXTURES, EXAMPLE = ROOT / "tests" / "fixtures", ROOT / "examples" / "classify_onnx.py"
+FIXTURES, EXAMPLE = ROOT / "tests" / "fixtures", ROOT / "vitprune" / "outputs" / "predict_script.py"
 LINKED = ("agents", "envs", "predictor", "pruning")
 WITHOUT_TORCH = """
 import runpy, sys
@@ -85,13 +85,14 @@ def test_example_prints_what_predict_does_without_torch_or_vitprune(tmp_path, ca
 @pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
 def test_example_preprocesses_as_a_run_does(crop_mode):
     preprocess, rng = runpy.run_path(str(EXAMPLE))["preprocess"], np.random.default_rng(0)
-    for shape, crop_pct, size in product(
-        [(3, 16, 16), (3, 12, 20), (1, 16, 16)], [0.875, 1, 1.15], [(37, 50), (61, 23), (9, 9)]
+    for shape, crop_pct, size, floors in product(
+        [(3, 16, 16), (3, 12, 20), (1, 16, 16)], [0.875, 1, 1.15], [(37, 50), (61, 23), (9, 9)], [False, True]
     ):
+        floors = floors and crop_pct <= 1 and crop_mode != "border"
         settings = Preprocessing(shape, (0.4, 0.5, 0.6)[: shape[0]], (0.2,) * shape[0], crop_pct, crop_mode)
         image = Image.fromarray(rng.integers(0, 256, (*size, 3), dtype=np.uint8))
-        expected = ImageSet([Example(image.copy)], settings, ())[0][0]
-        np.testing.assert_allclose(preprocess(image, asdict(settings)), expected, atol=1e-5)
+        expected = ImageSet([Example(image.copy)], settings, (), floors_crop=floors)[0][0]
+        np.testing.assert_allclose(preprocess(image, asdict(settings), floors), expected, atol=1e-5)
 
 
 def merging_run(folder):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from vitprune.artifacts.model_files import read_model
+from vitprune.artifacts.model_files import read_any_card, read_model
+from vitprune.core.card import ModelCard
 from vitprune.core.config import Config, split_names
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan
@@ -17,8 +19,8 @@ from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Result
 from vitprune.inputs.architecture import input_size
 from vitprune.inputs.images import Transform, resize
-from vitprune.inputs.models import as_timm, is_timm
-from vitprune.pruning.families import adapt
+from vitprune.inputs.models import as_prunable, is_library_model
+from vitprune.pruning.families import adapt, has_family, mark_custom
 from vitprune.pruning.metrics import Metric
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.repair.residual import dense_trace, fit_replacements, repair_stream
@@ -44,9 +46,10 @@ def compress(
     Bad input raises `InputError`. A missed target does not raise: check `result.target_met`.
 
     Args:
-        model: A timm or torchvision model, which is left as it is, or anything that `--model` takes. With
-            `env="JointCompress-v0"`, also any traceable module that gives logits.
-        data: A folder, a manifest, or a Dataset of (image, class index) with PIL images or float tensors.
+        model: A module, which is left as it is, or anything that `--model` takes. A module is a timm,
+            transformers or torchvision model, or your own. One without a vision transformer in it needs
+            `env="JointCompress-v0"`.
+        data: Anything that `--data` takes, or a Dataset of (image, label) with PIL images or float tensors.
         transform: A function from an RGB image to a tensor, in place of the model's preprocessing.
         metric: "top1", "f1", or a function from the labels and the probabilities of all classes, as NumPy
             arrays, to a number from 0 to 1.
@@ -80,14 +83,28 @@ def compress(
     )
 
 
-def load(run: PathLike, dense: nn.Module | None = None) -> nn.Module:
+def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool = False) -> nn.Module:
     """The model that a run delivered, on the CPU, in float32 and in eval mode.
+
+    Its `pretrained_cfg` has the `label_names`, and the preprocessing for `timm.data.resolve_model_data_config`.
 
     Args:
         run: The run's folder.
-        dense: For a model that is not timm's, one like the original with any weights, which is left as it is.
+        dense: For a module of your own, one like the original with any weights, which is left as it is.
+        as_transformers: Whether to return a `PreTrainedModel`, for `pipeline("image-classification",
+            model=model, image_processor=model.image_processor)`.
     """
-    return read_model(Path(run), dense)
+    model, card = read_model(Path(run), dense), read_any_card(Path(run))
+    has_preprocessing = isinstance(card, ModelCard) and not card.own_transform
+    if isinstance(card, ModelCard) and card.own_transform:
+        warnings.warn(f"{run} was made with your own transform. Use that, and not its pretrained_cfg.", stacklevel=2)
+    if not as_transformers:
+        return model
+    if not (isinstance(card, ModelCard) and has_preprocessing and card.labels):
+        raise InputError(f"as_transformers needs labels and a stored preprocessing, and {run} lacks them.")
+    from vitprune.artifacts.transformers_form import PrunedForImageClassification
+
+    return PrunedForImageClassification(model, card, model(torch.zeros(1, *card.input_shape)).numel()).eval()
 
 
 @torch.no_grad()
@@ -97,7 +114,7 @@ def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None, *, fuse: b
     It keeps the tokens that the head does not read. A plan's precisions apply only in a run's `model.onnx`.
 
     Args:
-        dense: A timm or torchvision model; for a plan of widths alone, any traceable module.
+        dense: Any module that `compress` takes. A vision transformer of another library becomes timm's.
         plan: The plan, such as `result.plan`.
         images: A few hundred, preprocessed for the dense model, which select the channels and repair the
             copy. Without them the identity replaces each removed GELU, and the model needs finetuning.
@@ -109,7 +126,10 @@ def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None, *, fuse: b
         )
     if not isinstance(dense, nn.Module):
         raise InputError(f"The model must be an nn.Module, not a {type(dense).__name__}.")
-    pruner = Pruner(as_timm(dense))
+    model = as_prunable(dense)
+    if not (has_family(model) or is_library_model(dense)) and (shape := _input_shape(model, images)):
+        mark_custom(model, shape)
+    pruner = Pruner(model)
     pruner.check(plan)
     if plan.in_float == Plan():
         return pruner.dense
@@ -131,8 +151,14 @@ def fuse(model: nn.Module) -> nn.Module:
     return fused.eval()
 
 
+def _input_shape(module: nn.Module, images: Tensor | None) -> tuple[int, ...] | None:
+    if isinstance(images, Tensor):
+        return tuple(images.shape[1:])
+    return next((input_size(each) for each in module.modules() if has_family(each)), None)
+
+
 def _unrepaired(pruner: Pruner, plan: Plan) -> nn.Module:
-    if plan.widths and not (plan.importance == "l1" and is_timm(pruner.dense)):
+    if plan.widths and not (plan.importance == "l1" and is_library_model(pruner.dense)):
         raise InputError("This plan's channels are selected by running the model. Pass images.")
     selector = ChannelSelector(
         pruner, lambda: torch.zeros(2, *input_size(pruner.dense), device=pruner.device)

@@ -80,7 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_deployment_flags(analyze, DEFAULT_DEPLOYMENT)
     _add_study_flags(analyze)
 
-    predict = command("predict", commands.predict, "Classify images with a run's model.")
+    predict = command("predict", commands.predict, "Run a run's model on image files.")
     predict.add_argument("run", type=Path, metavar="RUN")
     predict.add_argument("images", type=Path, nargs="+", metavar="IMAGE")
 
@@ -118,7 +118,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_input_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Model and data").add_argument
-    add("--model", help=f"timm or torchvision name, hf-hub:ID, or a folder (default: {DEFAULT_MODEL})")
+    add("--model", help=f"folder, Hub ID, timm name or torchvision:NAME (default: {DEFAULT_MODEL})")
     add("--checkpoint", type=Path, metavar="FILE", help="weights for --model, as safetensors or a state dict")
     add("--use-ema", action="store_true", help="take the checkpoint's EMA weights")
     add("--model-kwargs", nargs="+", action=_Pairs, metavar="K=V", help="arguments for timm.create_model")
@@ -130,13 +130,19 @@ def _add_input_flags(parser: argparse.ArgumentParser) -> None:
         "--data",
         type=Path,
         metavar="PATH",
-        help="image folder, CSV manifest or WebDataset shards (default: scikit-learn's digits)",
+        help="image folder, manifest, Parquet files or WebDataset shards (default: scikit-learn's digits)",
     )
     add("--class-map", type=Path, metavar="FILE", help="the model's class names, in the order of its outputs")
     add(
         "--task",
         choices=CHOICES["task"],
-        help="features prunes a backbone, and needs no labels (default: classify)",
+        help="what the outputs are (default: auto, from the model's configuration)",
+    )
+    add("--new-head", action="store_true", help="fit a new head to the data's classes, in place of the model's")
+    add(
+        "--head-activation",
+        choices=CHOICES["head_activation"],
+        help="the activation between the linear layers of a checkpoint's head",
     )
     add(
         "--skip-accuracy-check",
@@ -171,7 +177,7 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_latency_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Model, as for `vitprune run`").add_argument
-    add("--model", required=True, help="timm or torchvision name, hf-hub:ID, or a folder")
+    add("--model", required=True, help="folder, Hub ID, timm name or torchvision:NAME")
     add("--checkpoint", type=Path, metavar="FILE", help="weights for --model, in place of a download")
     add("--model-kwargs", nargs="+", action=_Pairs, metavar="K=V", help="arguments for timm.create_model")
     add("--img-size", type=int, metavar="N", help="image side in pixels (default: the model's)")

@@ -45,11 +45,12 @@ def analyze(
 
 
 def predict(run: Path, images: list[Path], as_json: bool) -> int:
-    from vitprune.inference import classify_files
+    from vitprune.inference import predict_files
+    from vitprune.outputs.predict_script import as_text
 
-    predictions = classify_files(run, images)
-    lines = [f"{each.image}\t{each.label}\t{each.probability:.1%}" for each in predictions]
-    print(json.dumps([asdict(each) for each in predictions], indent=1) if as_json else "\n".join(lines))
+    predictions = predict_files(run, images)
+    lines = [f"{each['image']}\t{as_text(each)}" for each in predictions]
+    print(json.dumps(predictions, indent=1) if as_json else "\n".join(lines))
     return DONE
 
 

@@ -1,4 +1,4 @@
-"""Using a finished run's model: classifying files, and measuring it again."""
+"""A finished run's model in use: its predictions for files, and its measurement on another machine."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
@@ -22,25 +22,23 @@ from vitprune.core.progress import Progress
 from vitprune.core.result import Estimate, Result
 from vitprune.core.storage import read_json
 from vitprune.inputs import architecture
-from vitprune.inputs.images import NO_LABEL, Example, ImageSet, read_image, resize
+from vitprune.inputs.classes import are_names
+from vitprune.inputs.images import Example, ImageSet, read_image, resize
+from vitprune.inputs.labels import LabelFormat
 from vitprune.inputs.sources import list_images
+from vitprune.loading.data import read_splits
+from vitprune.outputs.predict_script import prediction
 from vitprune.outputs.run_folder import CONFIG, RESULT
 from vitprune.pruning.batches import run_over
+from vitprune.pruning.metrics import Reference
+from vitprune.pruning.tasks import TASKS
+from vitprune.pruning.tasks.base import has_labels
 from vitprune.runtimes.base import Engine, Runtime, open_runtime
 from vitprune.runtimes.devices import torch_threads
 from vitprune.runtimes.timing import Repeats, time_pair, time_side_by_side
-from vitprune.stages.load import read_splits
 from vitprune.stages.verify import VERDICT_MIN_ROUNDS, VERDICT_WINDOWS
 
 EVAL_REPEATS = Repeats(seconds=3)
-
-
-@dataclass(frozen=True)
-class Prediction:
-    image: str
-    index: int
-    label: str
-    probability: float
 
 
 @dataclass(frozen=True)
@@ -52,22 +50,22 @@ class Evaluation:
     split: str
     latency_ms: float
     deployment: Deployment
+    metric: str
     speedup: Estimate | None = None
     speed_target_met: bool | None = None
 
 
-def classify_files(run: Path, paths: Sequence[Path]) -> list[Prediction]:
+def predict_files(run: Path, paths: Sequence[Path]) -> list[dict[str, Any]]:
     card = _card_for_files(run)
     if card.task == "features":
         raise InputError(f"{run} holds a backbone, which has no classes. Open it with vitprune.load.")
-    images = ImageSet([Example(partial(read_image, path)) for path in paths], card.preprocessing, ())
-    # Only the ONNX file has the quantized layers, whose accuracy the run measured.
-    runtime = open_runtime(Config(runtime="onnx" if card.plan.is_quantized else "torch"))
+    images = ImageSet.of([Example(partial(read_image, path)) for path in paths], card)
+    # Only the ONNX file has the quantized layers, whose accuracy the run measured, and needs no user's code.
+    runtime = open_runtime(Config(runtime="onnx" if card.plan.is_quantized or card.custom_class else "torch"))
     model = runtime.open(run, partial(read_model, run))
-    probabilities, indices = run_over(model, images, "cpu")[0].softmax(dim=1).max(dim=1)
-    picks = zip(paths, indices.tolist(), probabilities.tolist(), strict=True)
+    outputs = run_over(model, images, "cpu")[0].numpy()
     return [
-        Prediction(str(path), index, card.labels[index], probability) for path, index, probability in picks
+        {"image": str(path), **prediction(row, card.task, card.labels)} for path, row in zip(paths, outputs, strict=True)
     ]
 
 
@@ -79,6 +77,8 @@ def evaluate_run(
     if on_target:
         device, name, batch_size, threads, _ = astuple(on_target.deployment)
         config = replace(config, device=device, runtime=name, batch_size=batch_size, num_threads=threads)
+    elif card.custom_class:
+        config = replace(config, runtime="onnx")
     config = replace(config, **deployment_flags)
     runtime = open_runtime(config)
     deployment = runtime.deployment
@@ -87,32 +87,36 @@ def evaluate_run(
     examples, split = (
         ((), "give --data")
         if on_target and is_absent and not data
-        else _choose_images(config, data, progress)
+        else _choose_images(config, card, data, progress)
     )
     if card.task == "classify":
         _check_classes(examples, card, data)
-    images = ImageSet(examples, card.preprocessing, card.class_ids)
+    images, task = ImageSet.of(examples, card), TASKS[card.task]
+    metric = task.metric_names[1]
     with torch_threads(deployment.threads):
         engine = runtime.open(run, partial(read_model, run))
         accuracy = None
-        if len(images) and NO_LABEL not in images.labels:
-            logits, labels = run_over(engine, images, "cpu", progress, "Classifying", deployment.batch_size)
-            accuracy = 100 * float((logits.argmax(dim=1) == labels).double().mean())
+        if len(images) and has_labels(torch.as_tensor(images.labels[0])):
+            outputs, labels = run_over(engine, images, "cpu", progress, "Scoring", deployment.batch_size)
+            outputs = task.canonical(outputs)
+            accuracy = Reference(outputs, labels, task=task).score(outputs).accuracy
         size = deployment.batch_size
         batch = images.batch(size) if len(images) else torch.randn(size, *card.preprocessing.input_size)
         if not on_target:
             latency_ms = float(np.median(time_side_by_side([engine.timer(batch)], EVAL_REPEATS)))
-            return Evaluation(accuracy, len(images), split, latency_ms, deployment)
+            return Evaluation(accuracy, len(images), split, latency_ms, deployment, metric)
         dense_ms, pruned_ms = _time_beside_dense(engine, batch, card, runtime, progress).T
     speedup = replace(speedup_interval(dense_ms, pruned_ms), predicted=on_target.predicted_speedup)
     is_met = None if config.target.speedup is None else speedup.low >= config.target.speedup
-    return Evaluation(accuracy, len(images), split, float(np.median(pruned_ms)), deployment, speedup, is_met)
+    return Evaluation(accuracy, len(images), split, float(np.median(pruned_ms)), deployment, metric, speedup, is_met)
 
 
 def _time_beside_dense(
     pruned: Engine, batch: Tensor, card: ModelCard, runtime: Runtime, progress: Progress
 ) -> Floats:
     """Speed does not depend on the weights, so the dense model is rebuilt without them."""
+    if card.custom_class:
+        raise InputError(f"Only your code can make the dense {card.custom_class} to time this model beside.")
     model = architecture.build(card.architecture)
     input_size = architecture.input_size(model) if card.plan.image_size else card.input_shape
     dense = runtime.build(with_task(model, card).to(runtime.deployment.device), input_size, not card.is_stock)
@@ -132,13 +136,14 @@ def _card_for_files(run: Path) -> ModelCard:
     return card
 
 
-def _choose_images(config: Config, data: Path | None, progress: Progress) -> tuple[Sequence[Example], str]:
+def _choose_images(config: Config, card: ModelCard, data: Path | None, progress: Progress) -> tuple[Sequence[Example], str]:
+    label_format = LabelFormat(card.task, len(card.labels), card.labels if are_names(card.labels) else ())
     if data is None and config.in_memory_data:
         raise InputError("This run was given its images as a Dataset. Name a folder with --data.")
     # The model was fitted to the other splits of its own data.
     if data is None or data.resolve() == config.data:
-        return read_splits(config, progress).test, "the run's test split"
-    listing = list_images(data, progress)
+        return read_splits(config, progress, label_format).test, "the run's test split"
+    listing = list_images(data, progress, label_format)
     for split in ("test", "val"):
         if listing.examples[split]:
             return listing.examples[split], f"the {split} split"

@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 from vitprune import migrations
+from vitprune.artifacts.model_card import write_model_card
 from vitprune.artifacts.model_files import write_weights
-from vitprune.artifacts.report import write_report
+from vitprune.artifacts.report import read_run, write_report
 from vitprune.budget import SampleBudget
 from vitprune.core.card import CARD, Card
 from vitprune.core.config import Config
@@ -148,6 +149,8 @@ class Run:
             self.write(PLAN, result.plan)
         self.write(RESULT, result)
         write_report(self.open_folder())
+        if result.verified_file:
+            write_model_card(read_run(self.open_folder()))
         return replace(result, folder=str(self.open_folder()))
 
     def _save_best(self, folder: Path) -> None:

@@ -37,6 +37,7 @@ def latency(as_json: bool, out: Path, **flags: Any) -> int:
 
 def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: Any) -> int:
     from vitprune.inference import evaluate_run
+    from vitprune.outputs.report.run import METRIC_NAMES
     from vitprune.outputs.terminal import TerminalProgress
 
     given = {name: value for name, value in deployment_flags.items() if value is not None}
@@ -47,7 +48,7 @@ def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: An
         return status
     lack = "none, for lack of labels" if measured.images else "none, for lack of images"
     accuracy = lack if measured.accuracy is None else f"{measured.accuracy:.2f}%"
-    print(f"Measured top-1 accuracy: {accuracy} ({measured.images} images, {measured.split})")
+    print(f"Measured {METRIC_NAMES.get(measured.metric, measured.metric)}: {accuracy} ({measured.images} images, {measured.split})")
     print(f"Measured latency: {measured.latency_ms:.2f} ms ({measured.deployment})")
     if speedup := measured.speedup:
         print(

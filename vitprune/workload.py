@@ -11,9 +11,10 @@ from vitprune.core.profile import Deployment, Layout
 from vitprune.inputs.images import ImageSet, Transform
 from vitprune.inputs.splits import Splits
 from vitprune.inputs.tensors import TensorSet
-from vitprune.pruning.layers import BATCH_NORMS
+from vitprune.pruning.layers import BATCH_NORMS, marked, trace_calls
 from vitprune.pruning.metrics import Metric
 from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.tasks import Task
 from vitprune.runtimes.base import Engine, Runtime
 
 
@@ -66,13 +67,22 @@ class Workload:
         return self.runtime.deployment
 
     @property
+    def task(self) -> Task:
+        return self.pruner.task
+
+    @property
     def is_backbone(self) -> bool:
-        return self.metric_name == "similarity"
+        return self.card.task == "features"
 
     @property
     def heads(self) -> list[nn.Linear]:
-        """The classifier's layers, of a timm model."""
-        return self.pruner.family.heads if self.layout else [self.dense.get_classifier()]  # type: ignore[operator]
+        """The layers that give the logits."""
+        dense: Any = self.dense
+        if self.layout:
+            return self.pruner.family.heads
+        if hasattr(dense, "get_classifier"):
+            return [dense.get_classifier()]
+        return [marked(dense)[list(trace_calls(dense, self.batch(1)))[-1]]]
 
     def batch(self, count: int, image_size: int | None = None) -> Tensor:
         """The first calibration images, none of them twice, on the model's device."""
@@ -81,5 +91,6 @@ class Workload:
 
     def float_engine(self, model: nn.Module, plan: Plan, runtime: Runtime | None = None) -> Engine:
         # The tracing exporter loses the names of the layers that it fuses a BatchNorm into.
-        traceable = bool(self.layout) and not any(isinstance(each, BATCH_NORMS) for each in model.modules())
+        has_norms = any(isinstance(each, BATCH_NORMS) for each in model.modules())
+        traceable = bool(self.layout) and not (has_norms or self.card.custom_class)
         return (runtime or self.runtime).build(model, self.card.pruned(plan).input_shape, traceable)

@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from vitprune.pruning.autocast import without_autocast
-from vitprune.pruning.blocks import PrunedBlock
-from vitprune.pruning.families.base import Family
+from vitprune.pruning.families.outer import OuterFamily
 
 
 class Backbone(nn.Module):
@@ -30,44 +29,10 @@ class Backbone(nn.Module):
         return self.model.forward_intermediates(images, *arguments, **options)
 
 
-class BackboneFamily(Family):
-    def __init__(self, model: Backbone, inner: Family) -> None:
-        super().__init__(model)
-        self._inner = inner
-
-    def open_blocks(self) -> list[PrunedBlock]:
-        return self._inner.open_blocks()
-
-    def check(self) -> None:
-        self._inner.check()
-
+class BackboneFamily(OuterFamily):
     @property
-    def blocks(self) -> list[Any]:
-        return self._inner.blocks
-
-    @property
-    def heads(self) -> list[nn.Linear]:
-        return []
-
-    @property
-    def live_tokens(self) -> None:
-        return None
-
-    @property
-    def prefix_tokens(self) -> int:
-        return self._inner.prefix_tokens
-
-    @property
-    def patch_size(self) -> int:
-        return self._inner.patch_size
-
-    @property
-    def patch_count(self) -> int:
-        return self._inner.patch_count
-
-    @property
-    def norm(self) -> nn.Module:
-        return self._inner.norm
+    def head(self) -> nn.Module:
+        return nn.Identity()
 
     def with_blocks(self, blocks: Iterable[nn.Module], merging: bool = False) -> nn.Module:
         return Backbone(self._inner.with_blocks(blocks))

@@ -2,7 +2,8 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -35,15 +36,22 @@ class Family(ABC):
             # Subclasses and look-alikes wire their branches differently.
             if type(block) not in (*self.block_types, PrunedBlock):
                 raise InputError(f"vitprune cannot cut a {type(block).__name__}. Choose another --model.")
+            if type(block) is not PrunedBlock and not isinstance(getattr(block.mlp, "fc2", None), nn.Linear):
+                raise InputError(f"vitprune cannot cut a {type(block.mlp).__name__}. Choose another --model.")
 
     @property
     def blocks(self) -> list[Any]:
         return list(self.model.blocks)
 
     @property
+    def head(self) -> nn.Module:
+        """The layers after the pooling: one linear layer, a `Sequential` or the identity."""
+        return self.model.head
+
+    @property
     def heads(self) -> list[nn.Linear]:
-        """The layers whose mean output is the logits. A backbone has none."""
-        return [self.model.head] if isinstance(self.model.head, nn.Linear) else []
+        """The linear layers whose mean output is the logits. A backbone has none."""
+        return [layer for layer in self.head.modules() if isinstance(layer, nn.Linear)][-1:]
 
     @property
     def pools(self) -> bool:
@@ -60,7 +68,8 @@ class Family(ABC):
 
     @property
     def patch_size(self) -> int:
-        return self.model.patch_embed.patch_size[0]
+        """In pixels. A hybrid's own `patch_size` counts the cells of its CNN's output."""
+        return self.model.patch_embed.feat_ratio(as_scalar=False)[0]
 
     @property
     def patch_count(self) -> int:
@@ -84,29 +93,48 @@ class Family(ABC):
         with without_autocast(images):
             return self._with_modules(blocks=nn.Sequential(), norm=nn.Identity()).forward_features(images)
 
+    def features(self, tokens: Tensor) -> Tensor:
+        """What `forward_features` returns, given the tokens that leave the last block."""
+        return self.norm(tokens)
+
     def pooled(self, tokens: Tensor) -> Tensor:
-        """The head's input, given the tokens that leave the last block."""
-        return self.model.forward_head(self.norm(tokens), pre_logits=True)
+        """The input of the `heads`, given the tokens that leave the last block."""
+        return self._last_layer_input(self.features(tokens))
 
     def outputs(self, tokens: Tensor) -> Tensor:
         """The model's output, given the tokens that leave the last block."""
         with without_autocast(tokens):
-            return self.model.forward_head(self.norm(tokens))
+            return self.model.forward_head(self.features(tokens))
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         # Under autocast, a stock Swin's downsampling leaves its tokens in 16 bits.
         tokens = self.model.forward_features(images).float()
         with without_autocast(tokens):
-            return self.model.forward_head(tokens, pre_logits=True), self.model.forward_head(tokens)
+            return self._last_layer_input(tokens), self.model.forward_head(tokens)
 
     def trainable_parameters(self) -> list[nn.Parameter]:
         """Leaves only the blocks and the head trainable. Training the embedding shifts every later layer."""
         self.model.requires_grad_(False)
-        for part in (*self.blocks, self.norm, *self.heads):
+        for part in (*self.blocks, self.norm, self.head, *self.heads):
             part.requires_grad_()
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
+    def _last_layer_input(self, features: Tensor) -> Tensor:
+        features = self.model.forward_head(features, pre_logits=True)
+        layers = self.head if isinstance(self.head, nn.Sequential) else ()
+        for layer in takewhile(lambda each: each not in self.heads, layers):
+            features = layer(features)
+        return features
+
     def _with_modules(self, **parts: nn.Module) -> Any:
-        model = copy.copy(self.model)
-        model._modules = self.model._modules | parts
-        return model
+        return with_modules(self.model, parts)
+
+
+def with_modules(model: nn.Module, parts: Mapping[str, nn.Module]) -> Any:
+    """A shallow copy in which these submodules, by their dotted names, are replaced."""
+    model = copy.copy(model)
+    model._modules = model._modules.copy()
+    for name, part in parts.items():
+        child, _, rest = name.partition(".")
+        model._modules[child] = with_modules(model.get_submodule(child), {rest: part}) if rest else part
+    return model

@@ -75,8 +75,8 @@ class SwinFamily(Family):
         return [block for stage in self.model.layers for block in stage.blocks]
 
     @property
-    def heads(self) -> list[nn.Linear]:
-        return [self.model.head.fc] if isinstance(self.model.head.fc, nn.Linear) else []
+    def head(self) -> nn.Module:
+        return self.model.head.fc
 
     @property
     def prefix_tokens(self) -> int:
@@ -99,12 +99,8 @@ class SwinFamily(Family):
         with without_autocast(images):
             return self.model.patch_embed(images).flatten(1, 2)
 
-    def pooled(self, tokens: Tensor) -> Tensor:
-        return super().pooled(tokens[:, None])
-
-    def outputs(self, tokens: Tensor) -> Tensor:
-        # The head averages a map, whose shape does not matter.
-        return super().outputs(tokens[:, None])
+    def features(self, tokens: Tensor) -> Tensor:
+        return self.norm(_as_map(tokens, self._grid(len(self.model.layers) - 1)))
 
     def _grid(self, stage: int) -> Grid:
         height, width = self.model.patch_embed.grid_size

@@ -28,8 +28,8 @@ class VitFamily(Family):
 
     @property
     def heads(self) -> list[nn.Linear]:
-        layers = (self.model.head, getattr(self.model, "head_dist", None))
-        return [layer for layer in layers if isinstance(layer, nn.Linear)]
+        distilled = getattr(self.model, "head_dist", None)
+        return [*super().heads, distilled] if isinstance(distilled, nn.Linear) else super().heads
 
     @property
     def live_tokens(self) -> int | None:

@@ -16,9 +16,8 @@ from torch.nn import functional
 
 from vitprune.core.card import Preprocessing
 from vitprune.pruning.batches import Images, feed, read_batch, size
-from vitprune.pruning.layers import as_logits
-from vitprune.pruning.metrics import kl_divergences
 from vitprune.pruning.process_group import current_group
+from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.pruning.trainer import Batch, Recipe, TrainOptions
 
 # A step's images are read and mixed a part at a time, so memory does not grow with the batch or the data.
@@ -82,11 +81,11 @@ class PaperRecipe(Recipe):
 
     def loss(self, images: Tensor, targets: Tensor) -> Tensor:
         with torch.no_grad():
-            teacher_logits = as_logits(self._teacher(images)).float()
+            teacher_logits = CLASSIFICATION.canonical(self._teacher(images)).float()
         if self._image_size:
             images = functional.interpolate(images, [self._image_size] * 2, mode="bicubic", antialias=True)
-        logits = as_logits(self._model(images)).float()
-        soft = kl_divergences(logits, teacher_logits).mean()
+        logits = CLASSIFICATION.canonical(self._model(images)).float()
+        soft = CLASSIFICATION.divergences(logits, teacher_logits).mean()
         if not self._classes:
             return soft
         return (1 - LABEL_SHARE) * soft + LABEL_SHARE * functional.cross_entropy(logits, targets.to(logits))

@@ -11,12 +11,11 @@ from torch.nn import functional
 
 from vitprune.pruning.batches import Images, feed, size
 from vitprune.pruning.families import has_family
-from vitprune.pruning.metrics import kl_divergences
 from vitprune.pruning.process_group import current_group
 from vitprune.pruning.student import as_student
+from vitprune.pruning.tasks import CLASSIFICATION, Task
 from vitprune.pruning.trainer import Batch, Recipe
 
-TEMPERATURE = 2.0
 FEATURE_WEIGHT, LABEL_WEIGHT = 5.0, 2.0
 WARM_UP_SHARE = 0.1
 # A tensor's step over its magnitude. One rate for all would ruin the layers with a small LayerScale in them.
@@ -35,6 +34,7 @@ class TeacherOutputs:
     labels: Tensor | None
     taps: tuple[str, ...] = ()
     scales: Tensor | None = None
+    task: Task = CLASSIFICATION
 
 
 class QuickRecipe(Recipe):
@@ -66,7 +66,7 @@ class QuickRecipe(Recipe):
             yield [(pixels, group.shard(batch))], len(batch)
 
     def loss(self, images: Tensor, targets: Tensor) -> Tensor:
-        teacher, device = self._targets, images.device
+        teacher, task, device = self._targets, self._targets.task, images.device
         features, logits = self._student.features_and_logits(images)
         loss = (
             FEATURE_WEIGHT
@@ -75,11 +75,11 @@ class QuickRecipe(Recipe):
         )
         if logits is None or teacher.logits is None:
             return loss
-        soft = kl_divergences(logits / TEMPERATURE, teacher.logits[targets].to(device) / TEMPERATURE).mean()
-        loss = loss + TEMPERATURE**2 * soft
+        logits = task.canonical(logits)
+        loss = loss + task.distillation_loss(logits, teacher.logits[targets].to(device))
         if teacher.labels is None:
             return loss
-        return loss + LABEL_WEIGHT * functional.cross_entropy(logits, teacher.labels[targets].to(device))
+        return loss + LABEL_WEIGHT * task.loss(logits, teacher.labels[targets].to(device))
 
     def rate_share(self, before: float, after: float) -> float:
         done = (before + after) / 2

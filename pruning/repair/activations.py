@@ -12,7 +12,7 @@ from vitprune.core.plan import Floats, Plan
 from vitprune.pruning.batches import Images, run_over
 from vitprune.pruning.blocks import MergingBlocks
 from vitprune.pruning.families import adapt
-from vitprune.pruning.metrics import Metric, Reference, Score, logit_errors
+from vitprune.pruning.metrics import Metric, Reference, Score
 from vitprune.pruning.process_group import current_group
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.repair.residual import dense_trace, in_batches, repair_stream
@@ -53,14 +53,15 @@ class ActivationCache:
             return self._selection.score(dense_logits)
         start = self._pruner.first_change(plan)
         tokens = self._at_size(plan.image_size)[1] if plan.image_size else self._selection_trace[start]
-        classify = partial(_classify_from, model, start)
+        classify = partial(self._outputs_from, model, start)
         processes = current_group().size
         own = math.ceil(max(int(SCREENED_SHARE * len(dense_logits)), LEAST_SCREENED) / processes)
         screened = own * processes
         if rival is None or screened + processes > len(dense_logits):
             return self._selection.score(classify(tokens))
         logits = classify(tokens[:own])
-        if _clearly_above_zero(logit_errors(logits, dense_logits[:screened]) - rival.logit_errors[:screened]):
+        errors = self._pruner.task.errors(logits, dense_logits[:screened])
+        if _clearly_above_zero(errors - rival.logit_errors[:screened]):
             return None
         return self._selection.score(torch.cat([logits, classify(tokens[own:])]))
 
@@ -68,8 +69,15 @@ class ActivationCache:
     def _record(self, images: Images) -> tuple[list[Tensor], Reference]:
         tokens, labels = embed(self._pruner, images)
         trace = list(dense_trace(self._pruner, tokens))
-        logits = in_batches(self._pruner.family.outputs, trace[-1]).cpu()
-        return trace, Reference(current_group().all_gather(logits), current_group().all_gather(labels))
+        logits = self._outputs_from(self._pruner.dense, len(self._pruner.blocks), trace[-1])
+        return trace, Reference(logits, current_group().all_gather(labels), task=self._pruner.task)
+
+    def _outputs_from(self, model: nn.Module, start: int, tokens: Tensor) -> Tensor:
+        """All processes' outputs, given this one's tokens that enter the block `start`."""
+        family = adapt(model)
+        rest = MergingBlocks(*family.blocks[start:])
+        outputs = in_batches(lambda batch: family.outputs(rest(batch)).cpu(), tokens)
+        return self._pruner.task.canonical(current_group().all_gather(outputs))
 
     def _at_size(self, image_size: int) -> tuple[list[Tensor], Tensor]:
         """The calibration trace and the selection tokens. Only the last size is kept, to bound memory."""
@@ -87,12 +95,6 @@ def embed(pruner: Pruner, images: Images, image_size: int | None = None) -> tupl
     stem = adapt(pruner.family.stem(image_size)) if image_size else pruner.family
     tokens, labels = run_over(stem.embed, current_group().shard_images(images), pruner.device)
     return tokens.to(pruner.device), labels
-
-
-def _classify_from(model: nn.Module, start: int, tokens: Tensor) -> Tensor:
-    family = adapt(model)
-    rest = MergingBlocks(*family.blocks[start:])
-    return current_group().all_gather(in_batches(lambda batch: family.outputs(rest(batch)).cpu(), tokens))
 
 
 def _clearly_above_zero(differences: Floats) -> bool:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli
 
 from vitprune.core.progress import Progress
-from vitprune.pruning.layers import as_logits, hooked, marked
+from vitprune.pruning.layers import hooked, marked
+from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.pruning.width.groups import Group
 
 # The published agents start at 6.9 and train for 260 epochs. These start lower, and learn faster.
@@ -58,4 +59,4 @@ def _masked_logits(
         return inputs * (mask.movedim(1, -1) if isinstance(layers[name], nn.Linear) else mask)
 
     with hooked({name: layers[name] for name in masks}, mask_inputs):
-        return as_logits(model(images))
+        return CLASSIFICATION.canonical(model(images))

@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from vitprune.core.errors import InputError, failing_layer, first_line
 from vitprune.core.joint import KEPT_SHARES, GroupKind
 from vitprune.pruning.families.widths import Site
-from vitprune.pruning.layers import CONVOLUTIONS, LAYERS, marked
+from vitprune.pruning.layers import BATCH_NORMS, CONVOLUTIONS, LAYERS, marked
 from vitprune.pruning.width.channels import PRUNABLE, Member, kept_channels, without_channels
 
 # The multiple that a width is rounded to, for groups of at least so many channels.
@@ -52,7 +53,7 @@ def find_groups(
     names = {part: name for name, part in (*traced.named_modules(), *traced.named_parameters())}
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-            graph = torch_pruning.DependencyGraph().build_dependency(traced, example_inputs=example)
+            graph = torch_pruning.DependencyGraph().build_dependency(traced, example, _all_outputs)
             found = list(graph.get_all_groups(root_module_types=LAYERS))
     # Torch-Pruning fails in no one way on an operation that it does not know.
     except Exception as error:
@@ -74,6 +75,18 @@ def find_groups(
             whole = _whole_site(model, site)
             groups.setdefault(whole.name, whole)
     return sorted(groups.values(), key=lambda each: layers.index(each.name))
+
+
+def _all_outputs(model: nn.Module, example: Tensor) -> Any:
+    """The outputs, with those of any auxiliary head that runs only in training."""
+    # Norms and dropout stay in eval mode, so no statistics change.
+    for module in model.modules():
+        module.training = any(module.children()) and not isinstance(module, BATCH_NORMS)
+    # In training, a module may need labels or a larger image.
+    with suppress(Exception):
+        if not isinstance(outputs := model(example), Tensor):
+            return outputs
+    return model.eval()(example)
 
 
 def _heads(model: nn.Module, site: Site) -> Group:

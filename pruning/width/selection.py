@@ -11,7 +11,7 @@ from vitprune.core.errors import InputError
 from vitprune.core.plan import Importance, Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.pruning.families.widths import find_sites
-from vitprune.pruning.layers import as_logits, trace_calls
+from vitprune.pruning.layers import trace_calls
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.width.channels import Kept, kept_channels
 from vitprune.pruning.width.decore import train_agents
@@ -50,7 +50,8 @@ class ChannelSelector:
 
     @cached_property
     def sensitivity(self) -> Sensitivity:
-        return measure_sensitivity(self._pruner.dense, self._read().chunk(GRADIENT_BATCHES), self._seed)
+        batches = self._read().chunk(GRADIENT_BATCHES)
+        return measure_sensitivity(self._pruner.dense, batches, self._seed, self._pruner.task)
 
     def scores(self, importance: Importance) -> Scores:
         """The importance of each group's units, by the group's name. The greatest stay."""
@@ -86,7 +87,7 @@ class ChannelSelector:
             return {group.name: l1_norms(dense, group) for group in groups}
         with torch.no_grad():
             batches = [
-                (each, as_logits(dense(each)).argmax(dim=1).cpu())
+                (each, self._pruner.task.canonical(dense(each)).argmax(dim=1).cpu())
                 for each in self._read().split(DECORE_BATCH)
             ]
         steps = list(islice(cycle(batches), DECORE_STEPS))

@@ -15,7 +15,8 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from vitprune.core.plan import INT4_BLOCK, Precision
-from vitprune.pruning.layers import as_logits, as_rows, hooked, marked
+from vitprune.pruning.layers import as_rows, hooked, marked
+from vitprune.pruning.tasks import CLASSIFICATION, Task
 from vitprune.pruning.width.groups import Group
 
 
@@ -41,11 +42,11 @@ def l1_norms(model: nn.Module, group: Group) -> Tensor:
     )
 
 
-def measure_sensitivity(model: nn.Module, batches: Sequence[Tensor], seed: int) -> Sensitivity:
+def measure_sensitivity(model: nn.Module, batches: Sequence[Tensor], seed: int, task: Task = CLASSIFICATION) -> Sensitivity:
     found, layers, images = Sensitivity(), marked(model), sum(map(len, batches))
     generator = torch.Generator().manual_seed(seed)
     for batch in batches:
-        for name, (inputs, output, to_inputs, to_output) in _gradients(model, batch, generator).items():
+        for name, (inputs, output, to_inputs, to_output) in _gradients(model, task, batch, generator).items():
             layer = layers[name]
             rows = as_rows(layer, inputs)
             errors = ((rows - rows.mean(dim=(0, 1))) * as_rows(layer, to_inputs)).square().sum(dim=(0, 1))
@@ -56,7 +57,7 @@ def measure_sensitivity(model: nn.Module, batches: Sequence[Tensor], seed: int) 
     return found
 
 
-def _gradients(model: nn.Module, batch: Tensor, generator: torch.Generator) -> dict[str, tuple[Tensor, ...]]:
+def _gradients(model: nn.Module, task: Task, batch: Tensor, generator: torch.Generator) -> dict[str, tuple[Tensor, ...]]:
     """Each layer's input and output, and the gradients at both."""
     seen: dict[str, tuple[Tensor, Tensor]] = {}
 
@@ -70,12 +71,9 @@ def _gradients(model: nn.Module, batch: Tensor, generator: torch.Generator) -> d
         torch.enable_grad(),
         hooked(marked(model), lambda _, inputs: inputs.clone().requires_grad_(), keep),
     ):
-        logits = as_logits(model(batch))
-        if logits.ndim == 3:
-            # A backbone's error is the squared distance between the tokens' directions.
-            logits = (functional.normalize(logits, dim=2) * logits.shape[2] ** 0.5).flatten(1)
+        logits = task.normalised(task.canonical(model(batch)))
         direction = torch.randn(logits.shape, generator=generator).to(logits)
-        moved = (logits * (direction - direction.mean(dim=1, keepdim=True))).sum() / logits.shape[1] ** 0.5
+        moved = (logits * direction).sum() / logits.shape[1] ** 0.5
         gradients = torch.autograd.grad(
             moved, [each for pair in seen.values() for each in pair], materialize_grads=True
         )

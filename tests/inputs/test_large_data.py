@@ -12,7 +12,7 @@ from vitprune.core.config import Config
 from vitprune.core.progress import SILENT
 from vitprune.inputs import checking, listing
 from vitprune.inputs.sources import list_images
-from vitprune.stages.load import read_splits, with_checked_test
+from vitprune.loading.data import read_splits, with_checked_test
 
 AHEAD = 3
 

@@ -1,90 +1,24 @@
 import json
 from functools import partial
 
-import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
-import transformers
-from PIL import Image
 from safetensors.torch import save_file
 from timm.models.vision_transformer import VisionTransformer
 
 from tests.helpers import FAMILIES, TINY, TINY_NAME, random_images, randomise, tiny_model, tiny_vit
 from vitprune import InputError
-from vitprune.inputs import architecture, repository
-from vitprune.inputs.images import Example, ImageSet
-from vitprune.inputs.models import ModelRequest, adopt, load_model, resized
+from vitprune.inputs import architecture
+from vitprune.inputs.models import adopt, load_model
+from vitprune.inputs.source_model import ModelRequest
+from vitprune.inputs.timm_models import resized
 from vitprune.pruning.families import adapt
-
-SIZES = {
-    "hidden_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "image_size": 32,
-    "patch_size": 4,
-}
 
 
 def load(name, checkpoint=None, **arguments):
     return load_model(ModelRequest(str(name), checkpoint, arguments), adapt, lambda text: None)
-
-
-def saved(model, folder):
-    randomise(model).save_pretrained(folder)
-    return model
-
-
-@pytest.mark.parametrize(
-    "settings", [{}, {"qkv_bias": False, "hidden_act": "gelu_new", "layer_norm_eps": 0.1}], ids=str
-)
-def test_hugging_face_vit_gives_the_logits_of_transformers(tmp_path, settings):
-    config = transformers.ViTConfig(
-        **SIZES, **settings, intermediate_size=50, id2label={0: "owl", 1: "ant", 2: "cod"}
-    )
-    original, images = saved(transformers.ViTForImageClassification(config), tmp_path), random_images(2, 32)
-    source = load(tmp_path)
-    torch.testing.assert_close(source.module(images), original(images).logits, atol=1e-5, rtol=0)
-    assert source.label_names == ("owl", "ant", "cod")
-
-
-def test_hugging_face_vit_backbone_gives_the_tokens_of_transformers(tmp_path):
-    original = saved(transformers.ViTModel(transformers.ViTConfig(**SIZES, intermediate_size=48)), tmp_path)
-    images = random_images(2, 32)
-    expected = original(images).last_hidden_state
-    torch.testing.assert_close(load(tmp_path).module.forward_features(images), expected, atol=1e-5, rtol=0)
-
-
-@pytest.mark.parametrize("swiglu", [False, True])
-def test_hugging_face_dinov2_gives_the_features_of_transformers_from_an_image_file(tmp_path, swiglu):
-    original = saved(
-        transformers.Dinov2Model(transformers.Dinov2Config(**SIZES, use_swiglu_ffn=swiglu)), tmp_path
-    )
-    processor = transformers.BitImageProcessorPil(
-        size={"shortest_edge": 24}, crop_size={"height": 20, "width": 20}
-    )
-    processor.save_pretrained(tmp_path)
-    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 60, 3), dtype=np.uint8))
-    source = load(tmp_path)
-    ours = source.module(ImageSet([Example(lambda: image)], source.preprocessing, ()).batch(1))
-    torch.testing.assert_close(
-        ours, original(**processor(image, return_tensors="pt")).pooler_output, atol=1e-4, rtol=0
-    )
-
-
-@pytest.mark.parametrize("name", ["hf-hub:owner/vit", "owner/vit"])
-def test_hub_id_is_read_from_its_downloaded_files(tmp_path, monkeypatch, name):
-    original = saved(
-        transformers.ViTModel(transformers.ViTConfig(**SIZES, intermediate_size=48)), tmp_path / "owner/vit"
-    )
-    (tmp_path / "owner/vit/preprocessor_config.json").write_text(
-        '{"size": 32, "image_mean": [0.1, 0.2, 0.3]}'
-    )
-    monkeypatch.setattr(repository, "hf_hub_download", lambda repo, file, revision: tmp_path / repo / file)
-    source = load(name)
-    assert torch.equal(source.module.cls_token, original.embeddings.cls_token)
-    assert source.preprocessing.mean == (0.1, 0.2, 0.3)
 
 
 def test_timm_folder_gives_its_weights_and_not_random_ones(tmp_path):
@@ -97,27 +31,11 @@ def test_timm_folder_gives_its_weights_and_not_random_ones(tmp_path):
     assert source.preprocessing.input_size == (3, 16, 16)
 
 
-@pytest.mark.parametrize("kind", ["DeiTForImageClassification", "DeiTForImageClassificationWithTeacher"])
-def test_hugging_face_deit_gives_the_logits_of_transformers(tmp_path, kind):
-    config = transformers.DeiTConfig(**SIZES, intermediate_size=48, num_labels=3)
-    original, images = saved(getattr(transformers, kind)(config), tmp_path), random_images(2, 32)
-    torch.testing.assert_close(load(tmp_path).module(images), original(images).logits, atol=1e-5, rtol=0)
-
-
-@pytest.mark.parametrize("side", [32, 20])
-def test_hugging_face_dinov2_with_registers_gives_the_tokens_of_transformers(tmp_path, side):
-    config = transformers.Dinov2WithRegistersConfig(**SIZES, num_register_tokens=3)
-    original, images = saved(transformers.Dinov2WithRegistersModel(config), tmp_path), random_images(2, side)
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": side}))
-    expected = original(images).last_hidden_state
-    torch.testing.assert_close(load(tmp_path).module.forward_features(images), expected, atol=1e-4, rtol=0)
-
-
 def test_torchvision_vit_gives_its_own_logits_from_a_file_and_from_memory(tmp_path):
     original = randomise(torchvision.models.VisionTransformer(16, 4, 2, 2, 24, 50, num_classes=3))
     torch.save(original.state_dict(), tmp_path / "a.pth")
     images = random_images(2)
-    for source in (load("vit_b_16", tmp_path / "a.pth", num_heads=2), adopt(original, adapt)):
+    for source in (load("vit_b_16", tmp_path / "a.pth", num_heads=2), adopt(original, ModelRequest("vit"), print)):
         torch.testing.assert_close(source.module(images), original(images), atol=1e-5, rtol=0)
         assert source.preprocessing.mean == (0.485, 0.456, 0.406)
 
@@ -183,3 +101,41 @@ def test_model_that_could_not_be_reloaded_is_refused():
     randomise(model).blocks[0].mlp.act = torch.nn.Tanh()
     with pytest.raises(InputError, match="cannot rebuild"):
         architecture.describe(model)
+
+
+def test_local_folder_wins_over_a_timm_name(tmp_path, monkeypatch):
+    original, folder = tiny_vit(), tmp_path / "resnet18"
+    folder.mkdir()
+    save_file(original.state_dict(), folder / "model.safetensors")
+    config = {"architecture": TINY_NAME, "num_classes": 5, "model_args": TINY, "pretrained_cfg": {}}
+    (folder / "config.json").write_text(json.dumps(config))
+    monkeypatch.chdir(tmp_path)
+    assert torch.equal(load("resnet18").module.cls_token, original.cls_token)
+
+
+def test_grey_model_gets_the_mean_that_timm_trains_it_with():
+    model = timm.create_model("resnet10t", in_chans=1)
+    loader = timm.data.loader.PrefetchLoader([], **{"channels": 1, "device": torch.device("cpu")})
+    preprocessing = adopt(model, ModelRequest("grey"), print).preprocessing
+    assert preprocessing.mean == pytest.approx([loader.mean.item() / 255])
+    assert preprocessing.std == pytest.approx([loader.std.item() / 255])
+
+
+def test_checkpoint_of_torchvision_is_found_under_a_name_that_timm_has_too(tmp_path):
+    original, images = torchvision.models.efficientnet_b0(num_classes=3).eval(), random_images(2, 32)
+    torch.save(original.state_dict(), tmp_path / "a.pth")
+    source = load_model(ModelRequest("efficientnet_b0", tmp_path / "a.pth"), lambda _: None, print)
+    assert torch.equal(source.module(images), original(images))
+
+
+@pytest.mark.parametrize("activation", [None, "gelu"])
+def test_activation_inside_a_stored_head_is_asked_for(tmp_path, activation):
+    original, images, nn = tiny_vit(), random_images(2), torch.nn
+    original.head = nn.Sequential(nn.Linear(24, 9), nn.BatchNorm1d(9), nn.GELU(), nn.Dropout(), nn.Linear(9, 3))
+    save_file(randomise(original).state_dict(), tmp_path / "a.safetensors")
+    request = ModelRequest(TINY_NAME, tmp_path / "a.safetensors", TINY, head_activation=activation)
+    if activation:
+        assert torch.equal(load_model(request, adapt, print).module(images), original(images))
+    else:
+        with pytest.raises(InputError, match=r"Sequential of 2 linear layers.*--head-activation"):
+            load_model(request, adapt, print)

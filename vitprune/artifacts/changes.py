@@ -11,9 +11,11 @@ from PIL import Image
 from torch.utils.data import Subset
 
 from vitprune.core.changes import Answer, Changes, ClassChange, ImageChange
-from vitprune.inputs.images import NO_LABEL, ImageSet
+from vitprune.inputs.images import ImageSet
+from vitprune.inputs.labels import NO_LABEL
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.metrics import Score
+from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.runtimes.base import Engine
 
 MOST_CLASSES, MOST_IMAGES = 10, 12
@@ -32,7 +34,7 @@ class Tested:
 
 
 def find_changes(dense: Tested, pruned: Tested, classes: Sequence[int], labels: tuple[str, ...]) -> Changes:
-    """The greatest changes. `classes` has each image's class; a backbone has neither those nor `labels`."""
+    """The greatest changes. `classes` has each image's class; other tasks have neither those nor `labels`."""
     divergences = np.nan_to_num(pruned.score.divergences)
     indices = np.argsort(-divergences, kind="stable")[:MOST_IMAGES].tolist()
     images = [_image_change(dense.images, index, float(divergences[index]), labels) for index in indices]
@@ -66,14 +68,13 @@ def _class_changes(
 def _image_change(images: ImageSet, index: int, divergence: float, labels: tuple[str, ...]) -> ImageChange:
     path, label = PurePath(images.name(index)), images.labels[index]
     name = "/".join(path.relative_to(path.anchor).parts[-NAME_PARTS:]) or f"test image {index}"
-    return ImageChange(
-        name, divergence, _thumbnail(images.picture(index)), None if label == NO_LABEL else labels[label]
-    )
+    shown = labels[label] if labels and label != NO_LABEL else None
+    return ImageChange(name, divergence, _thumbnail(images.picture(index)), shown)
 
 
 def _answers(model: Tested, indices: list[int], labels: tuple[str, ...]) -> list[Answer]:
     logits = run_over(model.engine, Subset(model.images, indices), "cpu")[0]
-    probabilities, picks = logits.softmax(dim=1).nan_to_num().max(dim=1)
+    probabilities, picks = CLASSIFICATION.canonical(logits).softmax(dim=1).nan_to_num().max(dim=1)
     return [
         Answer(labels[pick], share)
         for pick, share in zip(picks.tolist(), probabilities.tolist(), strict=True)

@@ -1,7 +1,6 @@
 """The delivered model's files: writing them, and opening them again."""
 
-import copy
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from torch import nn
@@ -9,10 +8,12 @@ from torch import nn
 from vitprune.core.card import CARD, ONNX, WEIGHTS, Card, ModelCard, ModuleCard
 from vitprune.core.errors import InputError
 from vitprune.core.storage import read_json, read_object, write_json
+from vitprune.inputs import models
 from vitprune.inputs.architecture import build
 from vitprune.inputs.checkpoints import load_exactly
 from vitprune.inputs.weight_files import read_file
 from vitprune.outputs.run_folder import PLAN
+from vitprune.pruning.families import mark_custom
 from vitprune.pruning.families.backbone import Backbone
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.width.channels import shaped_like
@@ -43,25 +44,46 @@ def read_any_card(run: Path) -> Card:
 
 def read_card(run: Path) -> ModelCard:
     if isinstance(card := read_any_card(run), ModuleCard):
-        raise InputError(
-            f"{run} holds a {card.module}, which only your code can make. "
-            f"Open it with vitprune.load(run, dense={card.module}(...)), or run its {ONNX}."
-        )
+        raise _needs_dense(run, card)
     return card
 
 
 def read_model(run: Path, dense: nn.Module | None = None) -> nn.Module:
-    card = read_card(run) if dense is None else read_any_card(run)
-    if isinstance(card, ModelCard):
+    """The delivered model. One that takes images carries its labels and preprocessing, as timm's do."""
+    card = read_any_card(run)
+    if isinstance(card, ModelCard) and not card.custom_class:
         model = with_task(build(card.architecture), card)
-        if not card.is_stock:
-            model = Pruner(model, card.drops_dead_tokens).prune(replace(card.plan, widths=None))
     elif isinstance(dense, nn.Module):
-        model = copy.deepcopy(dense).cpu().float().eval()
+        model = models.thawed(dense := models.unwrapped(dense)).cpu().float()
+        if not (card.is_stock or models.is_library_model(dense)):
+            mark_custom(model, card.input_shape)
+    elif dense is None:
+        raise _needs_dense(run, card)
     else:
-        raise InputError(f"dense must be a {card.module}, not a {type(dense).__name__}.")
+        raise InputError(f"dense must be a {card.custom_class}, not a {type(dense).__name__}.")
+    if not card.is_stock:
+        model = Pruner(model, card.drops_dead_tokens).prune(replace(card.plan, widths=None))
     weights = read_file(run / WEIGHTS)
     if card.plan.widths:
         model = shaped_like(model, weights)
     load_exactly(model, weights, run / WEIGHTS)
+    if card.custom_class and dense is not None:
+        models.refreeze(model, dense)
+    if isinstance(card, ModelCard):
+        _set_pretrained_cfg(model, card)
     return model
+
+
+def _set_pretrained_cfg(model: nn.Module, card: ModelCard) -> None:
+    """`timm.data.resolve_model_data_config` reads it, and would find the architecture's defaults."""
+    inherited = getattr(model, "pretrained_cfg", {})
+    config = {key: inherited[key] for key in ("architecture", "classifier", "first_conv") if key in inherited}
+    config |= asdict(card.preprocessing) | {"label_names": list(card.labels), "task": card.task}
+    vars(model).update(pretrained_cfg=config, default_cfg=config)
+
+
+def _needs_dense(run: Path, card: Card) -> InputError:
+    return InputError(
+        f"{run} holds a {card.custom_class}, which only your code can make. "
+        f"Open it with vitprune.load(run, dense={card.custom_class}(...)), or run its {ONNX}."
+    )

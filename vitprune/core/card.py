@@ -10,7 +10,8 @@ from vitprune.core.plan import Plan
 
 CARD, WEIGHTS, ONNX = "model.json", "model.safetensors", "model.onnx"
 
-Task = Literal["classify", "features"]
+TaskName = Literal["classify", "multi-label", "regression", "embeddings", "features"]
+Library = Literal["timm", "torchvision", "transformers", "custom"]
 # In the order of Pillow's numbers for them.
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 # Above 1, an image is padded.
@@ -18,12 +19,39 @@ LEAST_CROP, GREATEST_CROP = 0.1, 2
 
 
 @dataclass(frozen=True)
+class HeadLayer:
+    """A layer of `torch.nn`, by its class name and its arguments."""
+
+    kind: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Head:
+    """The submodule `name`, as a `Sequential` of named layers. A single layer named "" stands alone."""
+
+    name: str
+    layers: dict[str, HeadLayer]
+
+
+@dataclass(frozen=True)
 class Architecture:
-    """The arguments of `timm.create_model` that give the dense model, and the epsilon of its LayerNorms."""
+    """The description that rebuilds a dense model.
+
+    Attributes:
+        name: The library's name for it. Only the user's code can make a `custom` one, of this class.
+        arguments: Those of `timm.create_model` or torchvision's `get_model`, or a transformers configuration.
+        norm_eps: The epsilon of all its LayerNorms.
+        head: The head, where it is not the library's own.
+        pooling: "token+avg" gives the head the class token beside the mean patch token.
+    """
 
     name: str
     arguments: dict[str, Any]
     norm_eps: float | None = None
+    library: Library = "timm"
+    head: Head | None = None
+    pooling: Literal["token+avg"] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,12 +89,13 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class ModelCard:
-    """The card of a timm model.
+    """The card of a model whose images vitprune prepares.
 
     `class_ids` are folder names, in the order of the logits; `labels` are the names to show.
     `architecture` is the dense model's, and `preprocessing` has the plan's image size.
     With `own_transform`, the images went through a function of the user's in place of `preprocessing`.
-    With `is_stock`, the model has timm's own layers, at the widths that its weights show.
+    With `is_stock`, the model has its library's own layers, at the widths that its weights show.
+    With `floors_crop`, the centre crop's offset is rounded down, as in transformers.
     """
 
     architecture: Architecture
@@ -75,9 +104,10 @@ class ModelCard:
     preprocessing: Preprocessing
     class_ids: tuple[str, ...]
     labels: tuple[str, ...]
-    task: Task = "classify"
+    task: TaskName = "classify"
     own_transform: bool = False
     is_stock: bool = False
+    floors_crop: bool = False
 
     def __post_init__(self) -> None:
         if len(self.labels) != len(self.class_ids):
@@ -87,18 +117,32 @@ class ModelCard:
     def input_shape(self) -> tuple[int, ...]:
         return self.preprocessing.input_size
 
+    @property
+    def custom_class(self) -> str | None:
+        return self.architecture.name if self.architecture.library == "custom" else None
+
     def pruned(self, plan: Plan) -> "ModelCard":
         return replace(self, plan=plan, preprocessing=self.preprocessing.at(plan.image_size))
 
 
 @dataclass(frozen=True)
 class ModuleCard:
-    """The card of a model that is not timm's. Only the user's code can make one of the class `module`."""
+    """The card of a module that takes ready tensors. Only the user's code can make its class, `module`."""
 
     module: str
     input_shape: tuple[int, ...]
     plan: Plan
     class_ids: tuple[str, ...]
+    task: TaskName = "classify"
+    is_stock: bool = True
+
+    @property
+    def drops_dead_tokens(self) -> bool:
+        return False
+
+    @property
+    def custom_class(self) -> str:
+        return self.module
 
     def pruned(self, plan: Plan) -> "ModuleCard":
         return replace(self, plan=plan)

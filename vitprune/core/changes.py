@@ -21,7 +21,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class ImageChange:
-    """`divergence` is in nats. Of a backbone, which gives no answers, it is 1 less the mean cosine."""
+    """`divergence` is the task's own: in nats for a classifier, which alone gives answers."""
 
     name: str
     divergence: float

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from vitprune.core.card import Task
+from vitprune.core.card import TaskName
 from vitprune.core.errors import InputError
 from vitprune.core.plan import IMPORTANCES, Importance
 from vitprune.core.storage import coerce
@@ -22,6 +22,7 @@ DEMO_MINUTES = 8
 Stage = Literal["profile", "search"]
 Recipe = Literal["quick", "paper"]
 MetricName = Literal["top1", "f1", "custom"]
+HeadActivation = Literal["relu", "gelu", "silu", "tanh", "none"]
 ALL_LEVERS = ("all",)
 
 # Fewer evaluations, since each is exported and timed.
@@ -34,7 +35,8 @@ JOINT_DEFAULTS: dict[str, Any] = {
 
 CHOICES = {
     "env": ENVIRONMENTS,
-    "task": get_args(Task),
+    "task": ("auto", *get_args(TaskName)),
+    "head_activation": get_args(HeadActivation),
     "search_space": ("sites", "lattice"),
     "recipe": get_args(Recipe),
     "stop_after": get_args(Stage),
@@ -68,7 +70,7 @@ class Config:
     data: Path | None = None
     use_ema: bool = False
     class_map: Path | None = None
-    task: Task = "classify"
+    task: TaskName | Literal["auto"] = "auto"
     skip_accuracy_check: bool = False
     in_memory_model: bool = False
     in_memory_data: bool = False
@@ -117,6 +119,8 @@ class Config:
     importance: Importance = IMPORTANCES[0]
     metric: MetricName = "top1"
     env_kwargs: dict[str, Any] = field(default_factory=dict)
+    head_activation: HeadActivation | None = None
+    new_head: bool = False
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> "Config":
@@ -178,8 +182,6 @@ class Config:
             raise InputError(
                 "--recipe paper follows its schedule to the end. Give --epochs, not --time-limit."
             )
-        if self.recipe == "paper" and self.task == "features":
-            raise InputError("--recipe paper trains a classifier. Leave it out for --task features.")
 
     @property
     def on_profile_alone(self) -> bool:

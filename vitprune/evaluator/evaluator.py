@@ -137,9 +137,9 @@ class Evaluator:
             return replace(self.known[plan], origin=origin)
         score, fingerprint = self.score(plan), self.workload.fingerprint
         assert score is not None
-        return Sample(
-            plan, score.accuracy, score.divergence, origin, self.repair_name, fingerprint, score.logit_error
-        )
+        # The coefficient of determination has no lower bound.
+        accuracy = max(score.accuracy, -100)
+        return Sample(plan, accuracy, score.divergence, origin, self.repair_name, fingerprint, score.logit_error)
 
     def speedup(self, plan: Plan) -> Estimate:
         """The speed-up in a short timing. It does not depend on the weights, so it needs no recovery."""

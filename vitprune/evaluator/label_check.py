@@ -13,7 +13,8 @@ from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Masks
 from vitprune.inputs.images import ImageSet
 from vitprune.pruning.batches import first, run_over
-from vitprune.pruning.metrics import Reference, task_loss
+from vitprune.pruning.metrics import Reference
+from vitprune.pruning.tasks.base import has_labels
 from vitprune.workload import Workload
 
 NORMALISATIONS = (
@@ -47,7 +48,10 @@ def is_near_chance(accuracy: float, classes: int) -> bool:
 
 def check_labels(workload: Workload, selection: Reference) -> None:
     """An assumed order may be wrong for only a few classes, far above chance. A fitted head cannot be."""
-    if workload.needs_head or workload.is_backbone or (selection.labels < 0).all():
+    if workload.needs_head or not has_labels(selection.labels):
+        return
+    if workload.card.task != "classify":
+        _check_vectors(workload, selection)
         return
     ids, classes = workload.card.class_ids, selection.dense_logits.shape[1]
     picks, labels = selection.dense_logits.argmax(dim=1).numpy(), selection.labels.numpy()
@@ -83,6 +87,19 @@ def check_labels(workload: Workload, selection: Reference) -> None:
         f"The dense model scores {accuracy:.1f}%{', which is near chance' if near_chance else ''}, measured "
         f"on {len(labels)} selection images. {advice} --skip-accuracy-check goes on regardless."
     )
+
+
+def _check_vectors(workload: Workload, selection: Reference) -> None:
+    """Chance is the score against other images' labels, and at least that of a constant."""
+    order = np.random.default_rng(0).permutation(len(selection.labels))
+    outputs = selection.dense_logits
+    accuracy, chance = (selection.score(each).accuracy for each in (outputs, outputs[order]))
+    if accuracy < max(chance, 0) + LEAST_LEAD:
+        raise InputError(
+            f"As a {workload.card.task} model, the dense one has a {workload.metric_name} of {accuracy:.1f}%, "
+            f"which is near chance, measured on {len(outputs)} selection images. Give the labels in the order "
+            "and the unit that it was trained on. --skip-accuracy-check goes on regardless."
+        )
 
 
 def _orders(ids: Sequence[str], picks: np.ndarray, labels: np.ndarray) -> Iterator[_Remedy]:
@@ -121,15 +138,14 @@ def _normalisations(workload: Workload) -> Iterator[_Remedy]:
     assert isinstance(workload.card, ModelCard) and isinstance(workload.selection, ImageSet)
     if workload.card.own_transform:
         return
-    given, trials = workload.card.preprocessing, {}
+    given, task, trials = workload.card.preprocessing, workload.task, {}
     for mean, std in NORMALISATIONS:
         other = replace(given, mean=mean[: len(given.mean)], std=std[: len(given.std)])
         images = first(workload.selection.using(other), TRIAL_IMAGES)
-        trials[f"--mean {_spaced(other.mean)} --std {_spaced(other.std)}"] = run_over(
-            workload.dense, images, workload.deployment.device
-        )
+        outputs, labels = run_over(workload.dense, images, workload.deployment.device)
+        trials[f"--mean {_spaced(other.mean)} --std {_spaced(other.std)}"] = task.canonical(outputs), labels
     # Of those that are right as often, the one that the model is most confident under comes first.
-    for flags, (logits, labels) in sorted(trials.items(), key=lambda trial: float(task_loss(*trial[1]))):
+    for flags, (logits, labels) in sorted(trials.items(), key=lambda trial: float(task.loss(*trial[1]))):
         picks = logits.argmax(dim=1).numpy()
         yield _Remedy(f"with {flags}", picks == labels.numpy())
         for order in _orders(workload.card.class_ids, picks, labels.numpy()):

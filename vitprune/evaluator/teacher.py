@@ -1,5 +1,6 @@
 """The teacher: the dense model's outputs, which are computed once and serve to score and to distil."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from vitprune.evaluator.worker import Worker
 from vitprune.outputs.journal import Journal, Tensors
 from vitprune.pruning.batches import first, run_over
 from vitprune.pruning.head import fit_heads
-from vitprune.pruning.layers import as_logits, as_rows, marked, trace_calls
+from vitprune.pruning.layers import as_rows, marked, trace_calls
 from vitprune.pruning.metrics import Reference, Score
 from vitprune.pruning.recipes.quick import TeacherOutputs
 from vitprune.pruning.student import Student, as_student
@@ -39,9 +40,9 @@ class Teacher:
             self._fit_head()
         count = worker.budget.selection_images
         outputs = worker.selection_outputs(workload.dense, None, count, "Scoring the dense model")
-        self.selection = Reference(*outputs, workload.metric)
+        self.selection = Reference(*outputs, workload.metric, workload.task)
         self.dense_score = self.selection.score(self.selection.dense_logits)
-        top1 = Reference(*outputs).score(outputs[0]).accuracy
+        top1 = replace(self.selection, metric=None).score(outputs[0]).accuracy
         if workload.needs_head and is_near_chance(top1, len(workload.card.class_ids)):
             self._progress.note(
                 f"With its new head the dense model scores only {top1:.1f}%, which is near chance. "
@@ -52,31 +53,29 @@ class Teacher:
         self, model: nn.Module | Engine, image_size: int | None = None, count: int | None = None
     ) -> Score:
         """The score on the selection images, or on the first `count`."""
-        workload, whole = self._workload, self.selection
-        reference = Reference(whole.dense_logits[:count], whole.labels[:count], whole.metric)
+        workload, reference = self._workload, self.selection.first(count)
         if isinstance(model, nn.Module):
             return reference.score(self.worker.selection_outputs(model, image_size, len(reference.labels))[0])
         images = first(workload.selection.at(image_size), len(reference.labels))
         # An int8 linear layer takes its range from the whole batch, so the batch is the deployment's.
         outputs = run_over(model, images, "cpu", batch_size=workload.deployment.batch_size)[0]
-        return reference.score(as_logits(outputs))
+        return reference.score(workload.task.canonical(outputs))
 
     def targets(self, kept: Kept) -> TeacherOutputs:
         """The targets for a student with these channels."""
         workload, outputs = self._workload, self._outputs
         if workload.is_backbone:
             return TeacherOutputs(outputs["features"], None, None)
-        logits, labels = outputs["logits"], outputs["labels"]
-        # Labels that leave out some of the head's classes would teach the model never to predict those.
-        covers_head = set(labels.tolist()) == set(range(logits.shape[1]))
-        if covers_head and workload.needs_head:
+        logits, labels = workload.task.canonical(outputs["logits"]), outputs["labels"]
+        uses_labels = workload.task.can_train_on(labels, logits.shape[1])
+        if uses_labels and workload.needs_head:
             self._progress.note(LABELS_TRAIN_ALL)
         layers, parts = marked(workload.dense), []
         for name, features in zip(
             self._taps, outputs["features"].split(list(self._taps.values()), 1), strict=True
         ):
             # A depthwise convolution has only its outputs in a group, and reads the same channels.
-            is_depthwise = getattr(layers[name], "groups", 1) > 1
+            is_depthwise = getattr(layers.get(name), "groups", 1) > 1
             parts.append(features[:, kept.get((name, "out" if is_depthwise else "in"), slice(None))])
         # Each tap's features get the same variance. A transformer's student has one tap, and no scales.
         spreads = torch.cat(
@@ -84,7 +83,14 @@ class Teacher:
         )
         scales = torch.ones(()) if workload.layout else 1 / spreads.clamp(min=1e-6)
         features = torch.cat(parts, dim=1) * scales
-        return TeacherOutputs(features, logits, labels if covers_head else None, tuple(self._taps), scales)
+        return TeacherOutputs(
+            features=features,
+            logits=logits,
+            labels=labels if uses_labels else None,
+            taps=tuple(self._taps),
+            scales=scales,
+            task=workload.task.scaled_to(logits),
+        )
 
     @cached_property
     def _taps(self) -> dict[str, int]:
@@ -92,7 +98,10 @@ class Teacher:
         workload = self._workload
         if workload.layout:
             heads: list[Any] = workload.heads
-            return {head.dense_name: head.in_features for head in heads[:1]}
+            if heads:
+                return {heads[0].dense_name: heads[0].in_features}
+            # Without a head, the features are the outputs.
+            return {"": workload.dense(workload.batch(1))[0].numel()}
         calls, layers = trace_calls(workload.pruner.view(Plan()), workload.batch(1)), marked(workload.dense)
         names = [list(calls)[round(depth * (len(calls) - 1))] for depth in TAP_DEPTHS]
         return {name: as_rows(layers[name], torch.empty(calls[name].inputs)).shape[2] for name in names}
@@ -118,9 +127,6 @@ class Teacher:
             raise InputError(
                 "This model's head is not one linear layer, so none can be fitted. Finetune it first."
             )
-        self._progress.note(
-            f"The model has no head for these {heads[0].out_features} classes, so one is fitted."
-        )
         features = self._outputs["features"][:, -heads[0].in_features :]
         fit_heads(heads, features, self._outputs["labels"])
         self._outputs["logits"] = heads[0](features.to(heads[0].weight)).cpu()
@@ -129,4 +135,4 @@ class Teacher:
 
 def _joined_outputs(student: Student, images: Tensor) -> Tensor:
     features, logits = student.features_and_logits(images)
-    return features if logits is None else torch.cat([features, logits], dim=1)
+    return features if logits is None else torch.cat([features, logits.reshape(len(logits), -1)], dim=1)

@@ -14,7 +14,6 @@ from vitprune.inputs.images import ImageSet
 from vitprune.pruning.autocast import autocast
 from vitprune.pruning.batches import Images, first, run_over
 from vitprune.pruning.blocks import Replacement
-from vitprune.pruning.layers import as_logits
 from vitprune.pruning.metrics import Reference, Score
 from vitprune.pruning.process_group import ProcessGroup, current_group
 from vitprune.pruning.recipes.paper import PaperRecipe, augmentation
@@ -54,7 +53,7 @@ class Worker(Replica):
         self, function: Function, image_size: int | None, count: int, title: str = ""
     ) -> tuple[Tensor, Tensor]:
         outputs, labels = self._run(function, first(self.workload.selection.at(image_size), count), title)
-        return as_logits(outputs), labels
+        return self.workload.task.canonical(outputs), labels
 
     @collective
     def load_heads(self, heads: list[nn.Linear]) -> None:

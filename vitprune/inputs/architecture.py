@@ -1,20 +1,22 @@
-"""Between a timm model and the JSON that rebuilds it."""
+"""The conversion between a model and the JSON that rebuilds it."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import timm
 import torch
+import torchvision
 from timm.layers import to_2tuple
 from torch import nn
 
 from vitprune.core.card import Architecture
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.limits import MAX_PARAMETERS, check_depth
-from vitprune.inputs.checkpoints import class_count
+from vitprune.inputs import heads
 
 # With every size overridden, this entry point builds any plain ViT.
 PLAIN_VIT = "vit_base_patch16_224"
@@ -22,55 +24,66 @@ PLAIN_VIT = "vit_base_patch16_224"
 
 def build(architecture: Architecture) -> Any:
     """The model, with fresh weights."""
-    if not timm.is_model(architecture.name):
-        raise InputError(f"timm {timm.__version__} has no model {architecture.name}. Upgrade timm.")
-    model = create(architecture.name, architecture.arguments)
+    name, library = architecture.name, architecture.library
+    if library == "timm" and not timm.is_model(name):
+        raise InputError(f"timm {timm.__version__} has no model {name}. Upgrade timm.")
+    model = create(architecture)
     for module in model.modules():
         if architecture.norm_eps is not None and isinstance(module, nn.LayerNorm):
             module.eps = architecture.norm_eps
-    return model.eval()
+    return model
 
 
-def create(name: str, arguments: Mapping[str, Any]) -> Any:
-    """With fresh weights. A model past the limits is refused before it takes any memory."""
+def create(architecture: Architecture) -> Any:
+    """The model with its library's epsilons. One past the limits is refused before it takes any memory."""
+    name, arguments = architecture.name, architecture.arguments
     depths = arguments.get("depths", [arguments.get("depth")])
     if isinstance(depths, list | tuple) and all(isinstance(each, int) for each in depths):
         check_depth(sum(depths), f"The model {name}")
     parameters = 0
     with suppress(Exception), torch.device("meta"):
-        parameters = sum(
-            each.numel() for each in timm.create_model(name, pretrained=False, **arguments).parameters()
-        )
+        parameters = sum(each.numel() for each in _construct(architecture).parameters())
     if parameters > MAX_PARAMETERS:
         raise InputError(
             f"The model {name} has {parameters:,} parameters, and vitprune takes {MAX_PARAMETERS:,} at most. "
             "Check --model-kwargs."
         )
     try:
-        return timm.create_model(name, pretrained=False, **arguments).eval()
+        return _construct(architecture).eval()
     # An argument of the wrong kind can fail anywhere in a model's constructor.
     except Exception as error:
+        given = f" with {arguments}" if architecture.library != "transformers" else ""
         raise InputError(
-            f"timm cannot build {name} with {dict(arguments)}: {first_line(error)}. "
+            f"{architecture.library} cannot build {name}{given}: {first_line(error)}. "
             "Check --model and --model-kwargs."
         ) from error
 
 
 @torch.no_grad()
-def describe(model: Any) -> Architecture:
-    """An architecture that is proven to rebuild `model`, which must be on the CPU and in eval mode."""
-    images = torch.randn(1, *input_size(model), generator=torch.Generator().manual_seed(0))
+def describe(model: Any, stock: Architecture | None = None, shape: tuple[int, ...] = ()) -> Architecture:
+    """An architecture that is proven to rebuild `model`, which must be on the CPU and in eval mode.
+
+    A model that is not timm's needs its `stock` architecture, and the `shape` of its images.
+    """
+    images = torch.randn(2, *(shape or input_size(model)), generator=torch.Generator().manual_seed(0))
     expected = model(images)
+
+    def rebuilds(architecture: Architecture) -> bool:
+        rebuilt = build(architecture)
+        rebuilt.load_state_dict(model.state_dict())
+        return torch.allclose(rebuilt(images), expected, atol=1e-5)
+
     with suppress(AttributeError):
-        for architecture in _candidates(model):
+        for architecture in [stock] if stock else _candidates(model):
             with suppress(InputError, RuntimeError):
-                rebuilt = build(architecture)
-                rebuilt.load_state_dict(model.state_dict())
-                if torch.allclose(rebuilt(images), expected, atol=1e-5):
+                if rebuilds(architecture):
                     return architecture
+            with suppress(InputError, RuntimeError):
+                if rebuilds(with_head := replace(architecture, head=heads.describe_head(model))):
+                    return with_head
     raise InputError(
-        "timm cannot rebuild this model from JSON arguments, so it could not be loaded again after pruning. "
-        "Make it with timm.create_model, and replace none of its layers."
+        f"{stock.library if stock else 'timm'} cannot rebuild this model from JSON arguments, so it could not "
+        "be loaded again after pruning. Replace none of its layers but the head, or wrap it in your own module."
     )
 
 
@@ -99,13 +112,31 @@ def mlp_ratio(hidden: int, width: int) -> float:
     return ratio if int(width * ratio) == hidden else math.nextafter(ratio, math.inf)
 
 
+def _construct(architecture: Architecture) -> Any:
+    name, arguments = architecture.name, architecture.arguments
+    if architecture.library == "transformers":
+        from vitprune.inputs.transformers_module import TransformersModule
+
+        model: Any = TransformersModule.from_config(name, arguments)
+    elif architecture.library == "torchvision":
+        model = torchvision.models.get_model(name, weights=None, **arguments)
+    else:
+        model = timm.create_model(name, pretrained=False, **arguments)
+    if architecture.pooling:
+        heads.pool_token_and_mean(model)
+    if architecture.head:
+        model.set_submodule(architecture.head.name, heads.build_head(architecture.head))
+    return model
+
+
 def _candidates(model: Any) -> Iterator[Architecture]:
     norms = [module.eps for module in model.modules() if isinstance(module, nn.LayerNorm)]
     norm_eps = norms[0] if len(set(norms)) == 1 else None
     sizes: dict[str, Any] = {"img_size": list(size)} if (size := patch_grid_size(model)) else {}
-    sizes["num_classes"] = class_count(model.state_dict(), model)
+    sizes["num_classes"] = heads.class_count(model.state_dict(), heads.classifier_name(model))
+    pooling: Any = "token+avg" if heads.pools_token_and_mean(model) else None
     if name := getattr(model, "pretrained_cfg", {}).get("architecture"):
-        yield Architecture(name, _json_only(timm.models.get_model_args(model)) | sizes, norm_eps)
+        yield Architecture(name, _json_only(timm.models.get_model_args(model)) | sizes, norm_eps, pooling=pooling)
     yield Architecture(PLAIN_VIT, _read_arguments(model) | sizes, norm_eps)
 
 

@@ -13,12 +13,14 @@ from vitprune.inputs.weight_files import how_to_convert, read_file
 
 Weights = dict[str, Tensor]
 
+# The names, or the pattern of a name, that show where a model's weights begin.
+Landmarks = Sequence[str] | re.Pattern[str]
+# A frozen BatchNorm has none, and no output depends on it.
+STEP_COUNT = "num_batches_tracked"
 WRAPPER_KEYS = ("state_dict", "model", "model_state_dict")
 DEEPEST_NESTING = 3
-# The patch embedding in timm, torchvision and transformers. Whatever stands before it is a wrapper's prefix.
-FIRST_LAYER = re.compile(
-    r"(|.*?\.)(patch_embed|conv_proj|((vit|deit|dinov2\w*)\.)?embeddings\.patch_embeddings)\."
-)
+# The patch embedding in timm and torchvision. Whatever stands before it is a wrapper's prefix.
+FIRST_LAYER = re.compile(r"(|.*?\.)(patch_embed|conv_proj)\.")
 EMA = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])", re.IGNORECASE)
 # What trainers keep beside the model. A matrix, or any other tensor, may be a layer that the model needs.
 BOOKKEEPING = re.compile(r"loss|criterion|metric|accuracy|n_averaged|num_updates|(^|\.)(initted|step|decay)$")
@@ -42,16 +44,21 @@ class _Copy(NamedTuple):
 
 
 def read_weights(
-    path: Path, use_ema: bool = False, note: Callable[[str], None] = lambda _: None, like: Any = None
+    path: Path,
+    use_ema: bool = False,
+    note: Callable[[str], None] = lambda _: None,
+    like: Any = None,
+    first_layer: re.Pattern[str] = FIRST_LAYER,
 ) -> Weights:
-    """Those of a vision transformer, or of a model with the layers of `like`."""
+    """Those of a model with the layers of `like`, or else whose prefix is the first group of `first_layer`."""
     names = list(like.state_dict()) if like else []
-    is_transformer = not names or any(map(FIRST_LAYER.match, names))
+    is_transformer = not names or any(map(first_layer.match, names))
     # The first name alone may come again deeper in the model, as ResNet's conv1 does.
-    found = list(_copies(read_file(path), () if is_transformer else (names[0], max(names, key=len))))
+    weighted = [name for name in names if not name.endswith(STEP_COUNT)]
+    found = list(_copies(read_file(path), first_layer if is_transformer else (names[0], max(weighted, key=len))))
     copies = [each for each in found if each.weights]
     if not copies:
-        kind = "a vision transformer" if is_transformer else f"this --model, which begins with {names[0]}"
+        kind = "this --model" if is_transformer else f"this --model, which begins with {names[0]}"
         raise InputError(f"{path} holds no state dict of {kind}. {how_to_convert(path)}")
     averaged = [each for each in copies if EMA.search(each.place)]
     if use_ema and not averaged:
@@ -77,14 +84,14 @@ def read_weights(
     return taken.weights
 
 
-def _prefixes(names: Collection[str], landmarks: Sequence[str]) -> set[str]:
-    if not landmarks:
-        return {match[1] for match in map(FIRST_LAYER.match, names) if match}
+def _prefixes(names: Collection[str], landmarks: Landmarks) -> set[str]:
+    if isinstance(landmarks, re.Pattern):
+        return {match[1] for match in map(landmarks.match, names) if match}
     before = (name.removesuffix(landmarks[0]) for name in names if f".{name}".endswith(f".{landmarks[0]}"))
     return {prefix for prefix in before if all(prefix + each in names for each in landmarks)}
 
 
-def _copies(stored: Any, landmarks: Sequence[str], keys: tuple[str, ...] = ()) -> Iterator[_Copy]:
+def _copies(stored: Any, landmarks: Landmarks, keys: tuple[str, ...] = ()) -> Iterator[_Copy]:
     """Layers that are no model's give a copy without weights."""
     if not isinstance(stored, Mapping) or len(keys) > DEEPEST_NESTING:
         return
@@ -117,6 +124,7 @@ def load_exactly(model: nn.Module, weights: Weights, source: object) -> None:
     # Older versions of timm stored tables that the model now computes.
     computed = {name for name, _ in model.named_buffers(remove_duplicate=False)} - expected.keys()
     weights = {name: tensor for name, tensor in weights.items() if name not in computed}
+    weights = {name: tensor for name, tensor in expected.items() if name.endswith(STEP_COUNT)} | weights
     faults = {
         "missing": expected.keys() - weights.keys(),
         "not in the model": weights.keys() - expected.keys(),
@@ -136,17 +144,11 @@ def load_exactly(model: nn.Module, weights: Weights, source: object) -> None:
     model.load_state_dict(weights)
 
 
-def renamed(weights: Weights, renames: Sequence[tuple[str, str]]) -> Weights:
+def renamed(weights: Weights, renames: Sequence[tuple[str, Any]]) -> Weights:
     """Each pair is a pattern and its replacement, and they apply in turn."""
     for pattern, replacement in renames:
         weights = {re.sub(pattern, replacement, name): tensor for name, tensor in weights.items()}
     return weights
-
-
-def class_count(weights: Mapping[str, Tensor], like: Any = None) -> int:
-    named = getattr(like, "pretrained_cfg", {}).get("classifier") or ()
-    heads = ("head", "head.fc", *([named] if isinstance(named, str) else named))
-    return next((len(weights[f"{head}.weight"]) for head in heads if f"{head}.weight" in weights), 0)
 
 
 def shows_image_size(weights: Weights) -> bool:
@@ -163,4 +165,4 @@ def trained_image_size(model: Any, weights: Weights) -> int | None:
     elif tables := [name for name in changed if BEIT_POSITIONS.match(name)]:
         # One row for each offset between two patches, and three for the class token.
         side = (math.sqrt(max(len(weights[tables[0]]) - 3, 0)) + 1) / 2
-    return int(side) * model.patch_embed.patch_size[0] if side and side.is_integer() else None
+    return int(side) * model.patch_embed.feat_ratio() if side and side.is_integer() else None

@@ -1,15 +1,21 @@
 """Which of a model's outputs each of the data's classes is."""
 
+import difflib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.utils.misc import natural_key
 
 from vitprune.core.errors import InputError
 from vitprune.inputs.class_maps import read_class_map
+from vitprune.inputs.labels import FLAGS, LabelFormat, spelling
 from vitprune.inputs.splits import Splits
 from vitprune.inputs.tables import tidy
+
+# The similarity, by difflib, of two spellings of one class.
+ALIKE = 0.8
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,10 @@ def classes_for(
     """A class without images counts only if the head fits with it, for it may be a stray folder."""
     seen = {example.class_id for part in splits.parts for example in part}
     used = [name for name in splits.class_ids if name in seen]
+    if head_size == 1:
+        # The logit is that of class 1, so a name for it names the second class.
+        others = [name for name in used if spelling(name) not in map(spelling, label_names)]
+        head_size, label_names = 2, (*others, *label_names) if len(used) == 2 > len(others) else ()
     if class_map and (head_size or used):
         classes = mapped_classes(used, head_size, read_class_map(class_map), class_map)
     else:
@@ -43,8 +53,48 @@ def classes_for(
             note(f"These hold no images, and are not taken for classes: {', '.join(empty)}.")
             classes = match_classes(used, head_size, label_names)
     if classes.needs_new_head:
+        _check_other_classes(classes.ids, label_names if head_size else ())
         _check_learnable(splits, note)
     return classes
+
+
+def outputs_for(splits: Splits, label_format: LabelFormat) -> Classes:
+    """The names of a regression's or a multi-label task's outputs: the model's, or else the data's."""
+    size, names = label_format.size, label_format.names
+    if not size:
+        raise InputError(f"--task {label_format.task} needs a model with a trained head. Finetune it first.")
+    if names and len(names) != size:
+        raise InputError(f"--class-map names {len(names)} outputs, and the model has {size}. Name them all.")
+    if names:
+        return Classes(names, names)
+    labels = {example.class_id for part in splits.parts for example in part} - {None}
+    found = {item for label in labels for item in label_format.items(str(label))}
+    if label_format.task == "regression" or all(each.lower() in FLAGS or tidy(each).isdigit() for each in found):
+        numbers = tuple(map(str, range(size)))
+        return Classes(numbers, numbers)
+    if len(found) != size:
+        raise InputError(f"--data has {len(found)} labels, and the model {size} outputs. Name those with --class-map.")
+    names = tuple(sorted(found, key=natural_key))
+    return Classes(names, names, order_is_assumed=True)
+
+
+def are_names(names: Sequence[str]) -> bool:
+    """Whether they are more than numbers or placeholders."""
+    return not all(name.removeprefix("LABEL_").isdigit() for name in names)
+
+
+def _check_other_classes(data_ids: Sequence[str], label_names: Sequence[str]) -> None:
+    """A head whose classes are the data's but for their spelling is the user's own, and must not be replaced."""
+    if not are_names(label_names) or len(label_names) > 2 * len(data_ids):
+        return
+    known = list(map(spelling, label_names))
+    alike = [name for name in data_ids if difflib.get_close_matches(spelling(name), known, 1, ALIKE)]
+    if 2 * len(alike) > len(data_ids):
+        unknown = next((name for name in data_ids if spelling(name) not in known), data_ids[0])
+        raise InputError(
+            f"The model's classes ({', '.join(label_names[:5])}) are nearly those of --data, but none is "
+            f"'{unknown}'. To keep its head, rename that class or give --class-map. Otherwise add --new-head."
+        )
 
 
 def _check_learnable(splits: Splits, note: Callable[[str], None]) -> None:
@@ -68,15 +118,16 @@ def match_classes(data_ids: Sequence[str], head_size: int, label_names: Sequence
     data_ids, label_names = tuple(data_ids), tuple(label_names)
     if not data_ids and not head_size:
         raise InputError(
-            "The model has no head, and --data has no classes to fit one. Put each class in a subfolder."
+            "The model has no head, and --data has no classes to fit one. Put each class in a subfolder, "
+            "or give --task embeddings or --task features."
         )
-    folder_of = {_spelling(name): name for name in data_ids}
+    folder_of = {spelling(name): name for name in data_ids}
     if (
         label_names
-        and folder_of.keys() <= set(map(_spelling, label_names))
+        and folder_of.keys() <= set(map(spelling, label_names))
         and len(folder_of) == len(data_ids)
     ):
-        return Classes(tuple(folder_of.get(_spelling(name), name) for name in label_names), label_names)
+        return Classes(tuple(folder_of.get(spelling(name), name) for name in label_names), label_names)
     if subset := infer_imagenet_subset({"num_classes": head_size}):
         imagenet = ImageNetInfo(subset)
         wordnet_ids = tuple(imagenet.label_names())
@@ -107,21 +158,13 @@ def mapped_classes(data_ids: Sequence[str], head_size: int, names: tuple[str, ..
         return Classes(names, names, needs_new_head=not head_size)
     if set(data_ids) <= set(indices) and not set(names) & set(indices):
         return Classes(indices, names, needs_new_head=not head_size)
-    folder_of = {_spelling(name): name for name in data_ids}
-    ids = tuple(folder_of.get(_spelling(name), name) for name in names)
+    folder_of = {spelling(name): name for name in data_ids}
+    ids = tuple(folder_of.get(spelling(name), name) for name in names)
     if len(set(ids)) < len(ids) or not set(data_ids) <= set(ids):
         unknown = min(set(data_ids) - set(ids) or set(data_ids) - set(names))
         raise InputError(f"--data has the class '{unknown}', which --class-map {path} does not name. Add it.")
     return Classes(ids, names, needs_new_head=not head_size)
 
 
-def _spelling(name: str) -> str:
-    return tidy(name).casefold().replace("_", " ").replace("-", " ")
-
-
 def _both_named(data_ids: tuple[str, ...], label_names: tuple[str, ...]) -> bool:
-    """Whether both sides have names for their classes, as against numbers or placeholders."""
-    return all(
-        names and not all(name.removeprefix("LABEL_").isdigit() for name in names)
-        for names in (data_ids, label_names)
-    )
+    return are_names(data_ids) and are_names(label_names)

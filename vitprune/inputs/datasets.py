@@ -1,6 +1,6 @@
 """Images that come as a torch `Dataset`, and scikit-learn's bundled digits."""
 
-import operator
+import json
 from functools import partial
 from typing import Any
 
@@ -15,20 +15,23 @@ from vitprune.inputs.splits import Splits, make_splits
 DIGITS_WHITE = 16
 
 
-def read_dataset(dataset: Any, name: str = "dataset") -> Splits:
-    """Each item is an image or a tensor, alone or followed by the index of its class."""
+def read_dataset(dataset: Any, name: str = "dataset", has_vectors: bool = False) -> Splits:
+    """Each item is an image or a tensor, alone or followed by its label: a class index, or a vector."""
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(
             f"The data must be a path or a Dataset with a length, not a {type(dataset).__name__}."
         )
-    labels = [_unpack(dataset[index])[1] for index in range(len(dataset))]
+    labels = [_label(_unpack(dataset[index])[1], has_vectors) for index in range(len(dataset))]
     known = [label for label in labels if label is not None]
-    if known and (len(known) < len(labels) or min(known) < 0):
+    if known and (len(known) < len(labels) or (not has_vectors and min(known) < 0)):
         raise InputError("Either every item of the Dataset has a class index of 0 or more, or none has one.")
-    names, count = getattr(dataset, "classes", ()), max(known, default=-1) + 1
-    class_ids = tuple(map(str, names if known and len(set(names)) == len(names) >= count else range(count)))
+    class_ids: tuple[str, ...] = ()
+    if known and not has_vectors:
+        names, count = getattr(dataset, "classes", ()), max(known) + 1
+        class_ids = tuple(map(str, names if len(set(names)) == len(names) >= count else range(count)))
+        labels = [class_ids[label] for label in labels]
     examples = [
-        Example(partial(_read_item, dataset, index), None if label is None else class_ids[label])
+        Example(partial(_read_item, dataset, index), label)
         for index, label in enumerate(labels)
     ]
     calibration, selection, test = make_splits(name, examples)
@@ -47,11 +50,24 @@ def _read_item(dataset: Any, index: int) -> Image.Image | Tensor:
     return _unpack(dataset[index])[0]
 
 
-def _unpack(item: Any) -> tuple[Image.Image | Tensor, int | None]:
+def _unpack(item: Any) -> tuple[Image.Image | Tensor, Any]:
     image, *rest = item if isinstance(item, tuple | list) else (item,)
     if not isinstance(image, Image.Image | Tensor):
         raise InputError(f"The Dataset must give PIL images or tensors, not a {type(image).__name__}.")
-    try:
-        return image, operator.index(rest[0]) if rest else None
-    except TypeError:
-        raise InputError(f"The Dataset's labels must be class indices, not {rest[0]!r}.") from None
+    return image, rest[0] if rest else None
+
+
+def _label(label: Any, has_vectors: bool) -> Any:
+    """A class index, or a vector as JSON."""
+    if label is None:
+        return None
+    values = np.ravel(label.tolist() if isinstance(label, Tensor) else label)
+    if has_vectors:
+        return json.dumps(values.tolist())
+    # A single logit is trained on the floats 0 and 1.
+    if len(values) == 1 and (values.dtype.kind in "iub" or values[0] in (0.0, 1.0)):
+        return int(values[0])
+    raise InputError(
+        f"The Dataset's labels must be class indices, not {label!r}. "
+        'For other labels, give task="regression" or task="multi-label".'
+    )

@@ -8,7 +8,7 @@ from vitprune.core.card import Architecture, Preprocessing
 from vitprune.core.progress import Progress
 from vitprune.inputs.architecture import PLAIN_VIT, build
 from vitprune.inputs.images import ImageSet
-from vitprune.inputs.models import SourceModel
+from vitprune.inputs.source_model import SourceModel
 from vitprune.inputs.splits import Splits
 
 EPOCHS = 20

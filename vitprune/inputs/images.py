@@ -5,7 +5,7 @@ import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,13 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from timm.data import create_transform
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision.transforms import InterpolationMode, functional
+from torchvision.transforms import CenterCrop, InterpolationMode, functional
 
-from vitprune.core.card import Preprocessing
+from vitprune.core.card import ModelCard, Preprocessing, TaskName
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.limits import MAX_PIXELS
+from vitprune.inputs.labels import LabelFormat
 
-NO_LABEL = -1
 Transform = Callable[[Any], Any]
 
 
@@ -50,17 +50,27 @@ class Example:
         return replace(self, read=read)
 
 
-class ImageSet(Dataset[tuple[Tensor, int]]):
-    """Preprocessed images, each with the index of its class in `class_ids`, or `NO_LABEL`."""
+class ImageSet(Dataset[tuple[Tensor, Any]]):
+    """Preprocessed images, each with its label as `LabelFormat.encode` gives it."""
 
     def __init__(
-        self, examples: Sequence[Example], preprocessing: Preprocessing, class_ids: Sequence[str]
+        self,
+        examples: Sequence[Example],
+        preprocessing: Preprocessing,
+        class_ids: Sequence[str],
+        task: TaskName = "classify",
+        floors_crop: bool = False,
     ) -> None:
         self._examples, self._preprocessing = examples, preprocessing
         self._given_shape = preprocessing.input_size
-        index_of: dict[str | None, int] = {class_id: index for index, class_id in enumerate(class_ids)}
-        self.labels = [index_of.get(example.class_id, NO_LABEL) for example in examples]
-        self._transform = create_transform(**asdict(preprocessing))
+        self._floors_crop = floors_crop
+        self._transform = evaluation_transform(preprocessing, floors_crop)
+        label_format = LabelFormat(task, len(class_ids), tuple(class_ids))
+        self.labels: list[Any] = label_format.encode([example.class_id for example in examples])
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], card: ModelCard) -> "ImageSet":
+        return cls(examples, card.preprocessing, card.class_ids, card.task, card.floors_crop)
 
     def at(self, image_size: int | None) -> "ImageSet":
         """The same images for a model of another size."""
@@ -68,7 +78,8 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 
     def using(self, preprocessing: Preprocessing) -> "ImageSet":
         other = copy.copy(self)
-        other._preprocessing, other._transform = preprocessing, create_transform(**asdict(preprocessing))
+        other._preprocessing = preprocessing
+        other._transform = evaluation_transform(preprocessing, self._floors_crop)
         return other
 
     def transformed_by(self, transform: Transform) -> "ImageSet":
@@ -101,7 +112,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         """The first images, repeated if there are too few."""
         return torch.stack([self[index % len(self)][0] for index in range(size)])
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         image = self._examples[index].read()
         if isinstance(image, Image.Image):
             return self._transform(_plain(image, self._given_shape[0])), self.labels[index]
@@ -113,6 +124,23 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         return resize(image.float(), self._preprocessing.input_size[1:]), self.labels[index]
 
 
+class FlooredCenterCrop(CenterCrop):
+    """The centre crop of transformers. torchvision's rounds its offset to the even pixel."""
+
+    def forward(self, image: Image.Image) -> Image.Image:
+        height, width = self.size
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+        return image.crop((left, top, left + width, top + height))
+
+
+def evaluation_transform(preprocessing: Preprocessing, floors_crop: bool = False) -> Transform:
+    transform = create_transform(**asdict(preprocessing))
+    for index, step in enumerate(transform.transforms):
+        if floors_crop and type(step) is CenterCrop:
+            transform.transforms[index] = FlooredCenterCrop(step.size)
+    return transform
+
+
 def resize(images: Tensor, size: Sequence[int]) -> Tensor:
     """Preprocessed images at another height and width."""
     return functional.resize(images, list(size), InterpolationMode.BICUBIC)
@@ -120,11 +148,13 @@ def resize(images: Tensor, size: Sequence[int]) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """Where in an archive a file's bytes lie."""
+    """The place of a file's bytes in an archive."""
 
     archive: Path
     offset: int
     size_bytes: int
+    # A temporary archive's folder, which lasts as long as any member does.
+    scratch: object = field(default=None, compare=False)
 
     def content(self) -> io.BytesIO:
         with self.archive.open("rb") as file:

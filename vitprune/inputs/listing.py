@@ -1,7 +1,7 @@
 """Image files with their classes and splits, whether a folder, a manifest or shards list them."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,15 +27,19 @@ CHECKED_AHEAD = 2_000
 
 
 class Listing:
-    """The images by split. Without splits, all are `train`. `class_ids` may name classes without a file."""
+    """The images by split. Without splits, all are `train`. `class_ids` may name classes without a file.
+
+    The classes are put in natural order, unless `is_ordered`.
+    """
 
     def __init__(
-        self, source: Path, files: Sequence[ImageFile], class_ids: Iterable[str], progress: Progress
+        self, source: Path, files: Sequence[ImageFile], class_ids: Collection[str], progress: Progress, is_ordered: bool = False
     ) -> None:
         # macOS stores an accent apart from its letter, so two machines may spell a class two ways.
         spelling = {_composed(name): printable(name) for name in sorted(class_ids, key=len, reverse=True)}
         self.source = source
-        self.class_ids = tuple(sorted(spelling.values(), key=lambda name: (natural_key(name), name)))
+        in_order = sorted(spelling.values(), key=lambda name: (natural_key(name), name))
+        self.class_ids = tuple(class_ids if is_ordered else in_order)
         self._inspector, self._is_large = Inspector(source, progress), len(files) > MOST_CHECKED_AT_ONCE
         self._files: dict[str, list[ImageFile]] = {"train": [], "val": [], "test": []}
         for file in files:

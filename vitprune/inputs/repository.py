@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import timm
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
 from vitprune.core.errors import DownloadError, InputError, first_line
 
@@ -20,35 +21,48 @@ class Repository:
     def timm_name(self) -> str:
         return f"{'local-dir' if self.is_local else 'hf-hub'}:{self.name}"
 
+    @property
+    def location(self) -> tuple[str, str | None]:
+        """The folder or the Hub ID, and the revision."""
+        repo_id, _, revision = (self.name, "", "") if self.is_local else self.name.partition("@")
+        return repo_id, revision or None
+
     def require(self, *file_names: str) -> Path:
         """The first of these files that the repository has."""
         for file_name in file_names:
             if path := self.find(file_name):
                 return path
-        raise InputError(
-            f"--model {self.name} has no {' or '.join(file_names)}. Name a whole model repository."
-        )
+        if not self.is_local:
+            raise self._unreachable(f"it has no {file_names[0]}, or the Hub is offline and the cache has none")
+        checkpoints = sorted(each.parent.name for each in Path(self.name).glob(f"checkpoint-*/{file_names[0]}"))
+        fix = f"Name one of its checkpoints: {', '.join(checkpoints)}." if checkpoints else "Name a whole model."
+        raise InputError(f"--model {self.name} has no {file_names[0]}. {fix}")
 
     def find(self, file_name: str) -> Path | None:
+        """None for a file that the repository lacks; offline, for one that the cache lacks."""
         if self.is_local:
             path = Path(self.name, file_name)
             return path if path.is_file() else None
-        repo_id, _, revision = self.name.partition("@")
+        repo_id, revision = self.location
         try:
-            return Path(hf_hub_download(repo_id, file_name, revision=revision or None))
-        except RemoteEntryNotFoundError:
+            return Path(hf_hub_download(repo_id, file_name, revision=revision))
+        except (RemoteEntryNotFoundError, LocalEntryNotFoundError):
             return None
+        except GatedRepoError as error:
+            raise DownloadError(
+                f"--model {self.name} is gated. Accept its terms on the Hugging Face Hub, and run: hf auth login"
+            ) from error
+        except RepositoryNotFoundError as error:
+            raise self._unreachable("no such repository is open to you") from error
         # The client raises its own errors, its HTTP library's and the operating system's.
         except Exception as error:
-            cause = (
-                "no such public repository"
-                if isinstance(error, RepositoryNotFoundError)
-                else first_line(error)
-            )
-            raise DownloadError(
-                f"--model {self.name} is no folder here, and cannot be downloaded from the Hugging Face Hub "
-                f"({cause}). Check the name and the connection."
-            ) from error
+            raise self._unreachable(first_line(error)) from error
+
+    def _unreachable(self, cause: str) -> DownloadError:
+        return DownloadError(
+            f"--model {self.name} is no folder here, and cannot be downloaded from the Hugging Face Hub "
+            f"({cause}). Check the name and the connection."
+        )
 
 
 @contextmanager
@@ -64,12 +78,14 @@ def downloading_weights(name: str, to_check: str = "the connection") -> Iterator
 
 
 def find_repository(name: str) -> Repository | None:
-    """None for a name that can only be one of timm's."""
+    """None for a name that is neither a folder nor a Hub ID."""
     if name.startswith(("hf-hub:", "hf_hub:")):
         return Repository(name.partition(":")[2], is_local=False)
     path = Path(name.removeprefix("local-dir:")).expanduser()
     if path.is_dir():
         return Repository(str(path), is_local=True)
+    if timm.is_model(name):
+        return None
     if path.is_file():
         raise InputError(
             f"--model {name} is a file. Pass it as --checkpoint, and its architecture as --model."

@@ -30,11 +30,11 @@ BRACES = re.compile(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}")
 Sample = dict[str, tarfile.TarInfo]
 
 
-def find_shards(data: Path) -> list[Path]:
+def find_shards(data: Path, extensions: tuple[str, ...] = SHARD_EXTENSIONS) -> list[Path]:
     """Those in a folder, the one named, or those of a pattern such as `train-{00..15}.tar`."""
     if data.is_dir():
-        return list(map(Path, files_under(data, SHARD_EXTENSIONS)))
-    if not data.name.lower().endswith(SHARD_EXTENSIONS):
+        return list(map(Path, files_under(data, extensions)))
+    if not data.name.lower().endswith(extensions):
         return []
     shards = []
     for shard in [data] if data.exists() else map(Path, _expanded(str(data))):
@@ -45,7 +45,7 @@ def find_shards(data: Path) -> list[Path]:
 
 
 def list_shards(data: Path, shards: Sequence[Path], progress: Progress) -> Listing:
-    splits = _splits(data, shards)
+    splits = shard_splits(data, shards)
     files = [
         file for shard in progress.track("Listing shards", shards) for file in _files(shard, splits[shard])
     ]
@@ -81,7 +81,7 @@ def _expanded(pattern: str) -> Iterator[str]:
         yield from _expanded(pattern[: braces.start()] + choice + pattern[braces.end() :])
 
 
-def _splits(data: Path, shards: Sequence[Path]) -> dict[Path, str]:
+def shard_splits(data: Path, shards: Sequence[Path]) -> dict[Path, str]:
     """By the last word for a split in the part of the path that lies within `data`, or in its pattern."""
     root = next(folder for folder in (data, *data.parents) if folder.is_dir())
     splits = {}

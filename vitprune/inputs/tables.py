@@ -1,13 +1,17 @@
-"""Text files and CSV tables, as editors and spreadsheets save them."""
+"""Text files and tables, as editors and spreadsheets save them."""
 
 import csv
 import io
+import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
+
+from bs4 import UnicodeDammit
 
 from vitprune.core.errors import InputError
 from vitprune.core.limits import MAX_TABLE_BYTES, read_limited
@@ -18,6 +22,10 @@ HEADER_WITHIN_ROWS = 20
 
 # Each column's name, and the other names that it goes by.
 Columns = Mapping[str, Sequence[str]]
+
+
+class MissingColumnError(InputError):
+    """A table lacks a required column."""
 
 
 @dataclass(frozen=True)
@@ -35,17 +43,49 @@ class Table:
 
 
 def read_text(path: Path) -> str:
+    """UTF-8 or UTF-16, or else Windows-1252, which is Excel's plain "CSV" on Western Windows."""
     raw = read_limited(path, MAX_TABLE_BYTES)
-    try:
-        return raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except UnicodeDecodeError:
-        # What Excel's plain "CSV" is on Western Windows.
-        return raw.decode("cp1252", errors="replace")
+    return UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+
+
+def read_json_lines(path: Path, columns: Columns) -> Table:
+    records = {}
+    for line, text in enumerate(re.split(r"\r\n?|\n", read_text(path)), start=1):
+        try:
+            if text.strip():
+                records[f"{path}, line {line}"] = {**json.loads(text)}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{path}, line {line} is no JSON object. Write one on each line.") from error
+    if not records:
+        raise InputError(f"{path} is empty.")
+    keys = dict.fromkeys(key for record in records.values() for key in record)
+    names = column_names(list(keys), columns, path)
+    rows = tuple(record_row(place, record, names) for place, record in records.items())
+    return Table(rows, tuple(key for key in keys if key not in names))
+
+
+def column_names(headings: Sequence[str], columns: Columns, path: Path) -> dict[str, str]:
+    """The column that each known heading stands for."""
+    known = _aliases(columns)
+    names = {each: known[_spelling(each)] for each in headings if _spelling(each) in known}
+    for name in columns:
+        if len(rivals := [each for each in headings if names.get(each) == name]) > 1:
+            raise InputError(f"{path} has two columns for {name}: {' and '.join(rivals[:2])}. Rename one.")
+    return names
+
+
+def record_row(place: str, record: Mapping[str, Any], names: Mapping[str, str]) -> Row:
+    """A typed record as text. A list becomes JSON."""
+
+    def text(value: Any) -> str:
+        return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)
+
+    return Row(place, {name: text(record.get(key)) for key, name in names.items()})
 
 
 def read_table(path: Path, columns: Columns, optional: Sequence[str] = ()) -> Table:
     text, required = read_text(path), [name for name in columns if name not in optional]
-    known = {_spelling(alias): name for name, aliases in columns.items() for alias in (name, *aliases)}
+    known = _aliases(columns)
     try:
         starts = [
             ([known.get(_spelling(cell)) for cell in cells], delimiter, index, cells)
@@ -59,10 +99,8 @@ def read_table(path: Path, columns: Columns, optional: Sequence[str] = ()) -> Ta
     except csv.Error as error:
         raise InputError(f"{path} is not a valid CSV file: {error}. Look for a stray quote.") from error
     if not set(required) <= set(names):
-        raise InputError(f"{path} must start with a line that names these columns: {','.join(required)}.")
-    for name in columns:
-        if len(rivals := [cell for cell, each in zip(header, names, strict=True) if each == name]) > 1:
-            raise InputError(f"{path} has two columns for {name}: {' and '.join(rivals[:2])}. Rename one.")
+        raise MissingColumnError(f"{path} must start with a line that names these columns: {','.join(required)}.")
+    column_names(header, columns, path)
     # Files that were joined end to end repeat their header.
     rows = [_row(f"{path}, line {line}", cells, names) for line, cells in lines if cells != header]
     if not rows:
@@ -77,6 +115,10 @@ def tidy(name: str) -> str:
     name = " ".join(unicodedata.normalize("NFKC", name).split())
     is_float = re.fullmatch(r"-?\d+[.,]0+|-?\d([.,]\d+)?[eE][+-]\d\d?", name)
     return str(int(number)) if is_float and (number := float(name.replace(",", "."))).is_integer() else name
+
+
+def _aliases(columns: Columns) -> dict[str, str]:
+    return {_spelling(alias): name for name, aliases in columns.items() for alias in (name, *aliases)}
 
 
 def _rows(text: str, delimiter: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:

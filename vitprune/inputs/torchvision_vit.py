@@ -1,16 +1,19 @@
 """torchvision's ViT, converted to a timm model."""
 
+import copy
 import math
 import re
 from typing import Any
 
-from torchvision.models import VisionTransformer, get_model_weights
+from torch import nn
+from torchvision.models import VisionTransformer
 
-from vitprune.core.card import Architecture, Preprocessing
+from vitprune.core.card import Architecture
 from vitprune.core.errors import InputError
-from vitprune.inputs.architecture import PLAIN_VIT, mlp_ratio
-from vitprune.inputs.checkpoints import Weights, class_count, renamed
-from vitprune.inputs.repository import downloading_weights
+from vitprune.inputs import heads
+from vitprune.inputs.architecture import PLAIN_VIT, build, mlp_ratio
+from vitprune.inputs.checkpoints import Weights, load_exactly, renamed
+from vitprune.inputs.source_model import ModelRequest
 
 Model = VisionTransformer
 
@@ -28,11 +31,12 @@ RENAMES = (
     (r"mlp\.(0|linear_1)", "mlp.fc1"),
     (r"mlp\.(3|linear_2)", "mlp.fc2"),
     (r"^encoder\.ln", "norm"),
-    (r"^heads\.((head|0)\.)?(?=weight|bias)", "head."),
+    (r"^heads\.(head\.)?", "head."),
 )
 
 
-def convert(stored: Weights, heads: int, source: object) -> tuple[Architecture, Weights]:
+def from_weights(stored: Weights, attention_heads: int, request: ModelRequest) -> Any:
+    source = request.checkpoint or request.name
     weights = renamed(stored, RENAMES)
     try:
         width, channels, patch, _ = weights["patch_embed.proj.weight"].shape
@@ -40,35 +44,26 @@ def convert(stored: Weights, heads: int, source: object) -> tuple[Architecture, 
             "img_size": math.isqrt(weights["pos_embed"].shape[1] - 1) * patch,
             "patch_size": patch,
             "in_chans": channels,
-            "num_classes": class_count(weights),
+            "num_classes": heads.class_count(weights, "head"),
             "embed_dim": width,
             "depth": sum(bool(re.fullmatch(r"blocks\.\d+\.norm1\.weight", name)) for name in weights),
-            "num_heads": heads,
+            "num_heads": attention_heads,
             "mlp_ratio": mlp_ratio(len(weights["blocks.0.mlp.fc1.weight"]), width),
         }
     except (KeyError, ValueError, IndexError) as error:
         raise InputError(
             f"{source} does not hold the weights of a torchvision ViT. Check --model."
         ) from error
-    return Architecture(PLAIN_VIT, arguments, NORM_EPS), weights
+    model = build(Architecture(PLAIN_VIT, arguments | dict(request.arguments), NORM_EPS))
+    if head := heads.head_for(weights, model, request.head_activation):
+        model.head = head
+    load_exactly(model, weights, source)
+    return model
 
 
-def head_count(model: Any) -> int:
-    return model.encoder.layers[0].num_heads
-
-
-def preprocessing(input_size: tuple[int, int, int], name: str = "vit_b_16") -> Preprocessing:
-    """That of the named model's default weights."""
-    preset, channels = _default_weights(name).transforms(), input_size[0]
-    mean, std = tuple(preset.mean)[:channels], tuple(preset.std)[:channels]
-    crop = preset.crop_size[0] / preset.resize_size[0]
-    return Preprocessing(input_size, mean, std, crop, "center", preset.interpolation.value)
-
-
-def download(name: str) -> Weights:
-    with downloading_weights(name):
-        return dict(_default_weights(name).get_state_dict(progress=False, weights_only=True))
-
-
-def _default_weights(name: str) -> Any:
-    return get_model_weights(name).DEFAULT
+def from_module(module: Any) -> Any:
+    body = {name: each for name, each in module.state_dict().items() if not name.startswith("heads.")}
+    model = from_weights(body, module.encoder.layers[0].num_heads, ModelRequest("The model"))
+    head = copy.deepcopy(module.heads).eval()
+    model.head = head[0] if isinstance(head, nn.Sequential) and len(head) == 1 else head
+    return model.to(next(module.parameters()))

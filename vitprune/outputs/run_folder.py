@@ -28,6 +28,7 @@ CONFIG, PROFILE, PLAN, RESULT = "config.json", "profile.json", "plan.json", "res
 TENSORBOARD, ANALYSIS, UNFINISHED = "tensorboard", "analysis.json", "unfinished"
 CHANGES, REPORT, POLICY = "changes.json", "report.html", "policy.safetensors"
 
+README, SCRIPT = "README.md", "predict.py"
 # These say where a run is and how far it goes, and so may change when it is resumed.
 FREE_ON_RESUME = ("resume", "stop_after", "out", "log_folder", "tensorboard_log")
 
@@ -86,6 +87,9 @@ def check_destination(config: Config) -> None:
         )
     # Compared as JSON, in which a tuple and a list are the same.
     before, now = as_fields(read_json(config.out / CONFIG, Config)), as_fields(_as_stored(config))
+    # Release 1 stored its default task as classify.
+    if (before["task"], now["task"]) == ("classify", "auto"):
+        now["task"] = "classify"
     for name in before | now:
         if name not in FREE_ON_RESUME and before.get(name) != now.get(name):
             raise InputError(

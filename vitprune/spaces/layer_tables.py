@@ -136,13 +136,17 @@ def _kernel(layer: Any, call: Call, batch: int, precision: Any, read: float, wri
     if isinstance(layer, nn.Linear):
         return Kernel((images, *call.inputs[1:-1], inputs), (outputs, inputs), precision)
     channels = outputs if written < 1 < layer.groups else inputs * layer.groups
-    # Padding that is named, and not given in pixels, keeps the size.
-    pads = tuple(size // 2 for size in layer.kernel_size) if layer.padding == "same" else layer.padding
+    # A layer may pad by name or in its own `forward`, so the least padding that gives its output is taken.
+    axes = zip(call.inputs[2:], call.outputs[2:], layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    pads = tuple(
+        max(math.ceil(((after - 1) * stride + dilation * (size - 1) + 1 - before) / 2), 0)
+        for before, after, size, stride, dilation in axes
+    )
     return Kernel(
         (images, channels, *call.inputs[2:]),
         (outputs, inputs, *layer.kernel_size),
         precision,
         layer.stride,
-        (0,) * len(layer.stride) if isinstance(pads, str) else pads,
+        pads,
         layer.dilation,
     )

@@ -61,10 +61,13 @@ class LayerSpace(SearchSpace[JointProfile]):
         self._reward = Reward.of(config.env_kwargs)
         if config.stop_after == "search" and config.target.wants_fastest:
             raise InputError("--max-drop alone is judged on finetuned models. Leave out --stop-after.")
-        if config.task == "features" and "decore" in (config.importance, *config.searchers):
-            raise InputError("decore is rewarded for right classes, which --task features has none of.")
         if self.table and not self.table.layers:
             raise self.table_error(f"is of {DEPTH_ENV}")
+
+    def check_workload(self, workload: Workload) -> None:
+        if (task := workload.card.task) != "classify" and "decore" in (self.config.importance, *self.searchers):
+            raise InputError(f"decore is rewarded for right classes, which --task {task} has none of.")
+        super().check_workload(workload)
 
     def profile_terms(self, profile: JointProfile, workload: Workload) -> dict[str, tuple[object, object]]:
         # A profile serves fewer levers than it was measured for, but not without those of its setting.

@@ -20,9 +20,9 @@ from vitprune.core.storage import to_json
 from vitprune.core.target import BYTES_PER_MB
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.inputs.images import ImageSet
+from vitprune.loading.data import with_checked_test
 from vitprune.outputs.run_folder import CHANGES
 from vitprune.pruning.batches import run_over
-from vitprune.pruning.layers import as_logits
 from vitprune.pruning.metrics import Reference, Score
 from vitprune.pruning.sizes import count_macs, count_parameters
 from vitprune.run import Run
@@ -30,7 +30,6 @@ from vitprune.runtimes.base import Engine
 from vitprune.runtimes.eager import TorchEngine
 from vitprune.runtimes.onnx import OnnxRuntime
 from vitprune.runtimes.timing import Repeats, time_pair
-from vitprune.stages.load import with_checked_test
 from vitprune.workload import Workload
 
 VERDICT_MIN_ROUNDS, VERDICT_WINDOWS = 25, 5
@@ -106,14 +105,15 @@ def _test(
     step = BACKBONE_TEST_PART if workload.is_backbone else len(everything)
     # An int8 linear layer takes its range from the whole batch, so the batch is the deployment's.
     batch = {"batch_size": workload.deployment.batch_size} if plan.is_quantized else {}
+    task = workload.task
     parts, bars = [], SILENT if workload.is_backbone else progress
     for start in progress.track("Testing both models", everything[::step]):
         part = everything[start : start + step]
         dense_outputs, labels = run_over(dense, Subset(images, part), "cpu", bars, "Testing the dense model")
-        outputs = as_logits(
+        outputs = task.canonical(
             run_over(pruned, Subset(resized, part), "cpu", bars, "Testing the pruned model", **batch)[0]
         )
-        reference = Reference(as_logits(dense_outputs), labels)
+        reference = Reference(task.canonical(dense_outputs), labels, task=task)
         parts.append([reference.score(each) for each in (reference.dense_logits, outputs)])
     scores = [Score.joined(each) for each in zip(*parts, strict=True)]
     changes = None
@@ -122,12 +122,12 @@ def _test(
         and isinstance(images, ImageSet)
         and isinstance(resized, ImageSet)
     ):
-        classes = [] if workload.is_backbone else reference.answers.tolist()
+        is_classifier = workload.card.task == "classify"
         changes = find_changes(
             Tested(dense, images, scores[0]),
             Tested(pruned, resized, scores[1]),
-            classes,
-            workload.card.labels,
+            reference.answers.tolist() if is_classifier else [],
+            workload.card.labels if is_classifier else (),
         )
     if not workload.metric:
         return scores, drop_interval(scores[0].correct, scores[1].correct), changes

@@ -6,7 +6,7 @@ from vitprune.outputs.report.run import METRIC_NAMES, RunRecord
 
 
 def classes(run: RunRecord) -> Section | None:
-    if not (run.changes and run.card and run.card.class_ids):
+    if not (run.changes and run.card and run.card.task == "classify"):
         return None
     title = "Classes that changed most"
     measure = "agreement" if run.result.metric == "agreement" else METRIC_NAMES["top1"]
@@ -32,7 +32,7 @@ def images(run: RunRecord) -> Section | None:
     if not (run.changes and run.changes.images):
         return None
     words = " The test images on which the two models' outputs lie furthest apart."
-    shown = tag("div", *map(_card, run.changes.images), class_="cards images")
+    shown = tag("div", *(_card(each, run.result.metric) for each in run.changes.images), class_="cards images")
     return Section("images", "Images that changed most", [remark(badge("measured"), words), shown])
 
 
@@ -40,14 +40,16 @@ def _change(points: float) -> Html:
     return tag("span", f"{points:+.1f}", class_="worse" if points < 0 else "better")
 
 
-def _card(image: ImageChange) -> Html:
+def _card(image: ImageChange, metric: str) -> Html:
     lines = [tag("div", "Label: ", tag("bdi", image.label))] if image.label is not None else []
     for model, answer in (("Dense", image.dense), ("Pruned", image.pruned)):
         if answer:
             label = tag("bdi", answer.label, class_=None if image.label in (None, answer.label) else "worse")
             lines.append(tag("div", f"{model}: ", label, f" ({answer.probability:.0%})"))
-    if not lines:
+    if metric == "similarity":
         lines.append(tag("div", f"Similarity: {1 - image.divergence:.1%}"))
+    elif not lines:
+        lines.append(tag("div", f"Divergence: {image.divergence:.3g}"))
     return tag(
         "div",
         tag("img", src=f"data:image/jpeg;base64,{image.jpeg_base64}", alt=image.name),

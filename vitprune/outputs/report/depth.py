@@ -76,7 +76,7 @@ def map_surface(run: RunRecord) -> Section | None:
     )
     recovered = "finetuning" if run.profile.trained_walks else "a quick repair"
     words = (
-        f" {run.metric.capitalize()} in percent after {recovered}, by the number of attention layers removed "
+        f" {run.metric_heading} in percent after {recovered}, by the number of attention layers removed "
         "(down) and of GELUs removed (across). Plans were measured at the underlined counts; "
         "far from those, it is an extrapolation."
     )

@@ -10,7 +10,7 @@ from vitprune.outputs.report.run import RunRecord
 
 METRIC_REMARKS = {
     "agreement": "The images have no labels. Agreement is how often a model picks the dense model's class.",
-    "similarity": "Similarity is the mean cosine between each token's features and the dense model's.",
+    "similarity": "Similarity is the mean cosine between the model's embeddings and the dense model's.",
 }
 
 
@@ -57,7 +57,7 @@ def _tiles(run: RunRecord) -> Iterator[Html]:
             "Speed-up", "measured", number(speedup.measured, "x"), f"95% interval {_interval(speedup)}"
         )
         yield tile(
-            run.metric.capitalize(),
+            run.metric_heading,
             "measured",
             f"{gain.measured:+z.1f} points",
             f"95% interval {gain.low:+z.1f} to {gain.high:+z.1f}",
@@ -67,7 +67,7 @@ def _tiles(run: RunRecord) -> Iterator[Html]:
     elif winner := next((each for each in result.searchers if each.name == result.found_by), None):
         yield tile("Speed-up", "predicted", number(winner.speedup, "x"), "from the profile's latency table")
         accuracy = number(winner.predicted_accuracy, "%", 1)
-        yield tile(run.metric.capitalize(), "predicted", accuracy, "after a quick repair")
+        yield tile(run.metric_heading, "predicted", accuracy, "after a quick repair")
 
 
 def _model_table(run: RunRecord) -> Html | None:
@@ -75,7 +75,7 @@ def _model_table(run: RunRecord) -> Html | None:
     if not (dense and pruned):
         return None
     rows: dict[str, Callable[[ModelFigures], str]] = {
-        run.metric.capitalize(): lambda model: number(model.accuracy, "%"),
+        run.metric_heading: lambda model: number(model.accuracy, "%"),
         "Median latency of a batch": lambda model: number(model.latency_ms, " ms"),
         "95th percentile": lambda model: number(model.latency_p95_ms, " ms"),
         "Parameters": lambda model: _count(model.params),
@@ -125,7 +125,7 @@ def recovery(run: RunRecord) -> Section | None:
         f"Finetuned for {steps.epochs:.1f} epochs": steps.finetuned,
     }
     shown = table(
-        ("Step", based(run.metric.capitalize(), "measured")),
+        ("Step", based(run.metric_heading, "measured")),
         ((step, number(accuracy, "%", 1)) for step, accuracy in rows.items() if accuracy is not None),
     )
     return Section("recovery", "Recovery", [remark("On the selection images, which chose the model."), shown])
@@ -135,7 +135,7 @@ def loading(run: RunRecord) -> Section | None:
     if not run.card:
         return None
     card, folder, body = run.card, run.folder.as_posix(), []
-    dense = f", dense={card.module}(...)" if isinstance(card, ModuleCard) else ""
+    dense = f", dense={card.custom_class}(...)" if card.custom_class else ""
     if (run.folder / WEIGHTS).exists():
         body.append(tag("pre", f"import vitprune\n\nmodel = vitprune.load({folder!r}{dense})"))
     if (run.folder / ONNX).exists():

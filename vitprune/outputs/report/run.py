@@ -11,7 +11,15 @@ from vitprune.core.plan import Floats
 from vitprune.core.profile import Profile
 from vitprune.core.result import Result
 
-METRIC_NAMES = {"top1": "top-1 accuracy", "f1": "F1", "custom": "your metric"}
+METRIC_NAMES = {
+    "top1": "top-1 accuracy",
+    "f1": "F1",
+    "custom": "your metric",
+    "sample_f1": "F1 per image",
+    "sample_f1_agreement": "F1 against the dense model",
+    "r2": "R²",
+    "r2_agreement": "R² against the dense model",
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,10 @@ class RunRecord:
     @property
     def metric(self) -> str:
         return METRIC_NAMES.get(self.result.metric, self.result.metric)
+
+    @property
+    def metric_heading(self) -> str:
+        return self.metric[0].upper() + self.metric[1:]
 
     @property
     def title(self) -> str:

@@ -29,7 +29,7 @@ def front(run: RunRecord) -> Section | None:
         delivered = point(result.speedup.measured, result.pruned.accuracy, "Delivered model")
         series.append(Series("delivered", "Delivered model, measured", [delivered]))
         words += " The two measured points come from the test images, after the full recovery."
-    chart = scatter(series, "Speed-up", f"{run.metric.capitalize()} (%)", result.target.speedup)
+    chart = scatter(series, "Speed-up", f"{run.metric_heading} (%)", result.target.speedup)
     return Section("front", "Speed against accuracy", [remark(words), chart])
 
 
@@ -42,7 +42,7 @@ def searchers(run: RunRecord) -> Section | None:
         is_chosen = each.name == result.found_by
         rows = (
             (
-                run.metric.capitalize(),
+                run.metric_heading,
                 *(number(v, "%", 1) for v in (each.predicted_accuracy, each.selection_accuracy)),
             ),
             ("Speed-up", number(each.speedup, "x"), number(each.measured_speedup, "x")),

@@ -1,0 +1,53 @@
+"""The files that explain a delivered model: `README.md`, and a script that runs it without vitprune."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from vitprune.core.card import CARD, ONNX, ModelCard
+from vitprune.core.storage import atomic_path
+from vitprune.core.target import BYTES_PER_MB, Target
+from vitprune.outputs import predict_script
+from vitprune.outputs.report.run import RunRecord
+from vitprune.outputs.run_folder import README, REPORT, SCRIPT
+
+
+def write_model_card(run: RunRecord) -> None:
+    card = run.card
+    has_script = isinstance(card, ModelCard) and not card.own_transform and card.task != "features"
+    files = {README: "\n".join(_lines(run, has_script)) + "\n"}
+    if has_script:
+        files[SCRIPT] = Path(predict_script.__file__).read_text(encoding="utf-8")
+    for name, text in files.items():
+        with atomic_path(run.folder / name) as scratch:
+            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def _lines(run: RunRecord, has_script: bool) -> Iterator[str]:
+    result, card = run.result, run.card
+    assert card and result.dense and result.pruned and result.speedup and result.images
+    yield f"# {_literal(run.title)}\n"
+    yield f"A model for the task `{card.task}`, made faster by vitprune. Plan: {result.plan}."
+    if result.target != Target():
+        yield f"The target, {result.target}, was {'met' if result.target_met else 'missed'}."
+    yield f"\n| Measured | {run.metric_heading} | Latency | Size |\n|---|---|---|---|"
+    for name, model in (("Dense", result.dense), ("Pruned", result.pruned)):
+        size_mb = model.size_bytes / BYTES_PER_MB
+        yield f"| {name} | {model.accuracy:.1f}% | {model.latency_ms:.2f} ms | {size_mb:.1f} MB |"
+    yield (
+        f"\nThe measured speed-up over the dense model is {result.speedup.measured:.2f}x, for "
+        f"`{result.verified_file}` on {result.deployment}. Other deployments differ. The scores are from "
+        f"{result.images.test:,} test images, and `{REPORT}` has their intervals.\n"
+    )
+    shape = ", ".join(map(str, card.input_shape))
+    yield f"## Use\n\n`{ONNX}` takes float32 `images` of shape (batch, {shape})."
+    if has_script:
+        yield f"`{CARD}` has their preprocessing and the labels. `{SCRIPT}` needs only onnxruntime, numpy and Pillow."
+        yield f"\n```sh\npython {SCRIPT} image.jpg\n```"
+    dense = f", dense={card.custom_class}(...)" if card.custom_class else ""
+    yield f'\nIn PyTorch, and in float:\n\n```python\nimport vitprune\n\nmodel = vitprune.load("."{dense})\n```'
+
+
+def _literal(text: str) -> str:
+    """A user's text, with no meaning in Markdown."""
+    return re.sub(r"([\\`*_{}\[\]<>#|&!~])", r"\\\1", " ".join(text.split()))

@@ -1,0 +1,70 @@
+"""torchvision's classifiers, by name."""
+
+from dataclasses import replace
+from typing import Any
+
+import torchvision
+from torchvision.models import get_model_weights, list_models
+
+from vitprune.core.card import Architecture, Preprocessing
+from vitprune.core.errors import InputError
+from vitprune.inputs import heads, torchvision_vit
+from vitprune.inputs.architecture import create, input_size
+from vitprune.inputs.checkpoints import Weights, load_exactly, read_weights
+from vitprune.inputs.repository import downloading_weights
+from vitprune.inputs.source_model import ALL_ASSUMED, ModelRequest, Note, SourceModel
+from vitprune.inputs.timm_models import per_channel
+
+PREFIX = "torchvision:"
+# Their pretrained weights, which users finetune, switch `transform_input` on.
+INCEPTIONS = ("googlenet", "inception_v3")
+
+
+def is_model(name: str) -> bool:
+    return name in list_models(torchvision.models)
+
+
+def load(request: ModelRequest, note: Note) -> SourceModel:
+    name, checkpoint = request.name.removeprefix(PREFIX), request.checkpoint
+    if not is_model(name):
+        raise InputError(f"--model {request.name} is none of torchvision.models.list_models()'s classifiers.")
+    assumed = ALL_ASSUMED if checkpoint else frozenset()
+    if name in torchvision_vit.HEADS:
+        stored = read_weights(checkpoint, request.use_ema, note) if checkpoint else _download(name)
+        model = torchvision_vit.from_weights(stored, torchvision_vit.HEADS[name], request)
+        has_head = bool(list(model.head.parameters()))
+        return SourceModel(model, preprocessing(name, input_size(model)), has_head=has_head, assumed=assumed)
+    arguments = dict(request.arguments)
+    if name in INCEPTIONS:
+        arguments = {"transform_input": True, "init_weights": False, "aux_logits": False} | arguments
+    stock = Architecture(name, arguments, library="torchvision")
+    model = create(stock)
+    weights = read_weights(checkpoint, request.use_ema, note, model) if checkpoint else _download(name)
+    if not arguments.get("aux_logits", True):
+        weights = {key: each for key, each in weights.items() if not key.lower().startswith("aux")}
+    classifier = heads.classifier_name(model)
+    if classes := heads.class_count(weights, classifier):
+        stock = replace(stock, arguments=arguments | {"num_classes": classes})
+    model = create(stock)
+    if head := heads.head_for(weights, model, request.head_activation):
+        model.set_submodule(classifier, head)
+    load_exactly(model, weights, checkpoint or name)
+    return SourceModel(model, preprocessing(name), stock=stock, assumed=assumed)
+
+
+def preprocessing(name: str, size: tuple[int, int, int] | None = None) -> Preprocessing:
+    """That of the named model's default weights."""
+    preset = _default_weights(name).transforms()
+    side = preset.crop_size[0]
+    size = size or (3, side, side)
+    mean, std = per_channel(preset.mean, size[0]), per_channel(preset.std, size[0])
+    return Preprocessing(size, mean, std, side / preset.resize_size[0], "center", preset.interpolation.value)
+
+
+def _download(name: str) -> Weights:
+    with downloading_weights(name):
+        return dict(_default_weights(name).get_state_dict(progress=False, weights_only=True))
+
+
+def _default_weights(name: str) -> Any:
+    return get_model_weights(name).DEFAULT

@@ -1,0 +1,83 @@
+"""The meaning of a run's outputs: the task, and the class or the name of each."""
+
+from vitprune.core.card import TaskName
+from vitprune.core.config import Config
+from vitprune.core.errors import InputError
+from vitprune.core.progress import Progress
+from vitprune.inputs.class_maps import read_class_map
+from vitprune.inputs.classes import Classes, are_names, classes_for, outputs_for
+from vitprune.inputs.labels import LabelFormat
+from vitprune.inputs.source_model import SourceModel
+from vitprune.inputs.splits import Splits
+from vitprune.inputs.task_choice import infer_task
+from vitprune.inputs.timm_models import has_projection
+from vitprune.pruning.families import adapt, has_family
+
+
+def stated_format(config: Config, source: SourceModel | None) -> LabelFormat:
+    """The labels that the flags and the model call for, before the data is read."""
+    task = _stated_task(config, source) or "classify"
+    size, names = (source.output_size(), source.label_names) if source else (0, ())
+    if config.class_map and LabelFormat(task).has_vectors:
+        return LabelFormat(task, size, read_class_map(config.class_map))
+    return LabelFormat(task, size, names if len(names) == size and are_names(names) else ())
+
+
+def choose_task(config: Config, source: SourceModel, size: int, splits: Splits) -> tuple[TaskName, str]:
+    """The task, and where it comes from."""
+    if task := _stated_task(config, source):
+        return task, "given" if config.task != "auto" or config.new_head else "from the model's configuration"
+    return infer_task(size, has_projection(source.module), splits), "assumed"
+
+
+def name_outputs(
+    config: Config, source: SourceModel, label_format: LabelFormat, splits: Splits, progress: Progress
+) -> Classes:
+    task, size = label_format.task, label_format.size
+    if config.new_head and task != "classify":
+        raise InputError(f"--new-head fits a classifier. Leave it out for --task {task}.")
+    if task == "features":
+        return Classes((), ())
+    if not source.stock and has_family(source.module) and not adapt(source.module).pools:
+        raise InputError(
+            "The model pools no tokens, so it cannot classify. Set global_pool to token or avg, "
+            "or give --task features."
+        )
+    if task == "embeddings":
+        return Classes((), ())
+    if label_format.has_vectors:
+        return outputs_for(splits, label_format)
+    is_projection = source.task == "embeddings" or has_projection(source.module)
+    head_size = 0 if config.new_head or is_projection else size
+    names = source.label_names if len(source.label_names) == head_size else ()
+    classes = classes_for(splits, head_size, names, progress.note, config.class_map)
+    if classes.needs_new_head and head_size == 1:
+        raise InputError(
+            f"The model has one logit, which tells two classes apart, and --data has {len(classes.ids)}. "
+            "Give --task regression, or --new-head."
+        )
+    if classes.needs_new_head:
+        if not size:
+            cause = "The model is a backbone with no head"
+        elif is_projection:
+            cause = "The model's head is a projection, which --task embeddings would keep"
+        elif config.new_head:
+            cause = "--new-head drops the model's head"
+        else:
+            cause = f"The model's head is for {size} other classes"
+        progress.note(f'{cause}, so a head for these {len(classes.ids)} classes is fitted. "Dense" has that head.')
+    return classes
+
+
+def task_note(task: TaskName, origin: str, classes: Classes, size: int) -> str:
+    if task != "classify":
+        count = f", {size} output(s)" if classes.ids else ""
+    else:
+        count = f", {len(classes.ids)} classes" + f" with one logit, for {classes.labels[-1]}" * (size == 1)
+    return f"Task: {task} ({origin}){count}{' in natural order (assumed)' * classes.order_is_assumed}."
+
+
+def _stated_task(config: Config, source: SourceModel | None) -> TaskName | None:
+    if config.task != "auto":
+        return config.task
+    return "classify" if config.new_head else source.task if source else None

@@ -1,0 +1,149 @@
+"""The two kinds of workload: a model whose images vitprune prepares, and a module that takes ready tensors."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from vitprune.artifacts.model_files import with_task
+from vitprune.core.card import Architecture, ModelCard, ModuleCard
+from vitprune.core.config import Config
+from vitprune.core.errors import InputError
+from vitprune.core.plan import Plan
+from vitprune.core.progress import Progress
+from vitprune.inputs import architecture, models
+from vitprune.inputs.classes import Classes, outputs_for
+from vitprune.inputs.images import ImageSet
+from vitprune.inputs.labels import LabelFormat
+from vitprune.inputs.source_model import SourceModel, check_same_outputs
+from vitprune.inputs.splits import Splits
+from vitprune.inputs.tensors import TensorSet, check_module, read_tensor
+from vitprune.loading.data import digest, steady_pixels
+from vitprune.loading.model import check_prunable, preprocessing_note
+from vitprune.loading.outputs import choose_task, name_outputs, task_note
+from vitprune.pruning.families import has_family, mark_custom
+from vitprune.pruning.layers import trace_calls
+from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.sizes import describe_layout, fingerprint
+from vitprune.pruning.tasks import TASKS
+from vitprune.runtimes.base import open_runtime
+from vitprune.workload import Objects, Workload
+
+COMPARED_IMAGES, CHECKED_IMAGES = 4, 16
+
+
+def image_workload(
+    name: str,
+    source: SourceModel,
+    splits: Splits,
+    label_format: LabelFormat,
+    config: Config,
+    given: Objects,
+    progress: Progress,
+) -> Workload:
+    as_read, preprocessing, size = splits, source.preprocessing, source.output_size()
+    if transform := given.transform:
+        splits = splits.mapped(lambda example: example.transformed(transform, preprocessing.input_size[0]))
+    examples = ImageSet(splits.calibration[:CHECKED_IMAGES], preprocessing, ())
+    if source.original:
+        cause = f"This {name} has a setting or a layer that timm's form of it lacks. Wrap it in your own module."
+        check_same_outputs(source.module, source.original, examples.batch(COMPARED_IMAGES), cause)
+    weights_digest = fingerprint(source.module)
+    task, origin = choose_task(config, source, size, splits)
+    classes = name_outputs(config, source, replace(label_format, task=task, size=size), splits, progress)
+    replaces_head = classes.needs_new_head or task == "features"
+    if replaces_head:
+        source = models.with_new_head(source, size := len(classes.ids))
+    dense, described = source.module, _describe(source, given, replaces_head)
+    if described.library == "custom":
+        check_module(dense, examples.batch(CHECKED_IMAGES), gives_logits=task in ("classify", "multi-label"))
+        if source.stock:
+            mark_custom(dense, preprocessing.input_size)
+            check_prunable(dense, name, config)
+    card = ModelCard(
+        described,
+        Plan(),
+        drops_dead_tokens=task != "features" and has_family(dense),
+        preprocessing=preprocessing,
+        class_ids=classes.ids,
+        labels=classes.labels,
+        task=task,
+        own_transform=bool(transform),
+        is_stock=not has_family(dense),
+        floors_crop=source.floors_crop,
+    )
+    progress.note(f"{preprocessing_note(card, source.assumed)} {task_note(task, origin, classes, size)}")
+    dense = with_task(dense.to(config.device).requires_grad_(False), card)
+    pruner = Pruner(dense, card.drops_dead_tokens, TASKS[task])
+    calibration, selection, test = (ImageSet.of(part, card) for part in splits.parts)
+    pixels = steady_pixels(selection) if given.dataset is not None or transform else b""
+    data_digest = splits.digest + (digest(pixels) if pixels else "")
+    return Workload(
+        model_name=name,
+        fingerprint=weights_digest,
+        inputs_digest=digest(ascii((weights_digest, data_digest, card.class_ids)).encode()),
+        pruner=pruner,
+        card=card,
+        runtime=open_runtime(config),
+        splits=as_read,
+        calibration=calibration,
+        selection=selection,
+        test=test,
+        layout=describe_layout(pruner, card.input_shape) if pruner.blocks else None,
+        needs_head=classes.needs_new_head,
+        order_is_assumed=classes.order_is_assumed,
+    )
+
+
+def tensor_workload(
+    module: nn.Module, splits: Splits, label_format: LabelFormat, config: Config, given: Objects, progress: Progress
+) -> Workload:
+    unusable = ["img_size", "mean", "std", "crop_pct", "recipe", "new_head"]
+    unusable += ["class_map"] * (not label_format.has_vectors) + ["task"] * (config.task == "features")
+    for name in unusable:
+        if getattr(config, name) != getattr(Config, name):
+            raise InputError(f"{name} is for models whose images vitprune prepares. Leave it out.")
+    transform, task, class_name = given.transform, label_format.task, type(module).__name__
+    mapped = splits.mapped(lambda example: example.transformed(transform, 3)) if transform else splits
+    shape = tuple(read_tensor(mapped.calibration[0]).shape)
+    dense = models.thawed(module).to(config.device).float().requires_grad_(False)
+    example = TensorSet(mapped.calibration, shape, LabelFormat()).batch(CHECKED_IMAGES).to(config.device)
+    trace_calls(dense, example)
+    size = check_module(dense, example, gives_logits=task in ("classify", "multi-label"))
+    if label_format.has_vectors:
+        classes = outputs_for(splits, replace(label_format, size=size))
+    else:
+        classes = Classes(*[splits.class_ids if task == "classify" else ()] * 2)
+    if len(classes.ids) > max(size, 2):
+        raise InputError(f"The data has {len(classes.ids)} classes, and the model gives {size} logits.")
+    mark_custom(dense, shape)
+    check_prunable(dense, class_name, config)
+    origin = "assumed" if config.task == "auto" else "given"
+    progress.note(f"Preprocessing: yours, to tensors of shape {shape}. Task: {task} ({origin}), {size} output(s).")
+    pruner, weights_digest = Pruner(dense, task=TASKS[task]), fingerprint(dense)
+    label_format = LabelFormat(task, len(classes.ids), classes.ids)
+    calibration, selection, test = (TensorSet(part, shape, label_format) for part in mapped.parts)
+    return Workload(
+        model_name=class_name,
+        fingerprint=weights_digest,
+        inputs_digest=digest((weights_digest + splits.digest).encode() + steady_pixels(selection)),
+        pruner=pruner,
+        card=ModuleCard(class_name, shape, Plan(), classes.ids, task, is_stock=not pruner.blocks),
+        runtime=open_runtime(config),
+        splits=splits,
+        calibration=calibration,
+        selection=selection,
+        test=test,
+        layout=describe_layout(pruner, shape) if pruner.blocks else None,
+    )
+
+
+def _describe(source: SourceModel, given: Objects, replaces_head: bool) -> Architecture:
+    """A timm model whose layers the user replaced is loaded again from their own copy, as a custom one is."""
+    if source.stock and source.stock.library == "custom":
+        return source.stock
+    try:
+        return architecture.describe(source.module, source.stock, source.preprocessing.input_size)
+    except InputError:
+        if replaces_head or not type(given.module).__module__.startswith("timm."):
+            raise
+        return Architecture(type(given.module).__name__, {}, library="custom")
