@@ -28,9 +28,9 @@ from vitprune.predictor.layers.probes import random_choices
 from vitprune.predictor.layers.problem import LayerProblem
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.layers import trace_calls
-from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.pruning.metrics import Reference
 from vitprune.pruning.sizes import count_parameters
+from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.pruning.trainer import TrainOptions
 from vitprune.run import Run
 from vitprune.runtimes.base import Engine

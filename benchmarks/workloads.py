@@ -21,6 +21,7 @@ from vitprune.core.storage import read_json, write_json
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.inputs.images import Example
 from vitprune.inputs.splits import Splits
+from vitprune.loading.data import read_splits
 from vitprune.outputs.terminal import TerminalProgress
 from vitprune.predictor.sites.costs import PlanCosts
 from vitprune.predictor.sites.probes import random_plans
@@ -28,7 +29,6 @@ from vitprune.spaces.site_latency import measure_table
 from vitprune.spaces.site_samples import reuse_samples, sample_plans, start_profile
 from vitprune.spaces.sites import SiteSpace
 from vitprune.stages.load import load
-from vitprune.loading.data import read_splits
 from vitprune.workload import Objects
 
 ROOT = Path(__file__).parents[1]

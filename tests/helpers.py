@@ -62,7 +62,7 @@ def randomise(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 1:
+        if parameter.ndim <= 1:
             parameter.copy_(0.2 * noise + (0 if name.endswith("bias") else 0.8))
         else:
             parameter.copy_(noise / parameter[0].numel() ** 0.5)

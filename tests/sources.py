@@ -18,7 +18,13 @@ from vitprune.core.config import JOINT_ENV
 
 SIDE = 32
 CLASSES = {"id2label": {0: "blue", 1: "green", 2: "red"}}
-TOWER = {"image_size": SIDE, "patch_size": 8, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+TOWER = {
+    "image_size": SIDE,
+    "patch_size": 8,
+    "hidden_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 BLOCKS = TOWER | {"intermediate_size": 50}
 TEXT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 SWIN = {"image_size": SIDE, "embed_dim": 8, "depths": [2, 1], "num_heads": [1, 2], "window_size": 4}
@@ -28,7 +34,10 @@ JOINT = {"env": JOINT_ENV}
 # Each class of transformers that takes depth, with a configuration.
 TRANSFORMERS = {
     "vit": ("ViTForImageClassification", BLOCKS | CLASSES),
-    "vit-odd": ("ViTForImageClassification", BLOCKS | {"qkv_bias": False, "hidden_act": "gelu_new", "layer_norm_eps": 0.1}),
+    "vit-odd": (
+        "ViTForImageClassification",
+        BLOCKS | {"qkv_bias": False, "hidden_act": "gelu_new", "layer_norm_eps": 0.1},
+    ),
     "vit-backbone": ("ViTModel", BLOCKS),
     "deit": ("DeiTForImageClassification", BLOCKS | CLASSES),
     "deit-distilled": ("DeiTForImageClassificationWithTeacher", BLOCKS | CLASSES),
@@ -40,7 +49,12 @@ TRANSFORMERS = {
     "beit": ("BeitForImageClassification", BLOCKS | CLASSES | {"use_relative_position_bias": True}),
     "beit-shared": (
         "BeitForImageClassification",
-        BLOCKS | {"use_shared_relative_position_bias": True, "use_absolute_position_embeddings": True, "use_mean_pooling": False},
+        BLOCKS
+        | {
+            "use_shared_relative_position_bias": True,
+            "use_absolute_position_embeddings": True,
+            "use_mean_pooling": False,
+        },
     ),
     "swin": ("SwinForImageClassification", SWIN | CLASSES),
     "clip": ("CLIPForImageClassification", {"vision_config": BLOCKS} | CLASSES),
@@ -51,13 +65,22 @@ TRANSFORMERS = {
 }
 STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 TRANSFORMERS_CNNS = {
-    "resnet": ("ResNetForImageClassification", STAGES | CLASSES | {"embedding_size": 8, "layer_type": "basic"}),
+    "resnet": (
+        "ResNetForImageClassification",
+        STAGES | CLASSES | {"embedding_size": 8, "layer_type": "basic"},
+    ),
     "convnext": ("ConvNextForImageClassification", STAGES | CLASSES | {"num_stages": 2}),
     "mobilenet": ("MobileNetV1ForImageClassification", CLASSES | {"depth_multiplier": 0.03}),
     "efficientnet": (
         "EfficientNetForImageClassification",
         CLASSES
-        | {"width_coefficient": 1, "depth_coefficient": 1, "hidden_dim": 1280, "in_channels": [32], "out_channels": [16]}
+        | {
+            "width_coefficient": 1.0,
+            "depth_coefficient": 1.0,
+            "hidden_dim": 1280,
+            "in_channels": [32],
+            "out_channels": [16],
+        }
         | {"kernel_sizes": [3], "strides": [1], "num_block_repeats": [1], "expand_ratios": [2]},
     ),
 }
@@ -145,13 +168,19 @@ def lora(form, folder):
     import peft
 
     of_transformers("vit", id2label={0: "a", 1: "b"}).save_pretrained(folder / "base")
-    base = transformers.ViTForImageClassification.from_pretrained(folder / "base", num_labels=3, ignore_mismatched_sizes=True)
-    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["classifier"], init_lora_weights=False)
+    base = transformers.ViTForImageClassification.from_pretrained(
+        folder / "base", num_labels=3, ignore_mismatched_sizes=True
+    )
+    settings = peft.LoraConfig(
+        r=2, target_modules=["q_proj"], modules_to_save=["classifier"], init_lora_weights=False
+    )
     model = peft.get_peft_model(base, settings).eval()
     model.save_pretrained(folder / "adapter")
     outputs = partial(transformers_outputs, model)
     if form == "checkpoint":
-        return Source(folder / "base", outputs, {"checkpoint": folder / "adapter" / "adapter_model.safetensors"})
+        return Source(
+            folder / "base", outputs, {"checkpoint": folder / "adapter" / "adapter_model.safetensors"}
+        )
     return Source(model if form == "module" else folder / "adapter", outputs)
 
 
@@ -161,7 +190,11 @@ def sequential_head(stored, folder):
     if not stored:
         return Source(randomise(model), model)
     save_file(randomise(model).state_dict(), folder / "mine.safetensors")
-    return Source(TINY_NAME, model, {"checkpoint": folder / "mine.safetensors", "model_kwargs": VIT, "head_activation": "relu"})
+    return Source(
+        TINY_NAME,
+        model,
+        {"checkpoint": folder / "mine.safetensors", "model_kwargs": VIT, "head_activation": "relu"},
+    )
 
 
 def in_memory(model, **options):

@@ -12,7 +12,17 @@ from torch.utils.data import TensorDataset
 
 import vitprune
 from tests.helpers import TINY_NAME, random_images, slow
-from tests.sources import CNNS, SIDE, SOURCES, VIT, Source, Wrapper, hybrid, of_transformers, transformers_outputs
+from tests.sources import (
+    CNNS,
+    SIDE,
+    SOURCES,
+    VIT,
+    Source,
+    Wrapper,
+    hybrid,
+    of_transformers,
+    transformers_outputs,
+)
 from vitprune import InputError, Plan
 from vitprune.core.config import ENVIRONMENTS, JOINT_ENV
 from vitprune.core.storage import write_json
@@ -113,7 +123,12 @@ def test_a_constant_model_misses_the_limit_on_the_drop(task, has_labels, tmp_pat
 @pytest.mark.parametrize("env", ENVIRONMENTS)
 @pytest.mark.parametrize(
     ("task", "library"),
-    [("one-logit", "timm"), ("multi-label", "transformers"), ("regression", "custom"), ("embeddings", "transformers")],
+    [
+        ("one-logit", "timm"),
+        ("multi-label", "transformers"),
+        ("regression", "custom"),
+        ("embeddings", "transformers"),
+    ],
 )
 def test_a_task_is_searched_and_finetuned_in_both_environments(task, library, env, tmp_path):
     source, data = with_task(task, library)
@@ -124,7 +139,9 @@ def test_a_task_is_searched_and_finetuned_in_both_environments(task, library, en
     assert vitprune.load(tmp_path, source.dense)(IMAGES).shape == source.outputs(IMAGES).shape
 
 
-@pytest.mark.parametrize("name", ["dinov2", "dinov3", "beit", "swin", "clip", "siglip-tower", "wrapper", "wrapper-swin"])
+@pytest.mark.parametrize(
+    "name", ["dinov2", "dinov3", "beit", "swin", "clip", "siglip-tower", "wrapper", "wrapper-swin"]
+)
 def test_a_transformer_takes_depth(name, tmp_path):
     source = SOURCES[name](tmp_path)
     result = follow(source, Plan((0,), (1,)), TensorDataset(IMAGES[:40]), tmp_path, epochs=1)
@@ -200,7 +217,9 @@ def test_a_head_whose_names_are_nearly_the_datas_is_not_replaced(images, tmp_pat
         follow(Source(model, None), Plan(), images, tmp_path)
 
 
-@pytest.mark.parametrize(("outputs", "labels", "cause"), [(1, None, "one output"), (1, torch.arange(100), "--task regression")])
+@pytest.mark.parametrize(
+    ("outputs", "labels", "cause"), [(1, None, "one output"), (1, torch.arange(100), "--task regression")]
+)
 def test_an_unclear_task_is_asked_for(outputs, labels, cause, tmp_path):
     source = Source(timm.create_model(TINY_NAME, **VIT | {"num_classes": outputs}), None)
     with pytest.raises(InputError, match=cause):

@@ -40,7 +40,10 @@ def delivered(tmp_path_factory):
     @cache
     def deliver(task):
         folder = tmp_path_factory.mktemp(task)
-        model, processor = of_transformers("dinov2", **CONFIGS[task]), transformers.BitImageProcessorPil(**PROCESSOR)
+        model, processor = (
+            of_transformers("dinov2", **CONFIGS[task]),
+            transformers.BitImageProcessorPil(**PROCESSOR),
+        )
         model.save_pretrained(folder / "model")
         processor.save_pretrained(folder / "model")
         for name in ("red", "white") if task == "one-logit" else ("",):
@@ -61,7 +64,9 @@ def scores(pipeline, image):
 def test_pipeline_answers_as_with_the_users_model(delivered, task):
     run, original, image = delivered(task)
     model = vitprune.load(run, as_transformers=True)
-    pipeline = transformers.pipeline("image-classification", model=model, image_processor=model.image_processor)
+    pipeline = transformers.pipeline(
+        "image-classification", model=model, image_processor=model.image_processor
+    )
     assert scores(pipeline, image) == pytest.approx(scores(original, image), abs=1e-4)
 
 
@@ -81,7 +86,9 @@ def test_predict_and_the_script_answer_as_the_users_pipeline(delivered, task, ca
         assert found["label"] == max(expected, key=expected.get)
         assert found["probability"] == pytest.approx(max(expected.values()), abs=1e-4)
     assert main(["predict", str(run), image]) == 0
-    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH, run / "predict.py", image], text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", WITHOUT_TORCH, run / "predict.py", image], text=True
+    )
     for ours, scripts in zip(capsys.readouterr().out.split(), printed.split(), strict=True):
         assert ours == scripts or float(ours) == pytest.approx(float(scripts), abs=1e-4)
 
@@ -103,7 +110,9 @@ def test_model_card_states_the_measured_figures(delivered):
 class Supervised(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first = freeze_batch_norm_2d(nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.BatchNorm2d(16), nn.ReLU()))
+        self.first = freeze_batch_norm_2d(
+            nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.BatchNorm2d(16), nn.ReLU())
+        )
         self.second = timm.layers.Conv2dSame(16, 8, 5, 2)
         self.auxiliary, self.head = nn.Linear(16, 3), nn.Linear(8, 3)
 
@@ -114,7 +123,10 @@ class Supervised(nn.Module):
 
 
 def test_module_with_an_auxiliary_head_frozen_norms_and_same_padding_trains_on(tmp_path):
-    images, search = random_images(40, 8), {"algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 0}
+    images, search = (
+        random_images(40, 8),
+        {"algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 0},
+    )
     options = {"env": JOINT_ENV, "fewer_params": 85, "num_threads": 1, "runtime": "torch", **search}
     result = vitprune.compress(randomise(Supervised()), TensorDataset(images), out=tmp_path, **options)
     model = vitprune.load(tmp_path, Supervised()).train()

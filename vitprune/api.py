@@ -86,7 +86,7 @@ def compress(
 def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool = False) -> nn.Module:
     """The model that a run delivered, on the CPU, in float32 and in eval mode.
 
-    Its `pretrained_cfg` has the `label_names`, and the preprocessing for `timm.data.resolve_model_data_config`.
+    Its `pretrained_cfg` has the `label_names`, and the preprocessing that timm's `data` module reads.
 
     Args:
         run: The run's folder.
@@ -97,7 +97,9 @@ def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool
     model, card = read_model(Path(run), dense), read_any_card(Path(run))
     has_preprocessing = isinstance(card, ModelCard) and not card.own_transform
     if isinstance(card, ModelCard) and card.own_transform:
-        warnings.warn(f"{run} was made with your own transform. Use that, and not its pretrained_cfg.", stacklevel=2)
+        warnings.warn(
+            f"{run} was made with your own transform. Use that, and not its pretrained_cfg.", stacklevel=2
+        )
     if not as_transformers:
         return model
     if not (isinstance(card, ModelCard) and has_preprocessing and card.labels):

@@ -138,7 +138,11 @@ def _add_input_flags(parser: argparse.ArgumentParser) -> None:
         choices=CHOICES["task"],
         help="what the outputs are (default: auto, from the model's configuration)",
     )
-    add("--new-head", action="store_true", help="fit a new head to the data's classes, in place of the model's")
+    add(
+        "--new-head",
+        action="store_true",
+        help="fit a new head to the data's classes, in place of the model's",
+    )
     add(
         "--head-activation",
         choices=CHOICES["head_activation"],

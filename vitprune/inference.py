@@ -65,7 +65,8 @@ def predict_files(run: Path, paths: Sequence[Path]) -> list[dict[str, Any]]:
     model = runtime.open(run, partial(read_model, run))
     outputs = run_over(model, images, "cpu")[0].numpy()
     return [
-        {"image": str(path), **prediction(row, card.task, card.labels)} for path, row in zip(paths, outputs, strict=True)
+        {"image": str(path), **prediction(row, card.task, card.labels)}
+        for path, row in zip(paths, outputs, strict=True)
     ]
 
 
@@ -108,7 +109,9 @@ def evaluate_run(
         dense_ms, pruned_ms = _time_beside_dense(engine, batch, card, runtime, progress).T
     speedup = replace(speedup_interval(dense_ms, pruned_ms), predicted=on_target.predicted_speedup)
     is_met = None if config.target.speedup is None else speedup.low >= config.target.speedup
-    return Evaluation(accuracy, len(images), split, float(np.median(pruned_ms)), deployment, metric, speedup, is_met)
+    return Evaluation(
+        accuracy, len(images), split, float(np.median(pruned_ms)), deployment, metric, speedup, is_met
+    )
 
 
 def _time_beside_dense(
@@ -136,7 +139,9 @@ def _card_for_files(run: Path) -> ModelCard:
     return card
 
 
-def _choose_images(config: Config, card: ModelCard, data: Path | None, progress: Progress) -> tuple[Sequence[Example], str]:
+def _choose_images(
+    config: Config, card: ModelCard, data: Path | None, progress: Progress
+) -> tuple[Sequence[Example], str]:
     label_format = LabelFormat(card.task, len(card.labels), card.labels if are_names(card.labels) else ())
     if data is None and config.in_memory_data:
         raise InputError("This run was given its images as a Dataset. Name a folder with --data.")

@@ -48,7 +48,8 @@ def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: An
         return status
     lack = "none, for lack of labels" if measured.images else "none, for lack of images"
     accuracy = lack if measured.accuracy is None else f"{measured.accuracy:.2f}%"
-    print(f"Measured {METRIC_NAMES.get(measured.metric, measured.metric)}: {accuracy} ({measured.images} images, {measured.split})")
+    metric = METRIC_NAMES.get(measured.metric, measured.metric)
+    print(f"Measured {metric}: {accuracy} ({measured.images} images, {measured.split})")
     print(f"Measured latency: {measured.latency_ms:.2f} ms ({measured.deployment})")
     if speedup := measured.speedup:
         print(

@@ -45,7 +45,7 @@ def has_family(model: nn.Module) -> bool:
 
 @torch.no_grad()
 def mark_custom(model: nn.Module, input_shape: tuple[int, ...]) -> None:
-    """Marks a user's module as opaque, or as a wrapper if its output follows from one transformer's tokens."""
+    """Marks a user's module as opaque, or as a wrapper if one transformer's tokens give its output."""
     vars(model)["is_opaque"] = True
     backbones = [name for name, module in model.named_modules() if name and has_family(module)]
     if len(backbones) != 1:

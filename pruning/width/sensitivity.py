@@ -42,7 +42,9 @@ def l1_norms(model: nn.Module, group: Group) -> Tensor:
     )
 
 
-def measure_sensitivity(model: nn.Module, batches: Sequence[Tensor], seed: int, task: Task = CLASSIFICATION) -> Sensitivity:
+def measure_sensitivity(
+    model: nn.Module, batches: Sequence[Tensor], seed: int, task: Task = CLASSIFICATION
+) -> Sensitivity:
     found, layers, images = Sensitivity(), marked(model), sum(map(len, batches))
     generator = torch.Generator().manual_seed(seed)
     for batch in batches:
@@ -57,7 +59,9 @@ def measure_sensitivity(model: nn.Module, batches: Sequence[Tensor], seed: int, 
     return found
 
 
-def _gradients(model: nn.Module, task: Task, batch: Tensor, generator: torch.Generator) -> dict[str, tuple[Tensor, ...]]:
+def _gradients(
+    model: nn.Module, task: Task, batch: Tensor, generator: torch.Generator
+) -> dict[str, tuple[Tensor, ...]]:
     """Each layer's input and output, and the gradients at both."""
     seen: dict[str, tuple[Tensor, Tensor]] = {}
 

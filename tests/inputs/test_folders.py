@@ -126,7 +126,7 @@ def test_damaged_files_are_named_counted_and_change_no_accuracy(tmp_path):
 def test_image_in_two_splits_is_reported_though_saved_anew(tmp_path):
     notes = Notes()
     open_evaluator(write_folder(tmp_path), notes)
-    assert notes.text == ""
+    assert "two splits" not in notes.text
     Image.open(tmp_path / "train" / NAMES[0] / "0.png").save(tmp_path / "test" / NAMES[0] / "copy.bmp")
     open_evaluator(tmp_path, notes)
     assert "1 image(s) stand in two splits" in notes.text

@@ -14,7 +14,11 @@ from vitprune.inputs.labels import LabelFormat
 from vitprune.inputs.sources import list_images
 
 NAMES = ("sea lion", "owl", "ant")
-TAGS, AGE, POINT = LabelFormat("multi-label", 3, NAMES), LabelFormat("regression", 1), LabelFormat("regression", 2, ("x", "y"))
+TAGS, AGE, POINT = (
+    LabelFormat("multi-label", 3, NAMES),
+    LabelFormat("regression", 1),
+    LabelFormat("regression", 2, ("x", "y")),
+)
 
 
 def labels_by_name(listing, split):
@@ -31,8 +35,12 @@ def write_metadata(folder, suffix, records):
 
 def write_parquet(path, files, labels, feature):
     images = [{"bytes": file.read_bytes(), "path": None} for file in files]
-    metadata = {"huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}, "label": feature}}})}
-    parquet.write_table(pyarrow.table({"image": images, "label": labels}, metadata=metadata), path, row_group_size=2)
+    metadata = {
+        "huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}, "label": feature}}})
+    }
+    parquet.write_table(
+        pyarrow.table({"image": images, "label": labels}, metadata=metadata), path, row_group_size=2
+    )
 
 
 def vector(tmp_path, label_format, header, cells):
@@ -46,7 +54,9 @@ def vector(tmp_path, label_format, header, cells):
 def test_metadata_file_labels_the_images_beside_it(suffix, tmp_path):
     for split in ("train", "validation"):
         write_images(tmp_path / split, 4)
-        write_metadata(tmp_path / split, suffix, [{"file_name": f"{i}.png", "label": NAMES[i]} for i in range(3)])
+        write_metadata(
+            tmp_path / split, suffix, [{"file_name": f"{i}.png", "label": NAMES[i]} for i in range(3)]
+        )
     listing = list_images(tmp_path, notes := Notes())
     assert labels_by_name(listing, "val") == {"0.png": "sea lion", "1.png": "owl", "2.png": "ant"}
     assert "2 images have no row" in notes.text
@@ -55,16 +65,26 @@ def test_metadata_file_labels_the_images_beside_it(suffix, tmp_path):
 def test_metadata_file_at_the_top_takes_the_splits_from_the_paths(tmp_path):
     for split in ("train", "test"):
         write_images(tmp_path / split, 1)
-    write_metadata(tmp_path, "jsonl", [{"file_name": "train/0.png", "labels": 1}, {"file_name": "test/0.png", "labels": 0}])
+    write_metadata(
+        tmp_path,
+        "jsonl",
+        [{"file_name": "train/0.png", "labels": 1}, {"file_name": "test/0.png", "labels": 0}],
+    )
     listing = list_images(tmp_path, Notes())
-    assert (labels_by_name(listing, "train"), labels_by_name(listing, "test")) == ({"0.png": "1"}, {"0.png": "0"})
+    assert (labels_by_name(listing, "train"), labels_by_name(listing, "test")) == (
+        {"0.png": "1"},
+        {"0.png": "0"},
+    )
 
 
 @pytest.mark.parametrize("record", [{"file_name": "owl/0.png", "caption": "at night"}, {"camera": "left"}])
 def test_metadata_file_without_labels_leaves_them_to_the_folders(record, tmp_path):
     write_images(tmp_path / "owl", 2)
     write_metadata(tmp_path, "csv", [record])
-    assert labels_by_name(list_images(tmp_path, notes := Notes()), "train") == {"0.png": "owl", "1.png": "owl"}
+    assert labels_by_name(list_images(tmp_path, notes := Notes()), "train") == {
+        "0.png": "owl",
+        "1.png": "owl",
+    }
     assert "metadata.csv lacks" in notes.text
 
 
@@ -86,7 +106,12 @@ def test_label_set_is_read_in_each_usual_form(header, cells, tmp_path):
 
 @pytest.mark.parametrize(
     ("label_format", "header", "cells", "expected"),
-    [(TAGS, "label", "", [0, 0, 0]), (AGE, "target", '"2,5"', [2.5]), (POINT, "y,x", "2,-1", [-1, 2]), (POINT, "label", "1;2e1", [1, 20])],
+    [
+        (TAGS, "label", "", [0, 0, 0]),
+        (AGE, "target", '"2,5"', [2.5]),
+        (POINT, "y,x", "2,-1", [-1, 2]),
+        (POINT, "label", "1;2e1", [1, 20]),
+    ],
 )
 def test_vector_is_read(label_format, header, cells, expected, tmp_path):
     assert vector(tmp_path, label_format, header, cells) == expected
@@ -129,7 +154,10 @@ def test_parquet_label_sets_follow_the_models_names_or_else_their_indices(names,
     write_parquet(tmp_path / "a.parquet", sorted(tmp_path.iterdir()), [[0, 2], []], feature)
     label_format = LabelFormat("multi-label", 3, names)
     examples = list_images(tmp_path / "a.parquet", Notes(), label_format).examples["train"]
-    assert torch.stack(label_format.encode([each.class_id for each in examples])).tolist() == [[1, 0, 1], [0, 0, 0]]
+    assert torch.stack(label_format.encode([each.class_id for each in examples])).tolist() == [
+        [1, 0, 1],
+        [0, 0, 0],
+    ]
 
 
 def test_damaged_parquet_file_is_named(tmp_path):

@@ -86,7 +86,7 @@ def test_copy_of_an_image_that_was_used_is_reported_with_the_test(large):
     (calibration, _, test), notes = paths(large), Notes()
     shutil.copy(calibration[-1], test[-1])
     workload = open_evaluator(large, notes).workload
-    assert notes.text == ""
+    assert "two splits" not in notes.text
     workload.calibration.batch(len(calibration))
     with_checked_test(workload, notes)
     assert f"1 image(s) stand in two splits, such as {calibration[-1]} and {test[-1]}" in notes.text

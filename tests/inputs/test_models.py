@@ -35,7 +35,10 @@ def test_torchvision_vit_gives_its_own_logits_from_a_file_and_from_memory(tmp_pa
     original = randomise(torchvision.models.VisionTransformer(16, 4, 2, 2, 24, 50, num_classes=3))
     torch.save(original.state_dict(), tmp_path / "a.pth")
     images = random_images(2)
-    for source in (load("vit_b_16", tmp_path / "a.pth", num_heads=2), adopt(original, ModelRequest("vit"), print)):
+    for source in (
+        load("vit_b_16", tmp_path / "a.pth", num_heads=2),
+        adopt(original, ModelRequest("vit"), print),
+    ):
         torch.testing.assert_close(source.module(images), original(images), atol=1e-5, rtol=0)
         assert source.preprocessing.mean == (0.485, 0.456, 0.406)
 
@@ -131,7 +134,9 @@ def test_checkpoint_of_torchvision_is_found_under_a_name_that_timm_has_too(tmp_p
 @pytest.mark.parametrize("activation", [None, "gelu"])
 def test_activation_inside_a_stored_head_is_asked_for(tmp_path, activation):
     original, images, nn = tiny_vit(), random_images(2), torch.nn
-    original.head = nn.Sequential(nn.Linear(24, 9), nn.BatchNorm1d(9), nn.GELU(), nn.Dropout(), nn.Linear(9, 3))
+    original.head = nn.Sequential(
+        nn.Linear(24, 9), nn.BatchNorm1d(9), nn.GELU(), nn.Dropout(), nn.Linear(9, 3)
+    )
     save_file(randomise(original).state_dict(), tmp_path / "a.safetensors")
     request = ModelRequest(TINY_NAME, tmp_path / "a.safetensors", TINY, head_activation=activation)
     if activation:

@@ -56,7 +56,9 @@ def test_preprocessing_gives_the_processors_pixels(kind, settings):
 def test_positions_are_resampled_once_from_the_stored_grid(name, side, tmp_path):
     model, images = of_transformers(name), random_images(2, side)
     model.save_pretrained(tmp_path)
-    (tmp_path / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor", "size": 24}')
+    (tmp_path / "preprocessor_config.json").write_text(
+        '{"image_processor_type": "ViTImageProcessor", "size": 24}'
+    )
     options = {} if name.startswith(("dino", "beit")) else {"interpolate_pos_encoding": True}
     expected = transformers_outputs(model, images, **options)
     torch.testing.assert_close(load(tmp_path, image_size=side).module(images), expected, rtol=0, atol=1e-4)

@@ -15,7 +15,9 @@ NO_LABELS = torch.full((200,), -1)
 def test_multi_label_scores_are_the_sample_f1_and_the_binary_divergences():
     labels = (TARGETS > 0.5).float()
     score = Reference(DENSE, labels, task=TASKS["multi-label"]).score(OUTPUTS)
-    assert score.accuracy == pytest.approx(100 * f1_score(labels, OUTPUTS > 0, average="samples", zero_division=1))
+    assert score.accuracy == pytest.approx(
+        100 * f1_score(labels, OUTPUTS > 0, average="samples", zero_division=1)
+    )
     expected = kl_divergence(Bernoulli(logits=DENSE), Bernoulli(logits=OUTPUTS)).sum(dim=1)
     assert score.divergences == pytest.approx(expected.numpy(), abs=1e-5)
 

@@ -42,10 +42,12 @@ def _lines(run: RunRecord, has_script: bool) -> Iterator[str]:
     shape = ", ".join(map(str, card.input_shape))
     yield f"## Use\n\n`{ONNX}` takes float32 `images` of shape (batch, {shape})."
     if has_script:
-        yield f"`{CARD}` has their preprocessing and the labels. `{SCRIPT}` needs only onnxruntime, numpy and Pillow."
+        yield f"`{CARD}` has their preprocessing and the labels."
+        yield f"`{SCRIPT}` needs only onnxruntime, numpy and Pillow."
         yield f"\n```sh\npython {SCRIPT} image.jpg\n```"
     dense = f", dense={card.custom_class}(...)" if card.custom_class else ""
-    yield f'\nIn PyTorch, and in float:\n\n```python\nimport vitprune\n\nmodel = vitprune.load("."{dense})\n```'
+    yield "\nIn PyTorch, and in float:\n"
+    yield f'```python\nimport vitprune\n\nmodel = vitprune.load("."{dense})\n```'
 
 
 def _literal(text: str) -> str:

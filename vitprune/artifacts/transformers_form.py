@@ -26,7 +26,9 @@ class PrunedImageProcessor(transformers.BaseImageProcessor):
     def preprocess(self, images: Any, **_: Any) -> transformers.BatchFeature:
         pictures = images if isinstance(images, list) else [images]
         examples = [Example(partial(lambda picture: picture, each)) for each in pictures]
-        return transformers.BatchFeature({"pixel_values": ImageSet.of(examples, self._card).batch(len(examples))})
+        return transformers.BatchFeature(
+            {"pixel_values": ImageSet.of(examples, self._card).batch(len(examples))}
+        )
 
 
 class PrunedForImageClassification(transformers.PreTrainedModel):
@@ -38,7 +40,7 @@ class PrunedForImageClassification(transformers.PreTrainedModel):
     def __init__(self, module: nn.Module, card: ModelCard, outputs: int) -> None:
         # One logit is that of the second class, to which the pipeline applies a sigmoid.
         labels = dict(enumerate(card.labels[-outputs:]))
-        problem = next(name for name, task in PROBLEM_TYPES.items() if task == card.task)
+        problem: Any = next(name for name, task in PROBLEM_TYPES.items() if task == card.task)
         is_one_logit = card.task == "classify" and outputs == 1
         super().__init__(PrunedConfig(id2label=labels, problem_type=None if is_one_logit else problem))
         self.module = module
@@ -48,4 +50,6 @@ class PrunedForImageClassification(transformers.PreTrainedModel):
         return ImageClassifierOutput(logits=self.module(pixel_values).reshape(len(pixel_values), -1))
 
 
-transformers.AutoModelForImageClassification.register(PrunedConfig, PrunedForImageClassification, exist_ok=True)
+transformers.AutoModelForImageClassification.register(
+    PrunedConfig, PrunedForImageClassification, exist_ok=True
+)

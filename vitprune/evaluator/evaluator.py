@@ -139,7 +139,9 @@ class Evaluator:
         assert score is not None
         # The coefficient of determination has no lower bound.
         accuracy = max(score.accuracy, -100)
-        return Sample(plan, accuracy, score.divergence, origin, self.repair_name, fingerprint, score.logit_error)
+        return Sample(
+            plan, accuracy, score.divergence, origin, self.repair_name, fingerprint, score.logit_error
+        )
 
     def speedup(self, plan: Plan) -> Estimate:
         """The speed-up in a short timing. It does not depend on the weights, so it needs no recovery."""

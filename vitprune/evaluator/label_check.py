@@ -96,9 +96,10 @@ def _check_vectors(workload: Workload, selection: Reference) -> None:
     accuracy, chance = (selection.score(each).accuracy for each in (outputs, outputs[order]))
     if accuracy < max(chance, 0) + LEAST_LEAD:
         raise InputError(
-            f"As a {workload.card.task} model, the dense one has a {workload.metric_name} of {accuracy:.1f}%, "
-            f"which is near chance, measured on {len(outputs)} selection images. Give the labels in the order "
-            "and the unit that it was trained on. --skip-accuracy-check goes on regardless."
+            f"As a {workload.card.task} model, the dense one has a {workload.metric_name} of "
+            f"{accuracy:.1f}%, which is near chance, measured on {len(outputs)} selection images. "
+            "Give the labels in the order and the unit that it was trained on. "
+            "--skip-accuracy-check goes on regardless."
         )
 
 

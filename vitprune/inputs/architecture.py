@@ -82,8 +82,9 @@ def describe(model: Any, stock: Architecture | None = None, shape: tuple[int, ..
                 if rebuilds(with_head := replace(architecture, head=heads.describe_head(model))):
                     return with_head
     raise InputError(
-        f"{stock.library if stock else 'timm'} cannot rebuild this model from JSON arguments, so it could not "
-        "be loaded again after pruning. Replace none of its layers but the head, or wrap it in your own module."
+        f"{stock.library if stock else 'timm'} cannot rebuild this model from JSON arguments, so it "
+        "could not be loaded again after pruning. Replace none of its layers but the head, or wrap it in "
+        "your own module."
     )
 
 
@@ -136,7 +137,9 @@ def _candidates(model: Any) -> Iterator[Architecture]:
     sizes["num_classes"] = heads.class_count(model.state_dict(), heads.classifier_name(model))
     pooling: Any = "token+avg" if heads.pools_token_and_mean(model) else None
     if name := getattr(model, "pretrained_cfg", {}).get("architecture"):
-        yield Architecture(name, _json_only(timm.models.get_model_args(model)) | sizes, norm_eps, pooling=pooling)
+        yield Architecture(
+            name, _json_only(timm.models.get_model_args(model)) | sizes, norm_eps, pooling=pooling
+        )
     yield Architecture(PLAIN_VIT, _read_arguments(model) | sizes, norm_eps)
 
 

@@ -50,12 +50,14 @@ def read_weights(
     like: Any = None,
     first_layer: re.Pattern[str] = FIRST_LAYER,
 ) -> Weights:
-    """Those of a model with the layers of `like`, or else whose prefix is the first group of `first_layer`."""
+    """The weights of a model with the layers of `like`, or under the prefix that `first_layer` captures."""
     names = list(like.state_dict()) if like else []
     is_transformer = not names or any(map(first_layer.match, names))
     # The first name alone may come again deeper in the model, as ResNet's conv1 does.
     weighted = [name for name in names if not name.endswith(STEP_COUNT)]
-    found = list(_copies(read_file(path), first_layer if is_transformer else (names[0], max(weighted, key=len))))
+    found = list(
+        _copies(read_file(path), first_layer if is_transformer else (names[0], max(weighted, key=len)))
+    )
     copies = [each for each in found if each.weights]
     if not copies:
         kind = "this --model" if is_transformer else f"this --model, which begins with {names[0]}"

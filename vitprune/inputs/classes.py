@@ -69,11 +69,15 @@ def outputs_for(splits: Splits, label_format: LabelFormat) -> Classes:
         return Classes(names, names)
     labels = {example.class_id for part in splits.parts for example in part} - {None}
     found = {item for label in labels for item in label_format.items(str(label))}
-    if label_format.task == "regression" or all(each.lower() in FLAGS or tidy(each).isdigit() for each in found):
+    if label_format.task == "regression" or all(
+        each.lower() in FLAGS or tidy(each).isdigit() for each in found
+    ):
         numbers = tuple(map(str, range(size)))
         return Classes(numbers, numbers)
     if len(found) != size:
-        raise InputError(f"--data has {len(found)} labels, and the model {size} outputs. Name those with --class-map.")
+        raise InputError(
+            f"--data has {len(found)} labels, and the model {size} outputs. Name those with --class-map."
+        )
     names = tuple(sorted(found, key=natural_key))
     return Classes(names, names, order_is_assumed=True)
 
@@ -84,7 +88,7 @@ def are_names(names: Sequence[str]) -> bool:
 
 
 def _check_other_classes(data_ids: Sequence[str], label_names: Sequence[str]) -> None:
-    """A head whose classes are the data's but for their spelling is the user's own, and must not be replaced."""
+    """Refuses to replace a head whose classes are the data's but for their spelling."""
     if not are_names(label_names) or len(label_names) > 2 * len(data_ids):
         return
     known = list(map(spelling, label_names))

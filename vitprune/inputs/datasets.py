@@ -30,10 +30,7 @@ def read_dataset(dataset: Any, name: str = "dataset", has_vectors: bool = False)
         names, count = getattr(dataset, "classes", ()), max(known) + 1
         class_ids = tuple(map(str, names if len(set(names)) == len(names) >= count else range(count)))
         labels = [class_ids[label] for label in labels]
-    examples = [
-        Example(partial(_read_item, dataset, index), label)
-        for index, label in enumerate(labels)
-    ]
+    examples = [Example(partial(_read_item, dataset, index), label) for index, label in enumerate(labels)]
     calibration, selection, test = make_splits(name, examples)
     return Splits(name, class_ids, calibration, selection, test)
 

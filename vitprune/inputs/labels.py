@@ -109,7 +109,9 @@ def _is_number(text: str) -> bool:
 
 def _number(text: str, place: str) -> float:
     if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
-        raise InputError(f"{place}: the comma in {text} may mark decimals or thousands. Write a point, or none.")
+        raise InputError(
+            f"{place}: the comma in {text} may mark decimals or thousands. Write a point, or none."
+        )
     if not _is_number(number := text.replace(",", ".").replace("\N{MINUS SIGN}", "-")):
         raise InputError(f"{place}: a regression's target is a plain number, not '{text}'.")
     return float(number)

@@ -33,7 +33,12 @@ class Listing:
     """
 
     def __init__(
-        self, source: Path, files: Sequence[ImageFile], class_ids: Collection[str], progress: Progress, is_ordered: bool = False
+        self,
+        source: Path,
+        files: Sequence[ImageFile],
+        class_ids: Collection[str],
+        progress: Progress,
+        is_ordered: bool = False,
     ) -> None:
         # macOS stores an accent apart from its letter, so two machines may spell a class two ways.
         spelling = {_composed(name): printable(name) for name in sorted(class_ids, key=len, reverse=True)}

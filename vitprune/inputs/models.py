@@ -24,7 +24,7 @@ FROZEN_NORMS = (FrozenBatchNorm2d, FrozenBatchNormAct2d)
 
 
 def load_model(request: ModelRequest, check: Check, note: Note) -> SourceModel:
-    """A local folder wins over a timm name, and that over torchvision's unless only theirs fits the checkpoint."""
+    """The named model. A folder wins over a timm name, and that over torchvision's if the weights fit it."""
     name, checkpoint = request.name, request.checkpoint
     if checkpoint is not None and not checkpoint.exists():
         raise InputError(f"--checkpoint {checkpoint} is not a file. Check the path.")
@@ -98,7 +98,7 @@ def unwrapped(module: Any) -> nn.Module:
 
 
 def is_library_model(module: nn.Module) -> bool:
-    """Whether it is timm's or transformers', or torchvision's ViT, and so can be rebuilt without the caller."""
+    """Whether it is timm's or transformers', or torchvision's ViT, and so can be rebuilt from JSON."""
     return _library(module) in ("timm", "transformers") or isinstance(module, torchvision_vit.Model)
 
 

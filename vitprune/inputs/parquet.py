@@ -25,9 +25,11 @@ from vitprune.inputs.tables import column_names, record_row
 ROWS_AT_ONCE = 64
 
 
-def list_parquet(data: Path, shards: Sequence[Path], label_format: LabelFormat, progress: Progress) -> Listing:
+def list_parquet(
+    data: Path, shards: Sequence[Path], label_format: LabelFormat, progress: Progress
+) -> Listing:
     scratch, splits = TemporaryDirectory(), shard_splits(data, shards)
-    archive, files, class_names = Path(scratch.name, "images"), [], []
+    archive, files, class_names = Path(scratch.name, "images"), [], list[str]()
     with archive.open("wb") as copies:
         for shard in progress.track("Reading Parquet files", shards):
             reader = _Reader(shard, label_format)
@@ -57,14 +59,22 @@ class _Reader:
         try:
             self._file = parquet.ParquetFile(path)
             schema = self._file.schema_arrow
-            features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+            features = (
+                json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+                .get("info", {})
+                .get("features", {})
+            )
         except (OSError, ValueError) as error:
             raise self._damaged(error) from error
         images = [field.name for field in schema if _holds_images(field.type)]
         if len(images) != 1:
-            raise InputError(f"{path} has {len(images)} image columns among {', '.join(schema.names)}. Keep one.")
+            raise InputError(
+                f"{path} has {len(images)} image columns among {', '.join(schema.names)}. Keep one."
+            )
         self._image = images[0]
-        columns = {name: each for name, each in columns_for(label_format, is_hub=True).items() if name != "path"}
+        columns = {
+            name: each for name, each in columns_for(label_format, is_hub=True).items() if name != "path"
+        }
         others = [name for name in schema.names if name != self._image]
         self._names = column_names(others, columns, path)
         self.unread = [name for name in others if name not in self._names]
@@ -72,7 +82,9 @@ class _Reader:
         feature = features.get(self._label, {})
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
         # Indices are all that tie a label set to a model whose outputs have no names.
-        self.class_names = [] if label_format.has_vectors and not label_format.names else feature.get("names", [])
+        self.class_names = (
+            [] if label_format.has_vectors and not label_format.names else feature.get("names", [])
+        )
 
     def rows(self, split: str) -> Iterator[tuple[str, bytes | Path, str, str | None]]:
         """Each image's name, its content or its path, its split and its label."""
@@ -87,7 +99,12 @@ class _Reader:
                 if self.class_names and not is_hidden:
                     record[self._label] = self._named(record[self._label])
                 row = record_row(f"{self._path}, row {number}", record, self._names)
-                yield f"row {number}", image, split_of(row, split), None if is_hidden else label_of(row, self._format)
+                yield (
+                    f"row {number}",
+                    image,
+                    split_of(row, split),
+                    None if is_hidden else label_of(row, self._format),
+                )
         except (OSError, IndexError, pyarrow.ArrowException) as error:
             raise self._damaged(error) from error
 

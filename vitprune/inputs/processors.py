@@ -31,9 +31,13 @@ def read_processor(processor: Any, size: tuple[int, int, int]) -> tuple[Preproce
     def run(image: Image.Image) -> Tensor:
         return processor(image.convert(mode), return_tensors="pt").pixel_values[0].float()
 
-    black, white = (run(Image.new("L", TEST_SIZES[0], level)).flatten(1).median(dim=1)[0] for level in (0, 255))
+    black, white = (
+        run(Image.new("L", TEST_SIZES[0], level)).flatten(1).median(dim=1)[0] for level in (0, 255)
+    )
     std = 1 / (white - black)
-    plain = Preprocessing(size, _rounded(-black * std), _rounded(std), interpolation=_interpolation(processor))
+    plain = Preprocessing(
+        size, _rounded(-black * std), _rounded(std), interpolation=_interpolation(processor)
+    )
     images = [_test_image(each).convert(mode) for each in TEST_SIZES]
     expected = list(map(run, images))
     if expected[0].shape != expected[1].shape:
@@ -41,10 +45,13 @@ def read_processor(processor: Any, size: tuple[int, int, int]) -> tuple[Preproce
 
     def error(preprocessing: Preprocessing) -> float:
         transform = evaluation_transform(preprocessing, floors_crop=True)
-        gaps = [(transform(image) - pixels).abs().mean() for image, pixels in zip(images, expected, strict=True)]
+        gaps = [
+            (transform(image) - pixels).abs().mean() for image, pixels in zip(images, expected, strict=True)
+        ]
         return 255 * float(max(gaps) * std.max())
 
-    best = min(_candidates(replace(plain, input_size=(size[0], *expected[0].shape[1:])), processor), key=error)  # type: ignore[arg-type]
+    height, width = expected[0].shape[1:]
+    best = min(_candidates(replace(plain, input_size=(size[0], height, width)), processor), key=error)
     return best, error(best) < MEAN_TOLERANCE
 
 
@@ -57,12 +64,14 @@ def _candidates(plain: Preprocessing, processor: Any) -> Iterator[Preprocessing]
     side = plain.input_size[1]
     shares = (1, getattr(processor, "crop_pct", None) or 1, 0.875)
     stated = [each for each in dict(processor.size or {}).values() if each]
-    for resized, mode in product(dict.fromkeys([*(int(side / each) for each in shares), *stated]), ("squash", "center")):
+    for resized, mode in product(
+        dict.fromkeys([*(int(side / each) for each in shares), *stated]), ("squash", "center")
+    ):
         share = side / resized
         # timm rounds `side / share` down.
         share = share if int(side / share) == resized else math.nextafter(share, 0)
         if LEAST_CROP <= share <= 1:
-            yield replace(plain, crop_pct=share, crop_mode=mode)  # type: ignore[arg-type]
+            yield replace(plain, crop_pct=share, crop_mode=mode)
 
 
 def _interpolation(processor: Any) -> str:

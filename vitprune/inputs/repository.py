@@ -7,7 +7,12 @@ from pathlib import Path
 
 import timm
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RemoteEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
 from vitprune.core.errors import DownloadError, InputError, first_line
 
@@ -33,9 +38,17 @@ class Repository:
             if path := self.find(file_name):
                 return path
         if not self.is_local:
-            raise self._unreachable(f"it has no {file_names[0]}, or the Hub is offline and the cache has none")
-        checkpoints = sorted(each.parent.name for each in Path(self.name).glob(f"checkpoint-*/{file_names[0]}"))
-        fix = f"Name one of its checkpoints: {', '.join(checkpoints)}." if checkpoints else "Name a whole model."
+            raise self._unreachable(
+                f"it has no {file_names[0]}, or the Hub is offline and the cache has none"
+            )
+        checkpoints = sorted(
+            each.parent.name for each in Path(self.name).glob(f"checkpoint-*/{file_names[0]}")
+        )
+        fix = (
+            f"Name one of its checkpoints: {', '.join(checkpoints)}."
+            if checkpoints
+            else "Name a whole model."
+        )
         raise InputError(f"--model {self.name} has no {file_names[0]}. {fix}")
 
     def find(self, file_name: str) -> Path | None:
@@ -50,7 +63,7 @@ class Repository:
             return None
         except GatedRepoError as error:
             raise DownloadError(
-                f"--model {self.name} is gated. Accept its terms on the Hugging Face Hub, and run: hf auth login"
+                f"--model {self.name} is gated. Accept its terms on the Hub, and run: hf auth login"
             ) from error
         except RepositoryNotFoundError as error:
             raise self._unreachable("no such repository is open to you") from error

@@ -63,8 +63,8 @@ class SourceModel:
         # A user's layer can fail in any way.
         except Exception as error:
             raise InputError(
-                f"The model cannot run: {failing_layer(error, self.module)} fails on images of shape {shape}: "
-                f"{first_line(error)}. Check --img-size."
+                f"The model cannot run: {failing_layer(error, self.module)} fails on images of shape "
+                f"{shape}: {first_line(error)}. Check --img-size."
             ) from error
         if not isinstance(outputs, Tensor):
             raise InputError(f"The model must return one tensor, not a {type(outputs).__name__}.")

@@ -43,7 +43,9 @@ def check_data(data: Path) -> None:
 
 def _list_by_metadata(folder: Path, label_format: LabelFormat, progress: Progress) -> Listing | None:
     """The Hub's `imagefolder` layout. None if no metadata file in the folder or its subfolders has labels."""
-    paths = [path for depth in ("", "[!.]*/") for name in METADATA_FILES for path in folder.glob(depth + name)]
+    paths = [
+        path for depth in ("", "[!.]*/") for name in METADATA_FILES for path in folder.glob(depth + name)
+    ]
     tables = {}
     for path in sorted(paths):
         try:
@@ -57,7 +59,9 @@ def _list_by_metadata(folder: Path, label_format: LabelFormat, progress: Progres
             progress.note(f"{path} lacks the column file_name or label, and is not read.")
     if not tables:
         return None
-    unlisted = sum(1 for _ in files_under(folder, LISTED_EXTENSIONS)) - sum(len(each.rows) for each in tables.values())
+    unlisted = sum(1 for _ in files_under(folder, LISTED_EXTENSIONS)) - sum(
+        len(each.rows) for each in tables.values()
+    )
     left_out = f" {unlisted} images have no row, and are left out." if unlisted > 0 else ""
     progress.note(f"The labels are those of {' and '.join(map(str, tables))}.{left_out}")
     return list_manifests(folder, tables, label_format, progress)

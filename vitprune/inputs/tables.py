@@ -99,7 +99,9 @@ def read_table(path: Path, columns: Columns, optional: Sequence[str] = ()) -> Ta
     except csv.Error as error:
         raise InputError(f"{path} is not a valid CSV file: {error}. Look for a stray quote.") from error
     if not set(required) <= set(names):
-        raise MissingColumnError(f"{path} must start with a line that names these columns: {','.join(required)}.")
+        raise MissingColumnError(
+            f"{path} must start with a line that names these columns: {','.join(required)}."
+        )
     column_names(header, columns, path)
     # Files that were joined end to end repeat their header.
     rows = [_row(f"{path}, line {line}", cells, names) for line, cells in lines if cells != header]

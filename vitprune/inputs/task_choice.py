@@ -21,7 +21,10 @@ def infer_task(head_size: int, has_projection: bool, splits: Splits) -> TaskName
             "regression if the output is a number, or --task classify if it is the logit of two classes."
         )
     if head_size and len(classes) != max(head_size, 2):
-        for pattern, task, kind in ((LABEL_SET, "multi-label", "a set"), (FRACTION, "regression", "a number")):
+        for pattern, task, kind in (
+            (LABEL_SET, "multi-label", "a set"),
+            (FRACTION, "regression", "a number"),
+        ):
             if label := next(filter(pattern.fullmatch, classes), None):
                 raise InputError(
                     f"--data has the label '{label}', which looks like {kind}. "

@@ -15,7 +15,9 @@ from vitprune.inputs.labels import LabelFormat
 class TensorSet(Dataset[tuple[Tensor, Any]]):
     """Ready tensors of one `shape`, each with its label as `LabelFormat.encode` gives it."""
 
-    def __init__(self, examples: Sequence[Example], shape: tuple[int, ...], label_format: LabelFormat) -> None:
+    def __init__(
+        self, examples: Sequence[Example], shape: tuple[int, ...], label_format: LabelFormat
+    ) -> None:
         self._examples, self._shape = examples, shape
         self.labels: list[Any] = label_format.encode([example.class_id for example in examples])
 
@@ -40,7 +42,7 @@ class TensorSet(Dataset[tuple[Tensor, Any]]):
 
 @torch.no_grad()
 def check_module(model: nn.Module, example: Tensor, gives_logits: bool) -> int:
-    """The number of a module's outputs. One that ties weights, or gives probabilities for logits, is refused."""
+    """The number of a module's outputs. Tied weights, and probabilities for logits, are refused."""
     names: dict[nn.Parameter, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if (first := names.setdefault(parameter, name)) != name:
@@ -49,8 +51,10 @@ def check_module(model: nn.Module, example: Tensor, gives_logits: bool) -> int:
     if not isinstance(outputs, Tensor) or outputs.ndim not in (1, 2) or len(outputs) != len(example):
         raise InputError("The model must return one tensor of logits, shaped (inputs, classes).")
     rows = outputs.reshape(len(outputs), -1)
-    if gives_logits and 0 <= rows.min() <= rows.max() <= 1 and (
-        rows.shape[1] == 1 or (rows.sum(dim=1) - 1).abs().max() < 1e-4
+    if (
+        gives_logits
+        and 0 <= rows.min() <= rows.max() <= 1
+        and (rows.shape[1] == 1 or (rows.sum(dim=1) - 1).abs().max() < 1e-4)
     ):
         raise InputError("The model seems to return probabilities. Leave out its last Sigmoid or Softmax.")
     return rows.shape[1]

@@ -96,7 +96,9 @@ def resized(source: SourceModel, size: int) -> SourceModel:
         if patch_grid_size(module):
             grid_side(size, module.patch_embed.feat_ratio(), "--img-size")
         if not _can_resize(module):
-            raise InputError(f"A {type(module).__name__} cannot be resized. Make it with img_size={size} instead.")
+            raise InputError(
+                f"A {type(module).__name__} cannot be resized. Make it with img_size={size} instead."
+            )
         module = copy.deepcopy(module)
         module.set_input_size((size, size))
     original = source.original if module is source.module else None

@@ -68,7 +68,7 @@ def adopt(module: Any, request: ModelRequest, note: Note) -> SourceModel:
 def with_classes(stock: Architecture, classes: int) -> Architecture:
     """The classifier of the same backbone, with so many outputs."""
     config = transformers.CONFIG_MAPPING[stock.arguments["model_type"]]
-    kinds = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[config]
+    kinds: Any = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[config]
     kind = kinds[0] if isinstance(kinds, tuple) else kinds
     labels = {"id2label": {str(index): f"LABEL_{index}" for index in range(classes)}, "label2id": None}
     return Architecture(kind.__name__, stock.arguments | labels, library="transformers")
@@ -92,9 +92,13 @@ def _parents(repository: Repository) -> list[Repository]:
     return [Repository(str(folder.parent), is_local=True)] if is_checkpoint else []
 
 
-def _as_source(model: Any, repositories: Sequence[Repository], request: ModelRequest, note: Note) -> SourceModel:
+def _as_source(
+    model: Any, repositories: Sequence[Repository], request: ModelRequest, note: Note
+) -> SourceModel:
     config = model.config
-    preprocessing, assumed = _preprocessing(getattr(config, "vision_config", config), repositories, request, note)
+    preprocessing, assumed = _preprocessing(
+        getattr(config, "vision_config", config), repositories, request, note
+    )
     preprocessing = preprocessing.at(request.image_size)
     classifies = "Classification" in type(model).__name__ or hasattr(model, "classifier")
     names = tuple(str(config.id2label[index]) for index in sorted(config.id2label)) if classifies else ()
@@ -106,7 +110,9 @@ def _as_source(model: Any, repositories: Sequence[Repository], request: ModelReq
         module = transformers_to_timm.convert(model, preprocessing.input_size[1:], request.arguments)
         original = partial(transformers_to_timm.source_outputs, model)
     elif request.arguments:
-        raise InputError(f"--model-kwargs are timm's, and a {type(model).__name__} takes none. Leave them out.")
+        raise InputError(
+            f"--model-kwargs are timm's, and a {type(model).__name__} takes none. Leave them out."
+        )
     else:
         module = TransformersModule(model)
         arguments = json.loads(config.to_json_string(use_diff=False))
@@ -138,14 +144,16 @@ def _preprocessing(
 ) -> tuple[Preprocessing, frozenset[str]]:
     """That of the first repository that has a processor, and the parts of it that are assumed."""
     channels = getattr(config, "num_channels", 3)
-    size = (channels, *to_2tuple(getattr(config, "image_size", None) or USUAL_SIDE))
+    size: Any = (channels, *to_2tuple(getattr(config, "image_size", None) or USUAL_SIDE))
     holder = next((each for each in repositories if any(map(each.find, PROCESSOR_FILES))), None)
     if holder is None:
         note(f"{request.name} has no {PROCESSOR_FILES[0]}. Unless given, --mean and --std are 0.5.")
         halves = (0.5,) * channels
         return Preprocessing(size, halves, halves, 1.0, "squash", "bilinear"), ALL_ASSUMED
     name, revision = holder.location
-    processor = transformers.AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
+    processor = transformers.AutoImageProcessor.from_pretrained(
+        name, revision=revision, trust_remote_code=False
+    )
     if flips_channels(processor) and not request.has_transform:
         raise InputError(
             f"The processor of {holder.name} gives BGR images, which model.json cannot state. "
@@ -154,5 +162,5 @@ def _preprocessing(
     preprocessing, is_exact = read_processor(processor, size)
     if is_exact:
         return preprocessing, frozenset()
-    note(f"The processor of {holder.name} is no resize to a fixed size with a centre crop. The nearest is taken.")
+    note(f"The processor of {holder.name} is no plain resize and centre crop. The nearest is taken.")
     return preprocessing, ALL_ASSUMED - {"normalisation"}

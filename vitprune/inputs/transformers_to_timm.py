@@ -60,7 +60,11 @@ def source_outputs(model: Any, images: Tensor) -> Tensor:
     """The library's own logits or embeddings."""
     tower = tower_of(model)
     resamples = images.shape[2:] != to_2tuple(tower.config.image_size)
-    options = {"interpolate_pos_encoding": True} if resamples and tower.config.model_type in FIXED_SIZE_TYPES else {}
+    options = (
+        {"interpolate_pos_encoding": True}
+        if resamples and tower.config.model_type in FIXED_SIZE_TYPES
+        else {}
+    )
     if _classifier(model) is not None:
         return model(images, **options).logits
     outputs = tower(images, **options)
@@ -79,7 +83,11 @@ def convert(model: Any, image_size: tuple[int, int], overrides: Mapping[str, Any
     weights = renamed(stored | _positions(tower, image_size), RENAMES)
     _concatenate(weights, "attn", ("q_proj", "k_proj", "v_proj"), "qkv")
     name, arguments = CONVERTERS[config.model_type](config, weights, classifier is not None)
-    arguments |= {"img_size": list(image_size), "patch_size": config.patch_size, "in_chans": config.num_channels}
+    arguments |= {
+        "img_size": list(image_size),
+        "patch_size": config.patch_size,
+        "in_chans": config.num_channels,
+    }
     arguments |= {**overrides, "num_classes": 0}
     converted = build(Architecture(name, arguments, config.layer_norm_eps))
     load_exactly(converted, weights, f"the {type(model).__name__}")
@@ -109,7 +117,7 @@ def _attach(head: nn.Module, converted: Any, model: Any) -> None:
         # timm averages two heads, where this model has one.
         converted.head_dist = nn.Linear(converted.embed_dim, last.out_features)
         for own, other in zip(last.parameters(), converted.head_dist.parameters(), strict=True):
-            own *= 2
+            own.mul_(2)
             other.zero_()
 
 
@@ -121,8 +129,10 @@ def _positions(tower: Any, size: tuple[int, int]) -> Weights:
     grid = tuple(side // patch for side, patch in zip(size, to_2tuple(config.patch_size), strict=True))
     for name in tower.state_dict():
         if name.startswith("embeddings.position_embedding"):
-            # The library reads only the width and the count of the tokens, and no count but its own means a change.
-            found[name] = tower.embeddings.interpolate_pos_encoding(torch.empty(1, 0, config.hidden_size), *size)
+            # The library reads only the tokens' shape, and resamples for any count but its own.
+            found[name] = tower.embeddings.interpolate_pos_encoding(
+                torch.empty(1, 0, config.hidden_size), *size
+            )
         elif name.endswith("relative_position_bias_table"):
             table = tower.get_submodule(name.rpartition(".")[0])
             index = table.generate_relative_position_index(grid).flatten()
@@ -193,7 +203,7 @@ def _dinov3(config: Any, weights: Weights, _: bool) -> tuple[str, dict[str, Any]
     weights |= {name: each for name, each in converted.items() if each.numel()}
     arguments = _sizes(config, weights) | {
         "num_reg_tokens": config.num_register_tokens,
-        "rope_temperature": config.rope_parameters["rope_theta"],
+        "rope_temperature": config.rope_theta,
         "swiglu_mlp": config.use_gated_mlp,
         "swiglu_align_to": 1,
         "global_pool": "token",

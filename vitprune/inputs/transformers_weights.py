@@ -1,4 +1,4 @@
-"""A transformers model with its weights, read by that library from a repository, a state dict or an adapter."""
+"""A transformers model, read by that library from a repository, a state dict or an adapter."""
 
 import re
 import warnings
@@ -57,7 +57,11 @@ def read_state_dict(repository: Repository, path: Path, request: ModelRequest, n
         head = heads.head_for(weights, kind(config), request.head_activation)
     if head is None:
         return _loaded(kind, None, config, weights, path)
-    own = {name.removeprefix("classifier."): weights.pop(name) for name in list(weights) if name.startswith("classifier.")}
+    own = {
+        name.removeprefix("classifier."): weights.pop(name)
+        for name in list(weights)
+        if name.startswith("classifier.")
+    }
     load_exactly(head.to_empty(device="cpu"), own, path)
     model = _loaded(kind, None, config, weights, path, fresh="classifier.")
     model.classifier = head
@@ -83,7 +87,7 @@ def read_adapted(base: Repository, adapter: Repository) -> Any:
             return PeftModel.from_pretrained(model, name, revision=revision).merge_and_unload()
         except (UserWarning, ValueError) as error:
             raise InputError(
-                f"peft cannot merge the adapter {adapter.name} into {base.name}: its layers have other names. "
+                f"peft cannot merge the adapter {adapter.name} into {base.name}: their layers differ. "
                 "Call merge_and_unload() and save_pretrained() where you trained it."
             ) from error
 
@@ -102,7 +106,7 @@ def _class_for(weights: Weights, config: Any) -> Any:
         return transformers.MODEL_MAPPING[type(config)] if "Classification" in stated.__name__ else stated
     if classes != config.num_labels:
         config.num_labels = classes
-    kinds = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+    kinds: Any = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
     if not isinstance(kinds, tuple):
         return kinds
     is_distilled = any(name.startswith(("distillation_classifier", "classifier_distill")) for name in weights)
@@ -138,6 +142,6 @@ def _loaded(
         if keys := [key for key in keys if not (UNREAD.search(key) or (fresh and key.startswith(fresh)))]:
             raise InputError(
                 f"The weights in {path or name} do not fit a {kind.__name__}: {len(keys)} {fault}, such as "
-                f"{min(keys)}. Check --model. If you replaced the head, give the weights file as --checkpoint."
+                f"{min(keys)}. Check --model. With a head of your own, give the weights as --checkpoint."
             )
     return model

@@ -20,7 +20,11 @@ DIGESTED_IMAGES = 16
 
 def open_splits(config: Config, progress: Progress, label_format: LabelFormat, dataset: Any = None) -> Splits:
     if dataset is not None:
-        return dataset if isinstance(dataset, Splits) else read_dataset(dataset, has_vectors=label_format.has_vectors)
+        return (
+            dataset
+            if isinstance(dataset, Splits)
+            else read_dataset(dataset, has_vectors=label_format.has_vectors)
+        )
     splits = list_images(config.data, progress, label_format).split() if config.data else read_digits()
     _note_repeats(splits, progress)
     return splits

@@ -35,7 +35,9 @@ def open_model(config: Config, module: nn.Module | None, progress: Progress) -> 
     is_demo = not config.names_inputs
     try:
         if module is None:
-            source = models.load_model(request, lambda model: check_prunable(model, name, config), progress.note)
+            source = models.load_model(
+                request, lambda model: check_prunable(model, name, config), progress.note
+            )
         else:
             check_unpruned(module)
             source = models.adopt(module, request, progress.note)
@@ -89,7 +91,9 @@ def preprocessing_note(card: ModelCard, assumed: frozenset[str]) -> str:
 
 def _in_words(preprocessing: Preprocessing) -> dict[str, str]:
     channels, height, width = preprocessing.input_size
-    mean, std = (" ".join(f"{each:.4g}" for each in values) for values in (preprocessing.mean, preprocessing.std))
+    mean, std = (
+        " ".join(f"{each:.4g}" for each in values) for values in (preprocessing.mean, preprocessing.std)
+    )
     resize = {"center": "of the shorter side", "squash": "of both sides", "border": "of the longer side"}
     return {
         "size": f"{height}x{width} {'grey' if channels == 1 else 'RGB'}",

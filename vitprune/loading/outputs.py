@@ -65,7 +65,9 @@ def name_outputs(
             cause = "--new-head drops the model's head"
         else:
             cause = f"The model's head is for {size} other classes"
-        progress.note(f'{cause}, so a head for these {len(classes.ids)} classes is fitted. "Dense" has that head.')
+        progress.note(
+            f'{cause}, so a head for these {len(classes.ids)} classes is fitted. "Dense" has that head.'
+        )
     return classes
 
 

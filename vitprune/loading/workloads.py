@@ -1,4 +1,4 @@
-"""The two kinds of workload: a model whose images vitprune prepares, and a module that takes ready tensors."""
+"""The two kinds of workload: a model whose images vitprune prepares, and a module that takes tensors."""
 
 from dataclasses import replace
 
@@ -45,7 +45,9 @@ def image_workload(
         splits = splits.mapped(lambda example: example.transformed(transform, preprocessing.input_size[0]))
     examples = ImageSet(splits.calibration[:CHECKED_IMAGES], preprocessing, ())
     if source.original:
-        cause = f"This {name} has a setting or a layer that timm's form of it lacks. Wrap it in your own module."
+        cause = (
+            f"This {name} has a setting or a layer that timm's form of it lacks. Wrap it in your own module."
+        )
         check_same_outputs(source.module, source.original, examples.batch(COMPARED_IMAGES), cause)
     weights_digest = fingerprint(source.module)
     task, origin = choose_task(config, source, size, splits)
@@ -95,7 +97,12 @@ def image_workload(
 
 
 def tensor_workload(
-    module: nn.Module, splits: Splits, label_format: LabelFormat, config: Config, given: Objects, progress: Progress
+    module: nn.Module,
+    splits: Splits,
+    label_format: LabelFormat,
+    config: Config,
+    given: Objects,
+    progress: Progress,
 ) -> Workload:
     unusable = ["img_size", "mean", "std", "crop_pct", "recipe", "new_head"]
     unusable += ["class_map"] * (not label_format.has_vectors) + ["task"] * (config.task == "features")
@@ -112,13 +119,16 @@ def tensor_workload(
     if label_format.has_vectors:
         classes = outputs_for(splits, replace(label_format, size=size))
     else:
-        classes = Classes(*[splits.class_ids if task == "classify" else ()] * 2)
+        ids = splits.class_ids if task == "classify" else ()
+        classes = Classes(ids, ids)
     if len(classes.ids) > max(size, 2):
         raise InputError(f"The data has {len(classes.ids)} classes, and the model gives {size} logits.")
     mark_custom(dense, shape)
     check_prunable(dense, class_name, config)
     origin = "assumed" if config.task == "auto" else "given"
-    progress.note(f"Preprocessing: yours, to tensors of shape {shape}. Task: {task} ({origin}), {size} output(s).")
+    progress.note(
+        f"Preprocessing: yours, to tensors of shape {shape}. Task: {task} ({origin}), {size} output(s)."
+    )
     pruner, weights_digest = Pruner(dense, task=TASKS[task]), fingerprint(dense)
     label_format = LabelFormat(task, len(classes.ids), classes.ids)
     calibration, selection, test = (TensorSet(part, shape, label_format) for part in mapped.parts)

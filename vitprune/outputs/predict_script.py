@@ -60,7 +60,11 @@ def prediction(outputs: np.ndarray, task: str, labels: Sequence[str]) -> dict[st
     # A single logit is that of the second class against the first.
     logits = np.append(0, outputs) if len(outputs) == 1 else outputs
     index = int(logits.argmax())
-    return {"index": index, "label": labels[index], "probability": float(1 / np.exp(logits - logits.max()).sum())}
+    return {
+        "index": index,
+        "label": labels[index],
+        "probability": float(1 / np.exp(logits - logits.max()).sum()),
+    }
 
 
 def as_text(found: dict[str, Any]) -> str:

@@ -137,7 +137,9 @@ def _kernel(layer: Any, call: Call, batch: int, precision: Any, read: float, wri
         return Kernel((images, *call.inputs[1:-1], inputs), (outputs, inputs), precision)
     channels = outputs if written < 1 < layer.groups else inputs * layer.groups
     # A layer may pad by name or in its own `forward`, so the least padding that gives its output is taken.
-    axes = zip(call.inputs[2:], call.outputs[2:], layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    axes = zip(
+        call.inputs[2:], call.outputs[2:], layer.kernel_size, layer.stride, layer.dilation, strict=True
+    )
     pads = tuple(
         max(math.ceil(((after - 1) * stride + dilation * (size - 1) + 1 - before) / 2), 0)
         for before, after, size, stride, dilation in axes

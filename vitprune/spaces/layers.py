@@ -65,7 +65,10 @@ class LayerSpace(SearchSpace[JointProfile]):
             raise self.table_error(f"is of {DEPTH_ENV}")
 
     def check_workload(self, workload: Workload) -> None:
-        if (task := workload.card.task) != "classify" and "decore" in (self.config.importance, *self.searchers):
+        if (task := workload.card.task) != "classify" and "decore" in (
+            self.config.importance,
+            *self.searchers,
+        ):
             raise InputError(f"decore is rewarded for right classes, which --task {task} has none of.")
         super().check_workload(workload)
 

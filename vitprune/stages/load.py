@@ -64,7 +64,9 @@ def _load(config: Config, progress: Progress, given: Objects) -> Workload:
         )
     if workload.layout:
         cause = "Its blocks are wired in a way that vitprune does not know. Choose another --model."
-        check_same_outputs(workload.pruner.view(Plan()), workload.dense, workload.batch(COMPARED_IMAGES), cause)
+        check_same_outputs(
+            workload.pruner.view(Plan()), workload.dense, workload.batch(COMPARED_IMAGES), cause
+        )
     return _with_metric(workload, config, given)
 
 
@@ -81,7 +83,9 @@ def _read(config: Config, progress: Progress, given: Objects) -> Workload:
     splits = open_splits(config, progress, label_format, given.dataset)
     if given.transform or isinstance(splits.calibration[0].read(), Tensor):
         return tensor_workload(module, splits, label_format, config, given, progress)
-    source = with_flags(models.adopt_custom(module, config.img_size, bool(config.mean and config.std)), config)
+    source = with_flags(
+        models.adopt_custom(module, config.img_size, bool(config.mean and config.std)), config
+    )
     return image_workload(type(module).__name__, source, splits, label_format, config, given, progress)
 
 

@@ -32,7 +32,9 @@ def images(run: RunRecord) -> Section | None:
     if not (run.changes and run.changes.images):
         return None
     words = " The test images on which the two models' outputs lie furthest apart."
-    shown = tag("div", *(_card(each, run.result.metric) for each in run.changes.images), class_="cards images")
+    shown = tag(
+        "div", *(_card(each, run.result.metric) for each in run.changes.images), class_="cards images"
+    )
     return Section("images", "Images that changed most", [remark(badge("measured"), words), shown])
 
 
