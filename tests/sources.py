@@ -29,6 +29,7 @@ BLOCKS = TOWER | {"intermediate_size": 50}
 TEXT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 SWIN = {"image_size": SIDE, "embed_dim": 8, "depths": [2, 1], "num_heads": [1, 2], "window_size": 4}
 VIT = FLAT | {"img_size": SIDE, "patch_size": 8, "num_classes": 3}
+FLAT_ARGUMENTS = {name: each for name, each in VIT.items() if name != "num_classes"}
 JOINT = {"env": JOINT_ENV}
 
 # Each class of transformers that takes depth, with a configuration.
@@ -184,6 +185,13 @@ def lora(form, folder):
     return Source(model if form == "module" else folder / "adapter", outputs)
 
 
+def timm_wrapper(stored, folder):
+    config = transformers.TimmWrapperConfig(architecture=TINY_NAME, model_args=FLAT_ARGUMENTS, **CLASSES)
+    model = randomise(transformers.TimmWrapperForImageClassification(config))
+    model.save_pretrained(folder)
+    return Source(folder if stored else model, partial(transformers_outputs, model))
+
+
 def sequential_head(stored, folder):
     model = timm.create_model(TINY_NAME, **VIT)
     model.head = nn.Sequential(nn.Dropout(), nn.Linear(24, 7), nn.LayerNorm(7), nn.ReLU(), nn.Linear(7, 3))
@@ -238,6 +246,8 @@ SOURCES = {
     "state-dict-5": partial(transformers_state_dict, 5),
     "state-dict-sequential": transformers_sequential_head,
     **{f"lora-{form}": partial(lora, form) for form in ("folder", "checkpoint", "module")},
+    "timm-wrapper": partial(timm_wrapper, False),
+    "timm-wrapper-folder": partial(timm_wrapper, True),
     "timm-sequential": partial(sequential_head, False),
     "timm-sequential-checkpoint": partial(sequential_head, True),
     "timm-hybrid": lambda _: in_memory(hybrid()),

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import vitprune
-from tests.helpers import TINY_NAME, random_images, slow
+from tests.helpers import TINY_NAME, random_images, randomise, slow
 from tests.sources import (
     CNNS,
     SIDE,
@@ -238,3 +238,46 @@ def test_a_run_says_what_it_assumed(images, tmp_path):
         "Preprocessing: 32x32 RGB; bicubic resize of the shorter side, centre crop 1; mean 0.5 0.5 0.5, "
         "std 0.5 0.5 0.5 (assumed). Task: classify (assumed), 3 classes in natural order (assumed)."
     )
+
+
+@pytest.mark.parametrize("library", ["transformers", "timm"])
+def test_probabilities_of_labels_are_not_taken_for_logits(library, tmp_path):
+    source, data = with_task("multi-label", library)
+    name = "head" if library == "timm" else "classifier"
+    source.model.set_submodule(name, nn.Sequential(source.model.get_submodule(name), nn.Sigmoid()))
+    with pytest.raises(InputError, match="Leave out its last Sigmoid"):
+        follow(source, Plan(), data, tmp_path)
+
+
+@pytest.mark.parametrize("classes_in_data", [12, 11])
+@pytest.mark.parametrize(
+    "names", [sorted(map(str, range(12))), list("lkjihgfedcba")], ids=["digits", "words"]
+)
+@torch.no_grad()
+def test_a_datasets_labels_are_indices_of_the_heads_own_classes(names, classes_in_data, tmp_path):
+    model = of_transformers("vit", id2label=dict(enumerate(names)))
+    model.classifier.bias -= model(IMAGES).logits.mean(dim=0)
+    labels = model(IMAGES).logits.argmax(dim=1)
+    data = TensorDataset(IMAGES[labels < classes_in_data], labels[labels < classes_in_data])
+    assert follow(Source(model, None), Plan(), data, tmp_path).dense.accuracy == 100
+    assert vitprune.load(tmp_path / "run").pretrained_cfg["label_names"] == names
+
+
+def test_a_finetuned_clip_of_timm_keeps_its_head(tmp_path):
+    model = randomise(timm.create_model("vit_base_patch16_clip_224.openai", **VIT))
+    timm.models.save_for_hf(model, tmp_path / "model", model_args=VIT, safe_serialization=True)
+    source = Source(tmp_path / "model", model)
+    assert follow(source, Plan(), TensorDataset(IMAGES[:20]), tmp_path).metric == "agreement"
+    assert_delivers_the_sources_outputs(source, tmp_path / "run")
+
+
+def test_a_checkpoints_trained_pooler_is_not_dropped(tmp_path):
+    backbone = of_transformers("vit-backbone")
+    backbone.save_pretrained(tmp_path)
+    torch.save(
+        nn.ModuleDict({"vit": backbone, "classifier": nn.Linear(24, 3)}).state_dict(), tmp_path / "a.pt"
+    )
+    with pytest.raises(InputError, match="pooler layer beside its head"):
+        follow(
+            Source(tmp_path, None, {"checkpoint": tmp_path / "a.pt"}), Plan(), TensorDataset(IMAGES), tmp_path
+        )

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import cache
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -91,6 +92,17 @@ def test_predict_and_the_script_answer_as_the_users_pipeline(delivered, task, ca
     )
     for ours, scripts in zip(capsys.readouterr().out.split(), printed.split(), strict=True):
         assert ours == scripts or float(ours) == pytest.approx(float(scripts), abs=1e-4)
+
+
+def test_script_scales_a_16_bit_image_as_predict_does(delivered, tmp_path, capsys):
+    run, image = delivered("classify")[0], tmp_path / "deep.png"
+    Image.fromarray(np.random.default_rng(0).integers(300, 20_000, (40, 40), np.uint16)).save(image)
+    capsys.readouterr()
+    main(["predict", str(run), str(image)])
+    assert (
+        subprocess.check_output([sys.executable, run / "predict.py", image], text=True)
+        == capsys.readouterr().out
+    )
 
 
 def test_timm_finds_the_models_own_preprocessing_and_labels(delivered):

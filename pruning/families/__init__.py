@@ -30,7 +30,8 @@ def adapt(model: nn.Module) -> Family:
             return family(model)
     raise InputError(
         f"Only transformers of the ViT, BEiT, EVA and Swin families have sites to remove, not a "
-        f"{type(model).__name__}. Give --env JointCompress-v0 with width or bits, or another --model."
+        f"{type(model).__name__}; in a module of your own, only timm's. "
+        "Give --env JointCompress-v0 with width or bits, or another --model."
     )
 
 

@@ -123,6 +123,7 @@ def test_vector_is_read(label_format, header, cells, expected, tmp_path):
         (TAGS, "label", "owl;cod", "'cod', which is none"),
         (TAGS, "ant,owl", "1,0", "no column for the output sea lion"),
         (AGE, "target", '"1,500"', "line 2: the comma"),
+        (AGE, "target", "(2.5)", "line 2: a regression's target"),
         (AGE, "target", "n/a", "line 2: a regression's target"),
         (POINT, "target", "1", "1 targets, and the model 2"),
     ],

@@ -127,3 +127,10 @@ def test_processor_that_flips_the_channels_is_refused(tmp_path):
     transformers.MobileViTImageProcessor(size=32, crop_size=32).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"BGR.*transform"):
         load(tmp_path)
+
+
+def test_weights_file_of_a_saved_model_brings_the_labels_beside_it(tmp_path):
+    of_transformers("vit-backbone").save_pretrained(tmp_path / "base")
+    of_transformers("vit").save_pretrained(tmp_path / "mine")
+    source = load(tmp_path / "base", checkpoint=tmp_path / "mine" / "model.safetensors")
+    assert source.label_names == ("blue", "green", "red")

@@ -1,5 +1,6 @@
 """`--class-map`: the names of a model's classes, in the order of its outputs."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,6 +56,8 @@ def _in_order(pairs: Sequence[tuple[Any, Any]], path: Path) -> tuple[str, ...]:
             raise InputError(
                 f"--class-map {path} has no name for class {index}. Name each class once, counting from 0."
             )
+        if any(unicodedata.category(character) == "Cc" for character in tidy(str(name))):
+            raise InputError(f"--class-map {path}: the name {name!r} holds a control character. Remove it.")
         names.append(tidy(str(name)))
     name, count = Counter(names).most_common(1)[0]
     if count > 1:

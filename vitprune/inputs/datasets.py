@@ -26,13 +26,15 @@ def read_dataset(dataset: Any, name: str = "dataset", has_vectors: bool = False)
     if known and (len(known) < len(labels) or (not has_vectors and min(known) < 0)):
         raise InputError("Either every item of the Dataset has a class index of 0 or more, or none has one.")
     class_ids: tuple[str, ...] = ()
+    has_names = False
     if known and not has_vectors:
         names, count = getattr(dataset, "classes", ()), max(known) + 1
-        class_ids = tuple(map(str, names if len(set(names)) == len(names) >= count else range(count)))
+        has_names = len(set(names)) == len(names) >= count
+        class_ids = tuple(map(str, names if has_names else range(count)))
         labels = [class_ids[label] for label in labels]
     examples = [Example(partial(_read_item, dataset, index), label) for index, label in enumerate(labels)]
     calibration, selection, test = make_splits(name, examples)
-    return Splits(name, class_ids, calibration, selection, test)
+    return Splits(name, class_ids, calibration, selection, test, has_indices=not has_names)
 
 
 def read_digits() -> Splits:

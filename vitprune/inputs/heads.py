@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vitprune.core.card import Head, HeadLayer
 from vitprune.core.errors import InputError
+from vitprune.inputs.source_model import Note
 
 # The layers that a stored head may have, with the attributes that are their arguments.
 ARGUMENTS: dict[str, tuple[str, ...]] = {
@@ -22,7 +23,7 @@ ARGUMENTS: dict[str, tuple[str, ...]] = {
     "GELU": ("approximate",),
     "LeakyReLU": ("negative_slope",),
     "LogSoftmax": ("dim",),
-    **dict.fromkeys(("Identity", "ReLU", "SiLU", "Tanh", "Hardswish", "Mish"), ()),
+    **dict.fromkeys(("Identity", "ReLU", "SiLU", "Tanh", "Hardswish", "Mish", "Sigmoid", "Softplus"), ()),
 }
 ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh, "none": nn.Identity}
 
@@ -81,7 +82,9 @@ def class_count(weights: Mapping[str, Tensor], name: str) -> int:
     return len(matrices[-1]) if matrices else 0
 
 
-def head_for(weights: Mapping[str, Tensor], model: nn.Module, activation: str | None) -> nn.Module | None:
+def head_for(
+    weights: Mapping[str, Tensor], model: nn.Module, activation: str | None, note: Note
+) -> nn.Module | None:
     """A head for the weights to be loaded into, or None if they are of the model's own.
 
     A state dict shows a `Sequential`'s layers by their indices, and nothing of those that have no weights.
@@ -89,7 +92,8 @@ def head_for(weights: Mapping[str, Tensor], model: nn.Module, activation: str | 
     name = classifier_name(model)
     stored, own = _layers(weights, name), _layers(model.state_dict(), name)
     shapes = [{index: each.shape for index, each in layers.items()} for layers in (stored, own)]
-    if not stored or shapes[0] == shapes[1] or max(each.ndim for each in stored.values()) != 2:
+    is_own = shapes[0] == shapes[1] and not (activation and len(stored) > 1)
+    if not stored or is_own or max(each.ndim for each in stored.values()) != 2:
         return None
     if -1 in stored:
         return None if -1 in own else _layer(weights, name)
@@ -107,6 +111,11 @@ def head_for(weights: Mapping[str, Tensor], model: nn.Module, activation: str | 
                     f"{', '.join(ACTIVATIONS)}."
                 )
             layers[gaps[0]] = ACTIVATIONS[activation]()
+    kinds = ", ".join(type(each).__name__ for each in layers if not isinstance(each, nn.Identity))
+    note(
+        f"The checkpoint's {name} is taken to be {kinds}. If it has an activation before or after those, "
+        "which a state dict cannot show, pass the module itself to vitprune.compress."
+    )
     return nn.Sequential(*layers).eval()
 
 

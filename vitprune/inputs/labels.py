@@ -40,7 +40,8 @@ class LabelFormat:
         text = text.strip()
         if text in self.names:
             return [text]
-        if text.startswith(("[", "(")) and text.endswith(("]", ")")):
+        # One number in parentheses is an accountant's negative, and no list.
+        if re.fullmatch(r"\[.*\]|\(.*,.*\)", text, re.DOTALL):
             with suppress(ValueError, SyntaxError, TypeError):
                 return [str(each) for each in ast.literal_eval(text)]
             # NumPy prints an array without commas, and a whole number with a bare point.

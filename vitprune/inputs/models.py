@@ -31,7 +31,8 @@ def load_model(request: ModelRequest, check: Check, note: Note) -> SourceModel:
     if name.startswith(torchvision_models.PREFIX):
         return torchvision_models.load(request, note)
     if repository := find_repository(name):
-        if "architecture" in read_object(repository.require("config.json", "adapter_config.json")):
+        config = read_object(repository.require("config.json", "adapter_config.json"))
+        if "architecture" in config and "architectures" not in config:
             return timm_models.load(replace(request, name=repository.timm_name), check, note)
         # The library takes seconds to import.
         from vitprune.inputs import transformers_models
@@ -94,7 +95,7 @@ def unwrapped(module: Any) -> nn.Module:
         module = module.module
     if _library(module) == "peft":
         module = copy.deepcopy(module).merge_and_unload()
-    return getattr(module, "timm_model", module) if _library(module) == "transformers" else module
+    return module
 
 
 def is_library_model(module: nn.Module) -> bool:
@@ -137,11 +138,6 @@ def with_new_head(source: SourceModel, classes: int) -> SourceModel:
         return source
     if not classes:
         raise InputError(f"--task features needs a vision transformer or a timm model, not a {stock.name}.")
-    if stock.library == "custom":
-        raise InputError(
-            f"The outputs of this {stock.name} are not the data's {classes} classes, and no head can be "
-            "fitted to a module of your own. Name its classes with class_map."
-        )
     if stock.library == "transformers":
         from vitprune.inputs.transformers_models import with_classes
 

@@ -27,6 +27,7 @@ class Splits:
     """Any prefix of a split keeps its class proportions.
 
     `skipped` tells of each unreadable file. Of a large data set, it grows as the images are read.
+    With `has_indices`, the `class_ids` are no names, though they may look like the model's.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Splits:
     selection: Sequence[Example]
     test: Sequence[Example]
     skipped: Sequence[str] = ()
+    has_indices: bool = False
 
     @property
     def parts(self) -> tuple[Sequence[Example], ...]:

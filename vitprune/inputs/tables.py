@@ -45,7 +45,7 @@ class Table:
 def read_text(path: Path) -> str:
     """UTF-8 or UTF-16, or else Windows-1252, which is Excel's plain "CSV" on Western Windows."""
     raw = read_limited(path, MAX_TABLE_BYTES)
-    return UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    return (raw and UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup) or ""
 
 
 def read_json_lines(path: Path, columns: Columns) -> Table:

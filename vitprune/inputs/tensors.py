@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from vitprune.core.card import TaskName
 from vitprune.core.errors import InputError
 from vitprune.inputs.images import Example
 from vitprune.inputs.labels import LabelFormat
@@ -41,7 +42,7 @@ class TensorSet(Dataset[tuple[Tensor, Any]]):
 
 
 @torch.no_grad()
-def check_module(model: nn.Module, example: Tensor, gives_logits: bool) -> int:
+def check_module(model: nn.Module, example: Tensor, task: TaskName) -> int:
     """The number of a module's outputs. Tied weights, and probabilities for logits, are refused."""
     names: dict[nn.Parameter, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -51,10 +52,9 @@ def check_module(model: nn.Module, example: Tensor, gives_logits: bool) -> int:
     if not isinstance(outputs, Tensor) or outputs.ndim not in (1, 2) or len(outputs) != len(example):
         raise InputError("The model must return one tensor of logits, shaped (inputs, classes).")
     rows = outputs.reshape(len(outputs), -1)
-    if (
-        gives_logits
-        and 0 <= rows.min() <= rows.max() <= 1
-        and (rows.shape[1] == 1 or (rows.sum(dim=1) - 1).abs().max() < 1e-4)
+    is_normalised = rows.shape[1] == 1 or (rows.sum(dim=1) - 1).abs().max() < 1e-4
+    if 0 <= rows.min() <= rows.max() <= 1 and (
+        task == "multi-label" or (task == "classify" and is_normalised)
     ):
         raise InputError("The model seems to return probabilities. Leave out its last Sigmoid or Softmax.")
     return rows.shape[1]

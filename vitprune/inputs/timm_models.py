@@ -41,7 +41,7 @@ def load(request: ModelRequest, check: Check, note: Note) -> SourceModel:
             "If its images were not square, give --model-kwargs 'img_size=(HEIGHT, WIDTH)'."
         )
     model = create(Architecture(name, arguments))
-    if head := heads.head_for(weights, model, request.head_activation):
+    if head := heads.head_for(weights, model, request.head_activation, note):
         model.set_submodule(heads.classifier_name(model), head)
     load_exactly(model, weights, request.checkpoint)
     if not (request.image_size or "img_size" in arguments or shows_image_size(weights)):
@@ -83,8 +83,12 @@ def per_channel(values: Any, channels: int) -> tuple[float, ...]:
 def has_projection(model: Any) -> bool:
     """Whether the head is CLIP's projection, which timm stores as a classifier."""
     config = getattr(model, "pretrained_cfg", {})
-    is_clip = "clip" in config.get("architecture", "") and "ft_" not in config.get("tag", "")
-    return is_clip and config.get("num_classes") == model.num_classes != 1000
+    name = f"{config.get('architecture')}.{config.get('tag')}"
+    if "clip" not in name or "ft_" in name or config.get("label_names") or name not in timm.list_pretrained():
+        return False
+    # A saved model's own configuration has the size of the finetuned head.
+    published: Any = timm.get_pretrained_cfg(name)
+    return published.num_classes == model.num_classes != 1000
 
 
 def resized(source: SourceModel, size: int) -> SourceModel:

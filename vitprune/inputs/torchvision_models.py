@@ -31,7 +31,7 @@ def load(request: ModelRequest, note: Note) -> SourceModel:
     assumed = ALL_ASSUMED if checkpoint else frozenset()
     if name in torchvision_vit.HEADS:
         stored = read_weights(checkpoint, request.use_ema, note) if checkpoint else _download(name)
-        model = torchvision_vit.from_weights(stored, torchvision_vit.HEADS[name], request)
+        model = torchvision_vit.from_weights(stored, torchvision_vit.HEADS[name], request, note)
         has_head = bool(list(model.head.parameters()))
         return SourceModel(model, preprocessing(name, input_size(model)), has_head=has_head, assumed=assumed)
     arguments = dict(request.arguments)
@@ -46,7 +46,7 @@ def load(request: ModelRequest, note: Note) -> SourceModel:
     if classes := heads.class_count(weights, classifier):
         stock = replace(stock, arguments=arguments | {"num_classes": classes})
     model = create(stock)
-    if head := heads.head_for(weights, model, request.head_activation):
+    if head := heads.head_for(weights, model, request.head_activation, note):
         model.set_submodule(classifier, head)
     load_exactly(model, weights, checkpoint or name)
     return SourceModel(model, preprocessing(name), stock=stock, assumed=assumed)

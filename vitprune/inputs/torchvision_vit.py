@@ -13,7 +13,7 @@ from vitprune.core.errors import InputError
 from vitprune.inputs import heads
 from vitprune.inputs.architecture import PLAIN_VIT, build, mlp_ratio
 from vitprune.inputs.checkpoints import Weights, load_exactly, renamed
-from vitprune.inputs.source_model import ModelRequest
+from vitprune.inputs.source_model import ModelRequest, Note
 
 Model = VisionTransformer
 
@@ -35,7 +35,7 @@ RENAMES = (
 )
 
 
-def from_weights(stored: Weights, attention_heads: int, request: ModelRequest) -> Any:
+def from_weights(stored: Weights, attention_heads: int, request: ModelRequest, note: Note) -> Any:
     source = request.checkpoint or request.name
     weights = renamed(stored, RENAMES)
     try:
@@ -55,7 +55,7 @@ def from_weights(stored: Weights, attention_heads: int, request: ModelRequest) -
             f"{source} does not hold the weights of a torchvision ViT. Check --model."
         ) from error
     model = build(Architecture(PLAIN_VIT, arguments | dict(request.arguments), NORM_EPS))
-    if head := heads.head_for(weights, model, request.head_activation):
+    if head := heads.head_for(weights, model, request.head_activation, note):
         model.head = head
     load_exactly(model, weights, source)
     return model
@@ -63,7 +63,7 @@ def from_weights(stored: Weights, attention_heads: int, request: ModelRequest) -
 
 def from_module(module: Any) -> Any:
     body = {name: each for name, each in module.state_dict().items() if not name.startswith("heads.")}
-    model = from_weights(body, module.encoder.layers[0].num_heads, ModelRequest("The model"))
+    model = from_weights(body, module.encoder.layers[0].num_heads, ModelRequest("The model"), lambda _: None)
     head = copy.deepcopy(module.heads).eval()
     model.head = head[0] if isinstance(head, nn.Sequential) and len(head) == 1 else head
     return model.to(next(module.parameters()))

@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from vitprune.core.card import Architecture, Preprocessing, TaskName
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import grid_side
 from vitprune.core.storage import read_object
-from vitprune.inputs import transformers_to_timm
+from vitprune.inputs import timm_models, transformers_to_timm
 from vitprune.inputs import transformers_weights as weights
 from vitprune.inputs.processors import flips_channels, read_processor
 from vitprune.inputs.repository import Repository, find_repository
@@ -23,6 +24,7 @@ from vitprune.inputs.source_model import ALL_ASSUMED, ModelRequest, Note, Source
 from vitprune.inputs.transformers_module import TransformersModule, quiet
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 PROBLEM_TYPES: dict[str | None, TaskName] = {
     "single_label_classification": "classify",
     "multi_label_classification": "multi-label",
@@ -34,7 +36,11 @@ USUAL_SIDE = 224
 def load(repository: Repository, request: ModelRequest, note: Note) -> SourceModel:
     """`--checkpoint` may be a state dict, a Trainer's checkpoint folder or an adapter."""
     checkpoint = request.checkpoint
-    if checkpoint and checkpoint.stem == "adapter_model":
+    # The folder's configuration has the labels and the task.
+    if checkpoint and (
+        checkpoint.stem == "adapter_model"
+        or (checkpoint.name in WEIGHTS_FILES and checkpoint.with_name("config.json").is_file())
+    ):
         checkpoint = checkpoint.parent
     trained = Repository(str(checkpoint), is_local=True) if checkpoint and checkpoint.is_dir() else repository
     try:
@@ -96,6 +102,8 @@ def _as_source(
     model: Any, repositories: Sequence[Repository], request: ModelRequest, note: Note
 ) -> SourceModel:
     config = model.config
+    if hasattr(model, "timm_model"):
+        return _from_timm_wrapper(model.timm_model, config)
     preprocessing, assumed = _preprocessing(
         getattr(config, "vision_config", config), repositories, request, note
     )
@@ -129,6 +137,14 @@ def _as_source(
         assumed=assumed,
         floors_crop=True,
     )
+
+
+def _from_timm_wrapper(module: Any, config: Any) -> SourceModel:
+    """Its processor follows timm's configuration too."""
+    module.pretrained_cfg = module.pretrained_cfg | (getattr(config, "pretrained_cfg", None) or {})
+    source = timm_models.as_source(module, assumed=frozenset())
+    names = tuple(str(config.id2label[index]) for index in sorted(config.id2label))
+    return replace(source, label_names=names if source.has_head else (), task=_task(config, source.has_head))
 
 
 def _task(config: Any, classifies: bool) -> TaskName | None:

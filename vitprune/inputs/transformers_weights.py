@@ -54,7 +54,14 @@ def read_state_dict(repository: Repository, path: Path, request: ModelRequest, n
     weights = read_weights(path, request.use_ema, note, first_layer=first_layer)
     kind = _class_for(weights, config)
     with torch.device("meta"):
-        head = heads.head_for(weights, kind(config), request.head_activation)
+        blank = kind(config)
+    if "Classification" in kind.__name__ and _has_pooler(weights) and not _has_pooler(blank.state_dict()):
+        raise InputError(
+            f"{path} has a pooler layer beside its head, and a {kind.__name__} has none. "
+            "Pass your module itself to vitprune.compress."
+        )
+    with torch.device("meta"):
+        head = heads.head_for(weights, blank, request.head_activation, note)
     if head is None:
         return _loaded(kind, None, config, weights, path)
     own = {
@@ -90,6 +97,10 @@ def read_adapted(base: Repository, adapter: Repository) -> Any:
                 f"peft cannot merge the adapter {adapter.name} into {base.name}: their layers differ. "
                 "Call merge_and_unload() and save_pretrained() where you trained it."
             ) from error
+
+
+def _has_pooler(weights: Weights) -> bool:
+    return any("pooler.dense." in name for name in weights)
 
 
 def _stated_class(config: Any) -> Any:
@@ -142,6 +153,6 @@ def _loaded(
         if keys := [key for key in keys if not (UNREAD.search(key) or (fresh and key.startswith(fresh)))]:
             raise InputError(
                 f"The weights in {path or name} do not fit a {kind.__name__}: {len(keys)} {fault}, such as "
-                f"{min(keys)}. Check --model. With a head of your own, give the weights as --checkpoint."
+                f"{min(keys)}. Check --model. With a head of your own, give its state dict as --checkpoint."
             )
     return model

@@ -1,17 +1,22 @@
 """The meaning of a run's outputs: the task, and the class or the name of each."""
 
+import torch
+
 from vitprune.core.card import TaskName
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
 from vitprune.inputs.class_maps import read_class_map
 from vitprune.inputs.classes import Classes, are_names, classes_for, outputs_for
+from vitprune.inputs.images import ImageSet
 from vitprune.inputs.labels import LabelFormat
 from vitprune.inputs.source_model import SourceModel
 from vitprune.inputs.splits import Splits
 from vitprune.inputs.task_choice import infer_task
 from vitprune.inputs.timm_models import has_projection
 from vitprune.pruning.families import adapt, has_family
+
+TRIAL_IMAGES, LEAST_TRIAL_ACCURACY = 32, 0.7
 
 
 def stated_format(config: Config, source: SourceModel | None) -> LabelFormat:
@@ -50,11 +55,18 @@ def name_outputs(
     is_projection = source.task == "embeddings" or has_projection(source.module)
     head_size = 0 if config.new_head or is_projection else size
     names = source.label_names if len(source.label_names) == head_size else ()
+    if not config.class_map and (indexed := _by_index(source, head_size, names, splits)):
+        return indexed
     classes = classes_for(splits, head_size, names, progress.note, config.class_map)
     if classes.needs_new_head and head_size == 1:
         raise InputError(
             f"The model has one logit, which tells two classes apart, and --data has {len(classes.ids)}. "
             "Give --task regression, or --new-head."
+        )
+    if classes.needs_new_head and source.stock and source.stock.library == "custom":
+        raise InputError(
+            f"No head for the data's {len(classes.ids)} classes can be fitted to a {source.stock.name} in "
+            "memory. Name its classes with class_map, or give a model's name and a checkpoint."
         )
     if classes.needs_new_head:
         if not size:
@@ -77,6 +89,22 @@ def task_note(task: TaskName, origin: str, classes: Classes, size: int) -> str:
     else:
         count = f", {len(classes.ids)} classes" + f" with one logit, for {classes.labels[-1]}" * (size == 1)
     return f"Task: {task} ({origin}){count}{' in natural order (assumed)' * classes.order_is_assumed}."
+
+
+@torch.no_grad()
+def _by_index(source: SourceModel, size: int, names: tuple[str, ...], splits: Splits) -> Classes | None:
+    """The head's classes, if the labels are their indices. Of only some, the model must predict them."""
+    indices, ids = tuple(map(str, range(size))), splits.class_ids
+    may_be_names = not splits.has_indices and any(map(str.isdigit, names))
+    if size < 2 or not ids or not set(ids) <= set(indices) or may_be_names:
+        return None
+    if len(ids) < size:
+        images = ImageSet(splits.calibration[:TRIAL_IMAGES], source.preprocessing, indices)
+        picks = source.module(images.batch(len(images))).argmax(dim=1)
+        if (picks == torch.tensor(images.labels)).double().mean() < LEAST_TRIAL_ACCURACY:
+            return None
+    is_named = names and not names[0].startswith("LABEL_")
+    return Classes(indices, names if is_named else indices, order_is_assumed=len(ids) == size)
 
 
 def _stated_task(config: Config, source: SourceModel | None) -> TaskName | None:

@@ -56,11 +56,11 @@ def image_workload(
     if replaces_head:
         source = models.with_new_head(source, size := len(classes.ids))
     dense, described = source.module, _describe(source, given, replaces_head)
-    if described.library == "custom":
-        check_module(dense, examples.batch(CHECKED_IMAGES), gives_logits=task in ("classify", "multi-label"))
-        if source.stock:
-            mark_custom(dense, preprocessing.input_size)
-            check_prunable(dense, name, config)
+    if described.library == "custom" or described.head:
+        check_module(dense, examples.batch(CHECKED_IMAGES), task)
+    if described.library == "custom" and source.stock:
+        mark_custom(dense, preprocessing.input_size)
+        check_prunable(dense, name, config)
     card = ModelCard(
         described,
         Plan(),
@@ -115,7 +115,7 @@ def tensor_workload(
     dense = models.thawed(module).to(config.device).float().requires_grad_(False)
     example = TensorSet(mapped.calibration, shape, LabelFormat()).batch(CHECKED_IMAGES).to(config.device)
     trace_calls(dense, example)
-    size = check_module(dense, example, gives_logits=task in ("classify", "multi-label"))
+    size = check_module(dense, example, task)
     if label_format.has_vectors:
         classes = outputs_for(splits, replace(label_format, size=size))
     else:

@@ -17,9 +17,14 @@ from PIL import Image, ImageOps
 
 
 def preprocess(image: Image.Image, settings: dict[str, Any], floors_crop: bool = False) -> np.ndarray:
-    """timm's evaluation transform, for 8-bit images: resize, crop the centre, and normalise."""
+    """timm's evaluation transform: resize, crop the centre, and normalise."""
     channels, height, width = settings["input_size"]
-    image = ImageOps.exif_transpose(image).convert("L" if channels == 1 else "RGB")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion would clip deep values.
+        deep = np.asarray(image)
+        image = Image.fromarray(((deep * 255).round() if image.mode == "F" else deep >> 8).astype(np.uint8))
+    image = image.convert("L" if channels == 1 else "RGB")
     resample = Image.Resampling[settings["interpolation"].upper()]
     image = image.resize(resized_size(image.size, settings), resample)
     has_border = settings["crop_mode"] == "border"
