@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import workloads
 from vitprune import pipeline
 from vitprune.core.config import split_names
-from vitprune.outputs.terminal import print_result
+from vitprune.outputs.summary import print_result
 from vitprune.workload import Objects
 
 # getrusage counts in bytes on macOS, and in kibibytes elsewhere.

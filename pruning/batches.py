@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +22,8 @@ LEAST_IMAGES = 512
 
 Images = Dataset[tuple[Tensor, int]]
 Key = TypeVar("Key")
+
+_reader_count: ContextVar[int | None] = ContextVar("readers", default=None)
 
 
 def first(images: Images, count: int) -> Images:
@@ -68,29 +72,45 @@ def feed(
     """`read` of each key, with its first tensor on the device. `images` is about how many are read."""
     count = readers(device, images)
     loader = DataLoader(
-        _Reading(read),
+        _Reading(read, as_arrays=bool(count)),
         batch_size=None,
         sampler=keys,
         num_workers=count,
-        pin_memory=device.type == "cuda",
+        collate_fn=tuple,
         multiprocessing_context="fork" if count else None,
         generator=torch.Generator(),
     )
-    for pixels, rest in loader:
-        yield pixels.to(device, non_blocking=device.type == "cuda"), rest
+    for parts in loader:
+        pixels, rest = map(torch.as_tensor, parts)
+        is_cuda = device.type == "cuda"
+        yield (pixels.pin_memory() if is_cuda else pixels).to(device, non_blocking=is_cuda), rest
+
+
+@contextmanager
+def reader_count(count: int | None) -> Iterator[None]:
+    """A context in which so many workers read, on any device. None leaves it to `readers`."""
+    token = _reader_count.set(count)
+    try:
+        yield
+    finally:
+        _reader_count.reset(token)
 
 
 def readers(device: torch.device, images: int) -> int:
     """The number of workers; none on the CPU. They are forked, since a Dataset may hold closures."""
-    if device.type == "cpu" or images < LEAST_IMAGES or "fork" not in multiprocessing.get_all_start_methods():
+    if images < LEAST_IMAGES or "fork" not in multiprocessing.get_all_start_methods():
         return 0
+    if (count := _reader_count.get()) is not None or device.type == "cpu":
+        return count or 0
     cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(1, min(MOST_READERS, cores - 1))
 
 
-class _Reading(Dataset[tuple[Tensor, Tensor]], Generic[Key]):
-    def __init__(self, read: Callable[[Key], tuple[Tensor, Tensor]]) -> None:
-        self._read = read
+class _Reading(Dataset[tuple[Any, ...]], Generic[Key]):
+    """Workers send arrays through their pipes. Tensors would need shared memory, of which Docker gives 64 MB."""
 
-    def __getitem__(self, key: Key) -> tuple[Tensor, Tensor]:
-        return self._read(key)
+    def __init__(self, read: Callable[[Key], tuple[Tensor, Tensor]], as_arrays: bool) -> None:
+        self._read, self._as_arrays = read, as_arrays
+
+    def __getitem__(self, key: Key) -> tuple[Any, ...]:
+        return tuple(each.detach().numpy() if self._as_arrays else each for each in self._read(key))

@@ -67,7 +67,8 @@ def test_every_lever_has_an_example():
     assert {name: levers_of(plan) for name, plan in EXAMPLES.items()} == {name: {name} for name in LEVERS}
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", [slow(name) if name == "openvino" else name for name in RUNTIMES])
+@torch.compiler.set_stance("force_eager")
 @pytest.mark.parametrize("lever", LEVERS)
 @pytest.mark.parametrize("env", SPACES)
 def test_a_lever_delivers_a_measured_model_or_is_refused_with_the_remedy(
@@ -75,7 +76,7 @@ def test_a_lever_delivers_a_measured_model_or_is_refused_with_the_remedy(
 ):
     options = {"env": env, "levers": lever, "runtime": runtime, "out": tmp_path / "run", **SEARCH}
     remedy = JOINT_ENV if (env, lever) == (DEPTH_ENV, "width") else None
-    if remedy := remedy or ((lever, runtime) == ("bits", "torch") and "--runtime onnx"):
+    if remedy := remedy or (lever == "bits" and runtime in ("torch", "compile") and "--runtime onnx"):
         with pytest.raises(InputError, match=f"--levers {lever} .*{remedy}"):
             vitprune.compress(small_vit(), images, speedup=SPEEDUP, **options)
         assert not options["out"].exists()
@@ -91,7 +92,8 @@ def test_a_lever_delivers_a_measured_model_or_is_refused_with_the_remedy(
 
     plan, run = run / "plan.json", options["out"]
     result = vitprune.compress(small_vit(), images, plan=plan, skip_accuracy_check=True, **options)
-    assert (run / result.verified_file).stat().st_size == result.pruned.size_bytes
+    files = [run / result.verified_file, *run.glob("model.bin")]
+    assert sum(each.stat().st_size for each in files) == result.pruned.size_bytes
     assert result.pruned.params == sum(each.numel() for each in vitprune.load(run).parameters())
     assert bool(int8_layers(run)) == (lever == "bits")
     assert main(["eval", str(run), "--data", str(images), "--json"]) == 0

@@ -11,7 +11,7 @@ from vitprune.core.result import Result
 from vitprune.core.target import Target
 
 if TYPE_CHECKING:
-    from vitprune.api import apply, compress, fuse, load
+    from vitprune.api import apply, compress, fuse, load, optimize
 
 __all__ = [
     "InputError",
@@ -24,6 +24,7 @@ __all__ = [
     "compress",
     "fuse",
     "load",
+    "optimize",
 ]
 
 gymnasium.register(
@@ -36,7 +37,7 @@ gymnasium.register("JointCompress-v0", entry_point="vitprune.envs.joint.env:Join
 
 def __getattr__(name: str) -> Any:
     # These need torch, which takes seconds to import.
-    if name in ("apply", "compress", "fuse", "load"):
+    if name in ("apply", "compress", "fuse", "load", "optimize"):
         from vitprune import api
 
         return getattr(api, name)

@@ -83,6 +83,19 @@ def compress(
     )
 
 
+def optimize(model: nn.Module | PathLike, data: Dataset[Any] | PathLike, **options: Any) -> Result:
+    """`compress` with the defaults of `vitprune optimize`, for the fastest model within 1 point.
+
+    It measures the free conversions first, and delivers one if that meets the target.
+
+    Args:
+        model: As for `compress`.
+        data: As for `compress`.
+        options: Those of `compress`, such as `speedup=3`, `latency_ms=5` or `max_drop=2`.
+    """
+    return compress(model, data, **options, optimize=True)
+
+
 def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool = False) -> nn.Module:
     """The model that a run delivered, on the CPU, in float32 and in eval mode.
 

@@ -28,6 +28,7 @@ def fastest_within(
     greatest_speedup: float,
     attempt: Callable[[float, int], tuple[T, Masks | Floats]],
     progress: Progress,
+    least_speedup: float = 1.0,
 ) -> T | None:
     """The fastest model that passes, or None.
 
@@ -37,7 +38,7 @@ def fastest_within(
     if worst_case_drop(dense_correct, dense_correct) > max_drop:
         progress.note(_too_few(max_drop, len(dense_correct)))
         return None
-    best, passed_share, failed_share = None, 1.0, 1 / greatest_speedup
+    best, passed_share, failed_share = None, 1 / least_speedup, 1 / greatest_speedup
     for left in range(ATTEMPTS, 0, -1):
         share = (passed_share + failed_share) / 2
         model, correct = attempt(1 / share, left)

@@ -5,12 +5,14 @@ import ast
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from vitprune import commands, launch, target_commands
 from vitprune.core.analysis import STUDIES
 from vitprune.core.config import (
+    AUTO,
     CHOICES,
     DEFAULT_MODEL,
     DEFAULT_SPEEDUP,
@@ -29,6 +31,19 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 DEFAULT_DEPLOYMENT = f"Deployment (default: cpu, torch, batch {Config.batch_size}, every core)"
 LEVERS_HELP = "all, or some of depth,tokens,resolution,bits,width (default: the environment's)"
 SAMPLE_EPOCHS_HELP = "also sample MAP as published: N epochs at each step of its walks, on inherited weights"
+OPTIMIZE_HELP = {
+    "model": "folder, Hub ID, timm name or torchvision:NAME",
+    "data": "image folder, manifest or Parquet files",
+    "speedup": "least speed-up (default: the most within --max-drop)",
+    "latency_ms": "greatest median latency of a batch",
+    "max_drop": "greatest loss of accuracy (default: 1)",
+    "relative_to": "given (default): your model; best: the best conversion",
+    "device": "cpu (default), cuda or mps",
+    "runtime": f"auto (default), {', '.join(RUNTIMES)}",
+    "batch_size": "images in one timed call (default: 1)",
+    "time_limit": "(default: 30)",
+    "out": "(default: a new folder in runs/)",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,6 +75,16 @@ def build_parser() -> argparse.ArgumentParser:
         return subparser
 
     # Flags that are not given stay out, so that `Config` alone holds the defaults.
+    optimize = command(
+        "optimize",
+        commands.run,
+        "Make a model faster, and compare it with what a free conversion gives.",
+        argument_default=argparse.SUPPRESS,
+        usage="vitprune optimize --model MODEL --data PATH [options]",
+        epilog="It also takes every flag of `vitprune run`, such as --checkpoint, --mean, --dtype and --resume.",
+        formatter_class=partial(argparse.HelpFormatter, max_help_position=24),
+    )
+    _add_optimize_flags(optimize)
     run = command(
         "run", commands.run, "Search, prune, finetune and verify.", argument_default=argparse.SUPPRESS
     )
@@ -101,6 +126,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_deployment_flags(evaluate, "Deployment (default: the run's, or its latency table's)")
 
+    export = command("export", commands.export, "Write a run's model for serving, and measure that file.")
+    _add_export_flags(export)
+
     report = command("report", commands.report, "Write a run's report.html again, from its folder alone.")
     report.add_argument("run", type=Path, metavar="RUN")
     report.add_argument("--out", type=Path, metavar="FILE.html", help="(default: inside the run's folder)")
@@ -114,6 +142,45 @@ def build_parser() -> argparse.ArgumentParser:
     fit.add_argument("--layers", type=int, required=True, help="blocks in the model")
     fit.add_argument("--budget", type=int, required=True, help="sites to remove")
     return parser
+
+
+def _add_optimize_flags(parser: argparse.ArgumentParser) -> None:
+    """All of `run`'s, of which the help shows a few."""
+    for add_flags in (
+        _add_input_flags,
+        _add_target_flags,
+        _add_search_flags,
+        _add_joint_flags,
+        _add_run_flags,
+    ):
+        add_flags(parser)
+    parser.set_defaults(optimize=True)
+    for group in parser._action_groups:
+        group.title, group.description = group.title and group.title.partition(" (")[0], None
+        for action in group._group_actions:
+            action.help = OPTIMIZE_HELP.get(action.dest, argparse.SUPPRESS)
+            action.required = action.dest in ("model", "data")
+            action.metavar = {"runtime": "NAME", "relative_to": "WHAT"}.get(action.dest, action.metavar)
+
+
+def _add_export_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN")
+    add(
+        "--format",
+        choices=("onnx", "openvino", "pt2"),
+        default="onnx",
+        help="pt2 is torch.export's (default: onnx)",
+    )
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
+    add(
+        "--float",
+        dest="in_float",
+        action="store_true",
+        help="in float32, and with standard ONNX operators alone",
+    )
+    add("--with-preprocessing", action="store_true", help="an ONNX model that takes uint8 images of any size")
+    add("--data", type=Path, metavar="PATH", help="images to calibrate and test on (default: the run's)")
 
 
 def _add_input_flags(parser: argparse.ArgumentParser) -> None:
@@ -166,6 +233,14 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
         metavar="POINTS",
         help="greatest loss of accuracy; alone, it asks for the fastest",
     )
+    add("--latency-ms", type=float, metavar="T", help="greatest median latency of a batch")
+    add(
+        "--relative-to",
+        choices=CHOICES["relative_to"],
+        help="what --speedup is over: the model in eager PyTorch, the dense float model on the same runtime "
+        "(default), or the best baseline",
+    )
+    add("--baselines", action="store_true", help="also measure each conversion that needs no search")
     add("--metric", choices=("top1", "f1"), help="what the points are counted in (default: top1)")
     add("--budget", type=int, metavar="K", help="number of sites to remove")
     add("--max-size-mb", type=float, metavar="MB", help="greatest size of the model's file")
@@ -176,7 +251,7 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="meet the target on the device where `vitprune latency` wrote this",
     )
-    _add_deployment_flags(parser, DEFAULT_DEPLOYMENT)
+    _add_deployment_flags(parser, DEFAULT_DEPLOYMENT, AUTO)
 
 
 def _add_latency_flags(parser: argparse.ArgumentParser) -> None:
@@ -192,10 +267,15 @@ def _add_latency_flags(parser: argparse.ArgumentParser) -> None:
     _add_deployment_flags(parser, DEFAULT_DEPLOYMENT)
 
 
-def _add_deployment_flags(parser: argparse.ArgumentParser, title: str) -> None:
+def _add_deployment_flags(parser: argparse.ArgumentParser, title: str, *more_runtimes: str) -> None:
     add = parser.add_argument_group(title).add_argument
     add("--device", help="cpu, cuda, cuda:N or mps")
-    add("--runtime", choices=RUNTIMES, help="what runs the model when it is timed and tested")
+    add(
+        "--runtime",
+        choices=(*RUNTIMES, *more_runtimes),
+        help="what runs the model when it is timed and tested",
+    )
+    add("--dtype", choices=CHOICES["dtype"], help="the float precision of the deployment")
     add("-b", "--batch-size", type=int, metavar="N", help="images in one timed call")
     add("--num-threads", type=int, metavar="N", help="CPU threads")
 
@@ -304,6 +384,9 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="DIR",
         help="TensorBoard's folder (default: inside the run's)",
+    )
+    add(
+        "--num-workers", type=int, metavar="N", help="processes that read images (default: up to 8 for a GPU)"
     )
     add("--stop-after", choices=CHOICES["stop_after"], help="end the run after this stage")
     add("--resume", action="store_true", help="continue the run in --out, or start it")

@@ -14,7 +14,8 @@ DONE, TARGET_MISSED = 0, 3
 def run(as_json: bool, progress: bool = False, **flags: Any) -> int:
     config = Config.of(flags)
     from vitprune import pipeline
-    from vitprune.outputs.terminal import TerminalProgress, print_result
+    from vitprune.outputs.summary import print_result
+    from vitprune.outputs.terminal import TerminalProgress
 
     result = pipeline.run(config, TerminalProgress(always_live=progress))
     if as_json:
@@ -22,6 +23,25 @@ def run(as_json: bool, progress: bool = False, **flags: Any) -> int:
     else:
         print_result(result)
     return TARGET_MISSED if result.target_met is False else DONE
+
+
+def export(run: Path, as_json: bool, **flags: Any) -> int:
+    from vitprune.exporting import ExportOptions, export_run
+    from vitprune.outputs.terminal import TerminalProgress
+    from vitprune.outputs.wording import metric_name
+
+    exported = export_run(run, ExportOptions(**flags), TerminalProgress())
+    if as_json:
+        print(to_json(exported), end="")
+        return DONE
+    print(f"Wrote {exported.file}, in {exported.precision}. It takes {exported.takes}.")
+    if exported.accuracy is None:
+        print("Its accuracy is not measured, for lack of labelled images. Give --data.")
+    else:
+        print(
+            f"Measured {metric_name(exported.metric)}: {exported.accuracy:.2f}% ({exported.images:,} test images)"
+        )
+    return DONE
 
 
 def analyze(

@@ -1,8 +1,9 @@
 """A finished run's model in use: its predictions for files, and its measurement on another machine."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from vitprune import budget
 from vitprune.artifacts.model_files import read_card, read_model, with_task
-from vitprune.core.card import ModelCard
+from vitprune.core.card import OPENVINO, ModelCard
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.intervals import speedup_interval
@@ -60,8 +61,7 @@ def predict_files(run: Path, paths: Sequence[Path]) -> list[dict[str, Any]]:
     if card.task == "features":
         raise InputError(f"{run} holds a backbone, which has no classes. Open it with vitprune.load.")
     images = ImageSet.of([Example(partial(read_image, path)) for path in paths], card)
-    # Only the ONNX file has the quantized layers, whose accuracy the run measured, and needs no user's code.
-    runtime = open_runtime(Config(runtime="onnx" if card.plan.is_quantized or card.custom_class else "torch"))
+    runtime = open_runtime(Config(runtime=_runtime_to_predict(run, card)))
     model = runtime.open(run, partial(read_model, run))
     outputs = run_over(model, images, "cpu")[0].numpy()
     return [
@@ -74,21 +74,23 @@ def evaluate_run(
     run: Path, data: Path | None, deployment_flags: dict[str, Any], progress: Progress
 ) -> Evaluation:
     card, config = _card_for_files(run), read_json(run / CONFIG, Config)
-    on_target = read_json(run / RESULT, Result).on_target if (run / RESULT).exists() else None
-    if on_target:
-        device, name, batch_size, threads, _ = astuple(on_target.deployment)
-        config = replace(config, device=device, runtime=name, batch_size=batch_size, num_threads=threads)
-    elif card.custom_class:
-        config = replace(config, runtime="onnx")
+    result = read_json(run / RESULT, Result) if (run / RESULT).exists() else None
+    on_target = result and result.on_target
+    if result:
+        config = config.deployed_as(on_target.deployment if on_target else result.deployment)
+    if card.custom_class and not on_target and config.runtime != "openvino":
+        config = replace(config, runtime="onnx", dtype=None)
+    if "runtime" in deployment_flags:
+        config = replace(config, dtype=None)
     config = replace(config, **deployment_flags)
-    runtime = open_runtime(config)
+    runtime = open_runtime(replace(config, plan=None))
     deployment = runtime.deployment
     # The target device need not hold the images to have its speed verified.
     is_absent = config.in_memory_data or bool(config.data and not config.data.exists())
     examples, split = (
         ((), "give --data")
         if on_target and is_absent and not data
-        else _choose_images(config, card, data, progress)
+        else choose_images(config, card, data, progress)
     )
     if card.task == "classify":
         _check_classes(examples, card, data)
@@ -108,7 +110,10 @@ def evaluate_run(
             return Evaluation(accuracy, len(images), split, latency_ms, deployment, metric)
         dense_ms, pruned_ms = _time_beside_dense(engine, batch, card, runtime, progress).T
     speedup = replace(speedup_interval(dense_ms, pruned_ms), predicted=on_target.predicted_speedup)
-    is_met = None if config.target.speedup is None else speedup.low >= config.target.speedup
+    target = config.target
+    limits = [speedup.low >= target.speedup] if target.speedup else []
+    limits += [bool(np.median(pruned_ms) <= target.latency_ms)] if target.latency_ms else []
+    is_met = all(limits) if limits else None
     return Evaluation(
         accuracy, len(images), split, float(np.median(pruned_ms)), deployment, metric, speedup, is_met
     )
@@ -129,6 +134,13 @@ def _time_beside_dense(
     )
 
 
+def _runtime_to_predict(run: Path, card: ModelCard) -> str:
+    """Only an exported file has the quantized layers, whose accuracy was measured, and needs no user's code."""
+    if (run / OPENVINO).exists() and find_spec("openvino"):
+        return "openvino"
+    return "onnx" if card.plan.is_quantized or card.custom_class else "torch"
+
+
 def _card_for_files(run: Path) -> ModelCard:
     card = read_card(run)
     if card.own_transform:
@@ -139,10 +151,14 @@ def _card_for_files(run: Path) -> ModelCard:
     return card
 
 
-def _choose_images(
+def label_format_of(card: ModelCard) -> LabelFormat:
+    return LabelFormat(card.task, len(card.labels), card.labels if are_names(card.labels) else ())
+
+
+def choose_images(
     config: Config, card: ModelCard, data: Path | None, progress: Progress
 ) -> tuple[Sequence[Example], str]:
-    label_format = LabelFormat(card.task, len(card.labels), card.labels if are_names(card.labels) else ())
+    label_format = label_format_of(card)
     if data is None and config.in_memory_data:
         raise InputError("This run was given its images as a Dataset. Name a folder with --data.")
     # The model was fitted to the other splits of its own data.

@@ -1,10 +1,13 @@
-"""A run: from a model, images and a target to a smaller model whose speed and accuracy were measured."""
+"""A run: from a model, images and a target to a faster model whose speed and accuracy were measured."""
 
 from dataclasses import replace
 from typing import Any
 
+from vitprune.aiming import check_hopeful, speedup_in_reach, take_aim
+from vitprune.baselines.table import Baselines, Row
 from vitprune.bisection import fastest_within
 from vitprune.core.config import Config
+from vitprune.core.errors import OutOfReachError
 from vitprune.core.plan import Floats, Masks, Plan
 from vitprune.core.progress import Deadline, Progress
 from vitprune.core.result import Result
@@ -16,7 +19,7 @@ from vitprune.run import Run
 from vitprune.spaces import SPACES
 from vitprune.spaces.base import SearchSpace
 from vitprune.stages.load import load, open_evaluator
-from vitprune.stages.profile import measure_profile
+from vitprune.stages.profile import measure_baselines, measure_profile
 from vitprune.stages.recover import recover, repair_given
 from vitprune.stages.search import search
 from vitprune.stages.verify import verify
@@ -31,30 +34,66 @@ def run(config: Config, progress: Progress, given: Objects = Objects()) -> Resul
     with Run(config, progress) as run:
         space = SPACES[config.env](config, run.log)
         if config.on_profile_alone:
-            return _stop_early(space, None, run)
+            return _stop_early(space, None, None, run)
         plan = read_json(config.plan, Plan) if config.plan else None
         with run.stage("load"):
             workload = load(config, run.log, given)
             if finished := run.finished_result(plan, workload.inputs_digest):
                 return finished
             evaluator = open_evaluator(space, workload, run)
+        baselines = measure_baselines(space, evaluator, run) if config.measures_baselines else None
         if config.stop_after:
-            return _stop_early(space, evaluator, run)
-
-        result = Result(config.env, workload.metric_name, config.target, workload.deployment)
+            return _stop_early(space, evaluator, baselines, run)
+        result = Result(config.env, workload.metric_name, config.target, evaluator.runtime.deployment)
         if plan is not None:
             candidate = recover(repair_given(plan, space, evaluator, run), evaluator, run, run.deadline)
-            return run.finish(verify(_with_plan(result, plan, "user", space), candidate, evaluator, run))
-
+            return run.finish(
+                verify(_with_plan(result, plan, "user", space), candidate, evaluator, baselines, run)
+            )
+        if config.optimize and baselines:
+            return run.finish(_optimize(result, space, evaluator, baselines, run))
+        space.aim = take_aim(space, evaluator, baselines)
         profile = measure_profile(space, evaluator, run)
-        candidate, choice = _meet_target(space, profile, evaluator, run)
-        result = verify(_with_plan(result, candidate.plan, "none", space), candidate, evaluator, run)
-        return run.finish(space.describe(choice.added_to(result) if choice else result, profile, run))
+        attempt = _meet_target(space, profile, evaluator, run)
+        return run.finish(_verify_attempt(result, attempt, space, profile, evaluator, baselines, run))
 
 
-def _meet_target(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run) -> Attempt:
-    """One search and recovery; for `--max-drop` alone, a bisection over several."""
+def _optimize(
+    result: Result, space: SearchSpace, evaluator: Evaluator, baselines: Baselines, run: Run
+) -> Result:
+    """The same search, unless a baseline meets the target, or is the best that there is."""
     target = run.config.target
+
+    def deliver(row: Row, reason: str, **fields: Any) -> Result:
+        run.log.note(f"{reason}, so the baseline {row.conversion.name} is delivered.")
+        candidate = baselines.candidate(row)
+        delivered = replace(result, plan=candidate.plan, found_by=row.conversion.name, **fields)
+        return verify(delivered, candidate, evaluator, baselines, run)
+
+    if row := baselines.meeting(target):
+        return deliver(row, "The target needs no pruning")
+    space.aim = take_aim(space, evaluator, baselines)
+    free = baselines.best.over(baselines.in_float(baselines.runtime)).measured * space.aim.sibling_ratio
+    try:
+        profile = measure_profile(space, evaluator, run)
+        check_hopeful(space, profile)
+    except OutOfReachError as error:
+        reach = max(speedup_in_reach(space, error.profile, target.max_drop or 0), free)
+        run.log.note(f"{error} In reach, as predicted, is a model that is {space.aim.in_words(reach)}.")
+        return deliver(baselines.best, "Nothing is searched", speedup_in_reach=space.aim.as_asked(reach))
+    attempt = candidate, _ = _meet_target(space, profile, evaluator, run, least_speedup=free)
+    limits_size = target.max_size_mb or target.fewer_params or target.budget
+    speedup = evaluator.deployed_speedup(candidate.plan).measured
+    if not limits_size and (row := baselines.beating(speedup, candidate.score)):
+        return deliver(row, "No pruned model was better in speed or accuracy")
+    return _verify_attempt(result, attempt, space, profile, evaluator, baselines, run)
+
+
+def _meet_target(
+    space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, least_speedup: float = 1.0
+) -> Attempt:
+    """One search and recovery; for `--max-drop` alone, a bisection over several."""
+    target = space.aim.target
 
     def attempt(aim: Target, deadline: Deadline) -> Attempt:
         choice = search(space, profile, aim, evaluator, run, deadline)
@@ -70,23 +109,46 @@ def _meet_target(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Ru
         return (candidate, choice), candidate.score.correct
 
     dense, greatest = evaluator.teacher.dense_score.correct, space.greatest_speedup(profile)
-    if best := fastest_within(target.max_drop, dense, greatest, attempt_at, run.log):
+    if best := fastest_within(target.max_drop, dense, greatest, attempt_at, run.log, least_speedup):
         return best
     run.log.note("No pruned model is sure to keep --max-drop, so no layer is changed.")
     return evaluator.candidate(Plan()), None
 
 
-def _stop_early(space: SearchSpace, evaluator: Evaluator | None, run: Run) -> Result:
+def _verify_attempt(
+    result: Result,
+    attempt: Attempt,
+    space: SearchSpace,
+    profile: Any,
+    evaluator: Evaluator,
+    baselines: Baselines | None,
+    run: Run,
+) -> Result:
+    candidate, choice = attempt
+    result = verify(_with_plan(result, candidate.plan, "none", space), candidate, evaluator, baselines, run)
+    return space.describe(choice.added_to(result) if choice else result, profile, run)
+
+
+def _stop_early(
+    space: SearchSpace, evaluator: Evaluator | None, baselines: Baselines | None, run: Run
+) -> Result:
     """`--stop-after`: a profile, or a plan with a predicted verdict."""
-    config, target = run.config, run.config.target
-    profile = measure_profile(space, evaluator, run)
-    result = Result(config.env, profile.metric, target, profile.deployment)
+    config = run.config
+    space.aim = take_aim(space, evaluator, baselines)
+    profile, target = measure_profile(space, evaluator, run), space.aim.target
+    deployment = evaluator.runtime.deployment if evaluator and not space.table else profile.deployment
+    result = Result(config.env, profile.metric, config.target, deployment)
+    if baselines:
+        result = replace(result, baselines=baselines.figures(), best_baseline=baselines.best.conversion.name)
     if config.stop_after == "search":
         choice = search(space, profile, target, evaluator, run, run.deadline)
         winner = choice.winner
-        keeps_drop = target.max_drop is None or winner.predicted_drop_points <= target.max_drop
+        missed = [name for name in config.target.phrases() if name != "max_drop" and winner.shortfall]
+        missed += ["max_drop"] * (
+            target.max_drop is not None and winner.predicted_drop_points > target.max_drop
+        )
         result = choice.added_to(_with_plan(result, winner.result.plan, "none", space))
-        result = replace(result, target_met=not winner.shortfall and keeps_drop)
+        result = replace(result, target_met=not (missed or winner.shortfall), missed=tuple(missed))
     return run.finish(space.describe(result, profile, run))
 
 

@@ -36,6 +36,7 @@ from vitprune.outputs.run_folder import (
     create_folder,
 )
 from vitprune.outputs.run_log import RunLog
+from vitprune.pruning.batches import reader_count
 from vitprune.pruning.micro_batches import is_out_of_memory
 from vitprune.runtimes.base import open_runtime
 from vitprune.runtimes.devices import torch_threads
@@ -73,6 +74,7 @@ class Run:
             self.journal.open(config.out)
         self._contexts.enter_context(closing(self.journal))
         self._contexts.enter_context(torch_threads(self.runtime.deployment.threads))
+        self._contexts.enter_context(reader_count(config.num_workers))
         # Leaving inference mode also turns gradients on, whatever the caller had set.
         self._contexts.enter_context(torch.inference_mode(False))
         torch.manual_seed(config.seed)

@@ -37,8 +37,8 @@ def latency(as_json: bool, out: Path, **flags: Any) -> int:
 
 def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: Any) -> int:
     from vitprune.inference import evaluate_run
-    from vitprune.outputs.report.run import METRIC_NAMES
     from vitprune.outputs.terminal import TerminalProgress
+    from vitprune.outputs.wording import metric_name
 
     given = {name: value for name, value in deployment_flags.items() if value is not None}
     measured = evaluate_run(run, data, given, TerminalProgress())
@@ -48,7 +48,7 @@ def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: An
         return status
     lack = "none, for lack of labels" if measured.images else "none, for lack of images"
     accuracy = lack if measured.accuracy is None else f"{measured.accuracy:.2f}%"
-    metric = METRIC_NAMES.get(measured.metric, measured.metric)
+    metric = metric_name(measured.metric)
     print(f"Measured {metric}: {accuracy} ({measured.images} images, {measured.split})")
     print(f"Measured latency: {measured.latency_ms:.2f} ms ({measured.deployment})")
     if speedup := measured.speedup:

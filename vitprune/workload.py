@@ -1,5 +1,6 @@
 """The workload: the user's dense model, its three splits and its runtime."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from vitprune.core.profile import Deployment, Layout
 from vitprune.inputs.images import ImageSet, Transform
 from vitprune.inputs.splits import Splits
 from vitprune.inputs.tensors import TensorSet
+from vitprune.pruning.batches import IMAGES_PER_BATCH
 from vitprune.pruning.layers import BATCH_NORMS, marked, trace_calls
 from vitprune.pruning.metrics import Metric
 from vitprune.pruning.pruner import Pruner
@@ -36,6 +38,7 @@ class Workload:
         fingerprint: A digest of the weights.
         inputs_digest: A digest of the weights, the images and the order of the classes.
         card: The dense model's card.
+        runtime: The runtime that plans are profiled and tried on.
         layout: The shapes of its blocks, if it is a transformer of a known family.
         metric: The measure of accuracy, unless that is top-1.
         needs_head: Whether the head has its size, but is yet to be fitted.
@@ -88,6 +91,11 @@ class Workload:
         """The first calibration images, none of them twice, on the model's device."""
         images = self.calibration.at(image_size)
         return images.batch(min(count, len(images))).to(self.pruner.device)
+
+    def scoring_batch(self, is_quantized: bool) -> int:
+        """An int8 linear layer takes its range from the whole batch, so its batch is the deployment's."""
+        size = self.deployment.batch_size
+        return size if is_quantized else size * math.ceil(IMAGES_PER_BATCH / size)
 
     def float_engine(self, model: nn.Module, plan: Plan, runtime: Runtime | None = None) -> Engine:
         # The tracing exporter loses the names of the layers that it fuses a BatchNorm into.

@@ -11,6 +11,7 @@ from vitprune.core.plan import grid_side
 from vitprune.pruning.blocks import PrunedBlock
 from vitprune.pruning.families.base import Family
 from vitprune.pruning.families.layers import open_block
+from vitprune.pruning.input_resize import resize_inputs
 
 
 class VitFamily(Family):
@@ -36,10 +37,13 @@ class VitFamily(Family):
         return 2 if isinstance(self.model, VisionTransformerDistilled) else super().live_tokens
 
     def stem(self, image_size: int | None = None) -> nn.Module:
-        """For another image size it is a copy, with its positions resampled."""
+        """For another image size it is a copy, with its positions resampled. It takes the dense size too."""
         stem: Any = super().stem()
         if image_size is not None:
             grid_side(image_size, self.patch_size)
             stem = copy.deepcopy(stem)
+            size = stem.patch_embed.img_size
             stem.set_input_size((image_size, image_size))
+            if size and tuple(size) != (image_size, image_size):
+                resize_inputs(stem.patch_embed, size, image_size)
         return stem

@@ -1,6 +1,7 @@
 """Data too large to decode before the work starts. The limits are lowered, so that a small folder is such."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from vitprune.core.progress import SILENT
 from vitprune.inputs import checking, listing
 from vitprune.inputs.sources import list_images
 from vitprune.loading.data import read_splits, with_checked_test
+from vitprune.pruning import batches
 
 AHEAD = 3
 
@@ -97,3 +99,16 @@ def test_mostly_damaged_split_is_refused_without_reading_it_all(large):
         path.write_bytes(b"")
     with pytest.raises(InputError, match="7 of the first 7 images"):
         list_images(large, SILENT).split()
+
+
+def test_readers_use_no_shared_memory_and_count_the_damaged_files_that_they_meet(large, monkeypatch):
+    paths(large)[0][-1].write_bytes(b"")
+    workload = open_evaluator(large).workload
+    monkeypatch.setattr(batches, "LEAST_IMAGES", 1)
+    read, keys = partial(batches.read_batch, workload.calibration), [range(len(workload.calibration))] * 2
+    assert not workload.splits.skipped
+    with batches.reader_count(2):
+        assert [pixels.is_shared() for pixels, _ in batches.feed(read, keys, torch.device("cpu"), 1)] == [
+            False
+        ] * 2
+    assert len(workload.splits.skipped) == 1

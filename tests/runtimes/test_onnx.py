@@ -12,7 +12,10 @@ from vitprune.core.profile import Deployment
 from vitprune.pruning.families.backbone import Backbone
 from vitprune.pruning.pruner import Pruner
 from vitprune.runtimes import onnx_export
+from vitprune.runtimes.base import Kernel
 from vitprune.runtimes.onnx import OnnxEngine, OnnxRuntime
+from vitprune.runtimes.onnx_kernels import clock_kernels
+from vitprune.runtimes.onnx_quantization import quantized
 
 RUNTIME = OnnxRuntime(Deployment("cpu", "onnx", 1, 1))
 SHAPE, INT8 = (3, 16, 16), Plan(linear_precision="int8")
@@ -81,3 +84,43 @@ def test_int8_weights_have_seven_bits_so_that_no_cpu_saturates(tmp_path):
     # AVX2 adds two products of a byte and a weight in 16 bits.
     assert len(greatest) == 4 * 4 + 1
     assert all(2**14 < 2 * 255 * each < 2**15 for each in greatest)
+
+
+@pytest.mark.parametrize("plan", [Plan((0,), (1,), image_size=12), Plan(merge=(0, 3))], ids=str)
+def test_fused_attention_computes_what_the_plain_graph_does(plan, tmp_path):
+    model = Pruner(tiny_vit(), drop_dead_tokens=True).prune(plan)
+    plain, fused = (each.build(model, SHAPE, traceable=True) for each in (RUNTIME, RUNTIME.tuned()))
+    assert_same_at_any_batch_size(fused, model)
+    images, int8 = random_images(5), fused.quantize(INT8, None)
+    error = (plain.quantize(INT8, None)(images) - plain(images)).abs().max()
+    assert (int8(images) - plain.quantize(INT8, None)(images)).abs().max() < error
+    int8.save(tmp_path / "model.onnx", {})
+    operators = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
+    assert operators.count("QAttention") == (1 if plan.merge else 2)
+    assert not any("forward" in vars(each) for each in model.modules())
+
+
+@torch.no_grad()
+def test_one_float16_layer_rounds_no_other(tmp_path):
+    """The last layer tells two values apart that float16 cannot."""
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    for layer, bias in zip(model, (0, 4096, -4096), strict=True):
+        layer.weight.fill_(1), layer.bias.fill_(bias)
+    graph = onnx_export.export(Pruner(model).dense, (1,), traceable=True)
+    engine = OnnxEngine(RUNTIME, quantized(graph, {"0": "float16"}, None))
+    assert engine(torch.tensor([[0.5], [0.5001]])).flatten().tolist() == [0.5, 0.5]
+    assert onnx.TensorProto.FLOAT16 in {
+        each.data_type for each in quantized(graph, {"0": "float16"}, None).graph.initializer
+    }
+
+
+def test_kernels_timed_by_the_clock_share_each_call_among_their_copies():
+    def timer_of(graph, feed):
+        outputs = RUNTIME.session(graph.SerializeToString()).run(None, feed)
+        return lambda: 1e-3 * sum(each.size for each in outputs)
+
+    kernels = [
+        Kernel((1, 5, 8), (6, 8), "float16"),
+        Kernel((1, 2, 4, 4), (3, 2, 1, 1), "float32", (1, 1), (0, 0), (1, 1)),
+    ]
+    assert clock_kernels(kernels, timer_of) == pytest.approx([5 * 6, 3 * 16])

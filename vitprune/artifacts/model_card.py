@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from vitprune.core.card import CARD, ONNX, ModelCard
+from vitprune.core.card import CARD, ONNX, OPENVINO, ModelCard
 from vitprune.core.storage import atomic_path
 from vitprune.core.target import BYTES_PER_MB, Target
-from vitprune.outputs import predict_script
+from vitprune.outputs import predict_script, wording
 from vitprune.outputs.report.run import RunRecord
 from vitprune.outputs.run_folder import README, REPORT, SCRIPT
 
@@ -31,11 +31,14 @@ def _lines(run: RunRecord, has_script: bool) -> Iterator[str]:
     if result.target != Target():
         yield f"The target, {result.target}, was {'met' if result.target_met else 'missed'}."
     yield f"\n| Measured | {run.metric_heading} | Latency | Size |\n|---|---|---|---|"
-    for name, model in (("Dense", result.dense), ("Pruned", result.pruned)):
+    for name, model in (("Dense", result.dense), ("Delivered", result.pruned)):
         size_mb = model.size_bytes / BYTES_PER_MB
         yield f"| {name} | {model.accuracy:.1f}% | {model.latency_ms:.2f} ms | {size_mb:.1f} MB |"
+    speedups = "; ".join(
+        f"{each.measured:.2f}x over {name}" for name, each in wording.speedups(result).items()
+    )
     yield (
-        f"\nThe measured speed-up over the dense model is {result.speedup.measured:.2f}x, for "
+        f"\nMeasured speed-up: {speedups}. That is for "
         f"`{result.verified_file}` on {result.deployment}. Other deployments differ. The scores are from "
         f"{result.images.test:,} test images, and `{REPORT}` has their intervals.\n"
     )
@@ -45,6 +48,8 @@ def _lines(run: RunRecord, has_script: bool) -> Iterator[str]:
         yield f"`{CARD}` has their preprocessing and the labels."
         yield f"`{SCRIPT}` needs only onnxruntime, numpy and Pillow."
         yield f"\n```sh\npython {SCRIPT} image.jpg\n```"
+    if result.verified_file == OPENVINO:
+        yield f"\nAs it was measured:\n\n```python\n{wording.openvino_lines(OPENVINO, result.deployment)}\n```"
     dense = f", dense={card.custom_class}(...)" if card.custom_class else ""
     yield "\nIn PyTorch, and in float:\n"
     yield f'```python\nimport vitprune\n\nmodel = vitprune.load("."{dense})\n```'

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from vitprune.core.card import CARD, ONNX, WEIGHTS, Card, ModelCard, ModuleCard
+from vitprune.core.card import CARD, ONNX, OPENVINO, WEIGHTS, Card, ModelCard, ModuleCard
 from vitprune.core.errors import InputError
 from vitprune.core.storage import read_json, read_object, write_json
 from vitprune.inputs import models
@@ -26,7 +26,7 @@ def with_task(dense: nn.Module, card: ModelCard) -> nn.Module:
 
 def write_weights(folder: Path, model: nn.Module, card: Card) -> None:
     """Writes all that `vitprune.load` needs. The card comes last, so it never describes other weights."""
-    for outdated in (CARD, ONNX):
+    for outdated in (CARD, ONNX, OPENVINO):
         (folder / outdated).unlink(missing_ok=True)
     TorchEngine(model).save(folder / WEIGHTS, {})
     write_json(folder / PLAN, card.plan)

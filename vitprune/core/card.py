@@ -9,6 +9,7 @@ from vitprune.core.limits import MAX_PIXELS
 from vitprune.core.plan import Plan
 
 CARD, WEIGHTS, ONNX = "model.json", "model.safetensors", "model.onnx"
+OPENVINO = "model.xml"
 
 TaskName = Literal["classify", "multi-label", "regression", "embeddings", "features"]
 Library = Literal["timm", "torchvision", "transformers", "custom"]
@@ -95,6 +96,7 @@ class ModelCard:
     `architecture` is the dense model's, and `preprocessing` has the plan's image size.
     With `own_transform`, the images went through a function of the user's in place of `preprocessing`.
     With `is_stock`, the model has its library's own layers, at the widths that its weights show.
+    With `resizes_inside`, the model takes the dense model's images, and resizes them to the plan's size.
     With `floors_crop`, the centre crop's offset is rounded down, as in transformers.
     """
 
@@ -108,6 +110,7 @@ class ModelCard:
     own_transform: bool = False
     is_stock: bool = False
     floors_crop: bool = False
+    resizes_inside: bool = False
 
     def __post_init__(self) -> None:
         if len(self.labels) != len(self.class_ids):
@@ -122,7 +125,15 @@ class ModelCard:
         return self.architecture.name if self.architecture.library == "custom" else None
 
     def pruned(self, plan: Plan) -> "ModelCard":
-        return replace(self, plan=plan, preprocessing=self.preprocessing.at(plan.image_size))
+        return replace(
+            self,
+            plan=plan,
+            preprocessing=self.preprocessing.at(None if self.resizes_inside else plan.image_size),
+        )
+
+    def converted(self, plan: Plan) -> "ModelCard":
+        """The card of the dense model itself, at the plan's precisions."""
+        return replace(self, plan=plan, is_stock=True, drops_dead_tokens=False)
 
 
 @dataclass(frozen=True)
@@ -146,6 +157,9 @@ class ModuleCard:
 
     def pruned(self, plan: Plan) -> "ModuleCard":
         return replace(self, plan=plan)
+
+    def converted(self, plan: Plan) -> "ModuleCard":
+        return replace(self, plan=plan, is_stock=True)
 
 
 Card = ModelCard | ModuleCard

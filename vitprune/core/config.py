@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from vitprune.core.card import TaskName
 from vitprune.core.errors import InputError
-from vitprune.core.plan import IMPORTANCES, Importance
-from vitprune.core.storage import coerce
+from vitprune.core.plan import IMPORTANCES, Importance, Plan
+from vitprune.core.profile import Deployment
+from vitprune.core.storage import coerce, read_json
 from vitprune.core.target import Target
 
 ENVIRONMENTS = DEPTH_ENV, JOINT_ENV = "ViTPrune-v0", "JointCompress-v0"
@@ -23,7 +24,9 @@ Stage = Literal["profile", "search"]
 Recipe = Literal["quick", "paper"]
 MetricName = Literal["top1", "f1", "custom"]
 HeadActivation = Literal["relu", "gelu", "silu", "tanh", "none"]
-ALL_LEVERS = ("all",)
+DType = Literal["float32", "bfloat16", "float16"]
+RelativeTo = Literal["given", "same", "best"]
+ALL_LEVERS, AUTO = ("all",), "auto"
 
 # Fewer evaluations, since each is exported and timed.
 JOINT_DEFAULTS: dict[str, Any] = {
@@ -33,7 +36,19 @@ JOINT_DEFAULTS: dict[str, Any] = {
     "evaluations": 3,
 }
 
+OPTIMIZE_DEFAULTS: dict[str, Any] = {
+    "env": JOINT_ENV,
+    "levers": ALL_LEVERS,
+    "runtime": AUTO,
+    "max_drop": 1.0,
+    "relative_to": "given",
+    "batch_size": 1,
+    "time_limit": 30.0,
+}
+
 CHOICES = {
+    "dtype": get_args(DType),
+    "relative_to": get_args(RelativeTo),
     "env": ENVIRONMENTS,
     "task": ("auto", *get_args(TaskName)),
     "head_activation": get_args(HeadActivation),
@@ -53,6 +68,7 @@ LEAST = {
     "sample_epochs": 0.001,
     "time_limit": 0.01,
     "seed": 0,
+    "num_workers": 0,
 }
 
 
@@ -121,12 +137,20 @@ class Config:
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     head_activation: HeadActivation | None = None
     new_head: bool = False
+    dtype: DType | None = None
+    latency_ms: float | None = None
+    relative_to: RelativeTo | None = None
+    baselines: bool = False
+    num_workers: int | None = None
+    optimize: bool = False
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> "Config":
-        """The configuration with the defaults of the environment that the flags name."""
+        """The configuration with the defaults of the command and the environment that the flags name."""
+        if flags.get("optimize"):
+            flags = OPTIMIZE_DEFAULTS | dict(flags)
         defaults = JOINT_DEFAULTS if flags.get("env") == JOINT_ENV else {}
-        if defaults and flags.get("runtime") == "torch":
+        if defaults and flags.get("runtime") in ("torch", "compile"):
             defaults = defaults | {"levers": ("depth", "width")}
         return coerce(cls, defaults | dict(flags))
 
@@ -155,6 +179,11 @@ class Config:
             raise InputError("--resume continues the run in --out. Name that folder.")
         if self.metric != "top1" and self.target.wants_fastest:
             raise InputError("--max-drop alone needs --metric top1. Add --speedup or another limit.")
+        if self.measures_baselines and (self.latency_table or self.on_profile_alone):
+            raise InputError(
+                "Baselines are measured on this machine, and need the model. With --latency-table or a profile "
+                "alone, name a --runtime, and leave out --baselines and --relative-to."
+            )
         self._check_scale()
         _ = self.target
 
@@ -189,9 +218,36 @@ class Config:
 
     @property
     def target(self) -> Target:
-        target = Target(self.speedup, self.max_drop, self.budget, self.max_size_mb, self.fewer_params)
+        target = Target(
+            self.speedup, self.max_drop, self.budget, self.max_size_mb, self.fewer_params, self.latency_ms
+        )
         needs_one = not self.plan and self.env_kwargs.get("reward") != "product"
-        return Target(speedup=DEFAULT_SPEEDUP) if target == Target() and needs_one else target
+        target = Target(speedup=DEFAULT_SPEEDUP) if target == Target() and needs_one else target
+        return (
+            replace(target, relative_to=self.relative_to)
+            if target.speedup and self.relative_to != "same"
+            else target
+        )
+
+    def deployed_as(self, deployment: Deployment) -> "Config":
+        return replace(
+            self,
+            device=deployment.device,
+            runtime=deployment.runtime,
+            dtype=deployment.dtype,
+            batch_size=deployment.batch_size,
+            num_threads=deployment.threads,
+        )
+
+    @property
+    def measures_baselines(self) -> bool:
+        return self.baselines or self.runtime == AUTO or self.relative_to is not None
+
+    @property
+    def may_quantize(self) -> bool:
+        if self.plan:
+            return read_json(self.plan, Plan).is_quantized
+        return "bits" in self.levers or self.levers == ALL_LEVERS
 
     @property
     def names_inputs(self) -> bool:

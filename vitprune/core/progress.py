@@ -16,6 +16,9 @@ class Progress:
     def note(self, text: str) -> None:
         """Something that the user should know."""
 
+    def figures(self, text: str) -> None:
+        """A table of figures that are final before the run is, in plain text."""
+
     def scalar(self, tag: str, value: float, step: int) -> None:
         """A point on a curve."""
 

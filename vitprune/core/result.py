@@ -48,6 +48,27 @@ class ModelFigures:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """The dense model after a conversion that needs no search. All measured.
+
+    Attributes:
+        precision: That of its layers; with int8, `dtype` is that of the rest, unless it is float32.
+        accuracy: On the selection images.
+        speedup: Over the model as given, as the median ratio within rounds.
+        test_accuracy: On the test images. Only the best baseline has one.
+    """
+
+    name: str
+    runtime: str
+    precision: str
+    accuracy: float
+    latency_ms: float
+    speedup: float
+    dtype: str | None = None
+    test_accuracy: float | None = None
+
+
+@dataclass(frozen=True)
 class ImageCounts:
     calibration: int
     selection: int
@@ -118,6 +139,7 @@ class Seconds:
     compress: float = 0.0
     verify: float = 0.0
     total: float = 0.0
+    baselines: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -148,3 +170,17 @@ class Result:
     predictor: PredictorFit | None = None
     inputs_digest: str | None = None
     on_target: OnTarget | None = None
+    baselines: tuple[Baseline, ...] = ()
+    best_baseline: str | None = None
+    speedup_over_given: Estimate | None = None
+    speedup_over_best: Estimate | None = None
+    missed: tuple[str, ...] = ()
+    speedup_in_reach: float | None = None
+    next_command: str | None = None
+    scored_images: int | None = None
+
+    @property
+    def asked_speedup(self) -> Estimate | None:
+        """The speed-up over the model that the target names."""
+        references = {"given": self.speedup_over_given, "best": self.speedup_over_best, None: self.speedup}
+        return references[self.target.relative_to]

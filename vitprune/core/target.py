@@ -1,7 +1,8 @@
 """What the user asks for."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from vitprune.core.errors import InputError
 from vitprune.core.plan import Floats
 
 BYTES_PER_MB = 1e6
+REFERENCES = {"given": "the model as given", "best": "the best free conversion"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class Target:
         budget: The exact number of sites to remove, in ViTPrune-v0.
         max_size_mb: The greatest size of the model's file.
         fewer_params: The least percentage of the parameters to remove, in JointCompress-v0.
+        latency_ms: The greatest median latency of a batch.
+        relative_to: What `speedup` is over, unless that is the dense float model on the same runtime:
+            "given" for the model in eager PyTorch, or "best" for the best baseline.
     """
 
     speedup: float | None = None
@@ -30,6 +35,8 @@ class Target:
     budget: int | None = None
     max_size_mb: float | None = None
     fewer_params: float | None = None
+    latency_ms: float | None = None
+    relative_to: Literal["given", "best"] | None = None
 
     def __post_init__(self) -> None:
         if self.speedup is not None and not 1 <= self.speedup < math.inf:
@@ -42,11 +49,25 @@ class Target:
             raise InputError(f"--max-size-mb is a size above 0, not {self.max_size_mb}.")
         if self.fewer_params is not None and not 1 <= self.fewer_params < 100:
             raise InputError(f"--fewer-params is a percentage, such as 75, not {self.fewer_params}.")
+        if self.latency_ms is not None and not 0 < self.latency_ms < math.inf:
+            raise InputError(f"--latency-ms is a time above 0, not {self.latency_ms}.")
 
     def __str__(self) -> str:
-        forms = ("at least {:g}x faster", "at most {:g} points lost", "{} sites removed", "at most {:g} MB")
-        limits = zip((*forms, "at least {:g}% fewer parameters"), astuple(self), strict=True)
-        return ", ".join(form.format(limit) for form, limit in limits if limit is not None) or "none"
+        return ", ".join(self.phrases().values()) or "none"
+
+    def phrases(self) -> dict[str, str]:
+        """Each limit in words, by its name."""
+        over = f" than {REFERENCES[self.relative_to]}" if self.relative_to else ""
+        forms = {
+            "speedup": f"at least {{:g}}x faster{over}",
+            "latency_ms": "at most {:g} ms",
+            "max_drop": "at most {:g} points lost",
+            "budget": "{} sites removed",
+            "max_size_mb": "at most {:g} MB",
+            "fewer_params": "at least {:g}% fewer parameters",
+        }
+        limits = {name: getattr(self, name) for name in forms}
+        return {name: forms[name].format(limit) for name, limit in limits.items() if limit is not None}
 
     @property
     def wants_fastest(self) -> bool:

@@ -26,7 +26,7 @@ from vitprune.pruning.site_scores import learn_site_scores
 from vitprune.pruning.sizes import count_parameters
 from vitprune.pruning.trainer import Checkpoint, TrainOptions
 from vitprune.pruning.width.selection import ChannelSelector
-from vitprune.runtimes.base import Engine
+from vitprune.runtimes.base import Engine, Runtime
 from vitprune.runtimes.timing import Repeats, Timer, time_pair
 from vitprune.workload import Workload
 
@@ -37,18 +37,23 @@ Repair = Literal["quick", "full"] | None
 
 @dataclass(frozen=True)
 class Candidate:
-    """A pruned float model, with the score on the selection split that it has at the plan's precisions."""
+    """A pruned float model, with the score on the selection split that it has at the plan's precisions.
+
+    A baseline has the dense model itself, and the runtime and the engine of its `conversion`.
+    """
 
     plan: Plan
     model: nn.Module
     score: Score
     recovery: Recovery | None = None
+    conversion: tuple[Runtime, Engine] | None = None
 
 
 class Evaluator:
     """The real measurements of one workload's plans.
 
     Attributes:
+        runtime: The runtime that the model is delivered on. The workload's may be a quicker sibling.
         repair_name: The quick repair's description. Samples compare only if they have the same one.
         known: Samples from an earlier run or from another worker, which are not measured again.
     """
@@ -62,6 +67,8 @@ class Evaluator:
         seed: int = 0,
     ) -> None:
         self.workload, self.budget, self.progress = workload, budget, progress
+        self.runtime = workload.runtime
+        self._deployed_dense: Engine | None = None
         self.journal = journal or Journal()
         self._seed = seed
         self._quick_images = quick_images(workload, budget, None)
@@ -103,6 +110,24 @@ class Evaluator:
                 digest.update(pixels.detach().cpu().numpy().tobytes() + f"{label},".encode())
         return digest.hexdigest()[:16]
 
+    @property
+    def has_sibling(self) -> bool:
+        return self.runtime.deployment != self.workload.deployment
+
+    def deploy_on(self, runtime: Runtime, dense: Engine | None = None) -> None:
+        """Changes the runtime, before any plan is measured. `dense` is the float model's engine on it."""
+        self.runtime, self._deployed_dense = runtime, dense
+        if runtime.sibling.deployment != self.workload.deployment:
+            self.workload = replace(self.workload, runtime=runtime.sibling)
+
+    def deployed_dense(self) -> Engine:
+        """The dense float model on `runtime`, with its fitted head."""
+        if self._deployed_dense is None:
+            self._deployed_dense = self.workload.float_engine(
+                self.teacher.worker.workload.dense, Plan(), self.runtime
+            )
+        return self._deployed_dense
+
     def build(self, plan: Plan, repair: Repair) -> nn.Module:
         """The plan's float model. Unrepaired, it shares the dense weights, and is only for timing."""
         workload, budget = self.workload, self.budget
@@ -118,7 +143,9 @@ class Evaluator:
         return model
 
     def engine(self, model: nn.Module, plan: Plan) -> Engine:
-        return self.quantize(self.workload.float_engine(model, plan), plan, self.budget.repair_images)
+        return self.quantize(
+            self.workload.float_engine(model, plan, self.runtime), plan, self.budget.repair_images
+        )
 
     def quantize(self, engine: Engine, plan: Plan, images: int) -> Engine:
         return engine.quantize(plan, partial(self.workload.batch, images, plan.image_size))
@@ -150,10 +177,28 @@ class Evaluator:
             self._keep(key, {"ratios": torch.tensor(astuple(speedup)[:3], dtype=torch.float64)})
         return Estimate(*self._results[key]["ratios"].tolist())
 
-    def speedup_of(self, engine: Engine, image_size: int | None = None) -> Estimate:
+    def deployed_speedup(self, plan: Plan) -> Estimate:
+        """The speed-up on `runtime`, which may take a minute to build the plan."""
+        if not self.has_sibling:
+            return self.speedup(plan)
+
+        def time() -> Tensors:
+            # Calibrated, since the images decide whether SmoothQuant's products are added.
+            engine = self.workload.float_engine(self._trial_model(plan, "quick"), plan, self.runtime)
+            engine = self.quantize(engine, plan, self.budget.quick_repair_images)
+            speedup = self.speedup_of(engine, plan.image_size, self.deployed_dense())
+            return {"ratios": torch.tensor(astuple(speedup)[:3], dtype=torch.float64)}
+
+        if self._recall(key := f"deployed {plan_key(plan)}") is None:
+            self._keep(key, time())
+        return Estimate(*self._results[key]["ratios"].tolist())
+
+    def speedup_of(
+        self, engine: Engine, image_size: int | None = None, dense: Engine | None = None
+    ) -> Estimate:
         repeats = Repeats(self.budget.timing_seconds / 3, min_rounds=11, max_rounds=100)
         times_ms = time_pair(
-            self.timer(self.dense_engine), self.timer(engine, image_size), repeats, TRIAL_WINDOWS
+            self.timer(dense or self.dense_engine), self.timer(engine, image_size), repeats, TRIAL_WINDOWS
         )
         return speedup_interval(*times_ms.T)
 

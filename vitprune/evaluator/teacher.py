@@ -50,15 +50,18 @@ class Teacher:
             )
 
     def score(
-        self, model: nn.Module | Engine, image_size: int | None = None, count: int | None = None
+        self,
+        model: nn.Module | Engine,
+        image_size: int | None = None,
+        count: int | None = None,
+        is_quantized: bool = True,
     ) -> Score:
         """The score on the selection images, or on the first `count`."""
         workload, reference = self._workload, self.selection.first(count)
         if isinstance(model, nn.Module):
             return reference.score(self.worker.selection_outputs(model, image_size, len(reference.labels))[0])
         images = first(workload.selection.at(image_size), len(reference.labels))
-        # An int8 linear layer takes its range from the whole batch, so the batch is the deployment's.
-        outputs = run_over(model, images, "cpu", batch_size=workload.deployment.batch_size)[0]
+        outputs = run_over(model, images, "cpu", batch_size=workload.scoring_batch(is_quantized))[0]
         return reference.score(workload.task.canonical(outputs))
 
     def targets(self, kept: Kept) -> TeacherOutputs:

@@ -1,12 +1,16 @@
 """Finding the damaged files among the images: all at once, or as each is first read."""
 
 import hashlib
+import json
+import mmap
 import os
+import tempfile
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import overload
+from typing import Any, overload
 
 from PIL import Image
 
@@ -28,13 +32,37 @@ class ImageFile:
     member: Member | None = None
 
 
+class SkippedFiles(Sequence[str]):
+    """Why each damaged file was skipped. It is kept in a file, to which the forked readers append too."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def append(self, reason: str) -> None:
+        self._file.write(json.dumps(reason).encode() + b"\n")
+
+    def __len__(self) -> int:
+        return len(self._reasons())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._reasons()[index]
+
+    def _reasons(self) -> list[str]:
+        """Forked processes share the file's offset, so it is mapped and not read."""
+        if not os.fstat(self._file.fileno()).st_size:
+            return []
+        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return list(map(json.loads, dict.fromkeys(content[:].splitlines())))
+
+
 class Inspector:
     """Remembers a digest of each image that it has decoded, and why each other file could not be."""
 
     def __init__(self, source: Path, progress: Progress) -> None:
         self._source, self._progress = source, progress
         self._digests: dict[ImageFile, str | None] = {}
-        self.skipped: list[str] = []
+        self.skipped = SkippedFiles()
         self._noted = 0
 
     def digest(self, file: ImageFile) -> str:

@@ -60,21 +60,24 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         class_ids: Sequence[str],
         task: TaskName = "classify",
         floors_crop: bool = False,
+        keeps_size: bool = False,
     ) -> None:
         self._examples, self._preprocessing = examples, preprocessing
         self._given_shape = preprocessing.input_size
-        self._floors_crop = floors_crop
+        self._floors_crop, self._keeps_size = floors_crop, keeps_size
         self._transform = evaluation_transform(preprocessing, floors_crop)
         label_format = LabelFormat(task, len(class_ids), tuple(class_ids))
         self.labels: list[Any] = label_format.encode([example.class_id for example in examples])
 
     @classmethod
     def of(cls, examples: Sequence[Example], card: ModelCard) -> "ImageSet":
-        return cls(examples, card.preprocessing, card.class_ids, card.task, card.floors_crop)
+        return cls(
+            examples, card.preprocessing, card.class_ids, card.task, card.floors_crop, card.resizes_inside
+        )
 
     def at(self, image_size: int | None) -> "ImageSet":
-        """The same images for a model of another size."""
-        return self.using(self._preprocessing.at(image_size))
+        """The same images for a model of another size, unless models resize them themselves."""
+        return self if self._keeps_size else self.using(self._preprocessing.at(image_size))
 
     def using(self, preprocessing: Preprocessing) -> "ImageSet":
         other = copy.copy(self)

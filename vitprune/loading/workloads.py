@@ -72,6 +72,7 @@ def image_workload(
         own_transform=bool(transform),
         is_stock=not has_family(dense),
         floors_crop=source.floors_crop,
+        resizes_inside=config.optimize,
     )
     progress.note(f"{preprocessing_note(card, source.assumed)} {task_note(task, origin, classes, size)}")
     dense = with_task(dense.to(config.device).requires_grad_(False), card)
@@ -85,7 +86,7 @@ def image_workload(
         inputs_digest=digest(ascii((weights_digest, data_digest, card.class_ids)).encode()),
         pruner=pruner,
         card=card,
-        runtime=open_runtime(config),
+        runtime=open_runtime(config).sibling,
         splits=as_read,
         calibration=calibration,
         selection=selection,
@@ -138,7 +139,7 @@ def tensor_workload(
         inputs_digest=digest((weights_digest + splits.digest).encode() + steady_pixels(selection)),
         pruner=pruner,
         card=ModuleCard(class_name, shape, Plan(), classes.ids, task, is_stock=not pruner.blocks),
-        runtime=open_runtime(config),
+        runtime=open_runtime(config).sibling,
         splits=splits,
         calibration=calibration,
         selection=selection,

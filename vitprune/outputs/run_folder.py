@@ -30,7 +30,7 @@ CHANGES, REPORT, POLICY = "changes.json", "report.html", "policy.safetensors"
 
 README, SCRIPT = "README.md", "predict.py"
 # These say where a run is and how far it goes, and so may change when it is resumed.
-FREE_ON_RESUME = ("resume", "stop_after", "out", "log_folder", "tensorboard_log")
+FREE_ON_RESUME = ("resume", "stop_after", "out", "log_folder", "tensorboard_log", "num_workers")
 
 
 def create_folder(config: Config, lock: Callable[[Path], None] = lambda _: None) -> Path:
@@ -76,9 +76,9 @@ def read_policy(source: Path) -> Policy:
 
 def check_destination(config: Config) -> None:
     """Fails now, and not after the work, if the run cannot be written or would overwrite another."""
-    _check_writable(*(("--out", config.out) if config.out else ("--log-folder", config.log_folder)))
+    check_writable(*(("--out", config.out) if config.out else ("--log-folder", config.log_folder)))
     if config.tensorboard_log:
-        _check_writable("--tensorboard-log", config.tensorboard_log)
+        check_writable("--tensorboard-log", config.tensorboard_log)
     if not config.out or not config.out.exists() or all(map(_is_scratch, config.out.iterdir())):
         return
     if not (config.resume and (config.out / CONFIG).exists()):
@@ -110,7 +110,7 @@ def _as_stored(config: Config) -> Config:
     return replace(config, data=config.data and config.data.resolve(), storage=storage)
 
 
-def _check_writable(flag_name: str, path: Path) -> None:
+def check_writable(flag_name: str, path: Path) -> None:
     existing = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"{flag_name} {path} cannot be written, for {existing} is not a writable folder.")

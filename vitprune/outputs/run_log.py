@@ -29,6 +29,9 @@ class RunLog(Progress):
         self.notes.append(text)
         self._caller.note(text)
 
+    def figures(self, text: str) -> None:
+        self._caller.figures(text)
+
     def task(self, title: str, total: int) -> AbstractContextManager[Callable[[int], object]]:
         return self._caller.task(title, total)
 

@@ -8,4 +8,6 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 RUNTIMES = {
     "torch": "vitprune.runtimes.eager:TorchRuntime",
     "onnx": "vitprune.runtimes.onnx:OnnxRuntime",
+    "openvino": "vitprune.runtimes.openvino:OpenVinoRuntime",
+    "compile": "vitprune.runtimes.compiled:CompiledRuntime",
 }

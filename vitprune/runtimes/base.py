@@ -3,14 +3,15 @@
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
-from vitprune.core.config import Config
+from vitprune.core.config import AUTO, Config
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan, Precision
 from vitprune.core.profile import Deployment
@@ -53,26 +54,46 @@ class Engine(ABC):
         """The low precisions that each layer has a kernel for, by its name in the dense model."""
         return {}
 
+    def plain_int8(self, calibration: Callable[[], Tensor]) -> "Engine | None":
+        """The engine as its runtime's own quantizer gives it with default settings, if there is one."""
+        return None
+
     def quantize(self, plan: Plan, calibration: Callable[[], Tensor]) -> "Engine":
         """The engine at the plan's precisions. `calibration` gives the images for static ranges."""
         return self
 
 
 class Runtime(ABC):
-    """An inference library on one device. The constructor refuses a device that it cannot use.
+    """An inference library on one device. The constructor refuses a deployment that it cannot run.
 
     Attributes:
         file: The file in a run's folder that it executes.
         exports: Whether an engine holds its own copy of the weights, and takes seconds to build.
+        builds_slowly: Whether every engine, even a float one, takes tens of seconds to build.
         linear_precisions: The low precisions that it has kernels for in linear layers.
     """
 
     file: ClassVar[str]
     exports: ClassVar[bool] = False
+    builds_slowly: ClassVar[bool] = False
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
         self.linear_precisions: tuple[Precision, ...] = ()
+
+    @property
+    def sibling(self) -> "Runtime":
+        """The runtime that a search profiles and tries its plans on: a quicker one like it, or itself."""
+        return self
+
+    @property
+    def half_precision(self) -> Literal["bfloat16", "float16"] | None:
+        """The 16-bit float that it has real kernels for on this device."""
+        return None
+
+    def tuned(self) -> "Runtime":
+        """The same runtime with vitprune's graph rewrites, whose files may need that very runtime."""
+        return self
 
     @abstractmethod
     def build(self, model: nn.Module, input_shape: tuple[int, ...], traceable: bool = False) -> Engine:
@@ -88,11 +109,34 @@ class Runtime(ABC):
 
 
 def open_runtime(config: Config) -> Runtime:
-    if config.runtime not in RUNTIMES:
-        raise InputError(f"--runtime is one of {', '.join(RUNTIMES)}, not {config.runtime}.")
+    """The run's runtime. Until the baselines choose one, `auto` is the first that runs, int8 ones first."""
+    if config.runtime not in (*RUNTIMES, AUTO):
+        raise InputError(f"--runtime is one of {', '.join(RUNTIMES)} and {AUTO}, not {config.runtime}.")
     check_device(config.device)
-    threads = config.num_threads or torch.get_num_threads()
     deployment = Deployment(
-        config.device, config.runtime, config.batch_size, threads, uses_tf32(config.device)
+        device=config.device,
+        runtime=config.runtime,
+        batch_size=config.batch_size,
+        threads=config.num_threads or torch.get_num_threads(),
+        tf32=uses_tf32(config.device),
+        dtype=None if config.dtype == "float32" else config.dtype,
     )
-    return pkgutil.resolve_name(RUNTIMES[config.runtime])(deployment)
+    if config.runtime == AUTO:
+        with suppress(InputError):
+            return runtime_for(replace(deployment, runtime="onnx")).tuned()
+        return runtime_for(replace(deployment, runtime="torch"))
+    runtime = runtime_for(deployment)
+    return runtime.tuned() if config.measures_baselines or config.may_quantize else runtime
+
+
+def runtime_for(deployment: Deployment) -> Runtime:
+    if deployment.runtime not in RUNTIMES:
+        raise InputError(f"This vitprune has no runtime {deployment.runtime}. Give --runtime, or upgrade.")
+    return pkgutil.resolve_name(RUNTIMES[deployment.runtime])(deployment)
+
+
+def in_fixed_batches(run: Callable[[Tensor], Tensor], images: Tensor, size: int) -> Tensor:
+    """The outputs of a function that takes only batches of `size`. The last is filled up with repeats."""
+    if len(images) == size:
+        return run(images)
+    return torch.cat([run(part[torch.arange(size) % len(part)])[: len(part)] for part in images.split(size)])

@@ -1,12 +1,14 @@
 """The differences between the CPU, CUDA and MPS when a model is run and timed."""
 
 import platform
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import torch
 
-from vitprune.core.errors import InputError
+from vitprune.core.errors import InputError, first_line
 
 
 def check_device(device: str) -> None:
@@ -17,6 +19,16 @@ def check_device(device: str) -> None:
         raise InputError(
             f"--device {device} is absent: torch sees {torch.cuda.device_count()} GPUs. Use cpu."
         )
+    if kind == "cuda":
+        # Only this tests the driver. torch gives the reason as a warning.
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            is_available = torch.cuda.is_available()
+        if not is_available:
+            cause = f": {first_line(caught[0].message)}" if caught else ""  # type: ignore[arg-type]
+            raise InputError(
+                f"--device {device} does not start{cause}. This torch is built for CUDA {torch.version.cuda}: "
+                "update the driver, or install a build of torch for an older CUDA."
+            )
     if kind == "mps" and not torch.backends.mps.is_available():
         raise InputError("--device mps is absent: it needs a Mac with Apple silicon. Use cpu.")
 
@@ -24,6 +36,16 @@ def check_device(device: str) -> None:
 def uses_tf32(device: str) -> bool | None:
     """Whether float32 matrix products are rounded to TF32, which only CUDA has. torch's default is not to."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32" if device.startswith("cuda") else None
+
+
+def half_precision(device: str) -> Literal["bfloat16", "float16"] | None:
+    """The 16-bit float that the hardware multiplies in. Emulated, either is slower than float32."""
+    if device.startswith("cuda"):
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    if device == "mps":
+        return "float16"
+    capabilities = torch.cpu.get_capabilities()
+    return "bfloat16" if capabilities.get("amx_bf16") or capabilities.get("avx512_bf16") else None
 
 
 def synchronize(device: torch.device) -> None:

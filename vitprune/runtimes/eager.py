@@ -1,8 +1,10 @@
-"""Eager PyTorch, in float32."""
+"""Eager PyTorch."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,21 +15,25 @@ from torch.nn import functional
 from vitprune.core.card import WEIGHTS
 from vitprune.core.storage import atomic_path
 from vitprune.runtimes.base import Engine, Kernel, Runtime
-from vitprune.runtimes.devices import synchronize
+from vitprune.runtimes.devices import half_precision, synchronize
 from vitprune.runtimes.timing import Repeats, Timer, device_timer, time_side_by_side
 
 KERNEL_REPEATS = Repeats(seconds=0.05, max_rounds=15)
 
 
 class TorchEngine(Engine):
-    def __init__(self, model: nn.Module) -> None:
+    """A module. With a 16-bit `dtype`, a copy of it runs, and the file still has the float32 weights."""
+
+    def __init__(self, model: nn.Module, dtype: str | None = None) -> None:
         self.model = model
+        self._dtype = getattr(torch, dtype or "float32")
+        self._running = copy.deepcopy(model).to(self._dtype) if dtype else model
         self._device = next(model.parameters()).device
 
     def __call__(self, images: Tensor) -> Tensor:
         outputs = self._launch(images)
         synchronize(self._device)
-        return outputs
+        return outputs.float()
 
     @property
     def size_bytes(self) -> int:
@@ -41,21 +47,25 @@ class TorchEngine(Engine):
         return save({name: tensor.cpu().contiguous() for name, tensor in self.model.state_dict().items()})
 
     def timer(self, images: Tensor) -> Timer:
-        return device_timer(partial(self._launch, images.to(self._device)), self._device)
+        return device_timer(partial(self._launch, images.to(self._device, self._dtype)), self._device)
 
     @torch.inference_mode()
     def _launch(self, images: Tensor) -> Tensor:
-        return self.model(images.to(self._device))
+        return self._running(images.to(self._device, self._dtype))
 
 
 class TorchRuntime(Runtime):
     file = WEIGHTS
 
+    @property
+    def half_precision(self) -> Literal["bfloat16", "float16"] | None:
+        return half_precision(self.deployment.device)
+
     def build(self, model: nn.Module, input_shape: tuple[int, ...], traceable: bool = False) -> Engine:
-        return TorchEngine(model)
+        return TorchEngine(model, self.deployment.dtype)
 
     def open(self, folder: Path, load_model: Callable[[], nn.Module]) -> Engine:
-        return TorchEngine(load_model().to(self.deployment.device))
+        return self.build(load_model().to(self.deployment.device), ())
 
     def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:
         times_ms = time_side_by_side(list(map(self._kernel_timer, kernels)), KERNEL_REPEATS)
@@ -63,7 +73,10 @@ class TorchRuntime(Runtime):
 
     def _kernel_timer(self, kernel: Kernel) -> Timer:
         device = torch.device(self.deployment.device)
-        inputs, weight = (torch.ones(shape, device=device) for shape in (kernel.inputs, kernel.weight))
+        dtype = getattr(torch, self.deployment.dtype or "float32")
+        inputs, weight = (
+            torch.ones(shape, device=device, dtype=dtype) for shape in (kernel.inputs, kernel.weight)
+        )
         if not kernel.strides:
             return device_timer(partial(functional.linear, inputs, weight), device)
         convolve = getattr(functional, f"conv{len(kernel.strides)}d")

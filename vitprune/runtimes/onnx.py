@@ -1,10 +1,12 @@
 """onnxruntime, in float or with quantized layers."""
 
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Literal
 
 import onnx
 import onnxruntime
@@ -18,23 +20,27 @@ from vitprune.core.plan import Plan, Precision
 from vitprune.core.profile import Deployment
 from vitprune.core.storage import atomic_path
 from vitprune.runtimes.base import Engine, Kernel, Runtime
-from vitprune.runtimes.onnx_export import INPUT, MOST_INLINE_BYTES, export
-from vitprune.runtimes.onnx_kernels import profile_kernels
-from vitprune.runtimes.onnx_quantization import quantized
+from vitprune.runtimes.onnx_export import INPUT, MOST_INLINE_BYTES, export, quiet, weighted_operators
+from vitprune.runtimes.onnx_kernels import clock_kernels, profile_kernels
+from vitprune.runtimes.onnx_quantization import Feed, plain_int8, quantized, to_float16
+from vitprune.runtimes.timing import Timer, wall_clock
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+Kernels = Mapping[str, tuple[Precision, ...]]
 # The low precisions with a real kernel, by operator. CPUs only emulate 16-bit floats.
-CPU_KERNELS: dict[str, tuple[Precision, ...]] = {"Conv": ("int8",), "MatMul": ("int8", "int4")}
-CUDA_KERNELS: dict[str, tuple[Precision, ...]] = {"Conv": ("float16",), "MatMul": ("int4", "float16")}
+CPU_KERNELS: Kernels = {"Conv": ("int8",), "MatMul": ("int8", "int4")}
+CUDA_KERNELS: Kernels = {"Conv": ("float16",), "MatMul": ("int4", "float16")}
 ERRORS_ONLY = 3
 CALIBRATION_BATCH = 8
 
 
 class OnnxRuntime(Runtime):
+    """`kernels` limits the low precisions on offer. With `fuses`, attention layers are fused operators."""
+
     file = ONNX
     exports = True
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, kernels: Kernels | None = None, fuses: bool = False) -> None:
         super().__init__(deployment)
         device = deployment.device
         if device == "mps":
@@ -44,19 +50,63 @@ class OnnxRuntime(Runtime):
         if device != "cpu" and CUDA not in onnxruntime.get_available_providers():
             raise InputError(
                 f"--runtime onnx on --device {device} needs onnxruntime-gpu in place of onnxruntime. "
-                "Install that, or use --runtime torch."
+                "Run: pip uninstall -y onnxruntime && pip install onnxruntime-gpu"
             )
-        self.kernels = CPU_KERNELS if device == "cpu" else CUDA_KERNELS
+        if deployment.dtype not in (None, self.half_precision):
+            raise InputError(
+                f"onnxruntime has no {deployment.dtype} kernels on --device {device}. "
+                "Choose another --dtype or --runtime."
+            )
+        offered = CPU_KERNELS if device == "cpu" else CUDA_KERNELS
+        # In a 16-bit deployment, every layer is in float16 already.
+        self.kernels = dict.fromkeys(offered, ()) if deployment.dtype else kernels or offered
         self.linear_precisions = self.kernels["MatMul"]
+        self._fuses = fuses
+
+    @property
+    def half_precision(self) -> Literal["float16"] | None:
+        return None if self.deployment.device == "cpu" else "float16"
+
+    def tuned(self) -> Runtime:
+        return (
+            OnnxRuntime(self.deployment, self.kernels, fuses=True)
+            if self.deployment.device == "cpu"
+            else self
+        )
 
     def build(self, model: nn.Module, input_shape: tuple[int, ...], traceable: bool = False) -> Engine:
-        return OnnxEngine(self, export(model, input_shape, traceable))
+        graph = export(model, input_shape, traceable, self._fuses)
+        if self.deployment.dtype:
+            with quiet():
+                graph = to_float16(graph, {node.name for node in graph.graph.node})
+        return OnnxEngine(self, graph)
 
     def open(self, folder: Path, load_model: Callable[[], nn.Module]) -> Engine:
         return OnnxEngine(self, folder / ONNX)
 
     def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:
-        return profile_kernels(kernels, self.session)
+        if self.deployment.device == "cpu":
+            return profile_kernels(kernels, self.session)
+        return clock_kernels(
+            kernels, lambda graph, feed: self.timer(self.session(graph.SerializeToString()), feed)
+        )
+
+    def timer(self, session: onnxruntime.InferenceSession, feed: Feed) -> Timer:
+        """With I/O binding, the inputs and the outputs stay on the device, as they do in PyTorch."""
+        device, binding = torch.device(self.deployment.device), session.io_binding()
+        place = device.type, device.index or 0
+        values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(each, *place) for name, each in feed.items()}
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        for output in session.get_outputs():
+            binding.bind_output(output.name, *place)
+
+        def call(_inputs: object = values) -> None:
+            with _torchs_memory_errors():
+                session.run_with_iobinding(binding)
+                binding.synchronize_outputs()
+
+        return wall_clock(call)
 
     def session(self, source: Path | bytes, profile: Path | None = None) -> onnxruntime.InferenceSession:
         """An inference session. With `profile`, the time of each kernel goes to a file of that prefix."""
@@ -74,7 +124,7 @@ class OnnxRuntime(Runtime):
         }
         providers = [CPU] if deployment.device == "cpu" else [(CUDA, cuda), CPU]
         try:
-            session = onnxruntime.InferenceSession(source, options, providers)
+            session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
         # onnxruntime's errors share no narrower base class.
         except Exception as error:
             name = source if isinstance(source, Path) else "the exported model"
@@ -96,7 +146,11 @@ class OnnxEngine(Engine):
             onnx.save(source, self._path, save_as_external_data=is_large, location=f"{ONNX}.data")
 
     def __call__(self, images: Tensor) -> Tensor:
-        return torch.from_numpy(self._session.run(None, {INPUT: images.cpu().numpy()})[0])
+        with _torchs_memory_errors():
+            return torch.from_numpy(self._session.run(None, {INPUT: images.cpu().numpy()})[0])
+
+    def timer(self, images: Tensor) -> Timer:
+        return self._runtime.timer(self._session, {INPUT: images.cpu().contiguous().numpy()})
 
     @property
     def size_bytes(self) -> int:
@@ -111,39 +165,50 @@ class OnnxEngine(Engine):
                 shutil.copy(weights, scratch.parent)
 
     def precisions(self) -> dict[str, tuple[Precision, ...]]:
-        operators = _weighted_operators(onnx.load(self._path, load_external_data=False))
+        operators = weighted_operators(onnx.load(self._path, load_external_data=False))
         return {name: self._runtime.kernels[operator] for name, operator in operators.items()}
+
+    def plain_int8(self, calibration: Callable[[], Tensor]) -> Engine | None:
+        if "int8" not in self._runtime.linear_precisions:
+            return None
+        return OnnxEngine(self._runtime, plain_int8(onnx.load(self._path), partial(_feeds, calibration)))
 
     def quantize(self, plan: Plan, calibration: Callable[[], Tensor]) -> Engine:
         if not plan.is_quantized:
             return self
         graph = onnx.load(self._path)
-        operators, precisions = _weighted_operators(graph), plan.precisions or {}
-        if plan.linear_precision:
-            precisions = {name: plan.linear_precision for name in operators if operators[name] == "MatMul"}
-        for name, precision in precisions.items():
-            if precision not in (offered := self._runtime.kernels.get(operators.get(name, ""), ())):
-                raise InputError(
-                    f"onnxruntime has no {precision} kernel for the layer {name} on this device. "
-                    f"In the plan, give it {' or '.join(('float32', *offered))}."
-                )
-
-        def feeds() -> list[dict]:
-            return [{INPUT: batch.numpy()} for batch in calibration().cpu().split(CALIBRATION_BATCH)]
-
-        return OnnxEngine(self._runtime, quantized(graph, precisions, feeds))
+        precisions = layer_precisions(weighted_operators(graph), plan, self._runtime.kernels)
+        return OnnxEngine(self._runtime, quantized(graph, precisions, partial(_feeds, calibration)))
 
     @cached_property
     def _session(self) -> onnxruntime.InferenceSession:
         return self._runtime.session(self._path)
 
 
-def _weighted_operators(graph: ModelProto) -> dict[str, str]:
-    """The operator of each convolution and linear layer, by the name of its node."""
-    ranks = {each.name: len(each.dims) for each in graph.graph.initializer}
-    return {
-        node.name: node.op_type
-        for node in graph.graph.node
-        if (node.op_type == "Conv" and node.input[1] in ranks)
-        or (node.op_type == "MatMul" and ranks.get(node.input[1]) == 2)
-    }
+def layer_precisions(operators: Mapping[str, str], plan: Plan, kernels: Kernels) -> dict[str, Precision]:
+    """The precision of each quantized layer. One that has no kernel is an error."""
+    precisions = plan.precisions or {}
+    if plan.linear_precision:
+        precisions = {name: plan.linear_precision for name in operators if operators[name] == "MatMul"}
+    for name, precision in precisions.items():
+        if precision not in (offered := kernels.get(operators.get(name, ""), ())):
+            raise InputError(
+                f"This runtime has no {precision} kernel for the layer {name} on this device. "
+                f"In the plan, give it {' or '.join(('float32', *offered))}."
+            )
+    return precisions
+
+
+def _feeds(calibration: Callable[[], Tensor]) -> list[Feed]:
+    return [{INPUT: batch.numpy()} for batch in calibration().cpu().split(CALIBRATION_BATCH)]
+
+
+@contextmanager
+def _torchs_memory_errors() -> Iterator[None]:
+    """onnxruntime's are no `RuntimeError`, so batches would not shrink for them."""
+    try:
+        yield
+    except Exception as error:
+        if "Failed to allocate memory" not in str(error) and "out of memory" not in str(error):
+            raise
+        raise torch.OutOfMemoryError(first_line(error)) from error

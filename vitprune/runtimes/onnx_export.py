@@ -5,7 +5,8 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,42 @@ from onnxruntime.quantization.onnx_model import ONNXModel
 from torch import Tensor, nn
 
 from vitprune.core.errors import InputError, failing_layer, first_line
+from vitprune.runtimes.onnx_attention import fused_attention
 
 INPUT = "images"
 # Protocol buffers end at 2 GB, so a larger model keeps its weights in a second file.
 MOST_INLINE_BYTES = 1536 * 2**20
 
+_shared: ContextVar[dict[tuple[nn.Module, bool], ModelProto] | None] = ContextVar("exports", default=None)
 
-def export(model: nn.Module, input_shape: tuple[int, ...], traceable: bool) -> ModelProto:
-    """The float graph. Tracing is ten times as fast as `torch.export`, but supports fewer operators."""
+
+def export(
+    model: nn.Module, input_shape: tuple[int, ...], traceable: bool, fuses: bool = False
+) -> ModelProto:
+    """The float graph. Tracing is ten times as fast as `torch.export`, but supports fewer operators.
+
+    A traced graph that `fuses` has attention operators of onnxruntime's own.
+    """
+    if (shared := _shared.get()) is None:
+        return _export(model, input_shape, traceable, fuses)
+    if (key := (model, traceable and fuses)) not in shared:
+        shared[key] = _export(model, input_shape, traceable, fuses)
+    return copy.deepcopy(shared[key])
+
+
+@contextmanager
+def shared_exports() -> Iterator[None]:
+    """A context in which no model changes, so that each is exported once for all runtimes."""
+    token = _shared.set({})
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+def _export(model: nn.Module, input_shape: tuple[int, ...], traceable: bool, fuses: bool) -> ModelProto:
+    if not next(model.parameters()).is_cpu:
+        model = copy.deepcopy(model).cpu()
     # Given one image, the exporter would take the batch size for a constant.
     example = next(model.parameters()).new_zeros(2, *input_shape)
     is_small = sum(each.nbytes for each in model.parameters()) < MOST_INLINE_BYTES
@@ -31,11 +60,22 @@ def export(model: nn.Module, input_shape: tuple[int, ...], traceable: bool) -> M
     # An attention bias that requires gradients sends the exporter down a path that fails.
     with quiet(), torch.no_grad():
         if traceable and is_small:
-            with suppress(RuntimeError):
+            with suppress(RuntimeError), fused_attention(model) if fuses else nullcontext():
                 graph = _trace(model, example)
         graph = graph or _capture(model, example)
     _name_layers(graph, model)
     return graph
+
+
+def weighted_operators(graph: ModelProto) -> dict[str, str]:
+    """The operator of each convolution and linear layer, by the name of its node."""
+    ranks = {each.name: len(each.dims) for each in graph.graph.initializer}
+    return {
+        node.name: node.op_type
+        for node in graph.graph.node
+        if (node.op_type == "Conv" and node.input[1] in ranks)
+        or (node.op_type == "MatMul" and ranks.get(node.input[1]) == 2)
+    }
 
 
 def _trace(model: nn.Module, example: Tensor) -> ModelProto:

@@ -1,4 +1,4 @@
-"""The time of single layers' kernels, by onnxruntime's profiler."""
+"""The time of single layers' kernels on onnxruntime."""
 
 import json
 import re
@@ -12,10 +12,12 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from vitprune.runtimes.base import Kernel
-from vitprune.runtimes.onnx_quantization import quantized
+from vitprune.runtimes.onnx_quantization import Feed, quantized
+from vitprune.runtimes.timing import Repeats, Timer, time_side_by_side
 
 OPSET, IR_VERSION = 20, 10
 ROUNDS, WARM_UP_ROUNDS = 15, 2
+COPIES = 8
 # Alone, a layer converts its input and output. Inside a model, its neighbours mostly spare it that.
 CONVERSIONS = ("ReorderInput", "ReorderOutput", "Transpose", "QuantizeLinear", "DequantizeLinear", "Cast")
 MARK = re.compile(r"kernel(\d+)_")
@@ -23,9 +25,7 @@ MARK = re.compile(r"kernel(\d+)_")
 
 def profile_kernels(kernels: Sequence[Kernel], open_session: Callable[[bytes, Path], Any]) -> list[float]:
     """Median milliseconds. The kernels share one graph, so that none keeps its weights in the cache."""
-    model, feed = _graph(kernels)
-    precisions = {f"kernel{index}_": each.precision for index, each in enumerate(kernels)}
-    model = quantized(model, precisions, lambda: [feed])
+    model, feed = _quantized_graph(kernels)
     with TemporaryDirectory() as folder:
         session = open_session(model.SerializeToString(), Path(folder, "profile"))
         for _ in range(WARM_UP_ROUNDS + ROUNDS):
@@ -40,6 +40,21 @@ def profile_kernels(kernels: Sequence[Kernel], open_session: Callable[[bytes, Pa
         if mark := MARK.search(name):
             times_ms[int(mark[1])] += np.median(durations[WARM_UP_ROUNDS:]) / 1000
     return np.maximum(times_ms, 1e-3).tolist()
+
+
+def clock_kernels(kernels: Sequence[Kernel], timer_of: Callable[[ModelProto, Feed], Timer]) -> list[float]:
+    """Median milliseconds on a GPU, where the profiler sees only a launch. Copies share the wait for it."""
+    times_ms = []
+    for kernel in kernels:
+        timer = timer_of(*_quantized_graph([kernel] * COPIES))
+        times_ms.append(float(np.median(time_side_by_side([timer], Repeats(0, ROUNDS)))) / COPIES)
+    return times_ms
+
+
+def _quantized_graph(kernels: Sequence[Kernel]) -> tuple[ModelProto, Feed]:
+    model, feed = _graph(kernels)
+    precisions = {f"kernel{index}_": each.precision for index, each in enumerate(kernels)}
+    return quantized(model, precisions, lambda: [feed]), feed
 
 
 def _graph(kernels: Sequence[Kernel]) -> tuple[ModelProto, dict[str, np.ndarray]]:

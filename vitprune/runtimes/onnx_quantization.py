@@ -1,6 +1,7 @@
 """Quantization of single layers of an ONNX graph, for onnxruntime's kernels."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +14,8 @@ from onnxruntime import quantization
 from onnxruntime.quantization.onnx_model import ONNXModel
 
 from vitprune.core.plan import INT4_BLOCK, Precision
-from vitprune.runtimes.onnx_export import quiet
+from vitprune.runtimes.onnx_attention import DOMAIN, attention_after
+from vitprune.runtimes.onnx_export import quiet, weighted_operators
 
 INT8_ARITHMETIC = 4
 # Between int8 convolutions these run in int8 too, or every layer would convert there and back.
@@ -42,15 +44,36 @@ def quantized(
         if names := nodes("int8", "Conv"):
             model = _static_int8(model, names, calibration())
         if names := nodes("float16", "Conv", "MatMul"):
-            model = _float16(model, names)
+            model = to_float16(model, names)
     return model
 
 
+def plain_int8(graph: ModelProto, calibration: Callable[[], Collection[Feed]]) -> ModelProto:
+    """What onnxruntime's guide advises: static int8 for a CNN, and dynamic int8 for any other model."""
+    operators = Counter(weighted_operators(graph).values())
+    with quiet(), TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        if operators["Conv"] > operators["MatMul"]:
+            unsigned = quantization.QuantType.QUInt8
+            quantization.quantize_static(
+                graph, path, _Reader(calibration()), activation_type=unsigned, per_channel=True
+            )
+        else:
+            quantization.quantize_dynamic(graph, path, op_types_to_quantize=["MatMul"])
+        return onnx.load(path)
+
+
 def _dynamic_int8(model: ModelProto, names: Collection[str]) -> None:
-    """The graph of `quantize_dynamic`, in place. That loops over the channels, for 8 seconds on ViT-S."""
+    """The graph of `quantize_dynamic`, in place. That loops over the channels, for 8 seconds on ViT-S.
+
+    A fused attention layer takes its projection into one int8 kernel.
+    """
     weights = {each.name: each for each in model.graph.initializer}
     nodes: list[NodeProto] = []
+    fused: set[str] = set()
     for node in model.graph.node:
+        if fused.intersection(node.output):
+            continue
         if node.name not in names:
             nodes.append(node)
             continue
@@ -60,8 +83,17 @@ def _dynamic_int8(model: ModelProto, names: Collection[str]) -> None:
         x, x_scale, x_zero, w, w_scale, both, sums, floats = (f"{node.name}/{part}" for part in parts)
         model.graph.initializer.append(numpy_helper.from_array((weight / scale).round().astype(np.int8), w))
         model.graph.initializer.append(numpy_helper.from_array(scale, w_scale))
+        nodes.append(helper.make_node("DynamicQuantizeLinear", node.input[:1], [x, x_scale, x_zero]))
+        if chain := attention_after(model, node):
+            bias, attention = next(each for each in chain[0].input if each != node.output[0]), chain[-1]
+            inputs = [x, w, bias, x_scale, w_scale, "", x_zero]
+            nodes.append(
+                helper.make_node("QAttention", inputs, attention.output, f"{node.name}_quant", domain=DOMAIN)
+            )
+            nodes[-1].attribute.extend(attention.attribute)
+            fused.update(output for each in chain for output in each.output)
+            continue
         nodes += [
-            helper.make_node("DynamicQuantizeLinear", node.input[:1], [x, x_scale, x_zero]),
             helper.make_node("Mul", [x_scale, w_scale], [both]),
             helper.make_node("MatMulInteger", [x, w, x_zero], [sums], f"{node.name}_quant"),
             helper.make_node("Cast", [sums], [floats], to=TensorProto.FLOAT),
@@ -120,10 +152,14 @@ def _int4(model: ModelProto, names: list[str]) -> ModelProto:
     return quantizer.model.model
 
 
-def _float16(model: ModelProto, names: list[str]) -> ModelProto:
-    from onnxruntime.transformers.float16 import convert_float_to_float16
+def to_float16(model: ModelProto, names: Collection[str]) -> ModelProto:
+    """The bare converter would round the inputs and outputs of every other node too."""
+    from onnxruntime.transformers.onnx_model import OnnxModel
 
     others = [node.name for node in model.graph.node if node.name not in names]
-    wrapped = ONNXModel(convert_float_to_float16(model, keep_io_types=True, node_block_list=others))
+    wrapped = OnnxModel(model)
+    wrapped.convert_float_to_float16(
+        use_symbolic_shape_infer=False, keep_io_types=True, node_block_list=others
+    )
     wrapped.topological_sort()
     return wrapped.model

@@ -90,14 +90,30 @@ def time_side_by_side(
 def time_pair(
     dense: Timer, other: Timer, repeats: Repeats, windows: int, progress: Progress = SILENT
 ) -> Floats:
-    """Up to so many timing windows, pooled until the speed-up's interval is narrow, whatever the target."""
-    times_ms = np.empty((0, 2))
+    return time_until_steady([dense, other], repeats, windows, progress)
+
+
+def time_until_steady(
+    timers: Sequence[Timer], repeats: Repeats, windows: int, progress: Progress = SILENT
+) -> Floats:
+    """Up to so many timing windows, pooled until the second timer's speed-up over the first is narrow."""
+    times_ms = np.empty((0, len(timers)))
     for _ in range(windows):
-        times_ms = np.vstack([times_ms, time_side_by_side([dense, other], repeats, progress, "Timing both")])
-        speedup = speedup_interval(*times_ms.T)
+        times_ms = np.vstack([times_ms, time_side_by_side(timers, repeats, progress, "Timing side by side")])
+        speedup = speedup_interval(times_ms[:, 0], times_ms[:, 1])
         if speedup.high - speedup.low <= WANTED_WIDTH * speedup.measured:
             break
     return times_ms
+
+
+def warmed(timer: Timer) -> Timer:
+    """A timer of the second of two calls. The first meets another runtime's threads, which still spin."""
+
+    def second() -> float:
+        timer()
+        return timer()
+
+    return second
 
 
 def steady_times(times_ms: Floats) -> Floats:

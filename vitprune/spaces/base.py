@@ -8,9 +8,10 @@ from typing import ClassVar, Generic, TypeVar
 from vitprune.agents.policy import LAYER_NETWORK, restored
 from vitprune.agents.ppo import check_hyperparams
 from vitprune.agents.registry import SEARCHERS
+from vitprune.core.aim import Aim
 from vitprune.core.config import ALL_LEVERS, JOINT_ENV, Config, flag
 from vitprune.core.device_table import DeviceTable
-from vitprune.core.errors import InputError
+from vitprune.core.errors import InputError, OutOfReachError
 from vitprune.core.joint import JointProfile, Trial
 from vitprune.core.plan import PRECISIONS, Plan, Precision
 from vitprune.core.profile import Profile, Sample
@@ -46,6 +47,7 @@ class SearchSpace(ABC, Generic[P]):
         trial_margin: The factor by which a plan must exceed the speed-up in a trial timing.
         times_every_plan: Whether each evaluated plan is timed too, and not only the best few.
         levers: The levers of this run.
+        aim: The target, in the search's own terms.
         stored: The profile of `--profile`, or of the run that is resumed.
         table: The `--latency-table`, which then takes the place of every timing in the search.
     """
@@ -61,6 +63,7 @@ class SearchSpace(ABC, Generic[P]):
 
     def __init__(self, config: Config, progress: Progress = SILENT) -> None:
         self.config, self.progress = config, progress
+        self.aim = Aim(config.target)
         offered = tuple(name for name in LEVERS if name not in self.refused)
         if config.on_profile_alone and config.levers == ALL_LEVERS:
             offered = tuple(name for name in offered if name not in SETTING_LEVERS)
@@ -84,8 +87,8 @@ class SearchSpace(ABC, Generic[P]):
         """The search stage's share of the time that the profile leaves. Finetuning gets the rest."""
         return 0.5
 
-    def check_workload(self, workload: Workload) -> None:
-        """Settles the levers, and refuses a table or a profile that was measured for something else."""
+    def usable_levers(self, workload: Workload) -> tuple[str, ...]:
+        """The levers that the model and the runtime allow. One that the user named and they do not is an error."""
         precisions = [each for each in workload.runtime.linear_precisions if each in self.precisions]
         refusals = {
             name: why for name in self.levers if (why := LEVERS[name].refusal(workload.dense, precisions))
@@ -95,7 +98,11 @@ class SearchSpace(ABC, Generic[P]):
         for name, why in refusals.items():
             if name not in optional:
                 raise InputError(f"--levers {name} cannot be used here, so leave it out. {why}")
-        self.levers = tuple(name for name in self.levers if name not in refusals)
+        return tuple(name for name in self.levers if name not in refusals)
+
+    def check_workload(self, workload: Workload) -> None:
+        """Settles the levers, and refuses a table or a profile that was measured for something else."""
+        self.levers = self.usable_levers(workload)
         if self.config.levers == ALL_LEVERS:
             self.progress.note(f"--levers all takes {','.join(self.levers)} for this model and runtime.")
         if self.table:
@@ -133,6 +140,17 @@ class SearchSpace(ABC, Generic[P]):
             "Run vitprune latency with this run's model flags, --env, --runtime and --levers."
         )
 
+    def check_reachable(self, profile: P) -> None:
+        wanted, target = self.aim.target.speedup, self.config.target
+        is_converted = self.config.optimize or self.aim.target != target
+        if is_converted and wanted and wanted > max(greatest := self.greatest_speedup(profile), 1):
+            raise OutOfReachError(
+                f"The target, {target}, is out of reach: the fastest plan is predicted to be "
+                f"{self.aim.in_words(greatest)}. Ask for less.",
+                profile,
+            )
+        self.check_limits(profile)
+
     def speedup(self, plan: Plan, evaluator: Evaluator) -> float:
         return self.forecast(plan).predicted_speedup if self.table else evaluator.speedup(plan).measured
 
@@ -145,6 +163,15 @@ class SearchSpace(ABC, Generic[P]):
 
     def evaluate(self, plan: Plan, evaluator: Evaluator) -> Sample:
         return evaluator.sample(plan)
+
+    @property
+    def predicts_settings_apart(self) -> bool:
+        """Whether plans may have a setting whose accuracy the profile does not predict."""
+        return self.varies_setting
+
+    def without_setting(self, profile: P) -> P:
+        """The profile at the dense image size, with no merging."""
+        return profile
 
     def deployed(self, plan: Plan, profile: P) -> Plan:
         """A searched plan, with the choices that are made outside the environment."""
@@ -180,7 +207,12 @@ class SearchSpace(ABC, Generic[P]):
     def measure_profile(self, evaluator: Evaluator, run: Run) -> P: ...
 
     @abstractmethod
-    def check_reachable(self, profile: P) -> None: ...
+    def check_limits(self, profile: P) -> None:
+        """Refuses an aim that no plan meets."""
+
+    @abstractmethod
+    def dense_latency_ms(self, profile: P | None = None) -> float:
+        """By the profile, or else by the `table`."""
 
     @abstractmethod
     def greatest_speedup(self, profile: P) -> float: ...

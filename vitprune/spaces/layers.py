@@ -59,10 +59,18 @@ class LayerSpace(SearchSpace[JointProfile]):
     def __init__(self, config: Config, progress: Progress = SILENT) -> None:
         super().__init__(config, progress)
         self._reward = Reward.of(config.env_kwargs)
+        self._unset: JointProfile | None = None
         if config.stop_after == "search" and config.target.wants_fastest:
             raise InputError("--max-drop alone is judged on finetuned models. Leave out --stop-after.")
         if self.table and not self.table.layers:
             raise self.table_error(f"is of {DEPTH_ENV}")
+
+    @property
+    def predicts_settings_apart(self) -> bool:
+        return False
+
+    def without_setting(self, profile: JointProfile) -> JointProfile:
+        return self._unset or profile
 
     def check_workload(self, workload: Workload) -> None:
         if (task := workload.card.task) != "classify" and "decore" in (
@@ -157,7 +165,8 @@ class LayerSpace(SearchSpace[JointProfile]):
             self.progress.note(
                 "The latency table has costs at one image size, so tokens and resolution stay."
             )
-        elif self.varies_setting and self.config.target.speedup:
+        elif self.varies_setting and self.aim.target.speedup:
+            self._unset = profile
             profile = self._best_setting(profile, evaluator, deadline.share(SETTINGS_SHARE))
         for plan in self.progress.track("Trying whole models", self._whole_plans(profile)):
             if deadline.passed and (plan.widths or plan.attention or plan.gelu):
@@ -165,8 +174,11 @@ class LayerSpace(SearchSpace[JointProfile]):
             profile = profile.with_trials(self._trial(self.evaluate(plan, evaluator), evaluator))
         return profile
 
-    def check_reachable(self, profile: JointProfile) -> None:
-        LayerProblem.of(profile, self.config.target, self.levers).check_reachable()
+    def dense_latency_ms(self, profile: JointProfile | None = None) -> float:
+        return (profile or self._timings).latency_ms
+
+    def check_limits(self, profile: JointProfile) -> None:
+        LayerProblem.of(profile, self.aim.target, self.levers).check_reachable()
 
     def greatest_speedup(self, profile: JointProfile) -> float:
         return LayerProblem.of(profile, Target(), self.levers).greatest_speedup
@@ -228,7 +240,7 @@ class LayerSpace(SearchSpace[JointProfile]):
 
     def _best_setting(self, profile: JointProfile, evaluator: Evaluator, deadline: Deadline) -> JointProfile:
         """Each setting gets greedy search's plan for the rest of the target, which is really evaluated."""
-        target, layout = replace(self.config.target, max_drop=None), evaluator.workload.layout
+        target, layout = replace(self.aim.target, max_drop=None), evaluator.workload.layout
         wanted = target.speedup
         assert layout and wanted
         smaller = image_sizes(layout) if "resolution" in self.levers else []

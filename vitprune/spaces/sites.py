@@ -122,13 +122,18 @@ class SiteSpace(SearchSpace[Profile]):
             )
         return profile
 
-    def check_reachable(self, profile: Profile) -> None:
+    def dense_latency_ms(self, profile: Profile | None = None) -> float:
+        timed = profile or self.table
+        assert timed and timed.layout and timed.latency
+        return PlanCosts(timed.layout, timed.latency).dense_latency_ms
+
+    def check_limits(self, profile: Profile) -> None:
         if "bits" in self.config.levers and not profile.latency.covers("int8"):
             raise InputError(
                 f"{self.source} has no costs in int8. Give --model and --data, or leave out bits."
             )
         costs = PlanCosts(profile.layout, profile.latency, self._fastest(profile).setting)
-        check_reachable(costs, self.config.target, self.greatest_speedup(profile), ",".join(self.levers))
+        check_reachable(costs, self.aim.target, self.greatest_speedup(profile), ",".join(self.levers))
 
     def greatest_speedup(self, profile: Profile) -> float:
         return plan_speedup(profile.layout, profile.latency, self._fastest(profile))

@@ -38,10 +38,15 @@ def load(config: Config, progress: Progress = SILENT, given: Objects = Objects()
 
 def open_evaluator(space: SearchSpace, workload: Workload, run: Run) -> Evaluator:
     config = run.config
-    space.check_workload(workload)
+    if config.measures_baselines:
+        # The baselines may choose another runtime, which the other checks depend on.
+        space.usable_levers(workload)
+    else:
+        space.check_workload(workload)
     choose = partial(choose_budget, workload, config, space.levers, run.deadline)
     budget = run.settle_budget(workload.inputs_digest, choose)
     evaluator = Evaluator(workload, budget, run.log, run.journal, config.seed)
+    evaluator.deploy_on(run.runtime)
     if not config.skip_accuracy_check:
         check_labels(workload, evaluator.teacher.selection)
     if run.study:

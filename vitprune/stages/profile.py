@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from vitprune.baselines.table import Baselines
 from vitprune.budget import choose_budget
 from vitprune.core.config import Config
 from vitprune.core.device_table import DeviceTable
@@ -13,6 +14,7 @@ from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.outputs.run_folder import PROFILE
+from vitprune.outputs.summary import baselines_text
 from vitprune.pruning.sizes import structure
 from vitprune.run import Run
 from vitprune.runtimes.base import open_runtime
@@ -23,6 +25,23 @@ from vitprune.stages.load import load
 from vitprune.workload import Objects, Workload
 
 NOISE_IMAGES, NOISE_SIDE = 20, 64
+
+
+def measure_baselines(space: SearchSpace, evaluator: Evaluator, run: Run) -> Baselines:
+    """The baselines, whose table is shown at once. They may choose the runtime."""
+    with run.stage("baselines"):
+        run.open_folder()
+        baselines = Baselines(evaluator, run)
+        images = len(evaluator.teacher.selection.labels)
+        run.log.figures(
+            baselines_text(
+                baselines.figures(), baselines.best.conversion.name, evaluator.workload.metric_name, images
+            )
+        )
+        runtime = baselines.runtime
+        evaluator.deploy_on(runtime, baselines.engine(baselines.in_float(runtime)))
+        space.check_workload(evaluator.workload)
+    return baselines
 
 
 def measure_profile(space: SearchSpace[P], evaluator: Evaluator | None, run: Run) -> P:
@@ -48,9 +67,10 @@ def measure_profile(space: SearchSpace[P], evaluator: Evaluator | None, run: Run
 
 def measure_device_table(config: Config, progress: Progress) -> DeviceTable:
     """The file of `vitprune latency`. Speed does not depend on the images, so they are noise."""
-    space, deployment = SPACES[config.env](config, progress), open_runtime(config).deployment
+    space, runtime = SPACES[config.env](config, progress), open_runtime(config)
+    deployment = runtime.deployment
     with torch_threads(deployment.threads):
-        workload = _load_with_noise(config, progress)
+        workload = replace(_load_with_noise(config, progress), runtime=runtime)
         space.check_workload(workload)
         evaluator = Evaluator(
             replace(workload, needs_head=False), choose_budget(workload, config, space.levers), progress

@@ -68,6 +68,7 @@ class Search:
         self._space, self._profile, self._target = space, profile, target
         self._evaluator, self._run = evaluator, run
         self._least_error = math.inf
+        self._builds_finalists = bool(evaluator and evaluator.has_sibling and not space.table)
 
     def findings(self, deadline: Deadline) -> list[Finding]:
         """The grid, where there is one, picks the setting under which the others search."""
@@ -149,8 +150,9 @@ class Search:
             if aim == last:
                 break
             plans = propose(aim, deadline)
-            for plan in plans if space.times_every_plan else plans[:PLANS_TIMED]:
-                trials[plan] = space.measure(space.deployed(plan, self._profile), evaluator)
+            timed = 1 if self._builds_finalists else None if space.times_every_plan else PLANS_TIMED
+            for plan in plans[:timed]:
+                trials[plan] = self._trial(space.deployed(plan, self._profile), evaluator)
                 if not (self._miss(trials[plan]) or space.times_every_plan):
                     break
             nearest = min(trials.values(), key=self._miss)
@@ -170,6 +172,14 @@ class Search:
         return findings[
             min(plans, key=lambda p: (findings[p].shortfall, -findings[p].priority, study.samples[p].error))
         ]
+
+    def _trial(self, plan: Plan, evaluator: Evaluator) -> Trial:
+        trial = self._space.measure(plan, evaluator)
+        if not self._builds_finalists:
+            return trial
+        return replace(
+            trial, speedup=evaluator.deployed_speedup(plan).measured * self._space.aim.sibling_ratio
+        )
 
     def _miss(self, trial: Trial) -> float:
         """The measured shortfall in speed and size, as a share of the dense model's or of the limit."""
@@ -196,11 +206,12 @@ class Search:
             else problem
         )
         fitted, shown = (each.predict(each.encode(plan)) for each in (problem, unseen))
-        measured = trial.speedup if trial and not self._space.table else None
+        ratio = self._space.aim.sibling_ratio
+        measured = trial.speedup / ratio if trial and trial.speedup and not self._space.table else None
         deployed, accuracy = self._space.deployed(plan, self._profile), float(shown.accuracy)
         return Finding(
             SearcherResult(
-                name, deployed, accuracy, None, float(shown.speedup), len(samples), seconds, measured
+                name, deployed, accuracy, None, float(shown.speedup) / ratio, len(samples), seconds, measured
             ),
             shortfall=float(fitted.shortfall) + (self._miss(trial) if trial else 0),
             priority=0.0 if unseen.maximises_accuracy else float(fitted.value),
@@ -219,7 +230,8 @@ class Search:
         masks = speed_front(problem, np.array(list(map(problem.encode, searcher.front))))
         plans = (self._space.deployed(problem.decode(mask), self._profile) for mask in masks)
         prediction = problem.predict(masks)
-        return tuple(map(FrontPoint, plans, prediction.speedup.tolist(), prediction.accuracy.tolist()))
+        speedups = prediction.speedup / self._space.aim.sibling_ratio
+        return tuple(map(FrontPoint, plans, speedups.tolist(), prediction.accuracy.tolist()))
 
     def _problem(self, target: Target, setting: Plan, samples: Collection[Sample]) -> Any:
         return self._space.problem(self._profile, target, setting, samples, self._evaluator)

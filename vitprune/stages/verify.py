@@ -9,6 +9,7 @@ from torch.utils.data import Subset
 
 from vitprune.artifacts.changes import Tested, find_changes
 from vitprune.artifacts.model_files import read_model, write_weights
+from vitprune.baselines.table import Baselines
 from vitprune.core.card import CARD, WEIGHTS, Card, ModelCard
 from vitprune.core.changes import Changes
 from vitprune.core.errors import VitpruneError
@@ -17,7 +18,7 @@ from vitprune.core.plan import Floats, Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Estimate, ImageCounts, ModelFigures, Result
 from vitprune.core.storage import to_json
-from vitprune.core.target import BYTES_PER_MB
+from vitprune.core.verdict import with_verdict
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.inputs.images import ImageSet
 from vitprune.loading.data import with_checked_test
@@ -26,10 +27,10 @@ from vitprune.pruning.batches import run_over
 from vitprune.pruning.metrics import Reference, Score
 from vitprune.pruning.sizes import count_macs, count_parameters
 from vitprune.run import Run
-from vitprune.runtimes.base import Engine
+from vitprune.runtimes.base import Engine, Runtime
 from vitprune.runtimes.eager import TorchEngine
 from vitprune.runtimes.onnx import OnnxRuntime
-from vitprune.runtimes.timing import Repeats, time_pair
+from vitprune.runtimes.timing import Repeats, time_until_steady, warmed
 from vitprune.workload import Workload
 
 VERDICT_MIN_ROUNDS, VERDICT_WINDOWS = 25, 5
@@ -40,53 +41,103 @@ EXPORT_IMAGES = 5
 BACKBONE_TEST_PART = 64
 
 
-def verify(result: Result, candidate: Candidate, evaluator: Evaluator, run: Run) -> Result:
+def verify(
+    result: Result, candidate: Candidate, evaluator: Evaluator, baselines: Baselines | None, run: Run
+) -> Result:
     """`result`, with the measurements and the verdict filled in."""
     with run.stage("verify"):
         workload = with_checked_test(evaluator.workload, run.log)
-        plan = candidate.plan
-        folder = run.open_folder()
-        card = workload.card.pruned(plan)
-        model = _write(folder, candidate.model, card, evaluator)
-        dense = workload.float_engine(workload.dense, Plan())
-        pruned = workload.runtime.open(folder, lambda: model)
-
-        (dense_score, score), drop_points, changes = _test(dense, pruned, plan, workload, run.log)
+        plan, folder = candidate.plan, run.open_folder()
+        runtime = candidate.conversion[0] if candidate.conversion else evaluator.runtime
+        card = workload.card.converted(plan) if candidate.conversion else workload.card.pruned(plan)
+        model = _write(folder, candidate, card, runtime, evaluator)
+        dense = baselines.engine(baselines.in_float(runtime)) if baselines else evaluator.deployed_dense()
+        pruned = runtime.open(folder, lambda: model)
+        # Points are lost against the user's own model, and not against its 16-bit form.
+        exact = TorchEngine(workload.dense) if runtime.deployment.dtype else dense
+        (dense_score, score), drop_points, changes, reference = _test(exact, pruned, plan, workload, run.log)
         if changes:
             run.write(CHANGES, changes)
-        timers = evaluator.timer(dense), evaluator.timer(pruned, plan.image_size)
-        repeats = Repeats(evaluator.budget.timing_seconds, VERDICT_MIN_ROUNDS)
-        dense_ms, pruned_ms = time_pair(*timers, repeats, VERDICT_WINDOWS, run.log).T
+        engines = {"same": dense}
+        if baselines:
+            engines |= {"given": baselines.engine(baselines.given), "best": baselines.engine(baselines.best)}
+        pruned_ms, others_ms = _time(pruned, plan, engines, result.target.relative_to or "same", evaluator)
+        speedups = {name: speedup_interval(times_ms, pruned_ms) for name, times_ms in others_ms.items()}
         counts = map(len, (workload.calibration, workload.selection, workload.test, workload.splits.skipped))
         result = replace(
             result,
+            deployment=runtime.deployment,
             recovery=candidate.recovery,
-            verified_file=workload.runtime.file,
-            dense=_figures(workload.dense, workload.card, dense, dense_score, dense_ms),
+            verified_file=runtime.file,
+            dense=_figures(workload.dense, workload.card, dense, dense_score, others_ms["same"]),
             pruned=_figures(model, card, pruned, score, pruned_ms),
-            speedup=speedup_interval(dense_ms, pruned_ms),
+            speedup=speedups["same"],
+            speedup_over_given=speedups.get("given"),
+            speedup_over_best=speedups.get("best"),
             drop_points=drop_points,
             images=ImageCounts(*counts),
+            scored_images=len(evaluator.teacher.selection.labels),
             inputs_digest=workload.inputs_digest,
         )
-    return replace(result, target_met=_meets_target(result))
+        if baselines:
+            result = _with_baselines(result, baselines, reference, workload, run.log)
+    return with_verdict(result, run.config)
 
 
-def _write(folder: Path, trained: nn.Module, card: Card, evaluator: Evaluator) -> nn.Module:
+def _write(
+    folder: Path, candidate: Candidate, card: Card, runtime: Runtime, evaluator: Evaluator
+) -> nn.Module:
     """Writes the weights, `model.onnx` and the runtime's own file. Returns the model as it loads again."""
-    workload, plan = evaluator.workload, card.plan
-    write_weights(folder, trained, card)
+    workload, plan, metadata = evaluator.workload, card.plan, {CARD: to_json(card)}
+    write_weights(folder, candidate.model, card)
     model = read_model(folder, workload.dense).to(workload.pruner.device)
     images = workload.selection.at(plan.image_size).batch(EXPORT_IMAGES)
-    portable = OnnxRuntime(replace(workload.deployment, device="cpu", runtime="onnx"))
-    for file, runtime in {each.file: each for each in (portable, workload.runtime)}.items():
-        if file != WEIGHTS:
-            engine = workload.float_engine(trained, plan, runtime)
-            _check_export(TorchEngine(model), engine, images, plan, folder / file)
-            evaluator.quantize(engine, plan, evaluator.budget.repair_images).save(
-                folder / file, {CARD: to_json(card)}
-            )
+    portable = OnnxRuntime(replace(runtime.deployment, device="cpu", runtime="onnx", dtype=None))
+    for file, writer in {each.file: each for each in (portable, runtime)}.items():
+        if file == WEIGHTS:
+            continue
+        if candidate.conversion and writer is runtime:
+            engine = candidate.conversion[1]
+        else:
+            engine = workload.float_engine(candidate.model, plan, writer)
+            # The error of 16 bits shows in the test.
+            if not writer.deployment.dtype:
+                _check_export(TorchEngine(model), engine, images, plan, folder / file)
+            engine = evaluator.quantize(engine, plan, evaluator.budget.repair_images)
+        engine.save(folder / file, metadata)
     return model
+
+
+def _time(
+    pruned: Engine, plan: Plan, others: dict[str, Engine], reference: str, evaluator: Evaluator
+) -> tuple[Floats, dict[str, Floats]]:
+    """The milliseconds of all in the same rounds, which go on until the speed-up over `reference` is steady."""
+    engines = list(dict.fromkeys([others[reference], pruned, *others.values()]))
+    timers = [evaluator.timer(each, plan.image_size if each is pruned else None) for each in engines]
+    repeats, windows = Repeats(evaluator.budget.timing_seconds, VERDICT_MIN_ROUNDS), VERDICT_WINDOWS
+    if len(others) > 1:
+        timers, repeats, windows = list(map(warmed, timers)), replace(repeats, seconds=repeats.seconds / 2), 2
+    times_ms = dict(
+        zip(engines, time_until_steady(timers, repeats, windows, evaluator.progress).T, strict=True)
+    )
+    return times_ms[pruned], {name: times_ms[engine] for name, engine in others.items()}
+
+
+def _with_baselines(
+    result: Result, baselines: Baselines, reference: Reference, workload: Workload, progress: Progress
+) -> Result:
+    best, accuracy = baselines.best.conversion, None
+    if result.found_by == best.name and result.pruned:
+        accuracy = result.pruned.accuracy
+    elif not workload.is_backbone:
+        engine, batch = baselines.engine(baselines.best), workload.scoring_batch(best.is_int8)
+        outputs = run_over(engine, workload.test, "cpu", progress, "Testing the best baseline", batch)[0]
+        accuracy = reference.score(workload.task.canonical(outputs)).accuracy
+    figures = (
+        replace(each, test_accuracy=accuracy) if each.name == best.name else each
+        for each in baselines.figures()
+    )
+    return replace(result, baselines=tuple(figures), best_baseline=best.name)
 
 
 def _check_export(loaded: Engine, exported: Engine, images: Tensor, plan: Plan, path: Path) -> None:
@@ -99,19 +150,20 @@ def _check_export(loaded: Engine, exported: Engine, images: Tensor, plan: Plan, 
 
 def _test(
     dense: Engine, pruned: Engine, plan: Plan, workload: Workload, progress: Progress
-) -> tuple[list[Score], Estimate, Changes | None]:
-    """Both models' scores, the points lost, and the images that changed most."""
+) -> tuple[list[Score], Estimate, Changes | None, Reference]:
+    """Both models' scores, the points lost, the images that changed most, and the dense outputs."""
     images, resized, everything = workload.test, workload.test.at(plan.image_size), range(len(workload.test))
     step = BACKBONE_TEST_PART if workload.is_backbone else len(everything)
-    # An int8 linear layer takes its range from the whole batch, so the batch is the deployment's.
-    batch = {"batch_size": workload.deployment.batch_size} if plan.is_quantized else {}
+    dense_batch, batch = workload.scoring_batch(False), workload.scoring_batch(plan.is_quantized)
     task = workload.task
     parts, bars = [], SILENT if workload.is_backbone else progress
     for start in progress.track("Testing both models", everything[::step]):
         part = everything[start : start + step]
-        dense_outputs, labels = run_over(dense, Subset(images, part), "cpu", bars, "Testing the dense model")
+        dense_outputs, labels = run_over(
+            dense, Subset(images, part), "cpu", bars, "Testing the dense model", dense_batch
+        )
         outputs = task.canonical(
-            run_over(pruned, Subset(resized, part), "cpu", bars, "Testing the pruned model", **batch)[0]
+            run_over(pruned, Subset(resized, part), "cpu", bars, "Testing the pruned model", batch)[0]
         )
         reference = Reference(task.canonical(dense_outputs), labels, task=task)
         parts.append([reference.score(each) for each in (reference.dense_logits, outputs)])
@@ -130,12 +182,13 @@ def _test(
             workload.card.labels if is_classifier else (),
         )
     if not workload.metric:
-        return scores, drop_interval(scores[0].correct, scores[1].correct), changes
+        return scores, drop_interval(scores[0].correct, scores[1].correct), changes, reference
     reference = replace(reference, metric=workload.metric)
     return (
         [reference.score(each) for each in (reference.dense_logits, outputs)],
         reference.metric_drop(outputs),
         changes,
+        reference,
     )
 
 
@@ -143,17 +196,3 @@ def _figures(model: nn.Module, card: Card, engine: Engine, score: Score, times_m
     median_ms, p95_ms = np.percentile(times_ms, [50, 95]).tolist()
     params, macs = count_parameters(model), count_macs(model, card.input_shape)
     return ModelFigures(score.accuracy, score.agreement, median_ms, p95_ms, params, macs, engine.size_bytes)
-
-
-def _meets_target(result: Result) -> bool:
-    target, plan, dense, pruned = result.target, result.plan, result.dense, result.pruned
-    assert plan and dense and pruned and result.speedup and result.drop_points
-    # This machine's speed has no say in the verdict on another device.
-    speedup = result.on_target.predicted_speedup if result.on_target else result.speedup.low
-    return (
-        (target.speedup is None or speedup >= target.speedup)
-        and (target.max_drop is None or result.drop_points.measured <= target.max_drop)
-        and target.budget in (None, len(plan.attention) + len(plan.gelu))
-        and (target.max_size_mb is None or pruned.size_bytes <= target.max_size_mb * BYTES_PER_MB)
-        and (target.fewer_params is None or 100 * (1 - pruned.params / dense.params) >= target.fewer_params)
-    )

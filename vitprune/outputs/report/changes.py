@@ -2,7 +2,8 @@
 
 from vitprune.core.changes import ImageChange
 from vitprune.outputs.report.markup import Html, Section, badge, based, number, remark, table, tag
-from vitprune.outputs.report.run import METRIC_NAMES, RunRecord
+from vitprune.outputs.report.run import RunRecord
+from vitprune.outputs.wording import METRIC_NAMES
 
 
 def classes(run: RunRecord) -> Section | None:

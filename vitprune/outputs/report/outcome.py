@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from vitprune.core.card import CARD, ONNX, WEIGHTS, ModuleCard
+from vitprune.core.card import CARD, ONNX, OPENVINO, WEIGHTS, ModuleCard
 from vitprune.core.result import Estimate, ModelFigures
 from vitprune.core.target import BYTES_PER_MB, Target
-from vitprune.outputs.report.markup import Basis, Html, Section, based, number, remark, table, tag
+from vitprune.outputs import wording
+from vitprune.outputs.report.markup import Basis, Content, Html, Section, based, number, remark, table, tag
 from vitprune.outputs.report.run import RunRecord
 
 METRIC_REMARKS = {
@@ -31,6 +32,9 @@ def verdict(run: RunRecord) -> Section:
         )
     body = [
         tag("p", words),
+        *(tag("p", line, class_="worse") for line in wording.missed_limits(result)),
+        *([tag("p", "Try next:"), tag("pre", result.next_command)] if result.next_command else []),
+        tag("p", kind) if (kind := wording.delivered(result)) else None,
         tag("div", *_tiles(run), class_="tiles"),
         _model_table(run),
         remark(METRIC_REMARKS[result.metric]) if result.metric in METRIC_REMARKS else None,
@@ -51,23 +55,51 @@ def _tiles(run: RunRecord) -> Iterator[Html]:
     if there := result.on_target:
         yield tile("On the target", "predicted", number(there.predicted_speedup, "x"), str(there.deployment))
     if result.speedup and result.drop_points and result.dense and result.pruned:
-        drop, speedup = result.drop_points, result.speedup
-        gain = Estimate(-drop.measured, -drop.high, -drop.low)
-        yield tile(
-            "Speed-up", "measured", number(speedup.measured, "x"), f"95% interval {_interval(speedup)}"
-        )
-        yield tile(
-            run.metric_heading,
-            "measured",
-            f"{gain.measured:+z.1f} points",
-            f"95% interval {gain.low:+z.1f} to {gain.high:+z.1f}",
-        )
+        drop, speedups = result.drop_points, list(wording.speedups(result).items())
+        # A manager needs the target's and the best baseline's, and not all three.
+        for name, speedup in speedups[:2]:
+            yield tile(
+                "Speed-up",
+                "measured",
+                number(speedup.measured, "x"),
+                f"over {name}; 95% interval {_interval(speedup)}",
+            )
+        detail = f"of {run.metric}; 95% interval {_interval(drop)}. Below 0 is a gain"
+        yield tile("Points lost", "measured", number(drop.measured), detail)
         dense_mb, pruned_mb = (_megabytes(model) for model in (result.dense, result.pruned))
         yield tile("Size", "measured", pruned_mb, f"from {dense_mb}")
     elif winner := next((each for each in result.searchers if each.name == result.found_by), None):
         yield tile("Speed-up", "predicted", number(winner.speedup, "x"), "from the profile's latency table")
         accuracy = number(winner.predicted_accuracy, "%", 1)
         yield tile(run.metric_heading, "predicted", accuracy, "after a quick repair")
+
+
+def baselines(run: RunRecord) -> Section | None:
+    result = run.result
+    if not result.baselines:
+        return None
+    rows = [
+        (
+            tag("strong" if each.name == result.best_baseline else "span", wording.conversion_name(each)),
+            number(each.latency_ms, " ms", 1 if each.latency_ms > 1 else 3),
+            number(each.speedup, "x"),
+            number(result.baselines[0].accuracy - each.accuracy),
+        )
+        for each in result.baselines
+    ]
+    best = next(each for each in result.baselines if each.name == result.best_baseline)
+    images = f"{result.scored_images:,}" if result.scored_images else "the"
+    words = (
+        f"The same model after each conversion that needs no search, scored on {images} validation images. "
+        f"The best is the fastest that keeps the limit on the points lost: {wording.conversion_name(best)}."
+    )
+    if best.test_accuracy is not None:
+        words += f" On the test images, its measured {run.metric} is {best.test_accuracy:.2f}%."
+    headers: list[Content] = [
+        "",
+        *(based(name, "measured") for name in ("Latency", "Speed-up", "Points lost")),
+    ]
+    return Section("baselines", "What you get for free", [remark(words), table(headers, rows)])
 
 
 def _model_table(run: RunRecord) -> Html | None:
@@ -84,7 +116,11 @@ def _model_table(run: RunRecord) -> Html | None:
     if run.result.metric == "top1":
         rows["Agreement with the dense model"] = lambda model: number(model.agreement, "%")
     return table(
-        ("", based("Dense", "measured"), based("Pruned", "measured")),
+        (
+            "",
+            based("Dense", "measured"),
+            based("Delivered" if run.result.baselines else "Pruned", "measured"),
+        ),
         ((name, show(dense), show(pruned)) for name, show in rows.items()),
     )
 
@@ -138,6 +174,8 @@ def loading(run: RunRecord) -> Section | None:
     dense = f", dense={card.custom_class}(...)" if card.custom_class else ""
     if (run.folder / WEIGHTS).exists():
         body.append(tag("pre", f"import vitprune\n\nmodel = vitprune.load({folder!r}{dense})"))
+    if run.result.verified_file == OPENVINO:
+        body.append(tag("pre", wording.openvino_lines(f"{folder}/{OPENVINO}", run.result.deployment)))
     if (run.folder / ONNX).exists():
         lines = (
             "import onnxruntime\n",
@@ -149,7 +187,9 @@ def loading(run: RunRecord) -> Section | None:
     is_own = isinstance(card, ModuleCard) or card.own_transform
     preprocessed = "by your own transform" if is_own else f"as {CARD} says"
     if card.plan.is_quantized:
-        body.append(remark(f"Only {ONNX} has the quantized layers, and so the measured speed."))
+        body.append(
+            remark(f"The measured speed is that of {run.result.verified_file}. PyTorch's model is in float.")
+        )
     body.append(
         remark(f"The model takes float32 images of shape (batch, {shape}), preprocessed {preprocessed}.")
     )

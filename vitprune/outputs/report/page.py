@@ -10,6 +10,7 @@ from vitprune.outputs.report.run import RunRecord
 # Each gives None for a run that lacks its data.
 SECTIONS: tuple[Callable[[RunRecord], Section | None], ...] = (
     outcome.verdict,
+    outcome.baselines,
     search.front,
     depth.blocks,
     layers.widths_and_precisions,

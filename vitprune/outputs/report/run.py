@@ -10,16 +10,7 @@ from vitprune.core.joint import JointProfile
 from vitprune.core.plan import Floats
 from vitprune.core.profile import Profile
 from vitprune.core.result import Result
-
-METRIC_NAMES = {
-    "top1": "top-1 accuracy",
-    "f1": "F1",
-    "custom": "your metric",
-    "sample_f1": "F1 per image",
-    "sample_f1_agreement": "F1 against the dense model",
-    "r2": "R²",
-    "r2_agreement": "R² against the dense model",
-}
+from vitprune.outputs.wording import metric_name
 
 
 @dataclass(frozen=True)
@@ -41,7 +32,7 @@ class RunRecord:
 
     @property
     def metric(self) -> str:
-        return METRIC_NAMES.get(self.result.metric, self.result.metric)
+        return metric_name(self.result.metric)
 
     @property
     def metric_heading(self) -> str:

@@ -29,7 +29,8 @@ def front(run: RunRecord) -> Section | None:
         delivered = point(result.speedup.measured, result.pruned.accuracy, "Delivered model")
         series.append(Series("delivered", "Delivered model, measured", [delivered]))
         words += " The two measured points come from the test images, after the full recovery."
-    chart = scatter(series, "Speed-up", f"{run.metric_heading} (%)", result.target.speedup)
+    goal = None if result.target.relative_to else result.target.speedup
+    chart = scatter(series, "Speed-up over the dense float model", f"{run.metric_heading} (%)", goal)
     return Section("front", "Speed against accuracy", [remark(words), chart])
 
 
@@ -57,8 +58,9 @@ def searchers(run: RunRecord) -> Section | None:
                 class_="chosen" if is_chosen else None,
             )
         )
+    images = f"{result.scored_images:,}" if result.scored_images else "the"
     words = (
-        "Each searcher's best plan on the selection images: predicted after a quick repair, "
+        f"Each searcher's best plan on {images} selection images: predicted after a quick repair, "
         "and measured after the full one."
     )
     body = [

@@ -1,0 +1,157 @@
+"""Real runtimes from end to end: each file, opened by its own runtime in a new process, scores as reported."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+from torchvision.datasets import ImageFolder
+
+import vitprune
+from tests.helpers import slow, tiny_vit
+from vitprune import InputError, Plan
+from vitprune.cli import main
+from vitprune.core.card import Preprocessing
+from vitprune.core.storage import write_json
+from vitprune.inputs.images import evaluation_transform
+from vitprune.runtimes import compiled, openvino_imports
+from vitprune.runtimes.onnx_export import export
+from vitprune.runtimes.onnx_preprocessing import with_preprocessing
+
+PLAN = Plan((1,), (2,), image_size=12, linear_precision="int8")
+OPTIONS = {"epochs": 0, "num_threads": 1, "skip_accuracy_check": True}
+SERVER = """
+import json, sys
+import numpy as np
+sys.modules.update(vitprune=None, timm=None, openvino_telemetry=None)
+file, hint, inputs = sys.argv[1], sys.argv[2], np.load(sys.argv[3])
+if file.endswith("onnx"):
+    import onnxruntime
+    session = onnxruntime.InferenceSession(file)
+    run = lambda batch: session.run(None, {session.get_inputs()[0].name: batch})[0]
+elif file.endswith("xml"):
+    import openvino
+    model = openvino.compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": hint})
+    run = lambda batch: model(batch)[0]
+else:
+    import torch
+    model = torch.export.load(file).module()
+    run = lambda batch: model(torch.from_numpy(batch))
+print(json.dumps([int(run(each[None]).argmax()) for each in inputs]))
+"""
+
+
+@pytest.fixture(scope="module", params=["onnx", "openvino"])
+def run(request, images, tmp_path_factory):
+    """A random head of three classes, so that the accuracy follows each answer."""
+    folder, model = tmp_path_factory.mktemp(request.param), tiny_vit(num_classes=3)
+    write_json(folder / "plan.json", PLAN)
+    options = OPTIONS | {
+        "runtime": request.param,
+        "plan": folder / "plan.json",
+        "max_drop": 100,
+        "batch_size": 1,
+    }
+    vitprune.optimize(model, images, out=folder / "run", **options)
+    return folder / "run"
+
+
+def served_accuracy(file, inputs, labels, dtype):
+    np.save(saved := file.with_name("inputs.npy"), np.stack(inputs))
+    hint = {"bfloat16": "bf16", "float16": "f16"}.get(dtype, "f32")
+    picks = json.loads(subprocess.check_output([sys.executable, "-c", SERVER, file, hint, saved]))
+    return 100 * np.mean(np.equal(picks, labels))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["onnx", "onnx --float", "onnx --with-preprocessing", "openvino", slow("openvino --float"), slow("pt2")],
+)
+def test_exported_file_scores_as_reported_in_a_new_process(run, flags, images, tmp_path, capsys):
+    capsys.readouterr()
+    assert main(["export", str(run), "--out", str(tmp_path), "--json", "--format", *flags.split()]) == 0
+    exported, result = json.loads(capsys.readouterr().out), json.loads((run / "result.json").read_text())
+    preprocessing = Preprocessing(**json.loads((tmp_path / "model.json").read_text())["preprocessing"])
+    test = ImageFolder(
+        images / "test", np.array if "preprocessing" in flags else evaluation_transform(preprocessing)
+    )
+    file, is_the_runs = tmp_path / exported["file"], flags == result["deployment"]["runtime"]
+    dtype = result["deployment"].get("dtype") if is_the_runs else None
+    assert preprocessing.input_size == [3, 16, 16]
+    assert exported["accuracy"] == pytest.approx(
+        served_accuracy(file, [each for each, _ in test], test.targets, dtype)
+    )
+    assert exported["precision"] == ("float32" if "float" in flags or flags == "pt2" else "int8")
+    if is_the_runs:
+        assert exported["accuracy"] == pytest.approx(result["pruned"]["accuracy"])
+    if flags == "onnx --float":
+        assert {node.domain for node in onnx.load(file).graph.node} == {""}
+
+
+def test_eval_repeats_the_runs_accuracy_on_its_runtime(run, capsys):
+    capsys.readouterr()
+    assert main(["eval", str(run), "--json"]) == 0
+    measured, result = json.loads(capsys.readouterr().out), json.loads((run / "result.json").read_text())
+    assert (measured["accuracy"], measured["deployment"]) == (
+        result["pruned"]["accuracy"],
+        result["deployment"],
+    )
+
+
+def test_export_overwrites_nothing(run, capsys):
+    assert main(["export", str(run), "--out", str(run)]) == 2
+    assert "is not empty" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("floors_crop", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        Preprocessing((3, 32, 32), (0.4, 0.5, 0.6), (0.2, 0.3, 0.25), 0.875),
+        Preprocessing((3, 24, 40), (0.5,) * 3, (0.5,) * 3, 0.9, interpolation="bilinear"),
+        Preprocessing((1, 32, 32), (0.5,), (0.5,), 1.0, "squash"),
+    ],
+    ids=str,
+)
+def test_preprocessing_inside_gives_pillows_pixels_to_a_level(settings, floors_crop):
+    identity = torch.nn.Sequential(torch.nn.PReLU(init=1), torch.nn.Flatten())
+    graph = with_preprocessing(export(identity, settings.input_size, traceable=True), settings, floors_crop)
+    session, rng = onnxruntime.InferenceSession(graph.SerializeToString()), np.random.default_rng(0)
+    for size in ((90, 61), (50, 77), (64, 64), (20, 27)):
+        pixels = rng.integers(40, 216, (*size, settings.input_size[0]), np.uint8)
+        expected = evaluation_transform(settings, floors_crop)(Image.fromarray(pixels.squeeze()))
+        found = session.run(None, {"pixels": pixels[None]})[0].reshape(expected.shape)
+        assert (np.abs(found - expected.numpy()) * np.reshape(settings.std, (-1, 1, 1))).max() < 1.01 / 255
+
+
+@pytest.mark.parametrize(
+    ("runtime", "line"), [("openvino", "pip install openvino nncf"), ("compile", "apt install g")]
+)
+def test_absent_runtime_is_left_out_of_auto_and_named_with_its_install_line(
+    runtime, line, images, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(openvino_imports, "find_spec", lambda _: None)
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    monkeypatch.setattr(compiled, "COMPILERS", {})
+    with pytest.raises(InputError, match=line):
+        vitprune.optimize(tiny_vit(), images, runtime=runtime, out=tmp_path)
+    result = vitprune.optimize(tiny_vit(), images, latency_ms=1000, out=tmp_path, **OPTIONS)
+    assert any(f"leave out {runtime}" in note and line in note for note in result.notes)
+    assert {each.runtime for each in result.baselines} == {"torch", "onnx", "fake"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", ["torch", "compile"])
+def test_a_16_bit_deployment_is_judged_against_the_float32_model(runtime, images, tmp_path):
+    write_json(tmp_path / "plan.json", Plan((1,), merge=(3,)))
+    options = OPTIONS | {"plan": tmp_path / "plan.json", "runtime": runtime, "dtype": "bfloat16"}
+    result = vitprune.compress(tiny_vit(), images, out=tmp_path / "run", **options)
+    assert str(result.deployment).startswith(f"cpu, {runtime} in bfloat16")
+    assert result.pruned.accuracy > 90
+    assert next(vitprune.load(tmp_path / "run").parameters()).dtype == torch.float32

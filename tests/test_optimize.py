@@ -1,0 +1,196 @@
+"""`vitprune optimize`, on runtimes with computed latencies: the baselines, the targets and the verdicts."""
+
+import json
+import shlex
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils.data import TensorDataset
+
+import vitprune
+from tests import fake_runtime
+from tests.fake_runtime import SECONDS_PER_MAC, FakeEngine
+from tests.helpers import random_images, tiny_vit
+from vitprune import InputError, Plan, Progress, pipeline
+from vitprune.cli import build_parser, main
+from vitprune.core.config import ENVIRONMENTS
+from vitprune.core.storage import write_json
+from vitprune.pruning.sizes import count_macs
+from vitprune.runtimes import RUNTIMES
+
+BRIEF = {"algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 0, "num_threads": 1}
+FLAGS = [word for name, value in BRIEF.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+IMAGES = random_images(100)
+GIVEN_MS = 2000 * SECONDS_PER_MAC * count_macs(tiny_vit(depth=2), (3, 16, 16))
+
+
+class Figures(Progress):
+    def __init__(self):
+        self.events = []
+
+    def figures(self, text):
+        self.events.append(text)
+
+    def task(self, title, total):
+        self.events.append(title)
+        return super().task(title, total)
+
+
+@pytest.fixture(autouse=True)
+def runtimes(monkeypatch):
+    for name in ("openvino", "compile"):
+        monkeypatch.delitem(RUNTIMES, name)
+    monkeypatch.setitem(RUNTIMES, "torch", f"{fake_runtime.__name__}:FakeEager")
+    monkeypatch.setitem(RUNTIMES, "onnx", RUNTIMES["fake"])
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    monkeypatch.setitem(RUNTIMES, "compile", f"{fake_runtime.__name__}:FakeCompiler")
+
+
+@torch.no_grad()
+def model():
+    """Its answers spread over the classes."""
+    dense = tiny_vit(depth=2)
+    dense.head.bias -= dense(IMAGES).mean(dim=0)
+    return dense
+
+
+def optimize(out, **options):
+    return vitprune.optimize(model(), TensorDataset(IMAGES), out=out, **BRIEF | options)
+
+
+def test_a_baseline_that_meets_the_target_is_delivered_with_no_search(tmp_path):
+    result = optimize(tmp_path, speedup=3, progress=(progress := Figures()))
+    assert (result.target_met, result.missed, result.found_by) == (True, (), result.best_baseline)
+    assert result.best_baseline.endswith("int8") and not result.searchers
+    assert (result.baselines[0].name, result.baselines[0].latency_ms) == ("given", pytest.approx(GIVEN_MS))
+    assert result.speedup_over_given.measured == pytest.approx(GIVEN_MS / result.pruned.latency_ms)
+    assert result.speedup_over_best.measured == pytest.approx(1)
+    assert torch.equal(vitprune.load(tmp_path).forward_features(IMAGES), model().forward_features(IMAGES))
+    assert not (tmp_path / "profile.json").exists()
+    table = next(index for index, event in enumerate(progress.events) if "for free" in event)
+    assert table < progress.events.index("Testing both models")
+
+
+def test_a_baseline_that_loses_too_much_is_not_the_best(tmp_path, monkeypatch):
+    call = FakeEngine.__call__
+    monkeypatch.setattr(
+        FakeEngine, "__call__", lambda self, images: call(self, images).roll(int(self._plan.is_quantized), 1)
+    )
+    result = optimize(tmp_path, speedup=1.5)
+    assert result.best_baseline.endswith("float32") and result.found_by.endswith("float32")
+    assert result.target_met
+
+
+@pytest.mark.parametrize("env", ENVIRONMENTS)
+@pytest.mark.parametrize(
+    "target",
+    [
+        {"speedup": 5},
+        {"speedup": 1.5, "relative_to": "best"},
+        {"speedup": 2.6, "relative_to": "same"},
+        {"latency_ms": GIVEN_MS / 5},
+    ],
+    ids=str,
+)
+def test_the_search_aims_just_above_the_speed_that_is_asked(target, env, tmp_path):
+    result = optimize(tmp_path, max_drop=100, env=env, **target)
+    asked = target.get("speedup") or 5
+    measured = result.asked_speedup if "speedup" in target else result.speedup_over_given
+    assert result.target_met and result.searchers
+    assert asked <= measured.measured <= 1.25 * asked
+    assert result.speedup_over_given.measured == pytest.approx(2 * result.speedup.measured)
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("env", ENVIRONMENTS)
+def test_a_slow_runtime_is_profiled_on_its_sibling_and_judged_on_its_own_timing(env, tmp_path):
+    result = optimize(tmp_path, max_drop=100, env=env, speedup=1.5, relative_to="best")
+    assert (result.best_baseline, result.deployment.runtime) == ("compile-int8", "compile")
+    assert json.loads((tmp_path / "profile.json").read_text())["deployment"]["runtime"] == "fake"
+    assert 1.5 <= result.speedup_over_best.measured <= 1.9
+    winner = next(each for each in result.searchers if each.name == result.found_by)
+    assert winner.measured_speedup == pytest.approx(result.speedup.measured)
+
+
+def test_a_smaller_image_size_is_a_resize_inside_the_model(tmp_path):
+    write_json(tmp_path / "plan.json", Plan(image_size=12))
+    result = optimize(tmp_path / "run", plan=tmp_path / "plan.json")
+    loaded, small = (
+        vitprune.load(tmp_path / "run"),
+        functional.interpolate(IMAGES, 12, mode="bicubic", antialias=True),
+    )
+    assert loaded.pretrained_cfg["input_size"] == (3, 16, 16)
+    torch.testing.assert_close(loaded(IMAGES), loaded(small), atol=1e-4, rtol=0)
+    assert result.pruned.macs == count_macs(loaded, (3, 12, 12)) + 3 * 12 * 16 * (16 + 12)
+
+
+def test_a_pruned_model_that_a_baseline_beats_is_not_delivered(tmp_path, monkeypatch):
+    def slow_and_poor(space, profile, evaluator, run, least_speedup):
+        return evaluator.candidate(Plan(gelu=(0,))), None
+
+    monkeypatch.setattr(pipeline, "_meet_target", slow_and_poor)
+    pooling = tiny_vit(depth=2, global_pool="avg")
+    result = vitprune.optimize(pooling, TensorDataset(IMAGES), out=tmp_path, max_drop=50, **BRIEF)
+    assert (result.found_by, result.plan.gelu) == (result.best_baseline, ())
+
+
+def test_the_fastest_model_within_a_limit_is_no_slower_than_the_best_baseline(tmp_path):
+    result = optimize(tmp_path, max_drop=90)
+    assert result.searchers and result.speedup_over_best.measured > 1
+
+
+@pytest.mark.parametrize("speedup", [20, 5000])
+def test_a_hopeless_target_gets_the_best_baseline_and_a_command_in_reach(
+    speedup, model_flags, images, tmp_path, capsys
+):
+    (tmp_path / "photos").symlink_to(images / "train" / "red")
+    flags = ["optimize", *model_flags, "--data", str(tmp_path / "photos"), *FLAGS, "--speedup", str(speedup)]
+    assert main([*flags, "--out", str(tmp_path / "first")]) == 3
+    printed, result = capsys.readouterr(), json.loads((tmp_path / "first/result.json").read_text())
+    assert printed.out.startswith(f"Target MISSED: at least {speedup}x faster than the model as given")
+    assert "speedup" in result["missed"] or "max_drop" in result["missed"]
+    assert result["next_command"] in printed.out
+    assert max(len(line) for line in printed.out.splitlines() if "─" in line) <= 100
+    words = shlex.split(result["next_command"])[1:]
+    parsed, first = (vars(build_parser().parse_args(each)) for each in (words, flags))
+    assert parsed == first | {"speedup": parsed["speedup"]} and parsed["speedup"] < speedup
+    if speedup == 5000:
+        assert "In reach, as predicted" in printed.err
+        assert (result["found_by"], result["missed"]) == (result["best_baseline"], ["speedup"])
+
+
+def test_run_names_the_missed_limit_and_measures_baselines_only_on_request(tmp_path):
+    options = BRIEF | {"runtime": "fake", "speedup": 3, "max_drop": 1}
+    plain = vitprune.compress(model(), TensorDataset(IMAGES), out=tmp_path / "a", **options)
+    assert (plain.missed, plain.baselines, plain.speedup_over_given) == (("max_drop",), (), None)
+    beside = vitprune.compress(model(), TensorDataset(IMAGES), out=tmp_path / "b", baselines=True, **options)
+    assert (beside.plan, beside.deployment) == (plain.plan, plain.deployment)
+    assert beside.speedup_over_given.measured == pytest.approx(2 * plain.speedup.measured)
+    assert next(each for each in beside.baselines if each.name == beside.best_baseline).test_accuracy == 100
+
+
+def test_run_refuses_a_latency_that_is_out_of_reach_in_its_own_unit(tmp_path):
+    with pytest.raises(InputError, match=r"at most 0.001 ms, is out of reach.* at [\d.]+ ms"):
+        vitprune.compress(
+            model(), TensorDataset(IMAGES), out=tmp_path, runtime="fake", latency_ms=0.001, **BRIEF
+        )
+
+
+def test_a_resumed_run_keeps_its_baselines_timings(tmp_path, monkeypatch):
+    options = {"speedup": 5, "max_drop": 100, "resume": True}
+    first = optimize(tmp_path, stop_after="profile", **options)
+    monkeypatch.setattr(fake_runtime.FakeEager, "seconds_per_mac", 0.1 * SECONDS_PER_MAC)
+    resumed = optimize(tmp_path, **options)
+    assert tuple(replace(each, test_accuracy=None) for each in resumed.baselines) == first.baselines
+
+
+def test_help_fits_one_screen(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    with pytest.raises(SystemExit):
+        main(["optimize", "--help"])
+    assert len(capsys.readouterr().out.splitlines()) <= 25

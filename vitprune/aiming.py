@@ -1,0 +1,88 @@
+"""From the user's limits on speed to the search's aim, and from a profile to what is in reach."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from vitprune.agents.greedy import Greedy
+from vitprune.baselines.table import Baselines
+from vitprune.core.aim import Aim
+from vitprune.core.errors import OutOfReachError
+from vitprune.core.plan import Plan
+from vitprune.core.target import Target
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.runtimes.timing import Repeats, time_side_by_side
+from vitprune.spaces.base import SearchSpace
+
+# Finetuning was measured to leave about a third of what the repair loses, and never to restore a model from this far.
+RECOVERY_FACTOR, HOPELESS_POINTS = 3, 40
+BISECTION_STEPS = 5
+
+
+def take_aim(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselines | None) -> Aim:
+    target, sibling_ratio, reference_ratio = space.config.target, 1.0, 1.0
+    if evaluator and evaluator.has_sibling and not space.table and "bits" in space.levers:
+        # The runtimes differ most in what int8 gains.
+        plan = Plan(linear_precision="int8")
+        if not evaluator.workload.layout:
+            plan = Plan(precisions=dict.fromkeys(evaluator.dense_engine.precisions(), "int8"))
+        sibling_ratio = evaluator.speedup(plan).measured / evaluator.deployed_speedup(plan).measured
+    if baselines:
+        reference = baselines.reference(target, baselines.runtime)
+        reference_ratio = reference.over(baselines.in_float(baselines.runtime)).measured
+    dense_ms = _dense_ms(space, evaluator, baselines) if target.latency_ms else None
+    speedups = [target.speedup * reference_ratio] if target.speedup else []
+    speedups += [dense_ms / target.latency_ms] if dense_ms and target.latency_ms else []
+    speedup = max(max(speedups) * sibling_ratio, 1.0) if speedups else None
+    searched = replace(target, speedup=speedup, latency_ms=None, relative_to=None)
+    return Aim(searched, sibling_ratio, reference_ratio, dense_ms)
+
+
+def check_hopeful(space: SearchSpace, profile: Any) -> None:
+    """Refuses a speed at which even finetuning will not keep the limit on the drop."""
+    wanted, max_drop = space.aim.target.speedup, space.aim.target.max_drop
+    if not wanted or max_drop is None or space.predicts_settings_apart:
+        return
+    if (drop := _predicted_drop(space, profile, wanted)) > HOPELESS_POINTS + RECOVERY_FACTOR * max_drop:
+        raise OutOfReachError(
+            f"The target, {space.config.target}, is out of reach: a model that is "
+            f"{space.aim.in_words(wanted)} is predicted to lose {drop:.0f} points before finetuning.",
+            profile,
+        )
+
+
+def speedup_in_reach(space: SearchSpace, profile: Any, max_drop: float) -> float:
+    """The search's greatest speed-up that is predicted to keep the limit after finetuning."""
+    profile = space.without_setting(profile)
+    low, high = 1.0, space.greatest_speedup(profile)
+    for _ in range(BISECTION_STEPS):
+        middle = math.sqrt(low * high)
+        low, high = (
+            (middle, high)
+            if _predicted_drop(space, profile, middle) <= RECOVERY_FACTOR * max_drop
+            else (low, middle)
+        )
+    return low
+
+
+def _predicted_drop(space: SearchSpace, profile: Any, speedup: float) -> float:
+    problem = space.problem(profile, Target(speedup), Plan(), (), None)
+    prediction = problem.predict(problem.encode(Greedy("greedy").propose(problem)[0]))
+    return problem.dense_accuracy - (0 if prediction.shortfall else float(prediction.accuracy))
+
+
+def _dense_ms(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselines | None) -> float:
+    if baselines:
+        return baselines.in_float(baselines.runtime).latency_ms
+    if space.table or evaluator is None:
+        return space.dense_latency_ms(None if space.table else space.stored)
+
+    def time() -> dict[str, torch.Tensor]:
+        timers = [evaluator.timer(evaluator.deployed_dense())]
+        times_ms = time_side_by_side(timers, Repeats(evaluator.budget.timing_seconds / 3))
+        return {"ms": torch.tensor(np.median(times_ms))}
+
+    return float(evaluator.journal.once("dense latency", time)["ms"])

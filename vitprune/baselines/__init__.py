@@ -1,0 +1,1 @@
+"""The baselines: the dense model after each conversion that needs no search."""

@@ -1,0 +1,178 @@
+"""The baselines' measurements, and the choices that follow from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+from vitprune.baselines.conversions import GIVEN, Conversion, conversions
+from vitprune.core.config import AUTO
+from vitprune.core.errors import InputError
+from vitprune.core.intervals import speedup_interval
+from vitprune.core.plan import Floats
+from vitprune.core.result import Baseline, Estimate
+from vitprune.core.target import BYTES_PER_MB, Target
+from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.outputs.journal import Tensors
+from vitprune.pruning.metrics import Score
+from vitprune.run import Run
+from vitprune.runtimes.base import Engine, Runtime
+from vitprune.runtimes.onnx_export import shared_exports
+from vitprune.runtimes.timing import Repeats, time_side_by_side, warmed
+
+# What the best baseline may lose where the target sets no limit.
+USUAL_DROP_POINTS = 1.0
+# A float32 export that is this near the dense model on so many images takes its score, unmeasured on the rest.
+EXACT_NATS, COMPARED_IMAGES = 1e-6, 64
+LEAST_ROUNDS = 25
+# A baseline that passes a limit on speed by this factor also passes the verdict's own timing.
+SAFE_MARGIN = 1.1
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """A conversion's score on the selection images, and its milliseconds in each round of one timing."""
+
+    conversion: Conversion
+    score: Score
+    times_ms: Floats
+
+    @property
+    def latency_ms(self) -> float:
+        return float(np.median(self.times_ms))
+
+    def over(self, other: "Row") -> Estimate:
+        return speedup_interval(other.times_ms, self.times_ms)
+
+
+class Baselines:
+    """The constructor builds, scores and times every conversion.
+
+    Attributes:
+        best: The fastest that keeps the limit on the drop.
+        runtime: The runtime that the run goes on with: the best baseline's, unless the user chose one.
+    """
+
+    def __init__(self, evaluator: Evaluator, run: Run) -> None:
+        self._evaluator, self._run, config = evaluator, run, run.config
+        self._built = cache(partial(Conversion.build, workload=evaluator.teacher.worker.workload))
+        with shared_exports():
+            self.rows = self._measure(conversions(config, run.runtime, run.log))
+        self.given = self.rows[0]
+        is_named = config.optimize and config.runtime != AUTO
+        self._deliverable = [
+            row
+            for row in self.rows
+            if not is_named or row.conversion.runtime.deployment.runtime == config.runtime
+        ]
+        self._max_drop = USUAL_DROP_POINTS if config.max_drop is None else config.max_drop
+        keeping = [row for row in self._deliverable if self._keeps(row, self._max_drop)]
+        self.best = max(keeping or [max(self._deliverable, key=_accuracy)], key=self._speed)
+        chooses = config.optimize or config.runtime == AUTO
+        self.runtime: Runtime = self.best.conversion.runtime.tuned() if chooses else run.runtime
+
+    def figures(self) -> tuple[Baseline, ...]:
+        return tuple(
+            Baseline(
+                name=row.conversion.name,
+                runtime=row.conversion.runtime.deployment.runtime,
+                precision=row.conversion.precision,
+                accuracy=row.score.accuracy,
+                latency_ms=row.latency_ms,
+                speedup=self._speed(row),
+                dtype=row.conversion.runtime.deployment.dtype if row.conversion.is_int8 else None,
+            )
+            for row in self.rows
+        )
+
+    def engine(self, row: Row) -> Engine:
+        return self._built(row.conversion)[0]
+
+    def in_float(self, runtime: Runtime) -> Row:
+        """The dense float model on a runtime."""
+        floats = (row for row in self.rows if not row.conversion.is_int8)
+        return next(row for row in floats if row.conversion.runtime.deployment == runtime.deployment)
+
+    def reference(self, target: Target, runtime: Runtime) -> Row:
+        """The baseline that the target's speed-up is over, for a model on this runtime."""
+        if target.relative_to is None:
+            return self.in_float(runtime)
+        return self.given if target.relative_to == GIVEN else self.best
+
+    def meeting(self, target: Target) -> Row | None:
+        """The most accurate that safely meets the target, or else the fastest that meets it at all."""
+        if target.wants_fastest or target.budget or target.fewer_params:
+            return None
+        rows = [row for row in self._deliverable if self._meets(row, target, 1)]
+        if safe := [row for row in rows if self._meets(row, target, SAFE_MARGIN)]:
+            return max(safe, key=lambda row: (_accuracy(row), self._speed(row)))
+        return max(rows, key=self._speed, default=None)
+
+    def beating(self, speedup: float, score: Score) -> Row | None:
+        """The fastest that is no worse than a model in either figure. `speedup` is over the float model."""
+        same = self.in_float(self.runtime)
+        rows = (row for row in self._deliverable if row.over(same).measured >= speedup)
+        return max((row for row in rows if _accuracy(row) >= score.accuracy), key=self._speed, default=None)
+
+    def candidate(self, row: Row) -> Candidate:
+        engine, plan = self._built(row.conversion)
+        return Candidate(
+            plan, self._evaluator.workload.dense, row.score, conversion=(row.conversion.runtime, engine)
+        )
+
+    def _speed(self, row: Row) -> float:
+        return row.over(self.given).measured
+
+    def _keeps(self, row: Row, max_drop: float | None) -> bool:
+        return max_drop is None or self.given.score.accuracy - row.score.accuracy <= max_drop
+
+    def _meets(self, row: Row, target: Target, margin: float) -> bool:
+        reference = self.reference(target, row.conversion.runtime)
+        return (
+            self._keeps(row, target.max_drop)
+            and (target.speedup is None or row.over(reference).low >= margin * target.speedup)
+            and (target.latency_ms is None or margin * row.latency_ms <= target.latency_ms)
+            and (
+                target.max_size_mb is None or self.engine(row).size_bytes <= target.max_size_mb * BYTES_PER_MB
+            )
+        )
+
+    def _measure(self, offered: Sequence[Conversion]) -> list[Row]:
+        journal, log = self._run.journal, self._run.log
+        scores: dict[Conversion, Score] = {}
+        for each in log.track("Converting the dense model", offered):
+            deployments = [other.runtime.deployment for other in scores]
+            # Where the float model has failed, so would its int8 form.
+            if each.is_int8 and each.runtime.deployment not in deployments:
+                continue
+            try:
+                scores[each] = Score.from_tensors(
+                    journal.once(f"baseline {each.name}", partial(self._score, each))
+                )
+            except InputError as error:
+                if each.name == GIVEN or each.runtime.deployment.runtime == self._run.config.runtime:
+                    raise
+                log.note(f"The baselines leave out {each.name}. {error}")
+
+        def time() -> Tensors:
+            timers = [warmed(self._evaluator.timer(self._built(each)[0])) for each in scores]
+            repeats = Repeats(self._evaluator.budget.timing_seconds / 3, LEAST_ROUNDS)
+            return {"ms": torch.from_numpy(time_side_by_side(timers, repeats, log, "Timing the baselines"))}
+
+        times_ms = journal.once(f"baselines {[each.name for each in scores]}", time)["ms"].numpy()
+        return list(map(Row, scores, scores.values(), times_ms.T))
+
+    def _score(self, conversion: Conversion) -> Tensors:
+        teacher, engine = self._evaluator.teacher, self._built(conversion)[0]
+        if conversion.name == GIVEN or (
+            conversion.precision == "float32"
+            and teacher.score(engine, count=COMPARED_IMAGES).divergence < EXACT_NATS
+        ):
+            return teacher.dense_score.as_tensors()
+        return teacher.score(engine, is_quantized=conversion.is_int8).as_tensors()
+
+
+def _accuracy(row: Row) -> float:
+    return row.score.accuracy

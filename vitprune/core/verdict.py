@@ -1,0 +1,106 @@
+"""The verdict: which limits the measurements miss, and the command to try next."""
+
+import math
+import shlex
+from dataclasses import fields, replace
+from typing import Any
+
+from vitprune.core.config import Config, flag
+from vitprune.core.result import Result
+from vitprune.core.secrets import without_password
+from vitprune.core.target import BYTES_PER_MB
+
+# They name this run's folder or its objects in Python, and so do not carry over.
+NOT_REPEATED = ("out", "resume", "optimize", "in_memory_model", "in_memory_data", "in_memory_transform")
+# Twice the finetuning gains about this much.
+POINTS_FROM_MORE_TIME = 1.0
+# A limit that is suggested leaves this much room for the next timing's noise.
+SLACK = 1.03
+
+
+def with_verdict(result: Result, config: Config) -> Result:
+    figures, target = measured_figures(result), result.target
+    at_least = ("speedup", "fewer_params")
+    missed = tuple(
+        name
+        for name in target.phrases()
+        if not (
+            figures[name] == target.budget
+            if name == "budget"
+            else figures[name] >= getattr(target, name)
+            if name in at_least
+            else figures[name] <= getattr(target, name)
+        )
+    )
+    result = replace(result, target_met=not missed, missed=missed)
+    return replace(result, next_command=_command(config, _changes(result, config))) if missed else result
+
+
+def measured_figures(result: Result) -> dict[str, float]:
+    """The figure that each limit is judged by. Under a latency table, the speed is that table's prediction."""
+    plan, dense, pruned, there = result.plan, result.dense, result.pruned, result.on_target
+    assert plan and dense and pruned and result.asked_speedup and result.drop_points
+    return {
+        "speedup": there.predicted_speedup if there else result.asked_speedup.low,
+        "latency_ms": there.predicted_latency_ms if there else pruned.latency_ms,
+        "max_drop": result.drop_points.measured,
+        "budget": len(plan.attention) + len(plan.gelu),
+        "max_size_mb": pruned.size_bytes / BYTES_PER_MB,
+        "fewer_params": 100 * (1 - pruned.params / dense.params),
+    }
+
+
+def _changes(result: Result, config: Config) -> dict[str, Any]:
+    """The flags to change: a limit that was missed gets the figure in reach, or else more time or less speed."""
+    target, figures, changes = result.target, measured_figures(result), dict[str, Any]()
+    assert result.asked_speedup
+    gain = result.speedup_in_reach / result.asked_speedup.measured if result.speedup_in_reach else 1.0
+    if "max_drop" in result.missed and target.max_drop is not None:
+        if figures["max_drop"] - target.max_drop > POINTS_FROM_MORE_TIME and (
+            target.speedup or target.latency_ms
+        ):
+            over_free = result.speedup_over_best or result.speedup
+            gain = 1 / math.sqrt(max(over_free.measured if over_free else 1, 1))
+        elif config.time_limit:
+            changes["time_limit"] = 2 * config.time_limit
+        else:
+            changes["epochs"] = max(2 * config.most_epochs, 1)
+    if target.speedup and (gain != 1 or "speedup" in result.missed):
+        changes["speedup"] = max(
+            math.floor(20 * min(figures["speedup"], target.speedup) * gain / SLACK) / 20, 1
+        )
+    if target.latency_ms and (gain != 1 or "latency_ms" in result.missed):
+        changes["latency_ms"] = float(f"{SLACK * max(figures['latency_ms'], target.latency_ms) / gain:.3g}")
+    if "max_size_mb" in result.missed:
+        changes["max_size_mb"] = float(f"{SLACK * figures['max_size_mb']:.3g}")
+    if "fewer_params" in result.missed:
+        changes["fewer_params"] = max(math.floor(figures["fewer_params"]), 1)
+    return changes | ({"budget": figures["budget"]} if "budget" in result.missed else {})
+
+
+def _command(config: Config, changes: dict[str, Any]) -> str:
+    if (
+        config.in_memory_model
+        or config.in_memory_data
+        or config.in_memory_transform
+        or config.metric == "custom"
+    ):
+        return "the same call with " + ", ".join(f"{name}={value:g}" for name, value in changes.items())
+    defaults = Config.of({"optimize": True} if config.optimize else {"env": config.env})
+    words = ["vitprune", "optimize" if config.optimize else "run"]
+    for name in (each.name for each in fields(Config) if each.name not in NOT_REPEATED):
+        value = changes.get(name, getattr(config, name))
+        if value != getattr(defaults if name != "env" or config.optimize else Config, name):
+            words += [flag(name), *_arguments(name, value)]
+    return without_password(shlex.join(words))
+
+
+def _arguments(name: str, value: Any) -> list[str]:
+    if value is True:
+        return []
+    if isinstance(value, dict):
+        return [f"{key}={each!r}" for key, each in value.items()]
+    if name in ("levers", "compare"):
+        return [",".join(value) or "none"]
+    values = value if isinstance(value, tuple) else [value]
+    return [f"{each:g}" if isinstance(each, float) else str(each) for each in values]

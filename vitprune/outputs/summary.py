@@ -1,0 +1,184 @@
+"""A run's result for the terminal: the verdict and the baselines first, and then the search."""
+
+import io
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from vitprune.core.result import Baseline, Estimate, ModelFigures, Result
+from vitprune.core.target import BYTES_PER_MB
+from vitprune.outputs import wording
+
+WIDTH = 100
+SHOWN_SPEEDUPS = (1.2, 1.4, 1.6, 2.0)
+
+
+def print_result(result: Result) -> None:
+    console = Console(width=None if sys.stdout.isatty() else WIDTH, markup=False, highlight=False)
+    parts: list[str | Table] = [*_verdict_lines(result), ""]
+    if result.baselines:
+        parts.append(
+            _baseline_table(result.baselines, result.best_baseline, result.metric, result.scored_images)
+        )
+    if result.dense and result.pruned:
+        parts.append(_model_table(result, result.dense, result.pruned))
+    if result.searchers:
+        parts.append(_searcher_table(result))
+    for part in (*parts, *_search_lines(result), f"Run folder: {result.folder}"):
+        console.print(part, soft_wrap=isinstance(part, str))
+
+
+def baselines_text(baselines: Sequence[Baseline], best: str, metric: str, images: int) -> str:
+    console = Console(file=(text := io.StringIO()), width=WIDTH, markup=False, highlight=False)
+    console.print(_baseline_table(baselines, best, metric, images))
+    return text.getvalue()
+
+
+def _verdict_lines(result: Result) -> Iterator[str]:
+    if result.target_met is not None:
+        basis = " (speed predicted; verify it on the target with vitprune eval)" if result.on_target else ""
+        basis = basis if result.verified_file else " (predicted; no model was made)"
+        yield f"Target {'met' if result.target_met else 'MISSED'}{basis}: {result.target}"
+    yield from wording.missed_limits(result)
+    if result.next_command:
+        yield f"Try next: {result.next_command}"
+    if kind := wording.delivered(result):
+        yield kind
+    where = " on this machine, which is not the target," if result.on_target else ""
+    for name, speedup in wording.speedups(result).items():
+        yield f"Speed-up{where} over {name}: {_estimate(speedup, 'x')}"
+    if result.drop_points:
+        yield f"Points lost ({wording.metric_name(result.metric)}; below 0 is a gain): {_estimate(result.drop_points, '')}"
+    if there := result.on_target:
+        yield (
+            f"Speed-up on the target, {there.machine} ({there.deployment}): "
+            f"{there.predicted_speedup:.2f}x predicted from its latency table"
+        )
+
+
+def _baseline_table(
+    baselines: Sequence[Baseline], best: str | None, metric: str, images: int | None
+) -> Table:
+    rows = [
+        (
+            wording.conversion_name(each) + " (best)" * (each.name == best),
+            _scaled(each.latency_ms, " ms"),
+            _number(each.speedup, "x"),
+            _number(each.accuracy, "%"),
+            f"{baselines[0].accuracy - each.accuracy:z.2f}",
+        )
+        for each in baselines
+    ]
+    title = f"What you get for free, measured on {f'{images:,}' if images else 'the'} validation images"
+    return _table(
+        title, ("conversion", "latency", "speed-up", wording.metric_name(metric), "points lost"), rows, 1
+    )
+
+
+def _searcher_table(result: Result) -> Table:
+    rows = [
+        (
+            searcher.name,
+            _number(searcher.predicted_accuracy, "%"),
+            _number(searcher.selection_accuracy, "%"),
+            _number(searcher.speedup, "x"),
+            _number(searcher.measured_speedup, "x"),
+            str(searcher.evaluations),
+            f"{searcher.seconds:.0f}",
+            str(searcher.plan).replace(",", ", "),
+        )
+        for searcher in result.searchers
+    ]
+    headers = (
+        "searcher",
+        "predicted\naccuracy",
+        "measured\naccuracy",
+        "predicted\nspeed-up",
+        "measured\nspeed-up",
+    )
+    images = f"{result.scored_images:,}" if result.scored_images else "the"
+    title = f"Searchers, before finetuning: on {images} validation images, and over the dense float model"
+    table = _table(title, (*headers, "plans\ntried", "seconds", "plan"), rows, 1)
+    table.columns[-1].justify = "left"
+    return table
+
+
+def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> Table:
+    rows = [
+        (
+            name,
+            _number(model.accuracy, "%"),
+            _number(model.agreement, "%"),
+            _scaled(model.latency_ms, " ms"),
+            _scaled(model.params, " M", 1e6),
+            _scaled(model.macs, " G", 1e9),
+            _scaled(model.size_bytes, " MB", BYTES_PER_MB),
+        )
+        for name, model in (("dense", dense), ("delivered" if result.baselines else "pruned", pruned))
+    ]
+    title = f"Measured on {f'{result.images.test:,}' if result.images else 'the'} test images ({result.deployment})"
+    metric = "accuracy" if result.metric in ("top1", "agreement") else result.metric
+    return _table(title, ("model", metric, "agreement", "latency", "parameters", "MACs", "size"), rows, 1)
+
+
+def _search_lines(result: Result) -> Iterator[str]:
+    if result.front:
+        yield _front_line(result)
+    if fit := result.predictor:
+        yield (
+            f"The predictor is {fit.held_out_error_points:.2f} points off the smoothed accuracy of "
+            f"{fit.samples} held-out samples (MAP alone: {fit.map_error_points:.2f}), "
+            f"and {fit.raw_error_points:.2f} off their measured accuracy."
+        )
+    if result.comparison:
+        yield result.comparison
+    if result.plan is not None:
+        yield f"Plan: {result.plan}" + (f" (found by {result.found_by})" if result.searchers else "")
+    if recovery := result.recovery:
+        cut = "" if recovery.cut is None else f"cut {recovery.cut:.1f}%, "
+        yield (
+            f"Measured on the validation images: dense {recovery.dense:.1f}%, {cut}"
+            f"repaired {recovery.repaired:.1f}%, finetuned {recovery.finetuned:.1f}%"
+        )
+    if result.lever_shares:
+        shares = asdict(result.lever_shares).items()
+        listed = ", ".join(f"{lever.replace('_', ' ')} {share:.0%}" for lever, share in shares if share)
+        yield f"Predicted shares of the time saved (below 0 costs time): {listed or 'none'}"
+
+
+def _front_line(result: Result) -> str:
+    firsts = (
+        next((point for point in result.front if point.speedup >= each), None) for each in SHOWN_SPEEDUPS
+    )
+    points = dict.fromkeys(filter(None, firsts)) or result.front[-1:]
+    listed = ", ".join(f"{point.predicted_accuracy:.1f}% at {point.speedup:.2f}x" for point in points)
+    return f"Predicted front of {result.searchers[0].name}: {listed} (all in result.json)"
+
+
+def _estimate(estimate: Estimate, unit: str) -> str:
+    return f"{estimate.measured:.2f}{unit} measured, 95% interval {estimate.low:.2f} to {estimate.high:.2f}"
+
+
+def _number(value: float | None, unit: str, digits: int = 2) -> str:
+    return "-" if value is None else f"{value:.{digits}f}{unit}"
+
+
+def _scaled(value: float, unit: str, scale: float = 1) -> str:
+    """Two decimals, or as many as show two digits of a small model's figure."""
+    return _number(value / scale, unit, max(2, 1 - math.floor(math.log10(value / scale or 1))))
+
+
+def _table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> Table:
+    table = Table(
+        title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
+    )
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table

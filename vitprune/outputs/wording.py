@@ -1,0 +1,82 @@
+"""The verdict and the baselines in words, for the terminal, the report and the model card."""
+
+from collections.abc import Iterator
+
+from vitprune.core.profile import PRECISION_HINTS, Deployment
+from vitprune.core.result import Baseline, Estimate, Result
+from vitprune.core.target import REFERENCES, Target
+from vitprune.core.verdict import measured_figures
+
+METRIC_NAMES = {
+    "top1": "top-1 accuracy",
+    "f1": "F1",
+    "custom": "your metric",
+    "sample_f1": "F1 per image",
+    "sample_f1_agreement": "F1 against the dense model",
+    "r2": "R²",
+    "r2_agreement": "R² against the dense model",
+}
+RUNTIME_NAMES = {
+    "torch": "PyTorch",
+    "compile": "torch.compile",
+    "onnx": "onnxruntime",
+    "openvino": "OpenVINO",
+}
+FIGURE_FORMS = {
+    "speedup": "{:.2f}x at the low end of its interval",
+    "latency_ms": "{:.3g} ms",
+    "max_drop": "{:.2f} points lost",
+    "budget": "{:g} removed",
+    "max_size_mb": "{:.3g} MB",
+    "fewer_params": "{:.1f}% fewer",
+}
+
+
+def metric_name(metric: str) -> str:
+    return METRIC_NAMES.get(metric, metric)
+
+
+def conversion_name(baseline: Baseline) -> str:
+    if baseline.name == "given":
+        return "Your model, as given"
+    tuned = ", tuned" if baseline.name.endswith("-tuned") else ""
+    return f"{RUNTIME_NAMES.get(baseline.runtime, baseline.runtime)}, {baseline.precision}{tuned}"
+
+
+def speedups(result: Result) -> dict[str, Estimate]:
+    """The measured speed-ups, by the model that each is over. The target's comes first."""
+    runtime = RUNTIME_NAMES.get(result.deployment.runtime, result.deployment.runtime)
+    found = {
+        REFERENCES["given"]: result.speedup_over_given,
+        REFERENCES["best"]: result.speedup_over_best,
+        f"the dense float model on {runtime}": result.speedup,
+    }
+    ordered = sorted(found.items(), key=lambda item: item[1] is not result.asked_speedup)
+    return {name: estimate for name, estimate in ordered if estimate}
+
+
+def missed_limits(result: Result) -> Iterator[str]:
+    """A sentence for each limit that was missed."""
+    phrases = result.target.phrases()
+    for name in result.missed:
+        if not result.verified_file:
+            yield f"Predicted to miss: {phrases[name]}."
+        elif result.on_target and name in ("speedup", "latency_ms"):
+            yield f"Missed: {phrases[name]}. Predicted: {measured_figures(result)[name]:.3g}."
+        else:
+            yield f"Missed: {phrases[name]}. Measured: {FIGURE_FORMS[name].format(measured_figures(result)[name])}."
+
+
+def openvino_lines(path: str, deployment: Deployment) -> str:
+    """The code that opens a file as it was measured."""
+    settings = {"INFERENCE_PRECISION_HINT": PRECISION_HINTS[deployment.dtype]}
+    return f"import openvino\n\nmodel = openvino.compile_model({path!r}, 'CPU', {settings})\noutputs = model(images)[0]"
+
+
+def delivered(result: Result) -> str | None:
+    """The kind of model that was delivered, where it may be a baseline."""
+    if not (result.baselines and result.verified_file):
+        return None
+    if baseline := next((each for each in result.baselines if each.name == result.found_by), None):
+        return f"Delivered: a free conversion ({conversion_name(baseline)}), with no layer removed."
+    return "Delivered: a pruned model." if result.target != Target() else None

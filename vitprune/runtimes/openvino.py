@@ -1,0 +1,164 @@
+"""OpenVINO on a CPU, with NNCF's int8. It reads the float ONNX graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import onnx
+import torch
+from onnx import ModelProto
+from torch import Tensor, nn
+
+from vitprune.core.card import ONNX, OPENVINO
+from vitprune.core.errors import InputError, first_line
+from vitprune.core.plan import Plan, Precision
+from vitprune.core.profile import PRECISION_HINTS, Deployment
+from vitprune.core.storage import atomic_path
+from vitprune.runtimes import openvino_quantization as quantization
+from vitprune.runtimes.base import Engine, Kernel, Runtime, in_fixed_batches
+from vitprune.runtimes.onnx import Kernels, OnnxRuntime, layer_precisions
+from vitprune.runtimes.onnx_export import export, weighted_operators
+from vitprune.runtimes.openvino_imports import import_openvino
+
+KERNELS: Kernels = {"Conv": ("int8",), "MatMul": ("int8",)}
+CAPABILITIES: dict[Any, str] = {"bfloat16": "BF16", "float16": "FP16"}
+# The error of int8, over the variance of the outputs, that is not worth SmoothQuant's extra products.
+TOLERATED_ERROR = 0.02
+CALIBRATION_IMAGES, CHECKED_IMAGES = 128, 16
+
+
+class OpenVinoRuntime(Runtime):
+    file = OPENVINO
+    exports = True
+
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment)
+        if deployment.device != "cpu":
+            raise InputError(f"--runtime openvino runs on --device cpu, not {deployment.device}.")
+        self.core = import_openvino().Core()
+        self._capabilities = self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        if deployment.dtype and CAPABILITIES[deployment.dtype] not in self._capabilities:
+            raise InputError(
+                f"OpenVINO has no {deployment.dtype} kernels on this CPU. Choose another --dtype."
+            )
+        self.linear_precisions = KERNELS["MatMul"]
+
+    @property
+    def sibling(self) -> Runtime:
+        return OnnxRuntime(replace(self.deployment, runtime="onnx", dtype=None), KERNELS, fuses=True)
+
+    @property
+    def half_precision(self) -> Literal["bfloat16", "float16"] | None:
+        return next((dtype for dtype, name in CAPABILITIES.items() if name in self._capabilities), None)
+
+    def build(self, model: nn.Module, input_shape: tuple[int, ...], traceable: bool = False) -> Engine:
+        return self.convert(export(model, input_shape, traceable), input_shape)
+
+    def convert(self, graph: ModelProto, input_shape: tuple[int, ...]) -> Engine:
+        """An engine for the deployment's batch size alone, which is the fastest."""
+        with TemporaryDirectory() as folder:
+            onnx.save(graph, path := Path(folder, ONNX), save_as_external_data=True)
+            model = self._read(path, "the exported model")
+        model.reshape([self.deployment.batch_size, *input_shape])
+        return OpenVinoEngine(self, model, weighted_operators(graph))
+
+    def open(self, folder: Path, load_model: Callable[[], nn.Module]) -> Engine:
+        return OpenVinoEngine(self, self._read(folder / OPENVINO, folder / OPENVINO), {})
+
+    def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:
+        return self.sibling.time_kernels(kernels)
+
+    def _read(self, path: Path, name: object) -> Any:
+        try:
+            # A mapped file could be neither replaced nor deleted.
+            return self.core.read_model(path, config={"ENABLE_MMAP": False})
+        except RuntimeError as error:
+            raise InputError(
+                f"OpenVINO cannot open {name}: {_cause(error)}. Choose another --runtime."
+            ) from error
+
+
+class OpenVinoEngine(Engine):
+    """An OpenVINO model. `operators` are those of its layers that can still be quantized."""
+
+    def __init__(self, runtime: OpenVinoRuntime, model: Any, operators: Mapping[str, str]) -> None:
+        self._runtime, self._model, self._operators = runtime, model, operators
+        self._batch_size = model.input().shape[0]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        def run(batch: Tensor) -> Tensor:
+            return torch.from_numpy(self._request.infer([batch.contiguous().numpy()], share_inputs=True)[0])
+
+        return in_fixed_batches(run, images.cpu(), self._batch_size)
+
+    @property
+    def size_bytes(self) -> int:
+        with TemporaryDirectory() as folder:
+            self._write(Path(folder, OPENVINO))
+            return sum(each.stat().st_size for each in Path(folder).iterdir())
+
+    def save(self, path: Path, metadata: Mapping[str, str]) -> None:
+        for key, text in metadata.items():
+            self._model.set_rt_info(text, ["vitprune", key])
+        with atomic_path(path) as scratch:
+            self._write(scratch)
+
+    def precisions(self) -> dict[str, tuple[Precision, ...]]:
+        return {name: KERNELS[operator] for name, operator in self._operators.items()}
+
+    def plain_int8(self, calibration: Callable[[], Tensor]) -> Engine:
+        is_transformer = list(self._operators.values()).count("MatMul") > len(self._operators) / 2
+        return self._of(quantization.plain(self._model, self._batches(calibration()), is_transformer))
+
+    def quantize(self, plan: Plan, calibration: Callable[[], Tensor]) -> Engine:
+        """SmoothQuant costs time at every layer, so it is applied only where the error calls for it."""
+        if not plan.is_quantized:
+            return self
+        images, layers = calibration(), layer_precisions(self._operators, plan, KERNELS)
+        batches, expected = self._batches(images), self(images[:CHECKED_IMAGES])
+
+        def error(engine: Engine) -> float:
+            return float((engine(images[:CHECKED_IMAGES]) - expected).square().mean())
+
+        engine = self._of(quantization.of_layers(self._model, batches, layers, smooths=False))
+        if len(expected) == 1 or error(engine) <= TOLERATED_ERROR * expected.var(dim=0).mean():
+            return engine
+        return min(
+            engine, self._of(quantization.of_layers(self._model, batches, layers, smooths=True)), key=error
+        )
+
+    def _of(self, model: Any) -> Engine:
+        return OpenVinoEngine(self._runtime, model, {})
+
+    def _batches(self, images: Tensor) -> list[Any]:
+        count = max(min(len(images), CALIBRATION_IMAGES) // self._batch_size, 1) * self._batch_size
+        return [
+            each.numpy() for each in images.cpu()[torch.arange(count) % len(images)].split(self._batch_size)
+        ]
+
+    def _write(self, path: Path) -> None:
+        import_openvino().save_model(self._model, path, compress_to_fp16=False)
+
+    @cached_property
+    def _request(self) -> Any:
+        deployment = self._runtime.deployment
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": deployment.threads,
+            "INFERENCE_PRECISION_HINT": PRECISION_HINTS[deployment.dtype],
+        }
+        try:
+            return self._runtime.core.compile_model(self._model, "CPU", settings).create_infer_request()
+        except RuntimeError as error:
+            raise InputError(
+                f"OpenVINO cannot compile the model: {_cause(error)}. Choose another --runtime."
+            ) from error
+
+
+def _cause(error: RuntimeError) -> str:
+    """OpenVINO's messages begin with the places in its own source."""
+    lines = [line for line in str(error).splitlines() if line.strip() and "src/" not in line]
+    return first_line(RuntimeError("\n".join(lines)))

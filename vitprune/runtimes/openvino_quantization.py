@@ -1,0 +1,56 @@
+"""Static int8 for OpenVINO, by NNCF's post-training quantization."""
+
+import io
+from collections.abc import Collection, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+from vitprune.core.errors import InputError, first_line
+from vitprune.runtimes.onnx_export import quiet
+from vitprune.runtimes.openvino_imports import import_openvino
+
+PRODUCTS = ("MatMul", "Convolution", "GroupConvolution", "Einsum")
+# NNCF's default of 0.95 doubled the error on DINOv2. Below 0, SmoothQuant is off.
+SMOOTHING, NO_SMOOTHING = 0.5, -1
+
+
+def plain(model: Any, batches: Sequence[Any], is_transformer: bool) -> Any:
+    """NNCF with its defaults."""
+    kind = import_openvino("nncf").ModelType.TRANSFORMER if is_transformer else None
+    return _quantize(model, batches, model_type=kind)
+
+
+def of_layers(model: Any, batches: Sequence[Any], layers: Collection[str], smooths: bool) -> Any:
+    """Only these layers. Attention's own products stay in float, where int8 adds error and saves no time."""
+    nncf = import_openvino("nncf")
+    products = {
+        each.get_friendly_name(): each.get_type_name()
+        for each in model.get_ops()
+        if each.get_type_name() in PRODUCTS
+    }
+    chosen = {name for name in products if name.removesuffix("/WithoutBiases") in layers}
+    is_transformer = 2 * sum(products[name] == "MatMul" for name in chosen) > len(chosen)
+    advanced = nncf.AdvancedQuantizationParameters(
+        disable_bias_correction=is_transformer,
+        smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=SMOOTHING if smooths else NO_SMOOTHING),
+    )
+    return _quantize(
+        model,
+        batches,
+        model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+        ignored_scope=nncf.IgnoredScope(names=sorted(products.keys() - chosen), validate=False),
+        advanced_parameters=advanced,
+    )
+
+
+def _quantize(model: Any, batches: Sequence[Any], **options: Any) -> Any:
+    nncf = import_openvino("nncf")
+    try:
+        # It draws progress bars on standard output.
+        with quiet(), redirect_stdout(io.StringIO()):
+            return nncf.quantize(model, nncf.Dataset(batches), subset_size=len(batches), **options)
+    # NNCF's errors share no narrower base class.
+    except Exception as error:
+        raise InputError(
+            f"NNCF cannot quantize the model: {first_line(error)}. Choose another --runtime."
+        ) from error
