@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 from vitprune.core.progress import SILENT, Progress
 from vitprune.pruning.micro_batches import MicroBatches
 
-IMAGES_PER_BATCH = 16
+IMAGES_PER_BATCH, IMAGES_PER_READ = 16, 64
 MOST_READERS = 8
 # Fewer images are read sooner than the readers start.
 LEAST_IMAGES = 512
@@ -56,11 +56,13 @@ def run_over(
 
     outputs: list[Tensor] = []
     labels, micro_batches, everything = [], MicroBatches(progress), range(size(images))
-    keys = [everything[start : start + batch_size] for start in everything[::batch_size]]
+    # After preprocessing, torch's threads spin on, and would slow another runtime at every small batch.
+    step = batch_size * (IMAGES_PER_READ // batch_size if batch_size < IMAGES_PER_BATCH else 1)
+    keys = [everything[start : start + step] for start in everything[::step]]
     read = partial(read_batch, images)
     with progress.task(title, size(images)) as advance:
         for batch, batch_labels in feed(read, keys, torch.device(device), size(images)):
-            outputs += micro_batches.apply(run, batch)
+            outputs += [each for part in batch.split(batch_size) for each in micro_batches.apply(run, part)]
             labels.append(batch_labels)
             advance(len(batch))
     return torch.cat(outputs), torch.cat(labels)

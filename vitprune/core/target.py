@@ -61,7 +61,7 @@ class Target:
         forms = {
             "speedup": f"at least {{:g}}x faster{over}",
             "latency_ms": "at most {:g} ms",
-            "max_drop": "at most {:g} points lost",
+            "max_drop": "at most {:g} point" + "s" * (self.max_drop != 1) + " lost",
             "budget": "{} sites removed",
             "max_size_mb": "at most {:g} MB",
             "fewer_params": "at least {:g}% fewer parameters",

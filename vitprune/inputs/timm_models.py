@@ -36,6 +36,8 @@ def load(request: ModelRequest, check: Check, note: Note) -> SourceModel:
     arguments["num_classes"] = heads.class_count(weights, heads.classifier_name(model))
     if "img_size" not in arguments and (size := trained_image_size(model, weights)):
         arguments["img_size"] = size
+    if "img_size" in arguments and not (request.image_size or "img_size" in request.arguments):
+        size = arguments["img_size"]
         note(
             f"The positions in {request.checkpoint} fit {size} by {size} pixels, so that size is assumed. "
             "If its images were not square, give --model-kwargs 'img_size=(HEIGHT, WIDTH)'."
