@@ -109,7 +109,7 @@ def readers(device: torch.device, images: int) -> int:
 
 
 class _Reading(Dataset[tuple[Any, ...]], Generic[Key]):
-    """Workers send arrays through their pipes. Tensors would need shared memory, of which Docker gives 64 MB."""
+    """Workers send arrays through their pipes. Tensors need shared memory, of which Docker gives 64 MB."""
 
     def __init__(self, read: Callable[[Key], tuple[Tensor, Tensor]], as_arrays: bool) -> None:
         self._read, self._as_arrays = read, as_arrays

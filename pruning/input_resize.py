@@ -17,7 +17,7 @@ def resize_inputs(layer: nn.Module, size: tuple[int, int], side: int) -> None:
 
 
 def _filter(before: int, after: int) -> Tensor:
-    """The weights from old pixels to new ones. Their leading axis keeps quantizers from taking them for a layer's."""
+    """The weights from old pixels to new ones. With a leading axis, no quantizer touches them."""
     identity = torch.eye(before)[None, None]
     return functional.interpolate(identity, (before, after), mode="bicubic", antialias=True)[0]
 

@@ -25,7 +25,7 @@ class FakeEngine(TorchEngine):
 
     def timer(self, images):
         macs, layers = count_macs(self.model, images.shape[1:]), marked(self.model)
-        for name, call in trace_calls(self.model, images).items():
+        for name, call in trace_calls(self.model, images.to(self._device)).items():
             if name in self.precisions() and (
                 self._plan.linear_precision or name in (self._plan.precisions or {})
             ):

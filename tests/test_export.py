@@ -1,4 +1,4 @@
-"""Real runtimes from end to end: each file, opened by its own runtime in a new process, scores as reported."""
+"""The real runtimes: each exported file, opened in a new process, scores as reported."""
 
 import json
 import shutil

@@ -17,7 +17,7 @@ from vitprune.evaluator.evaluator import Evaluator
 from vitprune.runtimes.timing import Repeats, time_side_by_side
 from vitprune.spaces.base import SearchSpace
 
-# Finetuning was measured to leave about a third of what the repair loses, and never to restore a model from this far.
+# Finetuning leaves about a third of the points that the repaired model loses.
 RECOVERY_FACTOR, HOPELESS_POINTS = 3, 40
 BISECTION_STEPS = 5
 
@@ -41,22 +41,26 @@ def take_aim(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselin
     return Aim(searched, sibling_ratio, reference_ratio, dense_ms)
 
 
-def check_hopeful(space: SearchSpace, profile: Any) -> None:
-    """Refuses a speed at which even finetuning will not keep the limit on the drop."""
+def check_hopeful(space: SearchSpace, free: float, profile: Any) -> None:
+    """Refuses a speed at which even finetuning will not keep the limit on the drop.
+
+    Tokens and resolution are not yet tried. They are credited with half of the speed-up beyond the best
+    baseline's, `free`, on a log scale and at no loss.
+    """
     wanted, max_drop = space.aim.target.speedup, space.aim.target.max_drop
-    if not wanted or max_drop is None or space.predicts_settings_apart:
+    if not wanted or max_drop is None:
         return
-    if (drop := _predicted_drop(space, profile, wanted)) > HOPELESS_POINTS + RECOVERY_FACTOR * max_drop:
+    needed = math.sqrt(wanted * min(free, wanted)) if space.varies_setting else wanted
+    if (drop := _predicted_drop(space, profile, needed)) > HOPELESS_POINTS + RECOVERY_FACTOR * max_drop:
         raise OutOfReachError(
-            f"The target, {space.config.target}, is out of reach: a model that is "
-            f"{space.aim.in_words(wanted)} is predicted to lose {drop:.0f} points before finetuning.",
+            f"The target, {space.config.target}, is out of reach: such a model is predicted to lose "
+            f"at least {drop:.0f} points before finetuning.",
             profile,
         )
 
 
 def speedup_in_reach(space: SearchSpace, profile: Any, max_drop: float) -> float:
     """The search's greatest speed-up that is predicted to keep the limit after finetuning."""
-    profile = space.without_setting(profile)
     low, high = 1.0, space.greatest_speedup(profile)
     for _ in range(BISECTION_STEPS):
         middle = math.sqrt(low * high)

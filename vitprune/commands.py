@@ -38,9 +38,8 @@ def export(run: Path, as_json: bool, **flags: Any) -> int:
     if exported.accuracy is None:
         print("Its accuracy is not measured, for lack of labelled images. Give --data.")
     else:
-        print(
-            f"Measured {metric_name(exported.metric)}: {exported.accuracy:.2f}% ({exported.images:,} test images)"
-        )
+        metric = metric_name(exported.metric)
+        print(f"Measured {metric}: {exported.accuracy:.2f}% ({exported.images:,} test images)")
     return DONE
 
 

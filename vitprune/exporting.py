@@ -50,7 +50,7 @@ class ExportOptions:
 
 @dataclass(frozen=True)
 class Exported:
-    """What `export.json` holds. The accuracy is measured on the file as written, and is None without labels."""
+    """What `export.json` holds. The accuracy is measured on the file as written, given labels."""
 
     file: str
     precision: str

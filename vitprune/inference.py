@@ -135,7 +135,7 @@ def _time_beside_dense(
 
 
 def _runtime_to_predict(run: Path, card: ModelCard) -> str:
-    """Only an exported file has the quantized layers, whose accuracy was measured, and needs no user's code."""
+    """Only an exported file has the quantized layers that were measured, and needs no user's code."""
     if (run / OPENVINO).exists() and find_spec("openvino"):
         return "openvino"
     return "onnx" if card.plan.is_quantized or card.custom_class else "torch"

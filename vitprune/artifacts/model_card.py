@@ -49,7 +49,8 @@ def _lines(run: RunRecord, has_script: bool) -> Iterator[str]:
         yield f"`{SCRIPT}` needs only onnxruntime, numpy and Pillow."
         yield f"\n```sh\npython {SCRIPT} image.jpg\n```"
     if result.verified_file == OPENVINO:
-        yield f"\nAs it was measured:\n\n```python\n{wording.openvino_lines(OPENVINO, result.deployment)}\n```"
+        lines = wording.openvino_lines(OPENVINO, result.deployment)
+        yield f"\nAs it was measured:\n\n```python\n{lines}\n```"
     dense = f", dense={card.custom_class}(...)" if card.custom_class else ""
     yield "\nIn PyTorch, and in float:\n"
     yield f'```python\nimport vitprune\n\nmodel = vitprune.load("."{dense})\n```'

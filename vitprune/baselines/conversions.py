@@ -19,7 +19,7 @@ CALIBRATION_IMAGES = 128
 
 @dataclass(frozen=True)
 class Conversion:
-    """The dense model on a runtime. A `plain` one is quantized by the runtime's own tool, with its defaults."""
+    """The dense model on a runtime. A plain one is quantized with the defaults of the runtime's tool."""
 
     name: str
     runtime: Runtime

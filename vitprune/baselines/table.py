@@ -24,7 +24,7 @@ from vitprune.runtimes.timing import Repeats, time_side_by_side, warmed
 
 # What the best baseline may lose where the target sets no limit.
 USUAL_DROP_POINTS = 1.0
-# A float32 export that is this near the dense model on so many images takes its score, unmeasured on the rest.
+# A float32 export that is this near the dense model on so many images takes the dense score.
 EXACT_NATS, COMPARED_IMAGES = 1e-6, 64
 LEAST_ROUNDS = 25
 # A baseline that passes a limit on speed by this factor also passes the verdict's own timing.

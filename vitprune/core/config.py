@@ -181,8 +181,8 @@ class Config:
             raise InputError("--max-drop alone needs --metric top1. Add --speedup or another limit.")
         if self.measures_baselines and (self.latency_table or self.on_profile_alone):
             raise InputError(
-                "Baselines are measured on this machine, and need the model. With --latency-table or a profile "
-                "alone, name a --runtime, and leave out --baselines and --relative-to."
+                "Baselines are measured on this machine, and need the model. With --latency-table or a "
+                "profile alone, name a --runtime, and leave out --baselines and --relative-to."
             )
         self._check_scale()
         _ = self.target

@@ -37,7 +37,7 @@ def with_verdict(result: Result, config: Config) -> Result:
 
 
 def measured_figures(result: Result) -> dict[str, float]:
-    """The figure that each limit is judged by. Under a latency table, the speed is that table's prediction."""
+    """The figure that each limit is judged by. Under a latency table, the speed is predicted."""
     plan, dense, pruned, there = result.plan, result.dense, result.pruned, result.on_target
     assert plan and dense and pruned and result.asked_speedup and result.drop_points
     return {
@@ -51,7 +51,7 @@ def measured_figures(result: Result) -> dict[str, float]:
 
 
 def _changes(result: Result, config: Config) -> dict[str, Any]:
-    """The flags to change: a limit that was missed gets the figure in reach, or else more time or less speed."""
+    """The flags to change. A missed limit gets the figure in reach, and a drop more time or less speed."""
     target, figures, changes = result.target, measured_figures(result), dict[str, Any]()
     assert result.asked_speedup
     gain = result.speedup_in_reach / result.asked_speedup.measured if result.speedup_in_reach else 1.0

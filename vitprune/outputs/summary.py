@@ -53,7 +53,8 @@ def _verdict_lines(result: Result) -> Iterator[str]:
     for name, speedup in wording.speedups(result).items():
         yield f"Speed-up{where} over {name}: {_estimate(speedup, 'x')}"
     if result.drop_points:
-        yield f"Points lost ({wording.metric_name(result.metric)}; below 0 is a gain): {_estimate(result.drop_points, '')}"
+        metric = wording.metric_name(result.metric)
+        yield f"Points lost ({metric}; below 0 is a gain): {_estimate(result.drop_points, '')}"
     if there := result.on_target:
         yield (
             f"Speed-up on the target, {there.machine} ({there.deployment}): "
@@ -121,7 +122,8 @@ def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> T
         )
         for name, model in (("dense", dense), ("delivered" if result.baselines else "pruned", pruned))
     ]
-    title = f"Measured on {f'{result.images.test:,}' if result.images else 'the'} test images ({result.deployment})"
+    images = f"{result.images.test:,}" if result.images else "the"
+    title = f"Measured on {images} test images ({result.deployment})"
     metric = "accuracy" if result.metric in ("top1", "agreement") else result.metric
     return _table(title, ("model", metric, "agreement", "latency", "parameters", "MACs", "size"), rows, 1)
 

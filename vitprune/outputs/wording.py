@@ -64,13 +64,15 @@ def missed_limits(result: Result) -> Iterator[str]:
         elif result.on_target and name in ("speedup", "latency_ms"):
             yield f"Missed: {phrases[name]}. Predicted: {measured_figures(result)[name]:.3g}."
         else:
-            yield f"Missed: {phrases[name]}. Measured: {FIGURE_FORMS[name].format(measured_figures(result)[name])}."
+            figure = FIGURE_FORMS[name].format(measured_figures(result)[name])
+            yield f"Missed: {phrases[name]}. Measured: {figure}."
 
 
 def openvino_lines(path: str, deployment: Deployment) -> str:
     """The code that opens a file as it was measured."""
     settings = {"INFERENCE_PRECISION_HINT": PRECISION_HINTS[deployment.dtype]}
-    return f"import openvino\n\nmodel = openvino.compile_model({path!r}, 'CPU', {settings})\noutputs = model(images)[0]"
+    opening = f"model = openvino.compile_model({path!r}, 'CPU', {settings})"
+    return f"import openvino\n\n{opening}\noutputs = model(images)[0]"
 
 
 def delivered(result: Result) -> str | None:

@@ -26,8 +26,8 @@ def check_device(device: str) -> None:
         if not is_available:
             cause = f": {first_line(caught[0].message)}" if caught else ""  # type: ignore[arg-type]
             raise InputError(
-                f"--device {device} does not start{cause}. This torch is built for CUDA {torch.version.cuda}: "
-                "update the driver, or install a build of torch for an older CUDA."
+                f"--device {device} does not start{cause}. This torch is built for CUDA "
+                f"{torch.version.cuda}: update the driver, or install a build of torch for an older CUDA."
             )
     if kind == "mps" and not torch.backends.mps.is_available():
         raise InputError("--device mps is absent: it needs a Mac with Apple silicon. Use cpu.")

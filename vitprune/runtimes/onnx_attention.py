@@ -1,4 +1,4 @@
-"""onnxruntime's fused attention kernels, in place of the twenty operators that an attention layer exports to."""
+"""onnxruntime's fused attention kernels, in place of the many operators that attention exports to."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

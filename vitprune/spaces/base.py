@@ -1,7 +1,7 @@
 """The interface of a search space, and the checks that all of them share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
@@ -88,7 +88,7 @@ class SearchSpace(ABC, Generic[P]):
         return 0.5
 
     def usable_levers(self, workload: Workload) -> tuple[str, ...]:
-        """The levers that the model and the runtime allow. One that the user named and they do not is an error."""
+        """The levers that the model and the runtime allow. Any other that the user named is an error."""
         precisions = [each for each in workload.runtime.linear_precisions if each in self.precisions]
         refusals = {
             name: why for name in self.levers if (why := LEVERS[name].refusal(workload.dense, precisions))
@@ -164,15 +164,6 @@ class SearchSpace(ABC, Generic[P]):
     def evaluate(self, plan: Plan, evaluator: Evaluator) -> Sample:
         return evaluator.sample(plan)
 
-    @property
-    def predicts_settings_apart(self) -> bool:
-        """Whether plans may have a setting whose accuracy the profile does not predict."""
-        return self.varies_setting
-
-    def without_setting(self, profile: P) -> P:
-        """The profile at the dense image size, with no merging."""
-        return profile
-
     def deployed(self, plan: Plan, profile: P) -> Plan:
         """A searched plan, with the choices that are made outside the environment."""
         return plan
@@ -204,7 +195,8 @@ class SearchSpace(ABC, Generic[P]):
         """The `table`'s prediction. A plan that it lacks a cost of is an error."""
 
     @abstractmethod
-    def measure_profile(self, evaluator: Evaluator, run: Run) -> P: ...
+    def measure_profile(self, evaluator: Evaluator, run: Run, check: Callable[[P], None]) -> P:
+        """`check` gets the first profile that can predict at all, at the dense setting, and may end the run."""
 
     @abstractmethod
     def check_limits(self, profile: P) -> None:

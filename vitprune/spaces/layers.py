@@ -1,6 +1,6 @@
 """The search space of JointCompress-v0: a width and a precision for each layer, after HAD-MC 2.0."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -59,18 +59,10 @@ class LayerSpace(SearchSpace[JointProfile]):
     def __init__(self, config: Config, progress: Progress = SILENT) -> None:
         super().__init__(config, progress)
         self._reward = Reward.of(config.env_kwargs)
-        self._unset: JointProfile | None = None
         if config.stop_after == "search" and config.target.wants_fastest:
             raise InputError("--max-drop alone is judged on finetuned models. Leave out --stop-after.")
         if self.table and not self.table.layers:
             raise self.table_error(f"is of {DEPTH_ENV}")
-
-    @property
-    def predicts_settings_apart(self) -> bool:
-        return False
-
-    def without_setting(self, profile: JointProfile) -> JointProfile:
-        return self._unset or profile
 
     def check_workload(self, workload: Workload) -> None:
         if (task := workload.card.task) != "classify" and "decore" in (
@@ -148,7 +140,9 @@ class LayerSpace(SearchSpace[JointProfile]):
             self.table.machine, self.table.deployment, speedup, self._timings.latency_ms / speedup
         )
 
-    def measure_profile(self, evaluator: Evaluator, run: Run) -> JointProfile:
+    def measure_profile(
+        self, evaluator: Evaluator, run: Run, check: Callable[[JointProfile], None]
+    ) -> JointProfile:
         profile = self.stored or measure_tables(evaluator, self.config.importance, self.levers)
         profile = self.with_table(profile) if self.table else profile
         if self.stored:
@@ -157,6 +151,10 @@ class LayerSpace(SearchSpace[JointProfile]):
         actions, deadline = LayerActions(profile, self.levers), run.deadline.share(PROFILE_SHARE)
         for choices in self.progress.track("Probing each kind of group", list(probes.kind_probes(actions))):
             profile = profile.with_trials(self._scored(actions.plan(choices), evaluator))
+        for plan in self._whole_plans(profile):
+            if not (plan.widths or plan.attention or plan.gelu):
+                profile = profile.with_trials(self._trial(self.evaluate(plan, evaluator), evaluator))
+        check(profile)
         probed_by = deadline.share(GROUPS_SHARE)
         for choices in self.progress.track("Probing each group", list(probes.group_probes(actions))):
             if not probed_by.passed:
@@ -166,7 +164,6 @@ class LayerSpace(SearchSpace[JointProfile]):
                 "The latency table has costs at one image size, so tokens and resolution stay."
             )
         elif self.varies_setting and self.aim.target.speedup:
-            self._unset = profile
             profile = self._best_setting(profile, evaluator, deadline.share(SETTINGS_SHARE))
         for plan in self.progress.track("Trying whole models", self._whole_plans(profile)):
             if deadline.passed and (plan.widths or plan.attention or plan.gelu):

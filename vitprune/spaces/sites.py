@@ -1,6 +1,6 @@
 """The search space of ViTPrune-v0: sites, with tokens, resolution and bits as choices around them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
@@ -105,7 +105,7 @@ class SiteSpace(SearchSpace[Profile]):
         predictions = float(costs.speedup(mask)), float(costs.latency_ms(mask))
         return OnTarget(table.machine, table.deployment, *predictions, table.latency.check_error_percent)
 
-    def measure_profile(self, evaluator: Evaluator, run: Run) -> Profile:
+    def measure_profile(self, evaluator: Evaluator, run: Run, check: Callable[[Profile], None]) -> Profile:
         config = self.config
         profile = self._timed_profile(evaluator)
         if config.stop_after != "profile":
@@ -115,6 +115,7 @@ class SiteSpace(SearchSpace[Profile]):
         if not config.profile:
             share = PROFILE_SHARE_WITH_SETTINGS if self.varies_setting else PROFILE_SHARE
             profile = sample_plans(profile, evaluator, save, run.deadline.share(share))
+        check(profile)
         if config.sample_epochs:
             self.progress.note("MAP alone, which map and the lattice use, predicts the finetuned accuracy.")
             profile = train_walks(

@@ -1,5 +1,6 @@
 """Profile: the measurements that the predictors are fitted to, on this machine or on the target device."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -44,11 +45,13 @@ def measure_baselines(space: SearchSpace, evaluator: Evaluator, run: Run) -> Bas
     return baselines
 
 
-def measure_profile(space: SearchSpace[P], evaluator: Evaluator | None, run: Run) -> P:
+def measure_profile(
+    space: SearchSpace[P], evaluator: Evaluator | None, run: Run, check: Callable[[P], None] = lambda _: None
+) -> P:
     """The run's profile. Without an evaluator, it is the stored one."""
     with run.stage("profile"):
         if evaluator:
-            profile = space.measure_profile(evaluator, run)
+            profile = space.measure_profile(evaluator, run, check)
         else:
             assert space.stored
             profile = space.with_table(space.stored) if space.table else space.stored

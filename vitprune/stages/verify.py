@@ -111,7 +111,7 @@ def _write(
 def _time(
     pruned: Engine, plan: Plan, others: dict[str, Engine], reference: str, evaluator: Evaluator
 ) -> tuple[Floats, dict[str, Floats]]:
-    """The milliseconds of all in the same rounds, which go on until the speed-up over `reference` is steady."""
+    """The milliseconds of all in the same rounds, until the speed-up over `reference` is steady."""
     engines = list(dict.fromkeys([others[reference], pruned, *others.values()]))
     timers = [evaluator.timer(each, plan.image_size if each is pruned else None) for each in engines]
     repeats, windows = Repeats(evaluator.budget.timing_seconds, VERDICT_MIN_ROUNDS), VERDICT_WINDOWS
