@@ -12,6 +12,7 @@ from torch import Tensor
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.intervals import CONFIDENCE
 from vitprune.core.plan import Floats, Masks
+from vitprune.core.profile import ranked_error
 from vitprune.core.result import Estimate
 from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.pruning.tasks.base import Task, has_labels
@@ -49,7 +50,7 @@ class Score:
     @property
     def rank(self) -> tuple[float, float]:
         """A sort key; greater is better. Without labels, accuracy is only a noisier form of the error."""
-        return (self.accuracy if self.has_labels else 0.0, -self.logit_error)
+        return (self.accuracy if self.has_labels else 0.0, -ranked_error(self.logit_error, self.agreement))
 
     def as_tensors(self) -> dict[str, Tensor]:
         return {name: torch.tensor(np.asarray(value)) for name, value in vars(self).items()}

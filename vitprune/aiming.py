@@ -12,14 +12,16 @@ from vitprune.baselines.table import Baselines
 from vitprune.core.aim import Aim
 from vitprune.core.errors import OutOfReachError
 from vitprune.core.plan import Plan
+from vitprune.core.profile import Sample
 from vitprune.core.target import Target
 from vitprune.evaluator.evaluator import Evaluator
+from vitprune.predictor.base import Problem
 from vitprune.runtimes.timing import Repeats, time_side_by_side
 from vitprune.spaces.base import SearchSpace
 
 # Finetuning leaves about a third of the points that the repaired model loses.
 RECOVERY_FACTOR, HOPELESS_POINTS = 3, 40
-BISECTION_STEPS = 5
+TRIED_PLANS, BISECTION_STEPS = 2, 6
 
 
 def take_aim(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselines | None) -> Aim:
@@ -41,7 +43,7 @@ def take_aim(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselin
     return Aim(searched, sibling_ratio, reference_ratio, dense_ms)
 
 
-def check_hopeful(space: SearchSpace, free: float, profile: Any) -> None:
+def check_hopeful(space: SearchSpace, evaluator: Evaluator, free: float, profile: Any) -> None:
     """Refuses a speed at which even finetuning will not keep the limit on the drop.
 
     Tokens and resolution are not yet tried. They are credited with half of the speed-up beyond the best
@@ -51,12 +53,19 @@ def check_hopeful(space: SearchSpace, free: float, profile: Any) -> None:
     if not wanted or max_drop is None:
         return
     needed = math.sqrt(wanted * min(free, wanted)) if space.varies_setting else wanted
-    if (drop := _predicted_drop(space, profile, needed)) > HOPELESS_POINTS + RECOVERY_FACTOR * max_drop:
-        raise OutOfReachError(
-            f"The target, {space.config.target}, is out of reach: such a model is predicted to lose "
-            f"at least {drop:.0f} points before finetuning.",
-            profile,
-        )
+    dense, samples = space.evaluate(Plan(), evaluator).accuracy, list[Sample]()
+    for _ in range(TRIED_PLANS):
+        plan = _greedy_plan(space, profile, needed)[1]
+        samples.append(space.evaluate(plan.in_float, evaluator))
+        profile = space.with_sample(profile, samples[-1])
+        drop = dense - max(each.accuracy for each in samples)
+        if drop <= HOPELESS_POINTS + RECOVERY_FACTOR * max_drop:
+            return
+    raise OutOfReachError(
+        f"The target, {space.config.target}, is out of reach: the best of {TRIED_PLANS} plans toward it "
+        f"was measured to lose {drop:.0f} points before finetuning.",
+        profile,
+    )
 
 
 def speedup_in_reach(space: SearchSpace, profile: Any, max_drop: float) -> float:
@@ -72,9 +81,14 @@ def speedup_in_reach(space: SearchSpace, profile: Any, max_drop: float) -> float
     return low
 
 
-def _predicted_drop(space: SearchSpace, profile: Any, speedup: float) -> float:
+def _greedy_plan(space: SearchSpace, profile: Any, speedup: float) -> tuple[Problem, Plan]:
     problem = space.problem(profile, Target(speedup), Plan(), (), None)
-    prediction = problem.predict(problem.encode(Greedy("greedy").propose(problem)[0]))
+    return problem, Greedy("greedy").propose(problem)[0]
+
+
+def _predicted_drop(space: SearchSpace, profile: Any, speedup: float) -> float:
+    problem, plan = _greedy_plan(space, profile, speedup)
+    prediction = problem.predict(problem.encode(plan))
     return problem.dense_accuracy - (0 if prediction.shortfall else float(prediction.accuracy))
 
 

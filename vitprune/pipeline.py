@@ -76,7 +76,7 @@ def _optimize(
     space.aim = take_aim(space, evaluator, baselines)
     free = baselines.best.over(baselines.in_float(baselines.runtime)).measured * space.aim.sibling_ratio
     try:
-        profile = measure_profile(space, evaluator, run, partial(check_hopeful, space, free))
+        profile = measure_profile(space, evaluator, run, partial(check_hopeful, space, evaluator, free))
     except OutOfReachError as error:
         reach = max(speedup_in_reach(space, error.profile, target.max_drop or 0), free)
         run.log.note(f"{error} In reach, as predicted, is a model that is {space.aim.in_words(reach)}.")

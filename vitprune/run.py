@@ -40,6 +40,7 @@ from vitprune.pruning.batches import reader_count
 from vitprune.pruning.micro_batches import is_out_of_memory
 from vitprune.runtimes.base import open_runtime
 from vitprune.runtimes.devices import torch_threads
+from vitprune.runtimes.timing import settle_allocator
 from vitprune.scale.study import SharedStudy
 
 
@@ -78,6 +79,7 @@ class Run:
         # Leaving inference mode also turns gradients on, whatever the caller had set.
         self._contexts.enter_context(torch.inference_mode(False))
         torch.manual_seed(config.seed)
+        settle_allocator()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:

@@ -7,6 +7,7 @@ from scipy.optimize import least_squares
 
 from vitprune.core.joint import GROUP_KINDS, Trial
 from vitprune.core.plan import PRECISIONS, Floats, Plan
+from vitprune.core.profile import ranked_error
 from vitprune.predictor.layers.actions import REMOVED, Choices, LayerActions, Shapes
 
 # The kinds of cut: pruning each kind of group, and then removing an attention layer or a GELU.
@@ -48,6 +49,8 @@ class LayerAccuracy:
             kinds[:], kinds[REMOVED] = GROUP_KINDS.index(group.kind), ATTENTION + (group.kind != "heads")
         trials = [t for t in profile.trials if t.logit_error and t.plan.setting in (Plan(), profile.setting)]
         errors = np.array([each.logit_error for each in trials], dtype=float)
+        if profile.fits_collapse:
+            errors *= [ranked_error(1, each.accuracy or 0, profile.accuracy) for each in trials]
         self._errors = self._fit_errors(trials, errors) if trials else self._estimates
         self._halving_error = self._fit_halving(errors, np.array([t.accuracy for t in trials], dtype=float))
 

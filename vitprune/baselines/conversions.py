@@ -14,7 +14,7 @@ from vitprune.runtimes.base import Engine, Runtime, runtime_for
 from vitprune.workload import Workload
 
 GIVEN = "given"
-CALIBRATION_IMAGES = 128
+CALIBRATION_IMAGES = 64
 
 
 @dataclass(frozen=True)

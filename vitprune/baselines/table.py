@@ -27,13 +27,15 @@ USUAL_DROP_POINTS = 1.0
 # A float32 export that is this near the dense model on so many images takes the dense score.
 EXACT_NATS, COMPARED_IMAGES = 1e-6, 64
 LEAST_ROUNDS = 25
+# Every conversion is scored on this many images, and only one that may be chosen on all.
+TABLE_IMAGES = 320
 # A baseline that passes a limit on speed by this factor also passes the verdict's own timing.
 SAFE_MARGIN = 1.1
 
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """A conversion's score on the selection images, and its milliseconds in each round of one timing."""
+    """A conversion's score on the first selection images, and its milliseconds in each round of one timing."""
 
     conversion: Conversion
     score: Score
@@ -51,13 +53,18 @@ class Baselines:
     """The constructor builds, scores and times every conversion.
 
     Attributes:
+        images: The number of selection images that the rows' scores are from.
         best: The fastest that keeps the limit on the drop.
         runtime: The runtime that the run goes on with: the best baseline's, unless the user chose one.
     """
 
     def __init__(self, evaluator: Evaluator, run: Run) -> None:
         self._evaluator, self._run, config = evaluator, run, run.config
+        count = len(evaluator.teacher.selection.labels)
+        # A metric needs every class, however rare.
+        self.images = count if evaluator.workload.metric else min(count, TABLE_IMAGES)
         self._built = cache(partial(Conversion.build, workload=evaluator.teacher.worker.workload))
+        self._whole_score = cache(partial(self._recalled_score, count=None))
         with shared_exports():
             self.rows = self._measure(conversions(config, run.runtime, run.log))
         self.given = self.rows[0]
@@ -68,8 +75,8 @@ class Baselines:
             if not is_named or row.conversion.runtime.deployment.runtime == config.runtime
         ]
         self._max_drop = USUAL_DROP_POINTS if config.max_drop is None else config.max_drop
-        keeping = [row for row in self._deliverable if self._keeps(row, self._max_drop)]
-        self.best = max(keeping or [max(self._deliverable, key=_accuracy)], key=self._speed)
+        keeping = (row for row in self._fastest_first(self._deliverable) if self._keeps(row, self._max_drop))
+        self.best = next(keeping, None) or max(self._deliverable, key=_accuracy)
         chooses = config.optimize or config.runtime == AUTO
         self.runtime: Runtime = self.best.conversion.runtime.tuned() if chooses else run.runtime
 
@@ -82,6 +89,7 @@ class Baselines:
                 accuracy=row.score.accuracy,
                 latency_ms=row.latency_ms,
                 speedup=self._speed(row),
+                images=self.images,
                 dtype=row.conversion.runtime.deployment.dtype if row.conversion.is_int8 else None,
             )
             for row in self.rows
@@ -106,15 +114,17 @@ class Baselines:
         if target.wants_fastest or target.budget or target.fewer_params:
             return None
         rows = [row for row in self._deliverable if self._meets(row, target, 1)]
-        if safe := [row for row in rows if self._meets(row, target, SAFE_MARGIN)]:
-            return max(safe, key=lambda row: (_accuracy(row), self._speed(row)))
-        return max(rows, key=self._speed, default=None)
+        safe = [row for row in self._fastest_first(rows) if self._meets(row, target, SAFE_MARGIN)]
+        ranked = [*sorted(safe, key=_accuracy, reverse=True), *self._fastest_first(rows)]
+        return next((row for row in ranked if self._keeps(row, target.max_drop)), None)
 
     def beating(self, speedup: float, score: Score) -> Row | None:
         """The fastest that is no worse than a model in either figure. `speedup` is over the float model."""
         same = self.in_float(self.runtime)
-        rows = (row for row in self._deliverable if row.over(same).measured >= speedup)
-        return max((row for row in rows if _accuracy(row) >= score.accuracy), key=self._speed, default=None)
+        rows = self._fastest_first([row for row in self._deliverable if row.over(same).measured >= speedup])
+        return next(
+            (row for row in rows if self._whole_score(row.conversion).accuracy >= score.accuracy), None
+        )
 
     def candidate(self, row: Row) -> Candidate:
         engine, plan = self._built(row.conversion)
@@ -125,14 +135,17 @@ class Baselines:
     def _speed(self, row: Row) -> float:
         return row.over(self.given).measured
 
+    def _fastest_first(self, rows: Sequence[Row]) -> list[Row]:
+        return sorted(rows, key=self._speed, reverse=True)
+
     def _keeps(self, row: Row, max_drop: float | None) -> bool:
-        return max_drop is None or self.given.score.accuracy - row.score.accuracy <= max_drop
+        dense = self._evaluator.teacher.dense_score
+        return max_drop is None or dense.accuracy - self._whole_score(row.conversion).accuracy <= max_drop
 
     def _meets(self, row: Row, target: Target, margin: float) -> bool:
         reference = self.reference(target, row.conversion.runtime)
         return (
-            self._keeps(row, target.max_drop)
-            and (target.speedup is None or row.over(reference).low >= margin * target.speedup)
+            (target.speedup is None or row.over(reference).low >= margin * target.speedup)
             and (target.latency_ms is None or margin * row.latency_ms <= target.latency_ms)
             and (
                 target.max_size_mb is None or self.engine(row).size_bytes <= target.max_size_mb * BYTES_PER_MB
@@ -148,9 +161,7 @@ class Baselines:
             if each.is_int8 and each.runtime.deployment not in deployments:
                 continue
             try:
-                scores[each] = Score.from_tensors(
-                    journal.once(f"baseline {each.name}", partial(self._score, each))
-                )
+                scores[each] = self._recalled_score(each, self.images)
             except InputError as error:
                 if each.name == GIVEN or each.runtime.deployment.runtime == self._run.config.runtime:
                     raise
@@ -164,14 +175,20 @@ class Baselines:
         times_ms = journal.once(f"baselines {[each.name for each in scores]}", time)["ms"].numpy()
         return list(map(Row, scores, scores.values(), times_ms.T))
 
-    def _score(self, conversion: Conversion) -> Tensors:
+    def _recalled_score(self, conversion: Conversion, count: int | None) -> Score:
+        count = count or len(self._evaluator.teacher.selection.labels)
+        score = partial(self._score, conversion, count)
+        return Score.from_tensors(self._run.journal.once(f"baseline {conversion.name} {count}", score))
+
+    def _score(self, conversion: Conversion, count: int) -> Tensors:
         teacher, engine = self._evaluator.teacher, self._built(conversion)[0]
         if conversion.name == GIVEN or (
             conversion.precision == "float32"
             and teacher.score(engine, count=COMPARED_IMAGES).divergence < EXACT_NATS
         ):
-            return teacher.dense_score.as_tensors()
-        return teacher.score(engine, is_quantized=conversion.is_int8).as_tensors()
+            reference = teacher.selection.first(count)
+            return reference.score(reference.dense_logits).as_tensors()
+        return teacher.score(engine, count=count, is_quantized=conversion.is_int8).as_tensors()
 
 
 def _accuracy(row: Row) -> float:

@@ -136,8 +136,16 @@ class Sample:
     @property
     def error(self) -> float:
         """The measure that plans are ranked by. On few images, the logit error has the least variance."""
-        measures = (self.logit_error, self.divergence, -self.accuracy)
-        return next(measure for measure in measures if measure is not None)
+        measure = self.divergence if self.logit_error is None else self.logit_error
+        return -self.accuracy if measure is None else ranked_error(measure, self.accuracy)
+
+
+def ranked_error(error: float, accuracy: float, dense_accuracy: float = 100.0) -> float:
+    """An error of the outputs, over the share of the accuracy that is left.
+
+    The error alone stops growing at that of a constant model, and a less damaged one can have more.
+    """
+    return error * max(dense_accuracy / max(accuracy, 1.0), 1.0)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class Baseline:
 
     Attributes:
         precision: That of its layers; with int8, `dtype` is that of the rest, unless it is float32.
-        accuracy: On the selection images.
+        accuracy: On the first `images` of the selection split.
         speedup: Over the model as given, as the median ratio within rounds.
         test_accuracy: On the test images. Only the best baseline has one.
     """
@@ -64,6 +64,7 @@ class Baseline:
     accuracy: float
     latency_ms: float
     speedup: float
+    images: int
     dtype: str | None = None
     test_accuracy: float | None = None
 

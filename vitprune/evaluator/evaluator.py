@@ -170,10 +170,10 @@ class Evaluator:
             plan, accuracy, score.divergence, origin, self.repair_name, fingerprint, score.logit_error
         )
 
-    def speedup(self, plan: Plan) -> Estimate:
+    def speedup(self, plan: Plan, windows: int = TRIAL_WINDOWS) -> Estimate:
         """The speed-up in a short timing. It does not depend on the weights, so it needs no recovery."""
         if self._recall(key := f"timing {plan_key(plan)}") is None:
-            speedup = self.speedup_of(self._engine_to_measure(plan), plan.image_size)
+            speedup = self.speedup_of(self._engine_to_measure(plan), plan.image_size, windows=windows)
             self._keep(key, {"ratios": torch.tensor(astuple(speedup)[:3], dtype=torch.float64)})
         return Estimate(*self._results[key]["ratios"].tolist())
 
@@ -194,11 +194,15 @@ class Evaluator:
         return Estimate(*self._results[key]["ratios"].tolist())
 
     def speedup_of(
-        self, engine: Engine, image_size: int | None = None, dense: Engine | None = None
+        self,
+        engine: Engine,
+        image_size: int | None = None,
+        dense: Engine | None = None,
+        windows: int = TRIAL_WINDOWS,
     ) -> Estimate:
         repeats = Repeats(self.budget.timing_seconds / 3, min_rounds=11, max_rounds=100)
         times_ms = time_pair(
-            self.timer(dense or self.dense_engine), self.timer(engine, image_size), repeats, TRIAL_WINDOWS
+            self.timer(dense or self.dense_engine), self.timer(engine, image_size), repeats, windows
         )
         return speedup_interval(*times_ms.T)
 

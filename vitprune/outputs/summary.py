@@ -22,9 +22,7 @@ def print_result(result: Result) -> None:
     console = Console(width=None if sys.stdout.isatty() else WIDTH, markup=False, highlight=False)
     parts: list[str | Table] = [*_verdict_lines(result), ""]
     if result.baselines:
-        parts.append(
-            _baseline_table(result.baselines, result.best_baseline, result.metric, result.scored_images)
-        )
+        parts.append(_baseline_table(result.baselines, result.best_baseline, result.metric))
     if result.dense and result.pruned:
         parts.append(_model_table(result, result.dense, result.pruned))
     if result.searchers:
@@ -33,9 +31,9 @@ def print_result(result: Result) -> None:
         console.print(part, soft_wrap=isinstance(part, str))
 
 
-def baselines_text(baselines: Sequence[Baseline], best: str, metric: str, images: int) -> str:
+def baselines_text(baselines: Sequence[Baseline], best: str, metric: str) -> str:
     console = Console(file=(text := io.StringIO()), width=WIDTH, markup=False, highlight=False)
-    console.print(_baseline_table(baselines, best, metric, images))
+    console.print(_baseline_table(baselines, best, metric))
     return text.getvalue()
 
 
@@ -62,9 +60,7 @@ def _verdict_lines(result: Result) -> Iterator[str]:
         )
 
 
-def _baseline_table(
-    baselines: Sequence[Baseline], best: str | None, metric: str, images: int | None
-) -> Table:
+def _baseline_table(baselines: Sequence[Baseline], best: str | None, metric: str) -> Table:
     rows = [
         (
             wording.conversion_name(each) + " (best)" * (each.name == best),
@@ -75,7 +71,7 @@ def _baseline_table(
         )
         for each in baselines
     ]
-    title = f"What you get for free, measured on {f'{images:,}' if images else 'the'} validation images"
+    title = f"What you get for free, measured on {baselines[0].images:,} validation images"
     return _table(
         title, ("conversion", "latency", "speed-up", wording.metric_name(metric), "points lost"), rows, 1
     )

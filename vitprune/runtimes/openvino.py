@@ -118,6 +118,9 @@ class OpenVinoEngine(Engine):
         if not plan.is_quantized:
             return self
         images, layers = calibration(), layer_precisions(self._operators, plan, KERNELS)
+        if plan.linear_precision:
+            # The head takes no time, and its error would reach the outputs whole.
+            layers = dict(list(layers.items())[:-1]) or layers
         batches, expected = self._batches(images), self(images[:CHECKED_IMAGES])
 
         def error(engine: Engine) -> float:

@@ -75,7 +75,7 @@ def time_side_by_side(
 
     Every round calls each once, in a fresh order, so that a slowdown of the machine cancels in the ratios.
     """
-    _settle_allocator()
+    settle_allocator()
     for _ in range(WARM_UP_CALLS):
         round_seconds = sum(timer() for timer in timers)
     rounds = int(np.clip(repeats.seconds / round_seconds, repeats.min_rounds, repeats.max_rounds))
@@ -122,7 +122,7 @@ def steady_times(times_ms: Floats) -> Floats:
     return stats.trim_mean(times_ms / slowdown, TRIMMED_SHARE)
 
 
-def _settle_allocator() -> None:
+def settle_allocator() -> None:
     """Until it has freed one large block, glibc hands activations back to the system after every layer.
 
     The page faults that follow slow large models most, so speed-ups would depend on what ran before.

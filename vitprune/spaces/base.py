@@ -20,7 +20,7 @@ from vitprune.core.result import OnTarget, Result
 from vitprune.core.storage import read_json
 from vitprune.core.target import Target
 from vitprune.envs.bundled import open_profile
-from vitprune.evaluator.evaluator import Evaluator
+from vitprune.evaluator.evaluator import TRIAL_WINDOWS, Evaluator
 from vitprune.outputs.run_folder import PROFILE, read_policy
 from vitprune.predictor.base import Problem
 from vitprune.pruning.levers import LEVERS
@@ -152,7 +152,9 @@ class SearchSpace(ABC, Generic[P]):
         self.check_limits(profile)
 
     def speedup(self, plan: Plan, evaluator: Evaluator) -> float:
-        return self.forecast(plan).predicted_speedup if self.table else evaluator.speedup(plan).measured
+        if self.table:
+            return self.forecast(plan).predicted_speedup
+        return evaluator.speedup(plan, 1 if self.times_every_plan else TRIAL_WINDOWS).measured
 
     def measure(self, plan: Plan, evaluator: Evaluator) -> Trial:
         """The plan's speed-up and, where it matters, its size."""
@@ -196,7 +198,10 @@ class SearchSpace(ABC, Generic[P]):
 
     @abstractmethod
     def measure_profile(self, evaluator: Evaluator, run: Run, check: Callable[[P], None]) -> P:
-        """`check` gets the first profile that can predict at all, at the dense setting, and may end the run."""
+        """`check` gets the first profile that can predict, at the dense setting, and may end the run."""
+
+    @abstractmethod
+    def with_sample(self, profile: P, sample: Sample) -> P: ...
 
     @abstractmethod
     def check_limits(self, profile: P) -> None:

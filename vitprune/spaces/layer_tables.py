@@ -58,6 +58,7 @@ def measure_tables(evaluator: Evaluator, importance: Importance, levers: tuple[s
         layers=tuple(layers),
         input_shape=workload.card.input_shape,
         levers=levers,
+        fits_collapse=True,
     )
 
 

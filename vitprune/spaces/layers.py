@@ -150,7 +150,7 @@ class LayerSpace(SearchSpace[JointProfile]):
         run.open_folder()
         actions, deadline = LayerActions(profile, self.levers), run.deadline.share(PROFILE_SHARE)
         for choices in self.progress.track("Probing each kind of group", list(probes.kind_probes(actions))):
-            profile = profile.with_trials(self._scored(actions.plan(choices), evaluator))
+            profile = self.with_sample(profile, self.evaluate(actions.plan(choices), evaluator))
         for plan in self._whole_plans(profile):
             if not (plan.widths or plan.attention or plan.gelu):
                 profile = profile.with_trials(self._trial(self.evaluate(plan, evaluator), evaluator))
@@ -158,7 +158,7 @@ class LayerSpace(SearchSpace[JointProfile]):
         probed_by = deadline.share(GROUPS_SHARE)
         for choices in self.progress.track("Probing each group", list(probes.group_probes(actions))):
             if not probed_by.passed:
-                profile = profile.with_trials(self._scored(actions.plan(choices), evaluator))
+                profile = self.with_sample(profile, self.evaluate(actions.plan(choices), evaluator))
         if self.varies_setting and self.table:
             self.progress.note(
                 "The latency table has costs at one image size, so tokens and resolution stay."
@@ -170,6 +170,11 @@ class LayerSpace(SearchSpace[JointProfile]):
                 break
             profile = profile.with_trials(self._trial(self.evaluate(plan, evaluator), evaluator))
         return profile
+
+    def with_sample(self, profile: JointProfile, sample: Sample) -> JointProfile:
+        return profile.with_trials(
+            Trial(sample.plan, accuracy=sample.accuracy, logit_error=sample.logit_error)
+        )
 
     def dense_latency_ms(self, profile: JointProfile | None = None) -> float:
         return (profile or self._timings).latency_ms
@@ -223,10 +228,6 @@ class LayerSpace(SearchSpace[JointProfile]):
     def _whole_plans(self, profile: JointProfile) -> list[Plan]:
         actions = LayerActions(profile, self.levers)
         return list(dict.fromkeys(map(actions.plan, probes.whole_probes(actions, self.config.seed))))
-
-    def _scored(self, plan: Plan, evaluator: Evaluator) -> Trial:
-        sample = self.evaluate(plan, evaluator)
-        return Trial(plan, accuracy=sample.accuracy, logit_error=sample.logit_error)
 
     def _trial(self, sample: Sample, evaluator: Evaluator) -> Trial:
         trial = replace(

@@ -123,6 +123,9 @@ class SiteSpace(SearchSpace[Profile]):
             )
         return profile
 
+    def with_sample(self, profile: Profile, sample: Sample) -> Profile:
+        return profile.with_samples([sample])
+
     def dense_latency_ms(self, profile: Profile | None = None) -> float:
         timed = profile or self.table
         assert timed and timed.layout and timed.latency

@@ -33,12 +33,8 @@ def measure_baselines(space: SearchSpace, evaluator: Evaluator, run: Run) -> Bas
     with run.stage("baselines"):
         run.open_folder()
         baselines = Baselines(evaluator, run)
-        images = len(evaluator.teacher.selection.labels)
-        run.log.figures(
-            baselines_text(
-                baselines.figures(), baselines.best.conversion.name, evaluator.workload.metric_name, images
-            )
-        )
+        best, metric = baselines.best.conversion.name, evaluator.workload.metric_name
+        run.log.figures(baselines_text(baselines.figures(), best, metric))
         runtime = baselines.runtime
         evaluator.deploy_on(runtime, baselines.engine(baselines.in_float(runtime)))
         space.check_workload(evaluator.workload)

@@ -163,7 +163,7 @@ def _test(
             dense, Subset(images, part), "cpu", bars, "Testing the dense model", dense_batch
         )
         outputs = task.canonical(
-            run_over(pruned, Subset(resized, part), "cpu", bars, "Testing the pruned model", batch)[0]
+            run_over(pruned, Subset(resized, part), "cpu", bars, "Testing the delivered model", batch)[0]
         )
         reference = Reference(task.canonical(dense_outputs), labels, task=task)
         parts.append([reference.score(each) for each in (reference.dense_logits, outputs)])

@@ -88,10 +88,10 @@ def baselines(run: RunRecord) -> Section | None:
         for each in result.baselines
     ]
     best = next(each for each in result.baselines if each.name == result.best_baseline)
-    images = f"{result.scored_images:,}" if result.scored_images else "the"
     words = (
-        f"The same model after each conversion that needs no search, scored on {images} validation images. "
-        f"The best is the fastest that keeps the limit on the points lost: {wording.conversion_name(best)}."
+        f"The same model after each conversion that needs no search, scored on {best.images:,} validation "
+        "images. The best is the fastest that keeps the limit on the points lost, on all of them: "
+        f"{wording.conversion_name(best)}."
     )
     if best.test_accuracy is not None:
         words += f" On the test images, its measured {run.metric} is {best.test_accuracy:.2f}%."
