@@ -104,6 +104,26 @@ def test_eval_repeats_the_runs_accuracy_on_its_runtime(run, capsys):
     )
 
 
+def test_preprocessing_inside_is_tested_on_images_of_different_sizes(run, images, tmp_path, capsys):
+    photos = shutil.copytree(images / "test", tmp_path / "photos")
+    Image.open(photos / "red/0.png").resize((31, 17)).save(photos / "red/0.png")
+    assert (
+        main(
+            [
+                "export",
+                str(run),
+                "--out",
+                str(tmp_path / "out"),
+                "--with-preprocessing",
+                "--data",
+                str(photos),
+            ]
+        )
+        == 0
+    )
+    assert "(33 test images)" in capsys.readouterr().out
+
+
 def test_export_overwrites_nothing(run, capsys):
     assert main(["export", str(run), "--out", str(run)]) == 2
     assert "is not empty" in capsys.readouterr().err

@@ -10,6 +10,7 @@ import onnx
 import torch
 from onnx import ModelProto
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from vitprune.artifacts.model_files import read_any_card, read_model
 from vitprune.core.card import CARD, ONNX, OPENVINO, ModelCard
@@ -171,12 +172,16 @@ class _Exporter:
             TASKS[self.card.task],
             self._deployment.batch_size,
         )
+        title = "Testing the exported file"
         if self._options.with_preprocessing:
-            images, batch = (
-                images.transformed_by(lambda image: torch.from_numpy(np.atleast_3d(np.array(image)))),
-                1,
+            # Images of different sizes make no batch.
+            decoded = images.transformed_by(lambda image: torch.from_numpy(np.atleast_3d(np.array(image))))
+            outputs = torch.cat(
+                [model(decoded[index][0][None]) for index in self._progress.track(title, range(len(images)))]
             )
-        outputs, labels = run_over(model, images, "cpu", self._progress, "Testing the exported file", batch)
+            labels = default_collate(images.labels)
+        else:
+            outputs, labels = run_over(model, images, "cpu", self._progress, title, batch)
         outputs = task.canonical(outputs)
         return Reference(outputs, labels, task=task).score(outputs).accuracy
 

@@ -35,7 +35,7 @@ SAFE_MARGIN = 1.1
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """A conversion's score on the first selection images, and its milliseconds in each round of one timing."""
+    """A conversion's score on the first selection images, and its milliseconds in each timed round."""
 
     conversion: Conversion
     score: Score
