@@ -119,8 +119,9 @@ class OpenVinoEngine(Engine):
             return self
         images, layers = calibration(), layer_precisions(self._operators, plan, KERNELS)
         if plan.linear_precision:
-            # The head takes no time, and its error would reach the outputs whole.
-            layers = dict(list(layers.items())[:-1]) or layers
+            # They take little time, and no mean over tokens evens out their error.
+            pooled = quantization.pooled_layers(self._model)
+            layers = {name: each for name, each in layers.items() if name not in pooled} or layers
         batches, expected = self._batches(images), self(images[:CHECKED_IMAGES])
 
         def error(engine: Engine) -> float:

@@ -1,6 +1,7 @@
 """Static int8 for OpenVINO, by NNCF's post-training quantization."""
 
 import io
+import math
 from collections.abc import Collection, Sequence
 from contextlib import redirect_stdout
 from typing import Any
@@ -41,6 +42,18 @@ def of_layers(model: Any, batches: Sequence[Any], layers: Collection[str], smoot
         ignored_scope=nncf.IgnoredScope(names=sorted(products.keys() - chosen), validate=False),
         advanced_parameters=advanced,
     )
+
+
+def pooled_layers(model: Any) -> set[str]:
+    """The linear layers that read one token or two of each image, such as the head."""
+    most_rows = 2 * model.input().shape[0]
+    products = (each for each in model.get_ops() if each.get_type_name() == "MatMul")
+    shapes = {each.get_friendly_name(): each.output(0).get_partial_shape() for each in products}
+    return {
+        name
+        for name, shape in shapes.items()
+        if shape.is_static and math.prod(list(shape.to_shape())[:-1]) <= most_rows
+    }
 
 
 def _quantize(model: Any, batches: Sequence[Any], **options: Any) -> Any:
