@@ -44,7 +44,7 @@ class FakeRuntime(TorchRuntime):
 
     def __init__(self, deployment):
         super().__init__(deployment)
-        self.linear_precisions = ("int8",) if self.int8_share < 1 else ()
+        self.linear_precisions = ("int8",) if self.int8_share != 1 else ()
 
     def build(self, model, input_shape, traceable=False):
         return FakeEngine(self, model)

@@ -199,7 +199,7 @@ def test_true_regret_on_the_four_block_problem_is_against_the_best_of_all_plans(
     search.main()
     board = read_json(tmp_path / "search-four-blocks-1.6x.json", leaderboard.Leaderboard)
     assert len({sample.plan for sample in read_json(tmp_path / "four-blocks.json", Profile).samples}) == 256
-    assert board.entries[0].plan == min(board.samples, key=lambda sample: sample.logit_error).plan
+    assert board.entries[0].plan == min(board.samples, key=lambda sample: sample.error).plan
     assert board.best.accuracy == max(sample.accuracy for sample in board.samples)
 
 

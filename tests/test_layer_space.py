@@ -62,7 +62,7 @@ def test_a_second_worker_takes_its_evaluations_from_the_study(flags, run, tmp_pa
 def test_a_latency_table_decides_whether_int8_is_used(model_flags, flags, tmp_path, monkeypatch, int8_share):
     table, out = tmp_path / "latency.json", tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr("tests.fake_runtime.INT8_SHARE", int8_share)
+        patch.setattr("tests.fake_runtime.FakeRuntime.int8_share", int8_share)
         assert main(["latency", *model_flags, *DEPLOYMENT, "--out", str(table)]) == 0
     write_json(table, replace(read_json(table, DeviceTable), machine="odd chip"))
     monkeypatch.setattr(Evaluator, "speedup_of", lambda *_: pytest.fail("The search timed this machine."))

@@ -251,7 +251,7 @@ def test_no_run_overwrites_another(flags, run, capsys, extra, cause):
 def test_plan_that_times_too_slow_gives_way_to_the_next(flags, run, tmp_path, monkeypatch):
     timed = []
 
-    def first_is_slow(evaluator, plan):
+    def first_is_slow(evaluator, plan, windows):
         timed.append(plan)
         return Estimate(*[0.9 if plan == timed[0] else 2.0] * 3)
 
@@ -273,7 +273,7 @@ def test_plan_that_times_too_slow_gives_way_to_the_next(flags, run, tmp_path, mo
 def test_slow_timings_take_no_search_time_from_a_later_searcher_or_aim(flags, run, tmp_path, monkeypatch):
     now, granted = [0.0], []
 
-    def hour_long_and_too_slow(evaluator, plan):
+    def hour_long_and_too_slow(evaluator, plan, windows):
         now[0] += 3600
         return Estimate(1, 1, 1)
 

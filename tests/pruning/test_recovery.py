@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 import vitprune
 from tests.helpers import random_images, tiny_vit
 from vitprune import Plan
+from vitprune.core.profile import Sample
 from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline
 from vitprune.inputs.images import resize
 from vitprune.pruning.autocast import autocast, bfloat16_holds
@@ -81,9 +82,21 @@ def test_one_very_long_token_does_not_spoil_the_repair_of_the_others():
 
 @pytest.mark.parametrize(("label", "closer_wins"), [(0, False), (-1, True)])
 def test_models_rank_by_accuracy_with_labels_and_by_logit_error_without(label, closer_wins):
-    reference = Reference(torch.tensor([[0.1, 0.0]]), torch.tensor([label]))
-    close, far = (reference.score(torch.tensor([[logit, 0.0]])) for logit in (-0.1, 5.0))
+    reference = Reference(torch.tensor([[0.1, 0.0], [3.0, 0.0]]), torch.tensor([label] * 2))
+    close, far = (reference.score(torch.tensor([[logit, 0.0], [3.0, 0.0]])) for logit in (-0.1, 5.0))
     assert (close.rank > far.rank) == closer_wins
+
+
+def test_rank_keeps_falling_from_a_mild_loss_to_a_constant_model():
+    """Each step keeps less of the signal. At the end the noise goes too, so the logit error falls."""
+    signal, noise = torch.randn(2, 2000, 20, generator=torch.Generator().manual_seed(0))
+    reference = Reference(signal, torch.full((2000,), -1))
+    steps = ((1, 0.1), (0.9, 0.5), (0.7, 0.9), (0.4, 1), (0.1, 0.7), (0, 0))
+    scores = [reference.score(kept * signal + added * noise) for kept, added in steps]
+    errors = [Sample(Plan(), each.accuracy, logit_error=each.logit_error).error for each in scores]
+    assert scores[-1].logit_error < scores[-3].logit_error
+    assert errors == sorted(errors)
+    assert [each.rank for each in scores] == sorted((each.rank for each in scores), reverse=True)
 
 
 def test_logit_error_overlooks_a_shift_of_all_logits():
