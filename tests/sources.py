@@ -258,4 +258,3 @@ SOURCES = {
     "torchvision-checkpoint": torchvision_checkpoint,
     "torchvision-vit": torchvision_vit,
 }
-CNNS = (*TRANSFORMERS_CNNS, "timm-frozen-norms", "torchvision-checkpoint")

@@ -67,7 +67,7 @@ def test_every_lever_has_an_example():
     assert {name: levers_of(plan) for name, plan in EXAMPLES.items()} == {name: {name} for name in LEVERS}
 
 
-@pytest.mark.parametrize("runtime", [slow(name) if name == "openvino" else name for name in RUNTIMES])
+@pytest.mark.parametrize("runtime", [name if name == "fake" else slow(name) for name in RUNTIMES])
 @torch.compiler.set_stance("force_eager")
 @pytest.mark.parametrize("lever", LEVERS)
 @pytest.mark.parametrize("env", SPACES)
@@ -102,6 +102,7 @@ def test_a_lever_delivers_a_measured_model_or_is_refused_with_the_remedy(
 
 @pytest.mark.parametrize("runtime", ["fake", "torch", slow("onnx")])
 @pytest.mark.parametrize("env", SPACES)
+@pytest.mark.slow
 def test_all_means_the_levers_that_the_space_and_the_runtime_have(env, runtime, tmp_path):
     model = small_vit()
     options = {"env": env, "levers": "all", "runtime": runtime, "max_size_mb": 0.055, **SEARCH}

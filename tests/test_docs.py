@@ -123,6 +123,7 @@ def test_wrong_command_is_caught(sample):
 
 
 @pages_with("python")
+@pytest.mark.slow
 def test_python_samples_run(page, images, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(images, "photos")

@@ -47,7 +47,7 @@ print(json.dumps([int(run(each[None]).argmax()) for each in inputs]))
 """
 
 
-@pytest.fixture(scope="module", params=["onnx", "openvino"])
+@pytest.fixture(scope="module", params=["onnx", slow("openvino")])
 def run(request, images, tmp_path_factory):
     """A random head of three classes, so that the accuracy follows each answer."""
     folder, model = tmp_path_factory.mktemp(request.param), tiny_vit(num_classes=3)

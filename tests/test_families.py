@@ -60,6 +60,7 @@ def test_cut_model_equals_the_stock_model_with_those_layers_silenced(family, dro
 
 
 @every_family
+@pytest.mark.slow
 def test_whole_run_delivers_files_that_agree_with_each_other_and_with_the_result(family, tmp_path):
     dense = tiny_model(family)
     images = images_for(dense, 60)

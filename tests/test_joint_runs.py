@@ -74,6 +74,7 @@ def exported(run, inputs):
 @pytest.mark.parametrize(
     ("make", "plan", "side"), [(tiny_resnet, CNN_PLAN, 32), (tiny_vit, VIT_PLAN, 16)], ids=["cnn", "vit"]
 )
+@pytest.mark.slow
 def test_graph_has_each_layer_at_the_width_and_precision_of_the_plan(make, plan, side, tmp_path):
     dense = make()
     follow(dense, rows_for(dense, 150, (3, side, side)), plan, tmp_path, img_size=side)
@@ -113,6 +114,7 @@ def test_command_searches_a_cnn_checkpoint_and_its_model_serves_the_other_comman
     assert main(["predict", str(run), str(images / "test" / "red" / "0.png")]) == 0
 
 
+@pytest.mark.slow
 def test_any_module_is_searched_under_f1_and_resumes_without_measuring_again(tmp_path, monkeypatch):
     monkeypatch.setattr(probes, "RANDOM_WIDTHS", 1)
     data = rows_for(tiny_mlp())

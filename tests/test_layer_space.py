@@ -40,6 +40,7 @@ def run(flags, tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_a_saved_policy_meets_another_target_with_no_training(run, tmp_path, monkeypatch):
     monkeypatch.setattr(ppo.PPO, "learn", None)
     search = ["-i", str(run), "--speedup", "3", "--compare", "none", "--stop-after", "search"]
@@ -59,6 +60,7 @@ def test_a_second_worker_takes_its_evaluations_from_the_study(flags, run, tmp_pa
 
 
 @pytest.mark.parametrize("int8_share", [0.5, 5])
+@pytest.mark.slow
 def test_a_latency_table_decides_whether_int8_is_used(model_flags, flags, tmp_path, monkeypatch, int8_share):
     table, out = tmp_path / "latency.json", tmp_path / "run"
     with monkeypatch.context() as patch:
@@ -72,6 +74,7 @@ def test_a_latency_table_decides_whether_int8_is_used(model_flags, flags, tmp_pa
     assert read_json(out / "plan.json", Plan).is_quantized == (int8_share < 1)
 
 
+@pytest.mark.slow
 def test_the_published_recipe_finetunes_a_cnn_with_fewer_channels(images, tmp_path, monkeypatch):
     monkeypatch.setattr(paper, "IMAGES_PER_PART", 16)
     write_json(tmp_path / "plan.json", Plan(widths={"layer2.0.conv1": 8}))

@@ -12,10 +12,10 @@ from torch.utils.data import TensorDataset
 import vitprune
 from tests import fake_runtime
 from tests.fake_runtime import SECONDS_PER_MAC, FakeEngine
-from tests.helpers import random_images, tiny_vit
+from tests.helpers import random_images, slow, tiny_vit
 from vitprune import InputError, Plan, Progress, pipeline
 from vitprune.cli import build_parser, main
-from vitprune.core.config import ENVIRONMENTS
+from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV
 from vitprune.core.storage import write_json
 from vitprune.pruning.sizes import count_macs
 from vitprune.runtimes import RUNTIMES
@@ -86,7 +86,7 @@ def test_a_baseline_that_loses_too_much_is_not_the_best(tmp_path, monkeypatch):
     assert result.target_met
 
 
-@pytest.mark.parametrize("env", ENVIRONMENTS)
+@pytest.mark.parametrize("env", [DEPTH_ENV, slow(JOINT_ENV)])
 @pytest.mark.parametrize(
     "target",
     [
@@ -139,12 +139,14 @@ def test_a_pruned_model_that_a_baseline_beats_is_not_delivered(tmp_path, monkeyp
     assert (result.found_by, result.plan.gelu) == (result.best_baseline, ())
 
 
+@pytest.mark.slow
 def test_the_fastest_model_within_a_limit_is_no_slower_than_the_best_baseline(tmp_path):
     result = optimize(tmp_path, max_drop=90)
     assert result.searchers and result.speedup_over_best.measured > 1
 
 
 @pytest.mark.parametrize("speedup", [20, 5000])
+@pytest.mark.slow
 def test_a_hopeless_target_gets_the_best_baseline_and_a_command_in_reach(
     speedup, model_flags, images, tmp_path, capsys
 ):
@@ -181,6 +183,7 @@ def test_run_refuses_a_latency_that_is_out_of_reach_in_its_own_unit(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_baselines_timings(tmp_path, monkeypatch):
     options = {"speedup": 5, "max_drop": 100, "resume": True}
     first = optimize(tmp_path, stop_after="profile", **options)

@@ -107,6 +107,7 @@ def merging_run(folder):
 
 @pytest.mark.parametrize(("run", "side"), [(None, 12), ("run-v1-swin", 32), ("run-v1-beit-backbone", 16)])
 @torch.no_grad()
+@pytest.mark.slow
 def test_loaded_model_compiles_to_one_graph_and_exports_with_a_free_batch(tmp_path, run, side):
     model = vitprune.load(FIXTURES / run if run else merging_run(tmp_path))
     images = random_images(5, side)

@@ -32,7 +32,7 @@ def test_the_device_keeps_values_and_refuses_what_cuda_would():
                 fault()
 
 
-@pytest.mark.parametrize("kind", ["tome", "gtp", "ward"])
+@pytest.mark.parametrize("kind", [slow("tome"), slow("gtp"), "ward"])
 def test_repair_gives_the_model_that_it_gives_on_the_cpu(kind):
     plan, images = Plan((0,), (1,), 12, (0, 2), kind, {"blocks.2.mlp.fc1": 48}), random_images(30)
     expected = vitprune.apply(tiny_vit(), plan, images)(images)

@@ -368,6 +368,7 @@ def test_run_without_arguments_trains_its_own_model_when_offline(tmp_path, monke
 
 
 @pytest.mark.parametrize("levers", ["depth,tokens,resolution", "resolution"])
+@pytest.mark.slow
 def test_levers_meet_the_target_with_a_plan_that_uses_no_others(flags, tmp_path, levers):
     search = [
         "--levers",
@@ -394,6 +395,7 @@ def test_levers_meet_the_target_with_a_plan_that_uses_no_others(flags, tmp_path,
 
 
 @pytest.mark.parametrize("kind", [slow("tome"), slow("gtp"), "ward"])
+@pytest.mark.slow
 def test_plan_with_every_lever_reloads_and_exports(flags, images, tmp_path, kind):
     plan, out = tmp_path / "plan.json", tmp_path / "run"
     write_json(plan, vitprune.Plan((1,), (2,), image_size=12, merge=(2, 1), merge_kind=kind))

@@ -93,6 +93,7 @@ def test_workers_that_race_fill_the_budget_and_evaluate_each_plan_once(storage):
     assert (len(evaluated), study.status("ppo")[1]) == (3, [Sample(PLANS[0], 50.0)])
 
 
+@pytest.mark.slow
 def test_two_workers_finish_a_study_though_one_is_killed(flags, storage, tmp_path, monkeypatch, capsys):
     flags, log = [*flags, "--storage", storage, "--study-name", "killed"], tmp_path / "evaluated"
     real, own = Evaluator._score, []

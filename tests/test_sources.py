@@ -13,7 +13,6 @@ from torch.utils.data import TensorDataset
 import vitprune
 from tests.helpers import TINY_NAME, random_images, randomise, slow
 from tests.sources import (
-    CNNS,
     SIDE,
     SOURCES,
     VIT,
@@ -32,6 +31,16 @@ from vitprune.pruning.sizes import describe_layout
 
 IMAGES = random_images(100, SIDE)
 QUICK = {"epochs": 0, "num_threads": 1, "runtime": "fake"}
+USUAL_SOURCES = (
+    "vit",
+    "dinov2",
+    "swin",
+    "clip-projection",
+    "state-dict-4",
+    "lora-folder",
+    "timm-sequential",
+    "wrapper",
+)
 CONSTANT = Plan(attention=(0, 1), gelu=(0, 1))
 # The model's outputs, and its `problem_type`.
 TASKS = {
@@ -91,7 +100,7 @@ def with_task(task, library):
     return source, data
 
 
-@pytest.mark.parametrize("name", [slow(name) if name in CNNS else name for name in SOURCES])
+@pytest.mark.parametrize("name", [name if name in USUAL_SOURCES else slow(name) for name in SOURCES])
 def test_an_empty_plan_returns_the_librarys_own_outputs(name, tmp_path):
     source = SOURCES[name](tmp_path)
     result = follow(source, Plan(), TensorDataset(IMAGES[:20]), tmp_path)
@@ -99,7 +108,7 @@ def test_an_empty_plan_returns_the_librarys_own_outputs(name, tmp_path):
     assert not any("is fitted" in note for note in result.notes)
 
 
-@pytest.mark.parametrize("library", ["transformers", "timm", "custom"])
+@pytest.mark.parametrize("library", [slow("transformers"), "timm", slow("custom")])
 @pytest.mark.parametrize("task", TASKS)
 def test_a_task_keeps_its_outputs_and_is_scored_by_its_own_metric(task, library, tmp_path):
     source, data = with_task(task, library)
@@ -130,6 +139,7 @@ def test_a_constant_model_misses_the_limit_on_the_drop(task, has_labels, tmp_pat
         ("embeddings", "transformers"),
     ],
 )
+@pytest.mark.slow
 def test_a_task_is_searched_and_finetuned_in_both_environments(task, library, env, tmp_path):
     source, data = with_task(task, library)
     search = {"algo": "greedy", "compare": "none", "evaluations": 1, "speedup": 2, "env": env, "epochs": 2}
@@ -142,6 +152,7 @@ def test_a_task_is_searched_and_finetuned_in_both_environments(task, library, en
 @pytest.mark.parametrize(
     "name", ["dinov2", "dinov3", "beit", "swin", "clip", "siglip-tower", "wrapper", "wrapper-swin"]
 )
+@pytest.mark.slow
 def test_a_transformer_takes_depth(name, tmp_path):
     source = SOURCES[name](tmp_path)
     result = follow(source, Plan((0,), (1,)), TensorDataset(IMAGES[:40]), tmp_path, epochs=1)

@@ -74,6 +74,7 @@ def test_trials_correct_estimates_that_rank_the_groups_wrongly():
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "tpe", "greedy", "random"])
+@pytest.mark.slow
 def test_searcher_comes_near_the_best_of_all_plans(name):
     problem = LayerProblem.of(chain_profile(), Target(speedup=2.5))
     found = problem.predict(problem.encode(search(name, problem)))
@@ -81,6 +82,7 @@ def test_searcher_comes_near_the_best_of_all_plans(name):
     assert found.shortfall == 0 and (values > found.objective + 1e-9).mean() < 0.03
 
 
+@pytest.mark.slow
 def test_agent_leaves_in_float_the_layer_that_int8_slows():
     plan = search("ppo", LayerProblem.of(chain_profile(), Target(speedup=1.45)))
     assert plan == Plan(precisions={"a": "int8", "c": "int8"})
