@@ -88,6 +88,7 @@ def test_exported_file_scores_as_reported_in_a_new_process(run, flags, images, t
         served_accuracy(file, [each for each, _ in test], test.targets, dtype)
     )
     assert exported["precision"] == ("float32" if "float" in flags or flags == "pt2" else "int8")
+    assert exported["is_timed"] == is_the_runs
     if is_the_runs:
         assert exported["accuracy"] == pytest.approx(result["pruned"]["accuracy"])
     if flags == "onnx --float":
@@ -121,7 +122,14 @@ def test_preprocessing_inside_is_tested_on_images_of_different_sizes(run, images
         )
         == 0
     )
-    assert "(33 test images)" in capsys.readouterr().out
+    assert "(33 images, the whole folder)" in capsys.readouterr().out
+
+
+def test_export_refuses_a_class_that_the_model_does_not_know(run, images, tmp_path, capsys):
+    photos = shutil.copytree(images / "test", tmp_path / "photos")
+    (photos / "red").rename(photos / "rose")
+    assert main(["export", str(run), "--out", str(tmp_path / "out"), "--data", str(photos)]) == 2
+    assert "the class rose" in capsys.readouterr().err
 
 
 def test_export_overwrites_nothing(run, capsys):

@@ -15,8 +15,10 @@ from tests.fake_runtime import SECONDS_PER_MAC, FakeEngine
 from tests.helpers import random_images, slow, tiny_vit
 from vitprune import InputError, Plan, Progress, pipeline
 from vitprune.cli import build_parser, main
-from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV
-from vitprune.core.storage import write_json
+from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV, Config
+from vitprune.core.result import Estimate
+from vitprune.core.storage import read_json, write_json
+from vitprune.core.verdict import with_verdict
 from vitprune.pruning.sizes import count_macs
 from vitprune.runtimes import RUNTIMES
 
@@ -197,3 +199,11 @@ def test_help_fits_one_screen(capsys, monkeypatch):
     with pytest.raises(SystemExit):
         main(["optimize", "--help"])
     assert len(capsys.readouterr().out.splitlines()) <= 25
+
+
+def test_a_baseline_that_misses_on_the_test_images_gets_another_command(tmp_path):
+    met = optimize(tmp_path, speedup=3)
+    missed = with_verdict(
+        replace(met, drop_points=Estimate(1.42, 0, 3)), read_json(tmp_path / "config.json", Config)
+    )
+    assert (missed.missed, missed.next_command) == (("max_drop",), "the same call with max_drop=1.5")

@@ -34,12 +34,15 @@ def export(run: Path, as_json: bool, **flags: Any) -> int:
     if as_json:
         print(to_json(exported), end="")
         return DONE
-    print(f"Wrote {exported.file}, in {exported.precision}. It takes {exported.takes}.")
+    rest = f" and {exported.dtype}" * (exported.dtype != exported.precision)
+    print(f"Wrote {exported.file}, with layers in {exported.precision}{rest}. It takes {exported.takes}.")
+    if not exported.is_timed:
+        print("Its speed is not measured: the run timed another form, which its README.md names.")
     if exported.accuracy is None:
         print("Its accuracy is not measured, for lack of labelled images. Give --data.")
     else:
         metric = metric_name(exported.metric)
-        print(f"Measured {metric}: {exported.accuracy:.2f}% ({exported.images:,} test images)")
+        print(f"Measured {metric}: {exported.accuracy:.2f}% ({exported.images:,} images, {exported.split})")
     return DONE
 
 

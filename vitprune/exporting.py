@@ -19,7 +19,7 @@ from vitprune.core.errors import InputError, first_line
 from vitprune.core.progress import Progress
 from vitprune.core.result import Result
 from vitprune.core.storage import atomic_path, read_json, to_json, write_json
-from vitprune.inference import choose_images, label_format_of
+from vitprune.inference import check_classes, choose_images, label_format_of
 from vitprune.inputs.images import Example, ImageSet
 from vitprune.loading.data import open_splits
 from vitprune.outputs.run_folder import CONFIG, RESULT, check_writable
@@ -51,7 +51,10 @@ class ExportOptions:
 
 @dataclass(frozen=True)
 class Exported:
-    """What `export.json` holds. The accuracy is measured on the file as written, given labels."""
+    """What `export.json` holds. The accuracy is measured on the file as written, given labels.
+
+    `dtype` is the precision of the layers that are not quantized. `is_timed` if the run timed this model.
+    """
 
     file: str
     precision: str
@@ -59,6 +62,9 @@ class Exported:
     metric: str
     images: int
     accuracy: float | None = None
+    split: str = ""
+    dtype: str = "float32"
+    is_timed: bool = False
 
 
 def export_run(run: Path, options: ExportOptions, progress: Progress) -> Exported:
@@ -81,6 +87,9 @@ def export_run(run: Path, options: ExportOptions, progress: Progress) -> Exporte
         metric=TASKS[card.task].metric_names[1],
         images=len(examples),
         accuracy=accuracy,
+        split=exporter.split,
+        dtype=exporter.dtype or "float32",
+        is_timed=file == exporter.verified_file and not (options.in_float or options.with_preprocessing),
     )
     write_json(options.out / CARD, card)
     write_json(options.out / EXPORT, exported)
@@ -91,6 +100,7 @@ class _Exporter:
     """A writer for each format, which returns the file's name and the model as it opens from that file.
 
     Attributes:
+        split: The images that the file is scored on, in words.
         batch: The file's batch size, if that is fixed.
         dtype: The 16-bit float that the file was measured in, if any.
     """
@@ -105,6 +115,8 @@ class _Exporter:
         self.card = replace(card, plan=card.plan.in_float) if self._in_float else card
         self._deployment = replace(self._result.deployment, device="cpu", tf32=None, dtype=None)
         self._prepares_images = isinstance(card, ModelCard) and not card.own_transform
+        self.verified_file = self._result.verified_file
+        self.split = ""
         self.batch: int | None = None
         self.dtype: str | None = None
         self._check()
@@ -113,7 +125,9 @@ class _Exporter:
         """No examples where they have no labels, or are not at hand."""
         if not (isinstance(self.card, ModelCard) and self._has_images and self.card.class_ids):
             return ()
-        examples = choose_images(self._config, self.card, self._options.data, self._progress)[0]
+        examples, self.split = choose_images(self._config, self.card, self._options.data, self._progress)
+        if self.card.task == "classify":
+            check_classes(examples, self.card, self._options.data)
         return examples if has_labels(torch.as_tensor(ImageSet.of(examples[:1], self.card).labels[0])) else ()
 
     def onnx(self) -> tuple[str, Model]:

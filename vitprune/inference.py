@@ -93,7 +93,7 @@ def evaluate_run(
         else choose_images(config, card, data, progress)
     )
     if card.task == "classify":
-        _check_classes(examples, card, data)
+        check_classes(examples, card, data)
     images, task = ImageSet.of(examples, card), TASKS[card.task]
     metric = task.metric_names[1]
     with torch_threads(deployment.threads):
@@ -171,7 +171,7 @@ def choose_images(
     return listing.examples["train"], "the whole folder"
 
 
-def _check_classes(examples: Sequence[Example], card: ModelCard, data: Path | None) -> None:
+def check_classes(examples: Sequence[Example], card: ModelCard, data: Path | None) -> None:
     unknown = {example.class_id for example in examples if example.class_id is not None} - set(card.class_ids)
     if unknown:
         raise InputError(

@@ -33,7 +33,8 @@ def with_verdict(result: Result, config: Config) -> Result:
         )
     )
     result = replace(result, target_met=not missed, missed=missed)
-    return replace(result, next_command=_command(config, _changes(result, config))) if missed else result
+    changes = _changes(result, config) if missed else {}
+    return replace(result, next_command=_command(config, changes)) if changes else result
 
 
 def measured_figures(result: Result) -> dict[str, float]:
@@ -56,7 +57,10 @@ def _changes(result: Result, config: Config) -> dict[str, Any]:
     assert result.asked_speedup
     gain = result.speedup_in_reach / result.asked_speedup.measured if result.speedup_in_reach else 1.0
     if "max_drop" in result.missed and target.max_drop is not None:
-        if figures["max_drop"] - target.max_drop > POINTS_FROM_MORE_TIME and (
+        if any(each.name == result.found_by for each in result.baselines):
+            # It kept the limit on the selection images, and so would be delivered again.
+            changes["max_drop"] = math.ceil(10 * figures["max_drop"]) / 10
+        elif figures["max_drop"] - target.max_drop > POINTS_FROM_MORE_TIME and (
             target.speedup or target.latency_ms
         ):
             over_free = result.speedup_over_best or result.speedup

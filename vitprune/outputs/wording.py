@@ -45,11 +45,12 @@ def conversion_name(baseline: Baseline) -> str:
 
 def speedups(result: Result) -> dict[str, Estimate]:
     """The measured speed-ups, by the model that each is over. The target's comes first."""
-    runtime = RUNTIME_NAMES.get(result.deployment.runtime, result.deployment.runtime)
+    deployment, is_best = result.deployment, result.found_by == result.best_baseline
+    runtime = RUNTIME_NAMES.get(deployment.runtime, deployment.runtime)
     found = {
         REFERENCES["given"]: result.speedup_over_given,
-        REFERENCES["best"]: result.speedup_over_best,
-        f"the dense float model on {runtime}": result.speedup,
+        REFERENCES["best"]: None if is_best else result.speedup_over_best,
+        f"the dense {deployment.dtype or 'float32'} model on {runtime}": result.speedup,
     }
     ordered = sorted(found.items(), key=lambda item: item[1] is not result.asked_speedup)
     return {name: estimate for name, estimate in ordered if estimate}
