@@ -120,7 +120,7 @@ def _compare(lead: Finding, rival: Finding, target: Target, repaired: dict[Plan,
         return sentence(points, f"{points:+.2f} points, predicted")
     if not {ours.plan, theirs.plan} <= repaired.keys():
         divergences = (
-            f"a divergence of {lead.divergence:.3g} against {rival.divergence:.3g} from the dense model"
+            f"a divergence of {lead.divergence:#.3g} against {rival.divergence:#.3g} from the dense model"
         )
         return sentence(rival.divergence - lead.divergence, f"{divergences}, measured after the quick repair")
     our_score, their_score = repaired[ours.plan].score, repaired[theirs.plan].score
