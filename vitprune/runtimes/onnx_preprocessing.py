@@ -41,13 +41,14 @@ def _source(settings: Preprocessing, floors_crop: bool) -> str:
             ratios = Div(given, scaled)
             ratio = {"ReduceMax" if settings.crop_mode == "border" else "ReduceMin"}(ratios)
             exact = Div(given, ratio)
+            epsilon = Constant<value = double {{1e-9}}>()
             nudged = Add(exact, epsilon)
             resized = {"Floor(nudged)" if is_truncated else "Round(exact)"}"""
     return f"""
         preprocessing (uint8[batch, height, width, {channels}] {PIXELS})
             => (float[batch, {channels}, {height}, {width}] normalised)
         <double[2] scaled = {{{scaled[0]}, {scaled[1]}}}, double[2] wanted = {{{height}, {width}}},
-         double two = {{2}}, double zero = {{0}}, double epsilon = {{1e-9}}, int64[2] axes = {{2, 3}},
+         double two = {{2}}, double zero = {{0}}, int64[2] axes = {{2, 3}},
          float black = {{0}}, float white = {{255}},
          float[{channels}, 1, 1] mean = {{{", ".join(str(255.0 * each) for each in settings.mean)}}},
          float[{channels}, 1, 1] std = {{{", ".join(str(255.0 * each) for each in settings.std)}}}>
