@@ -1,12 +1,14 @@
 """Data too large to decode before the work starts. The limits are lowered, so that a small folder is such."""
 
 import shutil
-from functools import partial
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.helpers import ROOT
 from tests.inputs.trained import ACCURACY, Notes, dense_accuracy, open_evaluator, write_folder
 from vitprune import InputError
 from vitprune.core.config import Config
@@ -14,7 +16,6 @@ from vitprune.core.progress import SILENT
 from vitprune.inputs import checking, listing
 from vitprune.inputs.sources import list_images
 from vitprune.loading.data import read_splits, with_checked_test
-from vitprune.pruning import batches
 
 AHEAD = 3
 
@@ -101,14 +102,27 @@ def test_mostly_damaged_split_is_refused_without_reading_it_all(large):
         list_images(large, SILENT).split()
 
 
-def test_readers_use_no_shared_memory_and_count_the_damaged_files_that_they_meet(large, monkeypatch):
+READERS = """
+import sys, torch
+from functools import partial
+from pathlib import Path
+from tests.inputs.trained import open_evaluator
+from vitprune.inputs import listing
+from vitprune.pruning import batches
+
+listing.MOST_CHECKED_AT_ONCE, listing.CHECKED_AHEAD, batches.LEAST_IMAGES = 10, int(sys.argv[2]), 1
+workload = open_evaluator(Path(sys.argv[1])).workload
+read, keys = partial(batches.read_batch, workload.calibration), [range(len(workload.calibration))] * 2
+print(len(workload.splits.skipped))
+with batches.reader_count(2):
+    print(*(pixels.is_shared() for pixels, _ in batches.feed(read, keys, torch.device("cpu"), 1)))
+print(len(workload.splits.skipped))
+"""
+
+
+@pytest.mark.slow
+def test_readers_use_no_shared_memory_and_count_the_damaged_files_that_they_meet(large):
+    """In a process of its own: a pytest-xdist worker that has run the export tests dies at this fork."""
     paths(large)[0][-1].write_bytes(b"")
-    workload = open_evaluator(large).workload
-    monkeypatch.setattr(batches, "LEAST_IMAGES", 1)
-    read, keys = partial(batches.read_batch, workload.calibration), [range(len(workload.calibration))] * 2
-    assert not workload.splits.skipped
-    with batches.reader_count(2):
-        assert [pixels.is_shared() for pixels, _ in batches.feed(read, keys, torch.device("cpu"), 1)] == [
-            False
-        ] * 2
-    assert len(workload.splits.skipped) == 1
+    printed = subprocess.check_output([sys.executable, "-c", READERS, large, str(AHEAD)], cwd=ROOT, text=True)
+    assert printed.split() == ["0", "False", "False", "1"]
