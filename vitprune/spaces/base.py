@@ -57,8 +57,8 @@ class SearchSpace(ABC, Generic[P]):
     takes_any_model: ClassVar[bool]
     precisions: ClassVar[tuple[Precision, ...]] = PRECISIONS
     refused: ClassVar[Mapping[str, str]]
-    aim_margin: ClassVar[float]
-    trial_margin: ClassVar[float]
+    aim_margin: float
+    trial_margin: float
     times_every_plan: ClassVar[bool]
 
     def __init__(self, config: Config, progress: Progress = SILENT) -> None:

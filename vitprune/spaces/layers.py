@@ -59,6 +59,9 @@ class LayerSpace(SearchSpace[JointProfile]):
     def __init__(self, config: Config, progress: Progress = SILENT) -> None:
         super().__init__(config, progress)
         self._reward = Reward.of(config.env_kwargs)
+        if config.relative_to == "best":
+            # The best baseline has the same kernels, and slows down alike.
+            self.aim_margin, self.trial_margin = 1.06, 1.04
         if config.stop_after == "search" and config.target.wants_fastest:
             raise InputError("--max-drop alone is judged on finetuned models. Leave out --stop-after.")
         if self.table and not self.table.layers:
