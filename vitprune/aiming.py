@@ -28,9 +28,7 @@ def take_aim(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselin
     target, sibling_ratio, reference_ratio = space.config.target, 1.0, 1.0
     if evaluator and evaluator.has_sibling and not space.table and "bits" in space.levers:
         # The runtimes differ most in what int8 gains.
-        plan = Plan(linear_precision="int8")
-        if not evaluator.workload.layout:
-            plan = Plan(precisions=dict.fromkeys(evaluator.dense_engine.precisions(), "int8"))
+        plan = evaluator.workload.int8_plan(evaluator.dense_engine)
         sibling_ratio = evaluator.speedup(plan).measured / evaluator.deployed_speedup(plan).measured
     if baselines:
         reference = baselines.reference(target, baselines.runtime)

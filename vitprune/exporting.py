@@ -201,9 +201,7 @@ class _Exporter:
 
     @property
     def _has_images(self) -> bool:
-        config = self._config
-        is_absent = config.in_memory_data or bool(config.data and not config.data.exists())
-        return self._prepares_images and bool(self._options.data or not is_absent)
+        return self._prepares_images and bool(self._options.data or not self._config.lacks_data)
 
     @cached_property
     def _float_graph(self) -> ModelProto:

@@ -86,10 +86,9 @@ def evaluate_run(
     runtime = open_runtime(replace(config, plan=None))
     deployment = runtime.deployment
     # The target device need not hold the images to have its speed verified.
-    is_absent = config.in_memory_data or bool(config.data and not config.data.exists())
     examples, split = (
         ((), "give --data")
-        if on_target and is_absent and not data
+        if on_target and config.lacks_data and not data
         else choose_images(config, card, data, progress)
     )
     if card.task == "classify":

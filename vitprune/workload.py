@@ -97,6 +97,12 @@ class Workload:
         size = self.deployment.batch_size
         return size if is_quantized else size * math.ceil(IMAGES_PER_BATCH / size)
 
+    def int8_plan(self, engine: Engine) -> Plan:
+        """The dense model in int8: a transformer's linear layers, or else all of this engine's."""
+        if self.layout:
+            return Plan(linear_precision="int8")
+        return Plan(precisions=dict.fromkeys(engine.precisions(), "int8"))
+
     def float_engine(self, model: nn.Module, plan: Plan, runtime: Runtime | None = None) -> Engine:
         # The tracing exporter loses the names of the layers that it fuses a BatchNorm into.
         has_norms = any(isinstance(each, BATCH_NORMS) for each in model.modules())

@@ -1,9 +1,8 @@
 """The conversions that a user gets for free: to each runtime, to 16 bits and to int8."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from vitprune.core.config import AUTO, Config
 from vitprune.core.errors import InputError
@@ -35,16 +34,14 @@ class Conversion:
         engine = workload.float_engine(workload.dense, Plan(), self.runtime)
         if not self.is_int8:
             return engine, Plan()
-        plan = Plan(linear_precision="int8")
-        if not workload.layout:
-            plan = Plan(precisions=dict.fromkeys(engine.precisions(), "int8"))
-        calibration: Callable[[], Any] = partial(workload.batch, CALIBRATION_IMAGES)
+        plan = workload.int8_plan(engine)
+        calibration = partial(workload.batch, CALIBRATION_IMAGES)
         return (self.is_plain and engine.plain_int8(calibration)) or engine.quantize(plan, calibration), plan
 
 
 def conversions(config: Config, own: Runtime, progress: Progress) -> list[Conversion]:
     """The model as given, and then the others. `optimize` keeps to a runtime that the user names."""
-    deployment = replace(own.deployment, dtype=None if config.dtype == "float32" else config.dtype)
+    deployment = own.deployment
     found = [Conversion(GIVEN, runtime_for(replace(deployment, runtime="torch", dtype=None)))]
     for name in [config.runtime] if config.optimize and config.runtime != AUTO else RUNTIMES:
         try:

@@ -74,8 +74,8 @@ class Baselines:
             for row in self.rows
             if not is_named or row.conversion.runtime.deployment.runtime == config.runtime
         ]
-        self._max_drop = USUAL_DROP_POINTS if config.max_drop is None else config.max_drop
-        keeping = (row for row in self._fastest_first(self._deliverable) if self._keeps(row, self._max_drop))
+        max_drop = USUAL_DROP_POINTS if config.max_drop is None else config.max_drop
+        keeping = (row for row in self._fastest_first(self._deliverable) if self._keeps(row, max_drop))
         self.best = next(keeping, None) or max(self._deliverable, key=_accuracy)
         chooses = config.optimize or config.runtime == AUTO
         self.runtime: Runtime = self.best.conversion.runtime.tuned() if chooses else run.runtime

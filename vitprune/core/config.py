@@ -255,6 +255,11 @@ class Config:
         return bool(self.model or self.data or self.in_memory_model or self.in_memory_data)
 
     @property
+    def lacks_data(self) -> bool:
+        """Whether the run's images cannot be read again on this machine."""
+        return self.in_memory_data or bool(self.data and not self.data.exists())
+
+    @property
     def minutes_allowed(self) -> float:
         is_plain_demo = not (self.names_inputs or self.profile or self.epochs or self.sample_epochs)
         is_plain_demo = is_plain_demo and self.recipe == "quick" and not self.storage

@@ -1,6 +1,7 @@
 """The evaluator, which builds, scores and times plans, and does each only once."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Literal
@@ -172,26 +173,24 @@ class Evaluator:
 
     def speedup(self, plan: Plan, windows: int = TRIAL_WINDOWS) -> Estimate:
         """The speed-up in a short timing. It does not depend on the weights, so it needs no recovery."""
-        if self._recall(key := f"timing {plan_key(plan)}") is None:
-            speedup = self.speedup_of(self._engine_to_measure(plan), plan.image_size, windows=windows)
-            self._keep(key, {"ratios": torch.tensor(astuple(speedup)[:3], dtype=torch.float64)})
-        return Estimate(*self._results[key]["ratios"].tolist())
+
+        def time() -> Estimate:
+            return self.speedup_of(self._engine_to_measure(plan), plan.image_size, windows=windows)
+
+        return self._timed_once(f"timing {plan_key(plan)}", time)
 
     def deployed_speedup(self, plan: Plan) -> Estimate:
         """The speed-up on `runtime`, which may take a minute to build the plan."""
         if not self.has_sibling:
             return self.speedup(plan)
 
-        def time() -> Tensors:
+        def time() -> Estimate:
             # Calibrated, since the images decide whether SmoothQuant's products are added.
             engine = self.workload.float_engine(self._trial_model(plan, "quick"), plan, self.runtime)
             engine = self.quantize(engine, plan, self.budget.quick_repair_images)
-            speedup = self.speedup_of(engine, plan.image_size, self.deployed_dense())
-            return {"ratios": torch.tensor(astuple(speedup)[:3], dtype=torch.float64)}
+            return self.speedup_of(engine, plan.image_size, self.deployed_dense())
 
-        if self._recall(key := f"deployed {plan_key(plan)}") is None:
-            self._keep(key, time())
-        return Estimate(*self._results[key]["ratios"].tolist())
+        return self._timed_once(f"deployed {plan_key(plan)}", time)
 
     def speedup_of(
         self,
@@ -284,6 +283,11 @@ class Evaluator:
     def _quantize_trial(self, plan: Plan, repair: Repair) -> Engine:
         images = self.budget.quick_repair_images if repair else 1
         return self.quantize(self._trial_export(plan.in_float, repair), plan, images)
+
+    def _timed_once(self, key: str, time: Callable[[], Estimate]) -> Estimate:
+        if self._recall(key) is None:
+            self._keep(key, {"ratios": torch.tensor(astuple(time())[:3], dtype=torch.float64)})
+        return Estimate(*self._results[key]["ratios"].tolist())
 
     def _recall(self, key: str) -> Tensors | None:
         if key not in self._results and (tensors := self.journal.recall(key)) is not None:
