@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vitprune import budget
 from vitprune.runtimes import base, onnx_export
 from vitprune.runtimes.eager import TorchEngine
 
@@ -102,7 +101,6 @@ def meta_device():
         patch.setattr(TorchEngine, "_launch", torch.no_grad()(TorchEngine._launch.__wrapped__))
         for name in ("_trace", "_capture"):
             patch.setattr(onnx_export, name, on_the_cpu_alone(getattr(onnx_export, name)))
-        patch.setattr(budget, "has_bfloat16", lambda _: False)
         patch.setattr(torch.accelerator, "synchronize", lambda _: None)
         patch.setattr(torch, "is_autocast_enabled", lambda *_: False)
         patch.setattr(torch, "autocast", lambda _, *rest, **options: autocast("cpu", *rest, **options))

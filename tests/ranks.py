@@ -14,17 +14,11 @@ from vitprune.cli import main
 from vitprune.inputs.images import ImageSet
 from vitprune.pruning.recipes import paper, quick
 from vitprune.pruning.trainer import TrainOptions
-from vitprune.stages import load
 
 # Of 90 images, the last batch leaves one process none.
 PART, BATCH_SIZE = 16, 89
 WIDTHS = Plan((1,), (2,), widths={"blocks.0.mlp.fc1": 32, "patch_embed.proj": 20}, importance="l1")
 PLAN, SETTING = Plan((1, 3), (0, 2)), Plan((0,), (2,), 12, (0, 2), "ward")
-
-
-def float_budget(*arguments):
-    """Whether bfloat16 is used follows a timing, and so could differ between two runs."""
-    return replace(budget.choose_budget(*arguments), bfloat16=False)
 
 
 def jobs(evaluator):
@@ -56,7 +50,7 @@ if __name__ == "__main__":
 
     ImageSet.__getitem__ = lambda images, index: (reads.append(index), read(images, index))[1]
     budget.MOST_TIMING_SECONDS, paper.IMAGES_PER_PART, quick.BATCH_SIZE = 0.1, PART, BATCH_SIZE
-    pipeline.measure_profile, load.choose_budget = with_jobs, float_budget
+    pipeline.measure_profile = with_jobs
     status = main([*sys.argv[2:], "--out", str(out / "run")])
     (out / f"reads-{os.environ['RANK']}").write_text(str(len(reads)))
     sys.exit(status)

@@ -32,14 +32,6 @@ EPOCHS, STEPS_PER_EPOCH = 3, 6
 STEPS = {"evaluation": (Evaluator, "_score"), "repair": (worker, "repair_stream"), "batch": (Trainer, "step")}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def in_float32():
-    """Whether bfloat16 is used follows a timing, and so could differ between two runs."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(budget, "has_bfloat16", lambda _: False)
-        yield
-
-
 @pytest.fixture(scope="module")
 def flags(model_flags, images, tmp_path_factory):
     flags, base = ["run", *model_flags, "--data", str(images), *BRIEF], tmp_path_factory.mktemp("profile")

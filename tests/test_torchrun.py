@@ -13,6 +13,7 @@ from tests import ranks
 from tests.helpers import FAMILIES, ROOT, tiny_model
 from tests.test_run import BRIEF, stored
 from vitprune import Plan
+from vitprune.budget import choose_budget
 from vitprune.core.config import Config
 from vitprune.core.storage import read_json
 from vitprune.evaluator.evaluator import Evaluator
@@ -42,7 +43,7 @@ def one(two):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(paper, "IMAGES_PER_PART", ranks.PART)
         patch.setattr(quick, "BATCH_SIZE", ranks.BATCH_SIZE)
-        return ranks.jobs(Evaluator(workload, ranks.float_budget(workload, config, config.levers)))
+        return ranks.jobs(Evaluator(workload, choose_budget(workload, config, config.levers)))
 
 
 @pytest.mark.parametrize(
@@ -87,5 +88,5 @@ def test_a_group_of_one_does_its_jobs_alone(two, monkeypatch):
     config = read_json(two / "run" / "config.json", Config)
     with process_group("cpu"):
         workload = load(config)
-        teacher = Evaluator(workload, ranks.float_budget(workload, config, config.levers)).teacher
+        teacher = Evaluator(workload, choose_budget(workload, config, config.levers)).teacher
         assert teacher.score(workload.dense).agreement == 100

@@ -18,8 +18,8 @@ from vitprune.runtimes.eager import TorchEngine
 from vitprune.workload import Workload
 
 PACE_IMAGES, PACE_CALLS = 8, 4
-# In a small model the casts cost more than the products gain.
-LEAST_BFLOAT16_GAIN = 1.3
+# In a narrower model the casts cost what the products gain. A timing would decide differently in each run.
+LEAST_BFLOAT16_WIDTH = 128
 GRID_EVALUATIONS = 10
 MOST_TIMING_SECONDS = 12.0
 EXPORT_SECONDS_PER_LAYER = 0.2
@@ -51,10 +51,9 @@ def choose_budget(
     """Bounds the activations that are kept, so that memory does not grow with the data; and then the time."""
     layout, seconds = workload.layout, deadline.seconds_left
     image_seconds = _seconds_per_image(workload, bfloat16=False)
-    autocast_seconds = _seconds_per_image(workload, bfloat16=True) if _may_autocast(workload) else math.inf
-    bfloat16 = autocast_seconds * LEAST_BFLOAT16_GAIN < image_seconds
+    bfloat16 = _gains_from_autocast(workload)
     # Figures that are reported come from float32 passes; all other passes may use autocast.
-    pace = autocast_seconds / image_seconds if bfloat16 else 1.0
+    pace = min(_seconds_per_image(workload, bfloat16=True) / image_seconds, 1) if bfloat16 else 1.0
     attempts = ATTEMPTS if config.target.wants_fastest else 1
     has_grid = bool({"tokens", "resolution"} & set(levers))
     finalists = attempts * (len(config.searchers) + has_grid)
@@ -107,8 +106,9 @@ def choose_budget(
     )
 
 
-def _may_autocast(workload: Workload) -> bool:
-    if not (workload.layout and has_bfloat16(workload.pruner.device)):
+def _gains_from_autocast(workload: Workload) -> bool:
+    width = max(block.width for block in workload.layout.blocks) if workload.layout else 0
+    if width < LEAST_BFLOAT16_WIDTH or not has_bfloat16(workload.pruner.device):
         return False
     family = workload.pruner.family
     return bfloat16_holds(lambda images: family.features_and_logits(images)[0], workload.batch(PACE_IMAGES))

@@ -1,0 +1,16 @@
+import pytest
+
+from tests.inputs.trained import open_evaluator
+from vitprune import budget
+from vitprune.core.config import Config
+
+
+@pytest.mark.parametrize("least_width", [8, 128])
+@pytest.mark.parametrize("gain", [0.1, 10])
+def test_precision_follows_the_width_and_not_a_timing(images, monkeypatch, least_width, gain):
+    workload = open_evaluator(images).workload
+    monkeypatch.setattr(budget, "has_bfloat16", lambda _: True)
+    monkeypatch.setattr(budget, "bfloat16_holds", lambda *_: True)
+    monkeypatch.setattr(budget, "LEAST_BFLOAT16_WIDTH", least_width)
+    monkeypatch.setattr(budget, "_seconds_per_image", lambda _, bfloat16: 1e-3 / (gain if bfloat16 else 1))
+    assert budget.choose_budget(workload, Config(), ["depth"]).bfloat16 == (least_width == 8)
