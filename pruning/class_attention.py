@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -26,13 +25,18 @@ class ClassAttention(nn.Module):
         per_head = (self.heads, self.head_dim)
 
         queries = functional.linear(tokens[:, : self.live_tokens], to_query, query_bias)
-        probes = torch.einsum(
-            "bqhe,hed->bqhd", queries.unflatten(-1, per_head), to_key.unflatten(0, per_head)
-        )
+        probes = _by_head(queries.unflatten(-1, per_head), to_key.unflatten(0, per_head))
         shared = tokens[:, None]
         mixed = functional.scaled_dot_product_attention(
             probes.flatten(1, 2)[:, None], shared, shared, attn_mask, scale=self.scale
         )
         mixed = mixed[:, 0].unflatten(1, (self.live_tokens, self.heads))
-        values = torch.einsum("bqhd,hed->bqhe", mixed, to_value.unflatten(0, per_head)).flatten(2)
+        values = _by_head(mixed, to_value.unflatten(0, per_head).transpose(1, 2)).flatten(2)
         return self.proj(self.norm(values if value_bias is None else values + value_bias))
+
+
+def _by_head(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """Each head's vectors times its matrix. onnxruntime's `Einsum` would transpose the weights at each call."""
+    tokens, heads, inputs = vectors.shape[1:]
+    products = vectors.reshape(-1, heads, inputs).transpose(0, 1) @ matrices
+    return products.transpose(0, 1).reshape(-1, tokens, heads, matrices.shape[2])
