@@ -36,7 +36,7 @@ class ClassAttention(nn.Module):
 
 
 def _by_head(vectors: Tensor, matrices: Tensor) -> Tensor:
-    """Each head's vectors times its matrix. onnxruntime's `Einsum` would transpose the weights at each call."""
+    """Each head's vectors times its matrix. onnxruntime's `Einsum` transposes the weights at each call."""
     tokens, heads, inputs = vectors.shape[1:]
     products = vectors.reshape(-1, heads, inputs).transpose(0, 1) @ matrices
     return products.transpose(0, 1).reshape(-1, tokens, heads, matrices.shape[2])

@@ -14,6 +14,7 @@ from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
 from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
+from vitprune.pruning.attention_backward import trainable_attention
 from vitprune.pruning.autocast import autocast
 from vitprune.pruning.metrics import Score
 from vitprune.pruning.micro_batches import MicroBatches
@@ -27,7 +28,10 @@ Batch = tuple[Iterable[tuple[Tensor, Tensor]], int]
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """The length of a training. It ends after `epochs` or at the deadline, and its schedule fits either."""
+    """The length of a training. It ends after `epochs` or at the deadline, and its schedule fits either.
+
+    `earlier_epochs` are those that the model has been finetuned for already.
+    """
 
     epochs: float
     deadline: Deadline = NO_DEADLINE
@@ -35,6 +39,7 @@ class TrainOptions:
     seed: int = 0
     bfloat16: bool = False
     recipe: str = "quick"
+    earlier_epochs: float = 0.0
 
 
 class Checkpoint(NamedTuple):
@@ -85,7 +90,7 @@ class Trainer:
         # Without the warm-up, a short run's average would never leave the starting weights.
         self._ema = ModelEmaV3(model, recipe.ema_decay, use_warmup=True) if recipe.ema_decay else None
         self._micro_batches = MicroBatches(progress)
-        self._best = before
+        self._before = self._best = before
         self._best_weights: Mapping[str, Tensor] = copy.deepcopy(model.state_dict())
         self._steps = self._images_seen = 0
         self._done = 0.0
@@ -143,7 +148,8 @@ class Trainer:
             parameter.grad = torch.zeros_like(parameter)
 
         def differentiate(images: Tensor, targets: Tensor, part: slice) -> tuple[Tensor, tuple[Tensor, ...]]:
-            with autocast(total.device, self._options.bfloat16):
+            precision = total.device, self._options.bfloat16
+            with autocast(*precision), trainable_attention(*precision):
                 loss = self._recipe.loss(images[part], targets[part]).float() * (len(images[part]) / count)
             # Unlike `backward`, this leaves nothing behind if it runs out of memory halfway.
             return loss.detach(), torch.autograd.grad(loss, self._parameters, materialize_grads=True)
@@ -181,8 +187,13 @@ class Trainer:
             score = validate(model)
             self._progress.scalar(f"finetune/{name}_accuracy", score.accuracy, self._images_seen)
             # Weights that are not finite can be right by chance.
-            if math.isfinite(score.logit_error) and score.rank > self._best.rank:
+            if math.isfinite(score.logit_error) and self._is_best(score):
                 self._best, self._best_weights = score, copy.deepcopy(model.state_dict())
+
+    def _is_best(self, score: Score) -> bool:
+        """An earlier checkpoint is often ahead by chance, so the last also wins by a lower logit error."""
+        is_nearer = score.logit_error < self._best.logit_error and score.rank > self._before.rank
+        return score.rank > self._best.rank or (self._done >= 1 and is_nearer)
 
     def _state(self) -> dict[str, Tensor]:
         counters = torch.tensor([self._steps, self._images_seen, self._done], dtype=torch.float64)

@@ -19,6 +19,7 @@ from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV, Config
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.verdict import with_verdict
+from vitprune.descent import Outcome
 from vitprune.pruning.sizes import count_macs
 from vitprune.runtimes import RUNTIMES
 
@@ -133,7 +134,7 @@ def test_a_smaller_image_size_is_a_resize_inside_the_model(tmp_path):
 
 def test_a_pruned_model_that_a_baseline_beats_is_not_delivered(tmp_path, monkeypatch):
     def slow_and_poor(space, profile, evaluator, run, least_speedup):
-        return evaluator.candidate(Plan(gelu=(0,))), None
+        return Outcome(evaluator.candidate(Plan(gelu=(0,))))
 
     monkeypatch.setattr(pipeline, "_meet_target", slow_and_poor)
     pooling = tiny_vit(depth=2, global_pool="avg")

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vitprune.bisection import ATTEMPTS
 from vitprune.core.config import Config
 from vitprune.core.plan import Plan
 from vitprune.core.progress import NO_DEADLINE, Deadline
+from vitprune.core.sequence import EXPECTED_STEPS
 from vitprune.pruning.autocast import autocast, bfloat16_holds, has_bfloat16
 from vitprune.pruning.layers import trace_calls
 from vitprune.runtimes.eager import TorchEngine
@@ -54,7 +54,7 @@ def choose_budget(
     bfloat16 = _gains_from_autocast(workload)
     # Figures that are reported come from float32 passes; all other passes may use autocast.
     pace = min(_seconds_per_image(workload, bfloat16=True) / image_seconds, 1) if bfloat16 else 1.0
-    attempts = ATTEMPTS if config.target.wants_fastest else 1
+    attempts = EXPECTED_STEPS if config.target.wants_fastest else 1
     has_grid = bool({"tokens", "resolution"} & set(levers))
     finalists = attempts * (len(config.searchers) + has_grid)
     evaluations = 4 * (layout.depth if layout else 12) + finalists * config.evaluations

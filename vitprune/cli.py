@@ -179,6 +179,7 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="in float32, and with standard ONNX operators alone",
     )
+    add("--pick", type=int, metavar="N", help="that step's model, of a run with --max-drop alone")
     add("--with-preprocessing", action="store_true", help="an ONNX model that takes uint8 images of any size")
     add("--data", type=Path, metavar="PATH", help="images to calibrate and test on (default: the run's)")
 
@@ -332,7 +333,11 @@ def _add_joint_flags(parser: argparse.ArgumentParser) -> None:
         f"--env {JOINT_ENV}", f"Its defaults: {defaults}. Further searchers: uniform, amc, haq and decore."
     ).add_argument
     add("--fewer-params", type=float, metavar="PERCENT", help="least share of the parameters to remove")
-    add("--importance", choices=CHOICES["importance"], help="what picks the channels (default: activation)")
+    add(
+        "--importance",
+        choices=CHOICES["importance"],
+        help="what picks the channels (default: activation, and obs in optimize)",
+    )
     add("--env-kwargs", nargs="+", action=_Pairs, metavar="K=V", help="reward=product gives HAD-MC's reward")
 
 
@@ -368,6 +373,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         choices=CHOICES["recipe"],
         help=f"paper finetunes on every image, augmented, for {PAPER_EPOCHS} epochs (default: quick)",
     )
+    add("--unlabelled", type=Path, metavar="DIR", help="further images to finetune on, which need no labels")
     add("--time-limit", type=float, metavar="MINUTES", help="fit the whole run into this time")
     add("--seed", type=int, help=f"(default: {Config.seed})")
     add(

@@ -22,7 +22,7 @@ from vitprune.core.storage import atomic_path, read_json, to_json, write_json
 from vitprune.inference import check_classes, choose_images, label_format_of
 from vitprune.inputs.images import Example, ImageSet
 from vitprune.loading.data import open_splits
-from vitprune.outputs.run_folder import CONFIG, RESULT, check_writable
+from vitprune.outputs.run_folder import CONFIG, RESULT, STEPS, check_writable
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.layers import mark_layers
 from vitprune.pruning.metrics import Reference
@@ -47,6 +47,7 @@ class ExportOptions:
     in_float: bool = False
     with_preprocessing: bool = False
     data: Path | None = None
+    pick: int | None = None
 
 
 @dataclass(frozen=True)
@@ -111,11 +112,17 @@ class _Exporter:
         if not (run / RESULT).exists():
             raise InputError(f"{run} has no {RESULT}. Finish the run with --resume.")
         self._config, self._result = read_json(run / CONFIG, Config), read_json(run / RESULT, Result)
+        self.verified_file = self._result.verified_file
+        if options.pick is not None:
+            if options.pick not in (numbers := [each.number for each in self._result.steps]):
+                offered = f"Give 1 to {len(numbers)}." if numbers else "Only --max-drop alone makes steps."
+                raise InputError(f"--pick {options.pick} is no step of {run}. {offered}")
+            self._run, self.verified_file = run / STEPS / str(options.pick), None
+            card = read_any_card(self._run)
         self._in_float = options.in_float or options.format == "pt2"
         self.card = replace(card, plan=card.plan.in_float) if self._in_float else card
         self._deployment = replace(self._result.deployment, device="cpu", tf32=None, dtype=None)
         self._prepares_images = isinstance(card, ModelCard) and not card.own_transform
-        self.verified_file = self._result.verified_file
         self.split = ""
         self.batch: int | None = None
         self.dtype: str | None = None
@@ -143,7 +150,7 @@ class _Exporter:
 
     def openvino(self) -> tuple[str, Model]:
         out, self.batch = self._options.out, self._deployment.batch_size
-        is_verified = self._result.verified_file == OPENVINO and not self._in_float
+        is_verified = self.verified_file == OPENVINO and not self._in_float
         self.dtype = self._result.deployment.dtype if is_verified else None
         runtime = OpenVinoRuntime(replace(self._deployment, runtime="openvino", dtype=self.dtype))
         if is_verified:
@@ -230,7 +237,7 @@ class _Exporter:
             raise InputError(
                 "--with-preprocessing needs --format onnx, and a run with no transform of yours."
             )
-        is_copied = options.format == "onnx" or self._result.verified_file == OPENVINO
+        is_copied = options.format == "onnx" or self.verified_file == OPENVINO
         if self.card.custom_class and (self._in_float or not is_copied):
             raise InputError(
                 f"Only your code can make a {self.card.custom_class}, so only the run's own files can be "

@@ -15,6 +15,8 @@ from vitprune.evaluator.evaluator import Candidate, Evaluator
 
 # A full repair does not close a gap in divergence as wide as this.
 REJECTION_RATIO, REJECTION_NATS = 4, 0.5
+# Nor does finetuning close one in the logit error.
+RIVAL_ERROR_RATIO = 1.3
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,17 @@ class Finding:
 
 @dataclass(frozen=True)
 class Choice:
-    """The outcome of a search. `candidate` is the winner's repaired model, if there were weights."""
+    """The outcome of a search. `candidate` is the winner's repaired model, if there were weights.
+
+    `rivals` are the other repaired plans that finetuning could put ahead of it.
+    """
 
     winner: Finding
     searchers: tuple[SearcherResult, ...]
     comparison: str | None
     candidate: Candidate | None
     front: tuple[FrontPoint, ...]
+    rivals: tuple[tuple[Finding, Candidate], ...] = ()
 
     def added_to(self, result: Result) -> Result:
         """The result with the search's figures, and with its predictions beside any measurements."""
@@ -85,7 +91,15 @@ def choose(
     searchers = tuple(
         replace(each.result, selection_accuracy=accuracy.get(each.result.plan)) for each in findings
     )
-    return Choice(winner, searchers, comparison, repaired.get(winner.result.plan), findings[0].front)
+    best = repaired.get(winner.result.plan)
+    alike = {each.result.plan: each for each in reversed(findings) if rank(each)[:2] == rank(winner)[:2]}
+    rivals = tuple(
+        (alike[plan], each)
+        for plan, each in repaired.items()
+        if best and each is not best and plan in alike
+        if each.score.logit_error < RIVAL_ERROR_RATIO * best.score.logit_error
+    )
+    return Choice(winner, searchers, comparison, best, findings[0].front, rivals)
 
 
 def _contenders(findings: Sequence[Finding]) -> list[Plan]:

@@ -1,15 +1,18 @@
-"""Migrations of the journal entries that release 1 left in a run's `unfinished/` folder."""
+"""Migrations of what release 1 left in the folder of a run that is resumed."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
+from vitprune.core.config import Config
 from vitprune.core.joint import Trial
 from vitprune.core.plan import Plan
-from vitprune.core.storage import to_json
+from vitprune.core.storage import read_json, to_json
 from vitprune.outputs.journal import Journal
+from vitprune.outputs.run_folder import CONFIG
 
 RENAMED = {
     "stand_in_images": "replacement_images",
@@ -17,6 +20,13 @@ RENAMED = {
     "lesson_inputs": "training_images",
     "selection_inputs": "selection_images",
 }
+
+
+def resumed_config(config: Config) -> Config:
+    """The settings, with the splits that the run in `--out` began with."""
+    if not (config.resume and config.out and (config.out / CONFIG).is_file()):
+        return config
+    return replace(config, groups_copies=read_json(config.out / CONFIG, Config).groups_copies)
 
 
 def budget_fields(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,34 +4,31 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from vitprune import migrations
 from vitprune.aiming import check_hopeful, speedup_in_reach, take_aim
 from vitprune.baselines.table import Baselines, Row
-from vitprune.bisection import fastest_within
 from vitprune.core.config import Config
 from vitprune.core.errors import OutOfReachError
-from vitprune.core.plan import Floats, Masks, Plan
-from vitprune.core.progress import Deadline, Progress
+from vitprune.core.plan import Plan
+from vitprune.core.progress import Progress
 from vitprune.core.result import Result
 from vitprune.core.storage import read_json
-from vitprune.core.target import Target
-from vitprune.evaluator.evaluator import Candidate, Evaluator
-from vitprune.finalists import Choice
+from vitprune.descent import Outcome, descend
+from vitprune.evaluator.evaluator import Evaluator
 from vitprune.run import Run
 from vitprune.spaces import SPACES
 from vitprune.spaces.base import SearchSpace
 from vitprune.stages.load import load, open_evaluator
 from vitprune.stages.profile import measure_baselines, measure_profile
-from vitprune.stages.recover import recover, repair_given
+from vitprune.stages.recover import recover, recover_choice, repair_given
 from vitprune.stages.search import search
 from vitprune.stages.verify import verify
 from vitprune.workload import Objects
 
-# A finetuned model, and the search that found its plan.
-Attempt = tuple[Candidate, Choice | None]
-
 
 def run(config: Config, progress: Progress, given: Objects = Objects()) -> Result:
     """Loads, profiles, searches, recovers and verifies. `--env` picks the search space, and nothing else."""
+    config = migrations.resumed_config(config)
     with Run(config, progress) as run:
         space = SPACES[config.env](config, run.log)
         if config.on_profile_alone:
@@ -55,8 +52,8 @@ def run(config: Config, progress: Progress, given: Objects = Objects()) -> Resul
             return run.finish(_optimize(result, space, evaluator, baselines, run))
         space.aim = take_aim(space, evaluator, baselines)
         profile = measure_profile(space, evaluator, run)
-        attempt = _meet_target(space, profile, evaluator, run)
-        return run.finish(_verify_attempt(result, attempt, space, profile, evaluator, baselines, run))
+        outcome = _meet_target(space, profile, evaluator, run)
+        return run.finish(_verify_outcome(result, outcome, space, profile, evaluator, baselines, run))
 
 
 def _optimize(
@@ -81,51 +78,39 @@ def _optimize(
         reach = max(speedup_in_reach(space, error.profile, target.max_drop or 0), free)
         run.log.note(f"{error} In reach, as predicted, is a model that is {space.aim.in_words(reach)}.")
         return deliver(baselines.best, "Nothing is searched", speedup_in_reach=space.aim.as_asked(reach))
-    attempt = candidate, _ = _meet_target(space, profile, evaluator, run, least_speedup=free)
+    outcome = _meet_target(space, profile, evaluator, run, least_speedup=free)
+    candidate = outcome.candidate
     limits_size = target.max_size_mb or target.fewer_params or target.budget
     speedup = evaluator.deployed_speedup(candidate.plan).measured
     if not limits_size and (row := baselines.beating(speedup, candidate.score)):
-        return deliver(row, "No pruned model was better in speed or accuracy")
-    return _verify_attempt(result, attempt, space, profile, evaluator, baselines, run)
+        return deliver(row, "No pruned model was better in speed or accuracy", steps=outcome.steps)
+    return _verify_outcome(result, outcome, space, profile, evaluator, baselines, run)
 
 
 def _meet_target(
     space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, least_speedup: float = 1.0
-) -> Attempt:
-    """One search and recovery; for `--max-drop` alone, a bisection over several."""
+) -> Outcome:
+    """One search and recovery; for `--max-drop` alone, a descent through several."""
     target = space.aim.target
-
-    def attempt(aim: Target, deadline: Deadline) -> Attempt:
-        choice = search(space, profile, aim, evaluator, run, deadline)
-        assert choice.candidate
-        return recover(choice.candidate, evaluator, run, deadline), choice
-
-    if target.max_drop is None or not target.wants_fastest:
-        # The most accurate plan that keeps the other limits is the likeliest to keep the drop as well.
-        return attempt(replace(target, max_drop=None), run.deadline)
-
-    def attempt_at(speedup: float, attempts_left: int) -> tuple[Attempt, Masks | Floats]:
-        candidate, choice = attempt(Target(speedup), run.deadline.share(1 / attempts_left))
-        return (candidate, choice), candidate.score.correct
-
-    dense, greatest = evaluator.teacher.dense_score.correct, space.greatest_speedup(profile)
-    if best := fastest_within(target.max_drop, dense, greatest, attempt_at, run.log, least_speedup):
-        return best
-    run.log.note("No pruned model is sure to keep --max-drop, so no layer is changed.")
-    return evaluator.candidate(Plan()), None
+    if target.wants_fastest:
+        return descend(space, profile, evaluator, run, least_speedup)
+    # The most accurate plan that keeps the other limits is the likeliest to keep the drop as well.
+    choice = search(space, profile, replace(target, max_drop=None), evaluator, run, run.deadline)
+    return Outcome(*recover_choice(choice, evaluator, run))
 
 
-def _verify_attempt(
+def _verify_outcome(
     result: Result,
-    attempt: Attempt,
+    outcome: Outcome,
     space: SearchSpace,
     profile: Any,
     evaluator: Evaluator,
     baselines: Baselines | None,
     run: Run,
 ) -> Result:
-    candidate, choice = attempt
-    result = verify(_with_plan(result, candidate.plan, "none", space), candidate, evaluator, baselines, run)
+    candidate, choice, steps = outcome
+    result = replace(_with_plan(result, candidate.plan, "none", space), steps=steps)
+    result = verify(result, candidate, evaluator, baselines, run)
     return space.describe(choice.added_to(result) if choice else result, profile, run)
 
 

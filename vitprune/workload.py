@@ -43,6 +43,7 @@ class Workload:
         metric: The measure of accuracy, unless that is top-1.
         needs_head: Whether the head has its size, but is yet to be fitted.
         order_is_assumed: Whether nothing confirms the order of the classes.
+        unlabelled: Further images to distil on.
     """
 
     model_name: str
@@ -60,6 +61,7 @@ class Workload:
     metric_name: str = "top1"
     needs_head: bool = False
     order_is_assumed: bool = False
+    unlabelled: ImageSet | TensorSet | None = None
 
     @property
     def dense(self) -> nn.Module:

@@ -11,10 +11,11 @@ from vitprune.core.errors import InputError
 from vitprune.core.plan import Importance, Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.pruning.families.widths import find_sites
-from vitprune.pruning.layers import trace_calls
+from vitprune.pruning.layers import marked, trace_calls
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.width.channels import Kept, kept_channels
 from vitprune.pruning.width.decore import train_agents
+from vitprune.pruning.width.elimination import eliminate, measure_hessians, sole_reader
 from vitprune.pruning.width.groups import Group, find_groups
 from vitprune.pruning.width.sensitivity import Sensitivity, l1_norms, measure_sensitivity
 
@@ -27,7 +28,8 @@ Scores = dict[str, Tensor]
 class ChannelSelector:
     """The dense model's groups, and the importance of their units on the images that `read` gives.
 
-    `once` computes a named result, or recalls it from an earlier start of the run.
+    `once` computes a named result, or recalls it from an earlier start of the run. Gram matrices need
+    more images than means do, and get those of `read_more`.
     """
 
     def __init__(
@@ -37,7 +39,9 @@ class ChannelSelector:
         seed: int = 0,
         progress: Progress = SILENT,
         once: Callable[[str, Callable[[], Scores]], Scores] = lambda _, compute: compute(),
+        read_more: Callable[[], Tensor] | None = None,
     ) -> None:
+        self._read_more = read_more or read
         self._pruner, self._read, self._seed, self._progress, self._once = pruner, read, seed, progress, once
         self._scores: dict[Importance, Scores] = {}
 
@@ -61,6 +65,13 @@ class ChannelSelector:
             )
         return self._scores[importance]
 
+    def unit_errors(self, importance: Importance, group: Group) -> Tensor:
+        """The estimated squared error that each unit adds when it goes, the most important first."""
+        scores, order = self.scores(importance)[group.name].sort(descending=True)
+        if importance == "obs":
+            return -scores.diff(append=scores.new_zeros(1))
+        return self.sensitivity.of_units(group)[order]
+
     def kept(self, plan: Plan) -> Kept:
         """The plan's channel masks. A width that the model cannot have is an error."""
         if not (plan.widths and plan.importance):
@@ -79,10 +90,28 @@ class ChannelSelector:
             raise InputError(f"The layer {name} can keep multiples of {step} up to {most}, not {width}.")
         return width // step
 
+    def _eliminate(self) -> Scores:
+        """Cumulative errors. A group without a `sole_reader` goes in the order of its activations' errors."""
+        dense, scores, readers = self._pruner.dense, {}, {}
+        for group in self.groups.values():
+            if reader := sole_reader(dense, group):
+                readers[reader.name] = group.name, reader.unit_of
+            errors, order = self.sensitivity.of_units(group).sort()
+            scores[group.name] = errors.cumsum(dim=0)[order.argsort()]
+        batches = self._read_more().split(len(self._read().chunk(GRADIENT_BATCHES)[0]))
+        with self._progress.task("Ranking channels", len(readers)) as advance:
+            for layer, hessian in measure_hessians(dense, readers, batches, self._seed, self._pruner.task):
+                name, unit_of = readers[layer]
+                scores[name] = eliminate(marked(dense)[layer].weight, hessian, unit_of)
+                advance(1)
+        return scores
+
     def _measure(self, importance: Importance) -> Scores:
         dense, groups = self._pruner.dense, list(self.groups.values())
         if importance == "activation":
             return {group.name: self.sensitivity.of_units(group) for group in groups}
+        if importance == "obs":
+            return self._eliminate()
         if importance == "l1":
             return {group.name: l1_norms(dense, group) for group in groups}
         with torch.no_grad():

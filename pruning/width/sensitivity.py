@@ -5,7 +5,7 @@ of a random direction among the logits, so the product's square estimates their 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,7 +48,8 @@ def measure_sensitivity(
     found, layers, images = Sensitivity(), marked(model), sum(map(len, batches))
     generator = torch.Generator().manual_seed(seed)
     for batch in batches:
-        for name, (inputs, output, to_inputs, to_output) in _gradients(model, task, batch, generator).items():
+        traced = layer_gradients(model, layers, task, batch, generator)
+        for name, (inputs, output, to_inputs, to_output) in traced.items():
             layer = layers[name]
             rows = as_rows(layer, inputs)
             errors = ((rows - rows.mean(dim=(0, 1))) * as_rows(layer, to_inputs)).square().sum(dim=(0, 1))
@@ -59,8 +60,8 @@ def measure_sensitivity(
     return found
 
 
-def _gradients(
-    model: nn.Module, task: Task, batch: Tensor, generator: torch.Generator
+def layer_gradients(
+    model: nn.Module, layers: Mapping[str, nn.Module], task: Task, batch: Tensor, generator: torch.Generator
 ) -> dict[str, tuple[Tensor, ...]]:
     """Each layer's input and output, and the gradients at both."""
     seen: dict[str, tuple[Tensor, Tensor]] = {}
@@ -73,7 +74,7 @@ def _gradients(
     # A tensor of its own, so that the gradient is that through this layer alone.
     with (
         torch.enable_grad(),
-        hooked(marked(model), lambda _, inputs: inputs.clone().requires_grad_(), keep),
+        hooked(layers, lambda _, inputs: inputs.clone().requires_grad_(), keep),
     ):
         logits = task.normalised(task.canonical(model(batch)))
         direction = torch.randn(logits.shape, generator=generator).to(logits)

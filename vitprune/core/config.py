@@ -143,16 +143,20 @@ class Config:
     baselines: bool = False
     num_workers: int | None = None
     optimize: bool = False
+    unlabelled: Path | None = None
+    # No flag. A run of release 1 lacks it, and must get the splits that it had.
+    groups_copies: bool = False
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> "Config":
         """The configuration with the defaults of the command and the environment that the flags name."""
         if flags.get("optimize"):
-            flags = OPTIMIZE_DEFAULTS | dict(flags)
+            criterion = {"importance": "obs"} if flags.get("env", JOINT_ENV) == JOINT_ENV else {}
+            flags = OPTIMIZE_DEFAULTS | criterion | dict(flags)
         defaults = JOINT_DEFAULTS if flags.get("env") == JOINT_ENV else {}
         if defaults and flags.get("runtime") in ("torch", "compile"):
             defaults = defaults | {"levers": ("depth", "width")}
-        return coerce(cls, defaults | dict(flags))
+        return coerce(cls, {"groups_copies": True} | defaults | dict(flags))
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -175,6 +179,8 @@ class Config:
             raise InputError("--plan skips the search. Leave out --map-from, --sample-epochs and -i.")
         if self.trained_agent and "ppo" not in self.searchers:
             raise InputError("-i gives PPO its policy. Name ppo in --algo or --compare.")
+        if self.unlabelled and self.recipe == "paper":
+            raise InputError("--recipe paper trains on --data alone. Leave out --unlabelled.")
         if self.resume and not self.out:
             raise InputError("--resume continues the run in --out. Name that folder.")
         if self.metric != "top1" and self.target.wants_fastest:

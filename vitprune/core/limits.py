@@ -5,7 +5,10 @@ from pathlib import Path
 from vitprune.core.errors import InputError
 
 MAX_PIXELS = 256_000_000
+# The shorter side is resized to the model's, so the longer one grows by this factor over it.
+MAX_ASPECT = 500
 MAX_JSON_BYTES = 64_000_000
+MAX_PLAN_BYTES = 1_000_000
 MAX_TABLE_BYTES = 1_000_000_000
 MAX_BLOCKS = 128
 MAX_PARAMETERS = 10_000_000_000

@@ -24,7 +24,7 @@ Precision = Literal["float32", "int8", "int4", "float16"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 # So many 4-bit weights share a scale and a zero point.
 INT4_BLOCK = 32
-Importance = Literal["activation", "l1", "decore"]
+Importance = Literal["activation", "l1", "decore", "obs"]
 IMPORTANCES: tuple[Importance, ...] = get_args(Importance)
 
 

@@ -122,6 +122,24 @@ class Recovery:
 
 
 @dataclass(frozen=True)
+class Step:
+    """A model of the descent for `--max-drop` alone, whose files are in `steps/NUMBER`.
+
+    Attributes:
+        speedup: Measured over the dense float model, in a short timing.
+        drop_points: Measured on the selection split.
+        bound_points: That with the margin for chance, by which the model `passes`.
+    """
+
+    number: int
+    plan: Plan
+    speedup: float
+    drop_points: float
+    bound_points: float
+    passes: bool
+
+
+@dataclass(frozen=True)
 class LeverShares:
     """Each lever's predicted share of the time saved: its mean gain over all orders of applying them."""
 
@@ -179,6 +197,7 @@ class Result:
     speedup_in_reach: float | None = None
     next_command: str | None = None
     scored_images: int | None = None
+    steps: tuple[Step, ...] = ()
 
     @property
     def asked_speedup(self) -> Estimate | None:

@@ -12,6 +12,7 @@ from vitprune.core.target import BYTES_PER_MB
 
 # They name this run's folder or its objects in Python, and so do not carry over.
 NOT_REPEATED = ("out", "resume", "optimize", "in_memory_model", "in_memory_data", "in_memory_transform")
+NO_FLAGS = ("groups_copies",)
 # Twice the finetuning gains about this much.
 POINTS_FROM_MORE_TIME = 1.0
 # A limit that is suggested leaves this much room for the next timing's noise.
@@ -90,11 +91,12 @@ def _command(config: Config, changes: dict[str, Any]) -> str:
         or config.metric == "custom"
     ):
         return "the same call with " + ", ".join(f"{name}={value:g}" for name, value in changes.items())
-    defaults = Config.of({"optimize": True} if config.optimize else {"env": config.env})
+    defaults = Config.of({"optimize": config.optimize, "env": config.env})
+    usual_env = Config.of({"optimize": config.optimize}).env
     words = ["vitprune", "optimize" if config.optimize else "run"]
-    for name in (each.name for each in fields(Config) if each.name not in NOT_REPEATED):
+    for name in (each.name for each in fields(Config) if each.name not in NOT_REPEATED + NO_FLAGS):
         value = changes.get(name, getattr(config, name))
-        if value != getattr(defaults if name != "env" or config.optimize else Config, name):
+        if value != (usual_env if name == "env" else getattr(defaults, name)):
             words += [flag(name), *_arguments(name, value)]
     return without_password(shlex.join(words))
 

@@ -26,6 +26,7 @@ from vitprune.pruning.metrics import Score
 from vitprune.pruning.site_scores import learn_site_scores
 from vitprune.pruning.sizes import count_parameters
 from vitprune.pruning.trainer import Checkpoint, TrainOptions
+from vitprune.pruning.width.channels import Kept
 from vitprune.pruning.width.selection import ChannelSelector
 from vitprune.runtimes.base import Engine, Runtime
 from vitprune.runtimes.timing import Repeats, Timer, time_pair
@@ -57,6 +58,8 @@ class Evaluator:
         runtime: The runtime that the model is delivered on. The workload's may be a quicker sibling.
         repair_name: The quick repair's description. Samples compare only if they have the same one.
         known: Samples from an earlier run or from another worker, which are not measured again.
+        reference: A quantized engine on `runtime` to time plans beside, with its speed-up over the dense
+            float model. Under another load, that model would slow down otherwise than they do.
     """
 
     def __init__(
@@ -75,6 +78,7 @@ class Evaluator:
         self._quick_images = quick_images(workload, budget, None)
         self.repair_name = "quick repair on {} images, scored on {}".format(*map(size, self._quick_images))
         self.known: dict[Plan, Sample] = {}
+        self.reference: tuple[Engine, float] | None = None
         self._results: dict[str, Tensors] = {}
         self._last_scored: Plan | None = None
         # Plans that differ only in their precisions share a model and an export, as do a score and a timing.
@@ -93,8 +97,11 @@ class Evaluator:
     @cached_property
     def channels(self) -> ChannelSelector:
         # The importance depends on the head, which the teacher fits.
-        read = partial(self.teacher.worker.workload.batch, self.budget.quick_selection_images)
-        return ChannelSelector(self.workload.pruner, read, self._seed, self.progress, self.journal.once)
+        read, more = (
+            partial(self.teacher.worker.workload.batch, count)
+            for count in (self.budget.quick_selection_images, self.budget.repair_images)
+        )
+        return ChannelSelector(self.workload.pruner, read, self._seed, self.progress, self.journal.once, more)
 
     @cached_property
     def dense_engine(self) -> Engine:
@@ -129,17 +136,20 @@ class Evaluator:
             )
         return self._deployed_dense
 
+    def kept(self, plan: Plan) -> Kept:
+        return self.channels.kept(plan) if plan.widths else {}
+
     def build(self, plan: Plan, repair: Repair) -> nn.Module:
         """The plan's float model. Unrepaired, it shares the dense weights, and is only for timing."""
         workload, budget = self.workload, self.budget
-        kept = self.channels.kept(plan) if plan.widths else {}
+        kept = self.kept(plan)
         if not repair:
             return workload.pruner.view(plan, kept=kept)
         worker, has_sites = self.teacher.worker, plan.attention or plan.gelu
         count = budget.quick_repair_images if repair == "quick" else budget.repair_images
         images = workload.batch(count) if kept else None
         model = workload.pruner.prune(plan, self.replacements if has_sites else (), kept, images)
-        if has_sites or plan.image_size or plan.merge:
+        if has_sites or plan.image_size or plan.merge or (workload.layout and plan.importance == "obs"):
             worker.repair(model, plan, kept, repair == "quick")
         return model
 
@@ -175,7 +185,10 @@ class Evaluator:
         """The speed-up in a short timing. It does not depend on the weights, so it needs no recovery."""
 
         def time() -> Estimate:
-            return self.speedup_of(self._engine_to_measure(plan), plan.image_size, windows=windows)
+            engine = self._engine_to_measure(plan)
+            if self.has_sibling or not self.reference:
+                return self.speedup_of(engine, plan.image_size, windows=windows)
+            return self._speedup_by_reference(engine, plan, windows)
 
         return self._timed_once(f"timing {plan_key(plan)}", time)
 
@@ -188,7 +201,7 @@ class Evaluator:
             # Calibrated, since the images decide whether SmoothQuant's products are added.
             engine = self.workload.float_engine(self._trial_model(plan, "quick"), plan, self.runtime)
             engine = self.quantize(engine, plan, self.budget.quick_repair_images)
-            return self.speedup_of(engine, plan.image_size, self.deployed_dense())
+            return self._speedup_by_reference(engine, plan)
 
         return self._timed_once(f"deployed {plan_key(plan)}", time)
 
@@ -236,7 +249,7 @@ class Evaluator:
         """The plan after the full repair. A setting keeps the dense weights if those score better."""
         key, pruner = f"repair {plan_key(plan)}", self.workload.pruner
         if weights := self.journal.recall(key):
-            model = pruner.prune(plan, kept=self.channels.kept(plan) if plan.widths else {})
+            model = pruner.prune(plan, kept=self.kept(plan))
             model.load_state_dict(weights, strict=False)
         else:
             model = self.build(plan, "full")
@@ -249,23 +262,29 @@ class Evaluator:
         return self.teacher.score(self.engine(model, plan) if plan.is_quantized else model, plan.image_size)
 
     def train(
-        self, model: nn.Module, plan: Plan, before: Score, options: TrainOptions, is_resumable: bool = False
+        self, model: nn.Module, plan: Plan, before: Score, options: TrainOptions, name: str | None = None
     ) -> tuple[Score, float]:
-        """Finetunes in place and in float. Returns the best score and the epochs trained."""
+        """Finetunes in place and in float. Returns the best score and the epochs trained.
+
+        The score is on as many selection images as `before` is. A training with a `name` can be resumed.
+        """
         if not options.epochs:
             return before, 0.0
-        teacher, key, checkpoint = self.teacher, f"finetuning {plan_key(plan)}", Checkpoint()
-        if is_resumable:
+        teacher, checkpoint = self.teacher, Checkpoint()
+        if name:
+            key = f"{name} {plan_key(plan)}"
             load = partial(migrations.trainer_state, self.journal.recall(key), model)
             checkpoint = Checkpoint(load, partial(self.journal.keep, key))
-        targets = (
-            teacher.targets(self.channels.kept(plan) if plan.widths else {})
-            if options.recipe == "quick"
-            else None
-        )
+        targets = teacher.targets(self.kept(plan)) if options.recipe == "quick" else None
+        selection = teacher.selection.first(len(before.divergences))
         return teacher.worker.train(
-            model, plan.image_size, targets, teacher.selection, before, options, checkpoint=checkpoint
+            model, plan.image_size, targets, selection, before, options, checkpoint=checkpoint
         )
+
+    def _speedup_by_reference(self, engine: Engine, plan: Plan, windows: int = TRIAL_WINDOWS) -> Estimate:
+        reference, ratio = self.reference or (self.deployed_dense(), 1.0)
+        over = self.speedup_of(engine, plan.image_size, reference, windows)
+        return Estimate(ratio * over.measured, ratio * over.low, ratio * over.high)
 
     def _score(self, plan: Plan, rival: Score | None) -> Score | None:
         self._last_scored = plan

@@ -67,19 +67,24 @@ class Teacher:
     def targets(self, kept: Kept) -> TeacherOutputs:
         """The targets for a student with these channels."""
         workload, outputs = self._workload, self._outputs
+        if workload.unlabelled:
+            more = self._journal.once("teacher unlabelled", partial(self._read, 1))
+            outputs = outputs | {
+                name: torch.cat([outputs[name], more[name]]) for name in more if name != "labels"
+            }
         if workload.is_backbone:
             return TeacherOutputs(outputs["features"], None, None)
         logits, labels = workload.task.canonical(outputs["logits"]), outputs["labels"]
         uses_labels = workload.task.can_train_on(labels, logits.shape[1])
         if uses_labels and workload.needs_head:
             self._progress.note(LABELS_TRAIN_ALL)
-        layers, parts = marked(workload.dense), []
-        for name, features in zip(
-            self._taps, outputs["features"].split(list(self._taps.values()), 1), strict=True
-        ):
+        layers, channels = marked(workload.dense), []
+        columns = torch.arange(outputs["features"].shape[1]).split(list(self._taps.values()))
+        for name, own in zip(self._taps, columns, strict=True):
             # A depthwise convolution has only its outputs in a group, and reads the same channels.
             is_depthwise = getattr(layers.get(name), "groups", 1) > 1
-            parts.append(features[:, kept.get((name, "out" if is_depthwise else "in"), slice(None))])
+            channels.append(own[kept.get((name, "out" if is_depthwise else "in"), slice(None))])
+        parts = [outputs["features"][:, each] for each in channels]
         # Each tap's features get the same variance. A transformer's student has one tap, and no scales.
         spreads = torch.cat(
             [each.var(dim=0, correction=0).sum().sqrt().expand(each.shape[1]) for each in parts]
@@ -93,6 +98,7 @@ class Teacher:
             taps=tuple(self._taps),
             scales=scales,
             task=workload.task.scaled_to(logits),
+            channels=torch.cat(channels),
         )
 
     @cached_property
@@ -111,15 +117,15 @@ class Teacher:
 
     @cached_property
     def _outputs(self) -> Tensors:
-        def read() -> Tensors:
-            student = as_student(self._workload.dense, list(self._taps))
-            joined, labels = self.worker.training_outputs(partial(_joined_outputs, student))
-            if self._workload.is_backbone:
-                return {"features": joined}
-            features, logits = joined.tensor_split([sum(self._taps.values())], dim=1)
-            return {"features": features, "logits": logits, "labels": labels}
+        return self._journal.once("teacher", partial(self._read, 0))
 
-        return self._journal.once("teacher", read)
+    def _read(self, part: int) -> Tensors:
+        student = as_student(self._workload.dense, list(self._taps))
+        joined, labels = self.worker.training_outputs(partial(_joined_outputs, student), part)
+        if self._workload.is_backbone:
+            return {"features": joined}
+        features, logits = joined.tensor_split([sum(self._taps.values())], dim=1)
+        return {"features": features, "logits": logits, "labels": labels}
 
     @torch.no_grad()
     def _fit_head(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from torch import Tensor, nn
+from torch.utils.data import ConcatDataset
 
 from vitprune.budget import SampleBudget
 from vitprune.core.card import ModelCard
@@ -17,7 +18,7 @@ from vitprune.pruning.blocks import Replacement
 from vitprune.pruning.metrics import Reference, Score
 from vitprune.pruning.process_group import ProcessGroup, current_group
 from vitprune.pruning.recipes.paper import PaperRecipe, augmentation
-from vitprune.pruning.recipes.quick import QuickRecipe, TeacherOutputs
+from vitprune.pruning.recipes.quick import LiveTeacher, QuickRecipe, TeacherOutputs
 from vitprune.pruning.repair.activations import ActivationCache, embed
 from vitprune.pruning.repair.residual import dense_trace, fit_replacements, repair_stream
 from vitprune.pruning.trainer import Checkpoint, Recipe, Trainer, TrainOptions
@@ -44,9 +45,10 @@ class Worker(Replica):
         self._caches: dict[ProcessGroup, ActivationCache] = {}
 
     @collective
-    def training_outputs(self, function: Function) -> tuple[Tensor, Tensor]:
+    def training_outputs(self, function: Function, part: int = 0) -> tuple[Tensor, Tensor]:
+        """The outputs on the calibration images; for `part` 1, on the unlabelled ones."""
         with self._autocast():
-            return self._run(function, self._training_images(None), "Reading the dense features")
+            return self._run(function, self._training_parts(None)[part], "Reading the dense features")
 
     @collective
     def selection_outputs(
@@ -111,11 +113,21 @@ class Worker(Replica):
         deadline = options.deadline.less(self.budget.selection_seconds)
         options = replace(options, deadline=deadline, bfloat16=self.budget.bfloat16)
         recipe = (
-            QuickRecipe(model, self._training_images(image_size), targets, options.seed)
+            self._quick_recipe(model, image_size, targets, options)
             if targets
             else self._paper_recipe(model, image_size, options)
         )
         return Trainer(model, before, recipe, options, self.progress).train(validate, checkpoint)
+
+    def _quick_recipe(
+        self, model: nn.Module, image_size: int | None, targets: TeacherOutputs, options: TrainOptions
+    ) -> Recipe:
+        card = self.workload.card
+        dense_sized: Images = ConcatDataset(self._training_parts(None))
+        is_resized = image_size and card.pruned(Plan(image_size=image_size)).input_shape != card.input_shape
+        images: Images = ConcatDataset(self._training_parts(image_size)) if is_resized else dense_sized
+        live = LiveTeacher(self._pruner.dense, dense_sized, options.earlier_epochs)
+        return QuickRecipe(model, images, targets, options.seed, live if len(card.input_shape) == 3 else None)
 
     def _paper_recipe(self, model: nn.Module, image_size: int | None, options: TrainOptions) -> Recipe:
         images, card = self.workload.calibration, self.workload.card
@@ -124,8 +136,9 @@ class Worker(Replica):
         augmented = images.transformed_by(augmentation(card.preprocessing))
         return PaperRecipe(model, self._pruner.dense, augmented, classes, image_size, options)
 
-    def _training_images(self, image_size: int | None) -> Images:
-        return first(self.workload.calibration.at(image_size), self.budget.training_images)
+    def _training_parts(self, image_size: int | None) -> list[Images]:
+        parts = filter(None, (self.workload.calibration, self.workload.unlabelled))
+        return [first(each.at(image_size), self.budget.training_images) for each in parts]
 
     def _tokens(self, count: int, image_size: int | None = None) -> Tensor:
         return embed(self._pruner, first(self.workload.calibration.at(image_size), count), image_size)[0]

@@ -6,7 +6,7 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from PIL import Image
 
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
+from vitprune.inputs.copies import Signature
 from vitprune.inputs.images import Example, Member, read_image
 
 FILES_NAMED = 5
@@ -59,18 +60,17 @@ class SkippedFiles(Sequence[str]):
 class Inspector:
     """Remembers a digest of each image that it has decoded, and why each other file could not be."""
 
-    def __init__(self, source: Path, progress: Progress) -> None:
-        self._source, self._progress = source, progress
+    def __init__(self, source: Path, progress: Progress, flag: str = "--data") -> None:
+        self._source, self._progress = f"{flag} {source}", progress
         self._digests: dict[ImageFile, str | None] = {}
+        self._signatures: dict[ImageFile, Signature] = {}
         self.skipped = SkippedFiles()
         self._noted = 0
 
-    def digest(self, file: ImageFile) -> str:
-        return self._digests.get(file) or ""
-
-    def example(self, file: ImageFile) -> Example:
-        read = partial(read_image, Path(file.path), file.member)
-        return Example(read, file.class_id, printable(file.path), self.digest(file))
+    def example(self, file: ImageFile, read: Callable[[], Image.Image] | None = None) -> Example:
+        read = read or partial(read_image, Path(file.path), file.member)
+        digest, signature = self._digests.get(file) or "", self._signatures.get(file)
+        return Example(read, file.class_id, printable(file.path), digest, signature)
 
     def read(self, file: ImageFile) -> Image.Image | None:
         """None for a damaged file. One that was sound before and is so no longer is an error."""
@@ -86,7 +86,10 @@ class Inspector:
         return image
 
     def is_sound(self, file: ImageFile) -> bool:
-        return bool(self._digests[file]) if file in self._digests else self.read(file) is not None
+        """Only a file that is checked gets a signature, so that a long training does not fill the memory."""
+        if file not in self._digests and (image := self.read(file)) is not None:
+            self._signatures[file] = Signature.of(image)
+        return bool(self._digests[file])
 
     def sift(self, files: Sequence[ImageFile], enough: int | None = None) -> list[ImageFile]:
         """The files, less the damaged ones that come before `enough` sound ones."""
@@ -102,10 +105,16 @@ class Inspector:
         if 2 * len(sound) < checked:
             among = "the" if checked == len(files) else "the first"
             raise InputError(
-                f"{checked - len(sound)} of {among} {checked} images of --data {self._source} "
+                f"{checked - len(sound)} of {among} {checked} images of {self._source} "
                 f"cannot be read. {self.skipped[0]}"
             )
         return [*sound, *files[checked:]]
+
+    def forget(self, files: Sequence[ImageFile]) -> None:
+        """Has those that were sound checked again, for one may have vanished since."""
+        for file in files:
+            if self._digests.get(file):
+                del self._digests[file]
 
     def note_skipped(self, most: float = float("inf")) -> None:
         """Names the files that were skipped since the last note, until `most` have been."""
@@ -136,11 +145,10 @@ class Stream(Sequence[Example]):
     def __getitem__(self, index: int | slice) -> "Example | Stream":
         if isinstance(index, slice):
             return Stream(self._files[index], self._inspector)
-        file = self._files[index]
-        digest = self._inspector.digest(file)
-        return Example(partial(self._read, index), file.class_id, printable(file.path), digest)
+        return self._inspector.example(self._files[index], partial(self._read, index))
 
     def readable_places(self) -> list[int]:
+        self._inspector.forget(self._files)
         sound = set(self._inspector.sift(self._files))
         self._inspector.note_skipped()
         return [place for place, file in enumerate(self._files) if file in sound]

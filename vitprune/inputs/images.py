@@ -19,7 +19,8 @@ from torchvision.transforms import CenterCrop, InterpolationMode, functional
 
 from vitprune.core.card import ModelCard, Preprocessing, TaskName
 from vitprune.core.errors import InputError, first_line
-from vitprune.core.limits import MAX_PIXELS
+from vitprune.core.limits import MAX_ASPECT, MAX_PIXELS
+from vitprune.inputs.copies import Signature
 from vitprune.inputs.labels import LabelFormat
 
 Transform = Callable[[Any], Any]
@@ -29,13 +30,15 @@ Transform = Callable[[Any], Any]
 class Example:
     """An image that is read when it is needed. A tensor counts as already preprocessed.
 
-    One that comes from a file has its path as `name` and, once it was decoded, a `digest` of its pixels.
+    One that comes from a file has its path as `name` and, once it was decoded, a `digest` of its pixels
+    and a `signature` that its near copies share.
     """
 
     read: Callable[[], Image.Image | Tensor]
     class_id: str | None = None
     name: str = ""
     digest: str = ""
+    signature: Signature | None = None
 
     def transformed(self, transform: Transform, channels: int) -> "Example":
         def read() -> Tensor:
@@ -171,6 +174,8 @@ def read_image(path: Path, member: Member | None = None) -> Image.Image:
         with _own_pixel_limit(), Image.open(member.content() if member else path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
+            if max(image.size) > MAX_ASPECT * min(image.size):
+                raise ValueError(f"one side is over {MAX_ASPECT} times as long as the other")
             image.load()
             return _eight_bit(ImageOps.exif_transpose(image))
     except UnidentifiedImageError as error:

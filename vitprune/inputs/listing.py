@@ -10,7 +10,7 @@ from timm.utils.misc import natural_key
 from vitprune.core.progress import Progress
 from vitprune.inputs.checking import ImageFile, Inspector, Stream, printable
 from vitprune.inputs.images import Example
-from vitprune.inputs.splits import Splits, make_splits
+from vitprune.inputs.splits import Splits, copy_groups, make_splits
 
 SPLIT_NAMES = {
     "train": "train",
@@ -57,8 +57,15 @@ class Listing:
             self._inspector.note_skipped()
         self.examples: Mapping[str, list[Example]] = _Readable(self._files, self._inspector)
 
-    def split(self) -> Splits:
-        inspector, parts = self._inspector, make_splits(str(self.source), **self._files)
+    def split(self, groups_copies: bool = False) -> Splits:
+        """With `groups_copies`, copies stay in one split, unless the data is too large to decode first."""
+        inspector = self._inspector
+
+        def groups(files: Sequence[ImageFile]) -> Sequence[int]:
+            is_grouped = groups_copies and not self._is_large
+            return copy_groups(list(map(inspector.example, files))) if is_grouped else range(len(files))
+
+        parts = make_splits(str(self.source), **self._files, groups=groups)
         calibration, selection, test = (
             Stream(inspector.sift(part, CHECKED_AHEAD), inspector)
             if self._is_large

@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from vitprune.core.errors import InputError
+from vitprune.inputs.copies import originals
 from vitprune.inputs.images import Example
 
 MIN_IMAGES = 5
@@ -37,6 +38,7 @@ class Splits:
     test: Sequence[Example]
     skipped: Sequence[str] = ()
     has_indices: bool = False
+    unlabelled: Sequence[Example] = ()
 
     @property
     def parts(self) -> tuple[Sequence[Example], ...]:
@@ -46,28 +48,43 @@ class Splits:
     def digest(self) -> str:
         """Of the labels and the pixels decoded so far; of a Dataset, which may augment, the labels alone."""
         listed = [[(each.digest, each.class_id) for each in part] for part in self.parts]
+        listed += [[(each.digest, None) for each in self.unlabelled]] if self.unlabelled else []
         return hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]
 
     def repeats(self) -> list[tuple[Example, Example]]:
-        """Each image whose pixels stand in an earlier split as well, after that one."""
-        earlier: dict[str, Example] = {}
-        pairs = []
-        for part in self.parts:
-            pairs += [(earlier[each.digest], each) for each in part if each.digest in earlier]
-            earlier |= {each.digest: each for each in part if each.digest}
-        return pairs
+        """Each image that has a copy in an earlier split, after that one."""
+        decoded = [(split, each) for split, part in enumerate(self.parts) for each in part if each.digest]
+        pairs = zip(copy_groups([each for _, each in decoded]), decoded, strict=True)
+        return [(decoded[first][1], each) for first, (split, each) in pairs if decoded[first][0] != split]
 
     def mapped(self, change: Callable[[Example], Example]) -> "Splits":
         calibration, selection, test = (list(map(change, part)) for part in self.parts)
-        return replace(self, calibration=calibration, selection=selection, test=test)
+        unlabelled = list(map(change, self.unlabelled))
+        return replace(self, calibration=calibration, selection=selection, test=test, unlabelled=unlabelled)
+
+
+def copy_groups(examples: Sequence[Example]) -> list[int]:
+    """For each image, the index of the earliest that has the same pixels or is a near copy; else its own."""
+    near = originals([each.signature for each in examples], [each.class_id for each in examples])
+    exact: dict[object, int] = {}
+    return [exact.setdefault(each.digest or index, near[index]) for index, each in enumerate(examples)]
+
+
+def distinct_indices(examples: Sequence[Example]) -> list[int]:
+    return [index for index, first in enumerate(copy_groups(examples)) if first == index]
 
 
 def make_splits(
-    name: str, train: Sequence[T], val: Sequence[T] = (), test: Sequence[T] = ()
+    name: str,
+    train: Sequence[T],
+    val: Sequence[T] = (),
+    test: Sequence[T] = (),
+    groups: Callable[[Sequence[T]], Sequence[int]] = lambda examples: range(len(examples)),
 ) -> tuple[Sequence[T], ...]:
     """The given splits, with those that are missing carved out of the others.
 
     The order is the same under every seed, so that runs on the same data can be compared.
+    `groups` gives each image the index of its group's first, and no group is divided.
     """
     if (count := len(train) + len(val) + len(test)) < MIN_IMAGES:
         raise InputError(
@@ -77,23 +94,28 @@ def make_splits(
         splits = [train, val, test]
     elif train and val:
         # The model was trained on `train`, so choices are better made on a part of `val`.
-        splits = [train, *_carve(val, [0.5])]
+        splits = [train, *_carve(val, [0.5], groups(val))]
     elif test and (train or val):
-        splits = [*_carve(train or val, [0.75]), test]
+        splits = [*_carve(train or val, [0.75], groups(train or val)), test]
     else:
-        splits = _carve(train or val or test, [0.6, 0.8])
+        splits = _carve(train or val or test, [0.6, 0.8], groups(train or val or test))
     if not all(splits):
         raise InputError(f"--data {name} has too few images in one split to share it in two. Add images.")
-    return tuple(_stratified(split) for split in splits)
+    return tuple([split[index] for index in _stratified_order(split)] for split in splits)
 
 
-def _carve(examples: Sequence[T], cuts: list[float]) -> list[Sequence[T]]:
-    ordered = _stratified(examples)
+def _carve(examples: Sequence[T], cuts: list[float], firsts: Sequence[int]) -> list[Sequence[T]]:
+    members = defaultdict(list)
+    for first, example in zip(firsts, examples, strict=True):
+        members[first].append(example)
+    groups = list(members.values())
+    ordered = [groups[index] for index in _stratified_order([each[0] for each in groups])]
     ends = [round(cut * len(ordered)) for cut in cuts]
-    return [ordered[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
+    parts = (ordered[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True))
+    return [[example for group in part for example in group] for part in parts]
 
 
-def _stratified(examples: Sequence[T]) -> list[T]:
+def _stratified_order(examples: Sequence[T]) -> list[int]:
     """A shuffle that spreads each class evenly from the first place to the last."""
     rng = np.random.default_rng(0)
     members = defaultdict(list)
@@ -102,4 +124,4 @@ def _stratified(examples: Sequence[T]) -> list[T]:
     place = np.empty(len(examples))
     for indices in members.values():
         place[indices] = (rng.permutation(len(indices)) + rng.random()) / len(indices)
-    return [examples[index] for index in place.argsort()]
+    return place.argsort().tolist()

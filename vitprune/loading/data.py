@@ -1,21 +1,26 @@
 """The three splits of a run."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from vitprune.core.config import Config
+from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
-from vitprune.inputs.checking import Stream
+from vitprune.inputs.checking import FILES_NAMED, ImageFile, Inspector, Stream, printable
 from vitprune.inputs.datasets import read_dataset, read_digits
-from vitprune.inputs.images import ImageSet
+from vitprune.inputs.folders import LISTED_EXTENSIONS, files_under
+from vitprune.inputs.images import Example, ImageSet
 from vitprune.inputs.labels import LabelFormat
 from vitprune.inputs.sources import list_images
-from vitprune.inputs.splits import Splits
+from vitprune.inputs.splits import Splits, copy_groups, distinct_indices
 from vitprune.inputs.tensors import TensorSet
 from vitprune.workload import Workload
 
 DIGESTED_IMAGES = 16
+MOST_UNLABELLED = 50_000
 
 
 def open_splits(config: Config, progress: Progress, label_format: LabelFormat, dataset: Any = None) -> Splits:
@@ -25,33 +30,99 @@ def open_splits(config: Config, progress: Progress, label_format: LabelFormat, d
             if isinstance(dataset, Splits)
             else read_dataset(dataset, has_vectors=label_format.has_vectors)
         )
-    splits = list_images(config.data, progress, label_format).split() if config.data else read_digits()
+    if not config.data:
+        return read_digits()
+    splits = list_images(config.data, progress, label_format).split(config.groups_copies)
     _note_repeats(splits, progress)
-    return splits
+    if not config.groups_copies or isinstance(splits.test, Stream):
+        return splits
+    selection, test = (
+        [part[index] for index in _distinct(part, name, progress)]
+        for name, part in (("selection", splits.selection), ("test", splits.test))
+    )
+    return replace(splits, selection=selection, test=test)
+
+
+def with_unlabelled(splits: Splits, config: Config, progress: Progress) -> Splits:
+    """The splits with the images of `--unlabelled`, less any copy of an image that is scored."""
+    if not (folder := config.unlabelled):
+        return splits
+    paths = files_under(folder, LISTED_EXTENSIONS) if folder.is_dir() else ()
+    if not (files := [ImageFile(path, "train", None) for path in islice(paths, MOST_UNLABELLED)]):
+        raise InputError(f"--unlabelled {folder} is no folder with images in it. Check the path.")
+    inspector = Inspector(folder, progress, "--unlabelled")
+    examples = list(map(inspector.example, inspector.sift(files)))
+    inspector.note_skipped()
+    scored = [each for part in (splits.selection, splits.test) for each in part if each.digest]
+    firsts = copy_groups([*scored, *examples])[len(scored) :]
+    kept = [each for each, first in zip(examples, firsts, strict=True) if first >= len(scored)]
+    progress.note(
+        f"Finetuning also takes {len(kept):,} unlabelled images. {len(examples) - len(kept):,} more are left "
+        "out, as copies of selection or test images."
+    )
+    return replace(splits, unlabelled=kept)
 
 
 def read_splits(config: Config, progress: Progress, label_format: LabelFormat = LabelFormat()) -> Splits:
     """The splits, with every test image checked, however large the data."""
     splits = open_splits(config, progress, label_format)
-    places = _check_test(splits, progress)
-    return splits if places is None else replace(splits, test=[splits.test[place] for place in places])
+    indices = _check_test(splits, config, progress)
+    return splits if indices is None else replace(splits, test=[splits.test[index] for index in indices])
 
 
-def with_checked_test(workload: Workload, progress: Progress) -> Workload:
-    """The workload without the damaged test images of a large data set, which are not read at the start."""
-    indices = _check_test(workload.splits, progress)
-    if indices is None or not isinstance(workload.test, ImageSet):
+def with_checked_test(workload: Workload, config: Config, progress: Progress) -> Workload:
+    """The workload without the test images that cannot be read, for one may vanish during a long run."""
+    splits, test = workload.splits, workload.test
+    if not isinstance(test, ImageSet):
         return workload
-    return replace(workload, test=workload.test.only(indices))
+    if (indices := _check_test(splits, config, progress)) is not None:
+        return replace(workload, test=test.only(indices))
+    faults = {index: fault for index, each in enumerate(splits.test) if (fault := _fault(each))}
+    if not faults:
+        return workload
+    if 2 * len(faults) > len(test):
+        raise InputError(
+            f"{len(faults)} of the {len(test)} test images can no longer be read. "
+            f"{next(iter(faults.values()))} Put them back, and add --resume."
+        )
+    named = " ".join(islice(faults.values(), FILES_NAMED))
+    progress.note(f"Skipped {len(faults)} test image(s) that can no longer be read. {named}")
+    return replace(
+        workload,
+        splits=replace(splits, skipped=[*splits.skipped, *faults.values()]),
+        test=test.only([index for index in range(len(test)) if index not in faults]),
+    )
 
 
-def _check_test(splits: Splits, progress: Progress) -> list[int] | None:
-    """The places of the readable test images, or None if all were checked at the start."""
+def _fault(example: Example) -> str | None:
+    try:
+        if example.digest:
+            example.read()
+    except InputError as error:
+        return printable(str(error))
+    return None
+
+
+def _check_test(splits: Splits, config: Config, progress: Progress) -> list[int] | None:
+    """The indices of a large data set's readable test images, or None if all were checked at the start."""
     if not isinstance(splits.test, Stream):
         return None
-    places = splits.test.readable_places()
+    indices = splits.test.readable_places()
     _note_repeats(splits, progress, "Of the images read so far, ")
-    return places
+    if not config.groups_copies:
+        return indices
+    return [indices[each] for each in _distinct([splits.test[index] for index in indices], "test", progress)]
+
+
+def _distinct(examples: Sequence[Example], split: str, progress: Progress) -> list[int]:
+    """A copy would narrow an interval, and add no evidence."""
+    indices = distinct_indices(examples)
+    if copies := sorted(set(range(len(examples))) - set(indices)):
+        progress.note(
+            f"{len(copies)} of the {len(examples)} {split} images are copies of others there, such as "
+            f"{examples[copies[0]].name}. Each picture counts once."
+        )
+    return indices
 
 
 def _note_repeats(splits: Splits, progress: Progress, opening: str = "") -> None:

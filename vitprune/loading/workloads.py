@@ -94,6 +94,7 @@ def image_workload(
         layout=describe_layout(pruner, card.input_shape) if pruner.blocks else None,
         needs_head=classes.needs_new_head,
         order_is_assumed=classes.order_is_assumed,
+        unlabelled=ImageSet.of(splits.unlabelled, card) if splits.unlabelled else None,
     )
 
 
@@ -107,7 +108,7 @@ def tensor_workload(
 ) -> Workload:
     unusable = ["img_size", "mean", "std", "crop_pct", "recipe", "new_head"]
     unusable += ["class_map"] * (not label_format.has_vectors) + ["task"] * (config.task == "features")
-    for name in unusable:
+    for name in unusable + ["unlabelled"] * (not given.transform):
         if getattr(config, name) != getattr(Config, name):
             raise InputError(f"{name} is for models whose images vitprune prepares. Leave it out.")
     transform, task, class_name = given.transform, label_format.task, type(module).__name__
@@ -145,6 +146,7 @@ def tensor_workload(
         selection=selection,
         test=test,
         layout=describe_layout(pruner, shape) if pruner.blocks else None,
+        unlabelled=TensorSet(mapped.unlabelled, shape, label_format) if mapped.unlabelled else None,
     )
 
 

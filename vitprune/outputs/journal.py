@@ -61,10 +61,14 @@ class Journal:
             shutil.rmtree(self.folder, ignore_errors=True)
         self.folder = None
 
+    def has(self, key: str) -> bool:
+        return bool(self.folder and self._path(key).exists())
+
     def recall(self, key: str) -> Tensors | None:
         """An entry that a loss of power has damaged counts as absent."""
-        if not self.folder or not (path := self._path(key)).exists():
+        if not self.has(key):
             return None
+        path = self._path(key)
         try:
             with safe_open(path, "pt") as file:
                 version = (file.metadata() or {}).get("format_version", "")

@@ -28,7 +28,7 @@ CONFIG, PROFILE, PLAN, RESULT = "config.json", "profile.json", "plan.json", "res
 TENSORBOARD, ANALYSIS, UNFINISHED = "tensorboard", "analysis.json", "unfinished"
 CHANGES, REPORT, POLICY = "changes.json", "report.html", "policy.safetensors"
 
-README, SCRIPT = "README.md", "predict.py"
+README, SCRIPT, STEPS = "README.md", "predict.py", "steps"
 # These say where a run is and how far it goes, and so may change when it is resumed.
 FREE_ON_RESUME = ("resume", "stop_after", "out", "log_folder", "tensorboard_log", "num_workers")
 

@@ -25,6 +25,8 @@ def print_result(result: Result) -> None:
         parts.append(_baseline_table(result.baselines, result.best_baseline, result.metric))
     if result.dense and result.pruned:
         parts.append(_model_table(result, result.dense, result.pruned))
+    if result.steps:
+        parts.append(_table(wording.steps_title(result), wording.STEP_HEADERS, wording.step_rows(result), 1))
     if result.searchers:
         parts.append(_searcher_table(result))
     for part in (*parts, *_search_lines(result), f"Run folder: {result.folder}"):

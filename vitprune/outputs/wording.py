@@ -30,6 +30,7 @@ FIGURE_FORMS = {
     "max_size_mb": "{:.3g} MB",
     "fewer_params": "{:.1f}% fewer",
 }
+STEP_HEADERS = ("step", "speed-up", "points lost", "with margin", "limit", "plan")
 
 
 def metric_name(metric: str) -> str:
@@ -67,6 +68,27 @@ def missed_limits(result: Result) -> Iterator[str]:
         else:
             figure = FIGURE_FORMS[name].format(measured_figures(result)[name])
             yield f"Missed: {phrases[name]}. Measured: {figure}."
+
+
+def steps_title(result: Result) -> str:
+    return (
+        f"Steps, measured over the dense float model and on {result.scored_images:,} validation images "
+        "(vitprune export --pick takes any)"
+    )
+
+
+def step_rows(result: Result) -> list[tuple[str, ...]]:
+    return [
+        (
+            str(step.number) + " (delivered)" * (step.plan == result.plan and step.passes),
+            f"{step.speedup:.2f}x",
+            f"{step.drop_points:z.2f}",
+            f"{step.bound_points:z.2f}",
+            "kept" if step.passes else "not sure",
+            str(step.plan),
+        )
+        for step in result.steps
+    ]
 
 
 def openvino_lines(path: str, deployment: Deployment) -> str:

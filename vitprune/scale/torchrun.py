@@ -112,7 +112,8 @@ class Replica:
         self.number = next(self._numbers)
         self.rank = next((each for each in _rank_zero if each.workload is workload), None)
         counts = (count for name, count in vars(budget).items() if name.endswith("_images"))
-        fewest = min(len(workload.calibration), len(workload.selection), *counts)
+        splits = filter(None, (workload.calibration, workload.selection, workload.unlabelled))
+        fewest = min(*map(len, splits), *counts)
         if self.rank and fewest < self.rank.group.size:
             progress.note(f"{fewest} images are too few for {self.rank.group.size} processes, so one works.")
             self.rank = None

@@ -15,7 +15,7 @@ from vitprune.core.errors import InputError, OutOfReachError
 from vitprune.core.joint import JointProfile, Trial
 from vitprune.core.plan import PRECISIONS, Plan, Precision
 from vitprune.core.profile import Profile, Sample
-from vitprune.core.progress import SILENT, Progress
+from vitprune.core.progress import SILENT, Deadline, Progress
 from vitprune.core.result import OnTarget, Result
 from vitprune.core.storage import read_json
 from vitprune.core.target import Target
@@ -173,6 +173,18 @@ class SearchSpace(ABC, Generic[P]):
     def grid(self, profile: P, target: Target, evaluator: Evaluator) -> Grid | None:
         """The searcher of settings that comes before the others, if there is one."""
         return None
+
+    def aimed_at(self, profile: P, target: Target, evaluator: Evaluator, deadline: Deadline) -> P:
+        """The profile under the setting that suits the target, where the profile holds the setting."""
+        return profile
+
+    def setting(self, profile: P) -> Plan:
+        """The setting that the profile holds."""
+        return Plan()
+
+    def other_settings(self, profile: P, target: Target) -> list[Plan]:
+        """The profile's plans under other settings that were measured to be fast enough, best first."""
+        return []
 
     def record_samples(self, profile: P, samples: Collection[Sample], run: Run) -> None:
         """Stores the search's samples, where later runs can use them."""

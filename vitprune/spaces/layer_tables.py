@@ -52,9 +52,7 @@ def measure_tables(evaluator: Evaluator, importance: Importance, levers: tuple[s
         between_ms=max(between_ms, LEAST_SHARE_BETWEEN_KERNELS * latency_ms),
         params=count_parameters(workload.dense),
         size_bytes=evaluator.dense_engine.size_bytes,
-        groups=tuple(
-            _group(evaluator, each, evaluator.channels.scores(importance)[each.name]) for each in groups
-        ),
+        groups=tuple(_group(each, evaluator.channels.unit_errors(importance, each)) for each in groups),
         layers=tuple(layers),
         input_shape=workload.card.input_shape,
         levers=levers,
@@ -63,7 +61,7 @@ def measure_tables(evaluator: Evaluator, importance: Importance, levers: tuple[s
 
 
 def under_setting(profile: JointProfile, setting: Plan, workload: Workload) -> JointProfile:
-    """A profile of the dense setting, under another. A layer's time is taken to follow its tokens."""
+    """The profile under another setting. A layer's time is taken to follow its tokens."""
     calls, layers = _calls(workload, setting), []
     for layer in profile.layers:
         rows = math.prod(calls[layer.name].outputs) // layer.outputs
@@ -73,12 +71,28 @@ def under_setting(profile: JointProfile, setting: Plan, workload: Workload) -> J
     return replace(profile, layers=tuple(layers), setting=setting, between_ms=share * profile.between_ms)
 
 
+def without_slow_int4(profile: JointProfile) -> JointProfile:
+    """The profile without 4 bits, if the whole model was timed in them and was no faster than in int8."""
+    speedups = {
+        next(iter(kinds)): trial.speedup
+        for trial in profile.trials
+        if trial.speedup and trial.plan.in_float == Plan()
+        if len(kinds := set((trial.plan.precisions or {}).values())) == 1
+    }
+    if speedups.get("int4", math.inf) > speedups.get("int8", 0):
+        return profile
+    layers = (
+        replace(layer, errors={key: each for key, each in layer.errors.items() if key != "int4"})
+        for layer in profile.layers
+    )
+    return replace(profile, layers=tuple(layers))
+
+
 def _calls(workload: Workload, setting: Plan) -> dict[str, Call]:
     return trace_calls(workload.pruner.view(setting), workload.batch(1, setting.image_size))
 
 
-def _group(evaluator: Evaluator, group: Group, scores: torch.Tensor) -> GroupFacts:
-    unit_errors = evaluator.channels.sensitivity.of_units(group)[scores.argsort(descending=True)]
+def _group(group: Group, unit_errors: torch.Tensor) -> GroupFacts:
     errors = tuple(float(unit_errors[kept:].sum()) for kept in (*group.unit_counts, 0))
     return GroupFacts(group.name, group.kind, tuple(map(group.width, group.unit_counts)), errors, group.block)
 

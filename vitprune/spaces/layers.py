@@ -1,9 +1,9 @@
 """The search space of JointCompress-v0: a width and a precision for each layer, after HAD-MC 2.0."""
 
+import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
-
-import numpy as np
+from dataclasses import replace
+from functools import partial
 
 from vitprune import migrations
 from vitprune.agents.greedy import Greedy
@@ -20,28 +20,17 @@ from vitprune.outputs import figures
 from vitprune.predictor.layers import probes
 from vitprune.predictor.layers.actions import LayerActions
 from vitprune.predictor.layers.problem import LayerProblem, Reward
-from vitprune.predictor.sites.settings import Schedule, image_sizes, merging
 from vitprune.run import Run
 from vitprune.spaces.base import SearchSpace
-from vitprune.spaces.layer_tables import measure_tables, under_setting
+from vitprune.spaces.layer_settings import SettingSearch, trial_error
+from vitprune.spaces.layer_tables import measure_tables, under_setting, without_slow_int4
 from vitprune.workload import Workload
 
-# Of the time left: the profile's share, and within it those of the single groups and of the settings.
-PROFILE_SHARE, GROUPS_SHARE, SETTINGS_SHARE = 0.35, 0.3, 0.6
-# The share of the speed-up, on a log scale, that each image size on trial gives.
-RESOLUTION_SHARES = (0.2, 0.4)
-MERGE_STEP = 0.25
-# About how the error grows with the speed-up. It makes trials that missed their aim comparable.
-ERROR_ELASTICITY = 2
-
-
-@dataclass(frozen=True, order=True)
-class SettingTrial:
-    """A setting's profile, ordered by the speed-up that its fastest plan lacks and then by its error."""
-
-    shortfall: float
-    error: float
-    profile: JointProfile = field(compare=False)
+# Of the time left, so that finetuning gets over two thirds of a run of 30 minutes.
+PROFILE_SHARE, SEARCH_SHARE = 0.1, 0.08
+PROFILE_SHARE_ALONE = 0.5
+# Of what is left of the profile's time.
+GROUPS_SHARE, SETTINGS_SHARE = 0.2, 0.8
 
 
 class LayerSpace(SearchSpace[JointProfile]):
@@ -52,8 +41,8 @@ class LayerSpace(SearchSpace[JointProfile]):
         ("budget", "search_space", "map_from", "sample_epochs"),
         f"needs --env {DEPTH_ENV}, whose predictor counts the sites. Give that, or leave it out.",
     )
-    # A busy machine slows large float kernels most, and was seen to add a tenth to a speed-up.
-    aim_margin, trial_margin = 1.14, 1.1
+    # A busy machine slows large float kernels most, which adds to a speed-up over them.
+    aim_margin, trial_margin = 1.1, 1.07
     times_every_plan = True
 
     def __init__(self, config: Config, progress: Progress = SILENT) -> None:
@@ -66,6 +55,10 @@ class LayerSpace(SearchSpace[JointProfile]):
             raise InputError("--max-drop alone is judged on finetuned models. Leave out --stop-after.")
         if self.table and not self.table.layers:
             raise self.table_error(f"is of {DEPTH_ENV}")
+
+    @property
+    def search_share(self) -> float:
+        return SEARCH_SHARE
 
     def check_workload(self, workload: Workload) -> None:
         if (task := workload.card.task) != "classify" and "decore" in (
@@ -146,17 +139,18 @@ class LayerSpace(SearchSpace[JointProfile]):
     def measure_profile(
         self, evaluator: Evaluator, run: Run, check: Callable[[JointProfile], None]
     ) -> JointProfile:
+        deadline = run.deadline.share(PROFILE_SHARE_ALONE if self.config.stop_after else PROFILE_SHARE)
         profile = self.stored or measure_tables(evaluator, self.config.importance, self.levers)
         profile = self.with_table(profile) if self.table else profile
         if self.stored:
             return profile
         run.open_folder()
-        actions, deadline = LayerActions(profile, self.levers), run.deadline.share(PROFILE_SHARE)
+        actions = LayerActions(profile, self.levers)
         for choices in self.progress.track("Probing each kind of group", list(probes.kind_probes(actions))):
             profile = self.with_sample(profile, self.evaluate(actions.plan(choices), evaluator))
         for plan in self._whole_plans(profile):
             if not (plan.widths or plan.attention or plan.gelu):
-                profile = profile.with_trials(self._trial(self.evaluate(plan, evaluator), evaluator))
+                profile = profile.with_trials(self._tried(plan, evaluator))
         check(profile)
         probed_by = deadline.share(GROUPS_SHARE)
         for choices in self.progress.track("Probing each group", list(probes.group_probes(actions))):
@@ -166,13 +160,39 @@ class LayerSpace(SearchSpace[JointProfile]):
             self.progress.note(
                 "The latency table has costs at one image size, so tokens and resolution stay."
             )
-        elif self.varies_setting and self.aim.target.speedup:
-            profile = self._best_setting(profile, evaluator, deadline.share(SETTINGS_SHARE))
-        for plan in self.progress.track("Trying whole models", self._whole_plans(profile)):
-            if deadline.passed and (plan.widths or plan.attention or plan.gelu):
-                break
-            profile = profile.with_trials(self._trial(self.evaluate(plan, evaluator), evaluator))
+        profile = self.aimed_at(profile, self.aim.target, evaluator, deadline.share(SETTINGS_SHARE))
+        for plan in self.progress.track(
+            "Trying whole models", self._seeds(profile) + self._whole_plans(profile)
+        ):
+            if not deadline.passed:
+                profile = profile.with_trials(self._tried(plan, evaluator))
         return profile
+
+    def aimed_at(
+        self, profile: JointProfile, target: Target, evaluator: Evaluator, deadline: Deadline
+    ) -> JointProfile:
+        if self.table or not (self.varies_setting and target.speedup):
+            return profile
+        aim = replace(target, speedup=self.aim_margin * target.speedup, max_drop=None)
+        search = SettingSearch(
+            under_setting(profile, Plan(), evaluator.workload),
+            self.trial_margin * target.speedup,
+            evaluator.workload,
+            partial(self._problem, target=aim),
+            partial(self._tried, evaluator=evaluator),
+        )
+        with self.progress.task("Trying settings", 1):
+            return search.best("resolution" in self.levers, "tokens" in self.levers, deadline)
+
+    def setting(self, profile: JointProfile) -> Plan:
+        return profile.setting
+
+    def other_settings(self, profile: JointProfile, target: Target) -> list[Plan]:
+        least = self.trial_margin * (target.speedup or math.inf)
+        trials = [
+            t for t in profile.trials if t.plan.setting != profile.setting and (t.speedup or 0) >= least
+        ]
+        return [each.plan for each in sorted(trials, key=partial(trial_error, profile=profile))]
 
     def with_sample(self, profile: JointProfile, sample: Sample) -> JointProfile:
         return profile.with_trials(
@@ -213,10 +233,10 @@ class LayerSpace(SearchSpace[JointProfile]):
                 evaluator.channels.scores("decore")[each.name].double().numpy() for each in profile.groups
             ]
 
+        if setting != profile.setting:
+            profile = under_setting(profile, setting, evaluator.workload)
         refitted = profile.with_trials(*(self._trial(each, evaluator) for each in samples))
-        return replace(
-            LayerProblem.of(refitted, target, self.levers, self._reward), learn_channels=learn_channels
-        )
+        return replace(self._problem(refitted, target), learn_channels=learn_channels)
 
     def describe(self, result: Result, profile: JointProfile, run: Run) -> Result:
         if result.plan is not None:
@@ -239,45 +259,20 @@ class LayerSpace(SearchSpace[JointProfile]):
         # A table's own prediction is no evidence.
         return replace(trial, speedup=None) if self.table else trial
 
-    def _best_setting(self, profile: JointProfile, evaluator: Evaluator, deadline: Deadline) -> JointProfile:
-        """Each setting gets greedy search's plan for the rest of the target, which is really evaluated."""
-        target, layout = replace(self.aim.target, max_drop=None), evaluator.workload.layout
-        wanted = target.speedup
-        assert layout and wanted
-        smaller = image_sizes(layout) if "resolution" in self.levers else []
-        ideals = [(layout.image_size or 0) / wanted ** (share / 2) for share in RESOLUTION_SHARES]
-        sizes = [smaller[int(np.abs(np.subtract(smaller, each)).argmin())] for each in ideals if smaller]
-        merges = "tokens" in self.levers
-        # The alternate schedule spares the last two blocks.
-        schedule: Schedule = "alternate" if layout.depth > 2 else "even"
-        tried: dict[tuple[int | None, float], SettingTrial] = {}
+    def _tried(self, plan: Plan, evaluator: Evaluator) -> Trial:
+        return self._trial(self.evaluate(plan, evaluator), evaluator)
 
-        def attempt(size: int | None, strength: float) -> None:
-            if (size, strength) in tried or (strength and not merges):
-                return
-            setting = merging(layout, size, "ward", schedule, strength)
-            own = under_setting(profile, setting, evaluator.workload)
-            plan = Greedy("greedy").propose(LayerProblem.of(own, target, self.levers))[0]
-            sample = self.evaluate(plan, evaluator)
-            trial = self._trial(sample, evaluator)
-            assert trial.speedup
-            own = own.with_trials(trial)
-            tried[size, strength] = SettingTrial(
-                shortfall=max(self.trial_margin * wanted - self.greatest_speedup(own), 0),
-                error=sample.error * (wanted / trial.speedup) ** ERROR_ELASTICITY,
-                profile=own,
-            )
+    def _problem(self, profile: JointProfile, target: Target) -> LayerProblem:
+        is_for_speed = not (target.max_size_mb or self.config.trained_agent) and self._reward == Reward()
+        return LayerProblem.of(
+            without_slow_int4(profile) if is_for_speed else profile, target, self.levers, self._reward
+        )
 
-        first = [(None, 0.0), *((each, 0.0) for each in sizes), (None, 2 * MERGE_STEP)]
-        for size, strength in self.progress.track("Trying settings", first):
-            if not (tried and deadline.passed):
-                attempt(size, strength)
-        size, strength = min(tried, key=tried.__getitem__)
-        if not deadline.passed:
-            attempt(size, strength + MERGE_STEP)
-        # Where the other levers cannot give the rest, the setting has to.
-        strongest = [(smaller[-1] if smaller else None, each) for each in (2 * MERGE_STEP, 3 * MERGE_STEP, 1)]
-        for size, strength in [*((each, 0.0) for each in smaller), *strongest]:
-            if min(tried.values()).shortfall:
-                attempt(size, strength)
-        return min(tried.values()).profile
+    def _seeds(self, profile: JointProfile) -> list[Plan]:
+        """Depth alone and width alone, toward the target, to fit the predictor where it is used."""
+        target = replace(self.aim.target, max_drop=None)
+        if target == Target() or not {"depth", "width"} <= set(self.levers):
+            return []
+        problem = self._problem(profile, target)
+        alone = (problem.actions.restricted([lever, "bits"]) for lever in ("depth", "width"))
+        return [Greedy("greedy").propose(replace(problem, actions=each))[0] for each in alone]

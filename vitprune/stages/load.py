@@ -16,7 +16,7 @@ from vitprune.evaluator.label_check import check_labels
 from vitprune.inputs import models
 from vitprune.inputs.source_model import check_same_outputs
 from vitprune.inputs.sources import check_data
-from vitprune.loading.data import open_splits
+from vitprune.loading.data import open_splits, with_unlabelled
 from vitprune.loading.model import open_model, with_flags
 from vitprune.loading.outputs import stated_format
 from vitprune.loading.workloads import COMPARED_IMAGES, image_workload, tensor_workload
@@ -82,10 +82,10 @@ def _read(config: Config, progress: Progress, given: Objects) -> Workload:
     if module is None or models.is_library_model(module) or is_subclass:
         name, source = open_model(config, module, progress)
         label_format = stated_format(config, source)
-        splits = open_splits(config, progress, label_format, given.dataset)
+        splits = with_unlabelled(open_splits(config, progress, label_format, given.dataset), config, progress)
         return image_workload(name, source, splits, label_format, config, given, progress)
     label_format = stated_format(config, None)
-    splits = open_splits(config, progress, label_format, given.dataset)
+    splits = with_unlabelled(open_splits(config, progress, label_format, given.dataset), config, progress)
     if given.transform or isinstance(splits.calibration[0].read(), Tensor):
         return tensor_workload(module, splits, label_format, config, given, progress)
     source = with_flags(

@@ -37,6 +37,12 @@ def measure_baselines(space: SearchSpace, evaluator: Evaluator, run: Run) -> Bas
         run.log.figures(baselines_text(baselines.figures(), best, metric))
         runtime = baselines.runtime
         evaluator.deploy_on(runtime, baselines.engine(baselines.in_float(runtime)))
+        is_over_best = run.config.relative_to == "best" or (
+            run.config.optimize and space.aim.target.wants_fastest
+        )
+        if is_over_best and baselines.best.conversion.runtime.deployment == runtime.deployment:
+            ratio = baselines.best.over(baselines.in_float(runtime)).measured
+            evaluator.reference = baselines.engine(baselines.best), ratio
         space.check_workload(evaluator.workload)
     return baselines
 

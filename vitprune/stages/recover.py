@@ -1,15 +1,21 @@
 """Recover: the finetuning of a repaired model, with the dense model as its teacher."""
 
+import math
 from dataclasses import replace
 
-from vitprune.bisection import is_worth_keeping
 from vitprune.core.plan import Plan
 from vitprune.core.progress import Deadline
 from vitprune.core.result import Recovery
 from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.finalists import Choice
+from vitprune.halving import halve
+from vitprune.outputs.journal import plan_key
 from vitprune.pruning.trainer import TrainOptions
 from vitprune.run import Run
 from vitprune.spaces.base import SearchSpace
+
+FINETUNING = "finetuning"
+HALVING_SHARE, HALVING_IMAGES = 0.12, 320
 
 
 def repair_given(plan: Plan, space: SearchSpace, evaluator: Evaluator, run: Run) -> Candidate:
@@ -24,23 +30,74 @@ def repair_given(plan: Plan, space: SearchSpace, evaluator: Evaluator, run: Run)
         return evaluator.candidate(plan)
 
 
-def recover(repaired: Candidate, evaluator: Evaluator, run: Run, deadline: Deadline) -> Candidate:
-    """The candidate after finetuning, which changes its model in place."""
-    config, plan, dense = run.config, repaired.plan, evaluator.teacher.dense_score
+def recover_choice(choice: Choice, evaluator: Evaluator, run: Run) -> tuple[Candidate, Choice]:
+    """The finetuned model. Where finetuning fills a time limit, a short one first chooses among rivals."""
+    assert choice.candidate
+    finalists = [(choice.winner, choice.candidate), *choice.rivals]
+    epochs = {candidate.plan: 0.0 for _, candidate in finalists}
 
-    def offer(candidate: Candidate) -> Candidate:
-        if is_worth_keeping(config.target, dense, candidate.score):
-            run.best_model = candidate.model, evaluator.workload.card.pruned(plan)
-        return candidate
+    def train(finalist: int, number: int, deadline: Deadline) -> float:
+        candidate = finalists[finalist][1]
+        model, plan = candidate.model, candidate.plan
+        # A metric needs every class, however rare.
+        count = None if evaluator.workload.metric else HALVING_IMAGES
+        before = evaluator.teacher.score(model, plan.image_size, count)
+        options = TrainOptions(
+            math.inf, deadline, 1, run.config.seed + 1 + number, earlier_epochs=epochs[plan]
+        )
+        score, trained = evaluator.train(model, plan, before, options, f"halving {number}")
+        epochs[plan] += trained
+        return score.logit_error
 
+    # A resumed run goes on with the plan that it was finetuning.
+    begun = [each for each in finalists if run.journal.has(f"{FINETUNING} {plan_key(each[1].plan)}")]
+    winner, candidate = (begun or finalists)[0]
+    if choice.rivals and not begun and run.config.most_epochs == math.inf:
+        with run.stage("compress"):
+            winner, candidate = finalists[
+                halve(range(len(finalists)), train, run.deadline.share(HALVING_SHARE))
+            ]
+        run.log.note(
+            f"After a short finetuning, the plan of {winner.result.name} had the least logit error of "
+            f"{len(finalists)} finalists, measured on the selection images."
+        )
+    recovered = recover(candidate, evaluator, run, run.deadline, epochs[candidate.plan])
+    return recovered, replace(choice, winner=winner)
+
+
+def recover(
+    repaired: Candidate,
+    evaluator: Evaluator,
+    run: Run,
+    deadline: Deadline,
+    earlier_epochs: float = 0.0,
+    is_step: bool = False,
+) -> Candidate:
+    """The candidate after finetuning, which changes its model in place. Its score is that of the repair.
+
+    A step of a descent is validated once, and Ctrl-C saves it only after it has passed its test.
+    """
+    config, plan, model, teacher = run.config, repaired.plan, repaired.model, evaluator.teacher
+    if not is_step:
+        run.best_model = model, evaluator.workload.card.pruned(plan)
     with run.stage("compress"):
-        cut = _unrepaired_accuracy(offer(repaired).plan, evaluator)
-        options = TrainOptions(config.most_epochs, deadline, seed=config.seed, recipe=config.recipe)
-        score, epochs = evaluator.train(repaired.model, plan, repaired.score, options, is_resumable=True)
+        cut = _unrepaired_accuracy(plan, evaluator)
+        before = teacher.score(model, plan.image_size) if earlier_epochs else repaired.score
+        validations = 1 if is_step else TrainOptions.validations
+        options = TrainOptions(
+            config.most_epochs,
+            deadline,
+            validations,
+            config.seed,
+            recipe=config.recipe,
+            earlier_epochs=earlier_epochs,
+        )
+        score, epochs = evaluator.train(model, plan, before, options, FINETUNING)
+        epochs += earlier_epochs
         if plan.is_quantized and epochs:
-            score = evaluator.deployed_score(repaired.model, plan)
-    recovery = Recovery(dense.accuracy, cut, repaired.score.accuracy, score.accuracy, epochs)
-    return offer(replace(repaired, score=score, recovery=recovery))
+            score = evaluator.deployed_score(model, plan)
+    recovery = Recovery(teacher.dense_score.accuracy, cut, repaired.score.accuracy, score.accuracy, epochs)
+    return replace(repaired, score=score, recovery=recovery)
 
 
 def _unrepaired_accuracy(plan: Plan, evaluator: Evaluator) -> float | None:

@@ -27,13 +27,18 @@ from vitprune.predictor.sites.problem import SiteProblem
 from vitprune.run import Run
 from vitprune.scale.study import SharedSearch
 from vitprune.spaces.base import SearchSpace
+from vitprune.spaces.grid import NAME as GRID
 
 # Of the stage's time. In the rest, finalists are repaired.
 SEARCHERS_SHARE = 0.7
 # Of the searchers' time.
-GRID_SHARE, HIGHER_AIM_SHARE = 0.6, 0.7
+GRID_SHARE, NEW_AIM_SHARE = 0.6, 0.7
 AIMS, PLANS_TIMED = 3, 3
 SIZE_MARGIN = 0.99
+# A plan that is this much faster than the aim wastes accuracy, so the searcher aims lower.
+OVERSHOOT = 1.06
+# A smaller change of the aim gives the same plans, unless the costs have been refitted.
+LEAST_AIM_CHANGE = 0.02
 
 # From an aim to plans, best first.
 Propose = Callable[[Target, Deadline], list[Plan]]
@@ -72,12 +77,15 @@ class Search:
 
     def findings(self, deadline: Deadline) -> list[Finding]:
         """The grid, where there is one, picks the setting under which the others search."""
-        space, setting, last = self._space, Plan(), []
+        space, setting, last = self._space, self._space.setting(self._profile), []
         if grid := self._evaluator and space.grid(self._profile, self._target, self._evaluator):
             last = [
                 self._measured(grid.study, grid.search, deadline.share(GRID_SHARE if space.searchers else 1))
             ]
             setting = grid.setting_for_depth(last[0].result.plan, not last[0].shortfall)
+        elif self._evaluator and (others := space.other_settings(self._profile, self._target)):
+            study = Study(GRID, partial(space.evaluate, evaluator=self._evaluator), self._run.log)
+            last = [self._measured(study, lambda *_: others[:1], deadline)]
         elif space.varies_setting and not self._target.speedup:
             self._run.log.note(
                 "Tokens and resolution are tried only toward a --speedup, so they stay as they are."
@@ -126,43 +134,46 @@ class Search:
     def _propose(
         self, searcher: Searcher, study: Study, setting: Plan, aim: Target, deadline: Deadline
     ) -> list[Plan]:
-        """A higher aim gets one more round."""
+        """A new aim gets one more round."""
         evaluations = self._run.config.evaluations
         if searcher.rounds:
             evaluations = min(evaluations, self._space.problem_type.evaluations_per_round)
         return search_loop(searcher, partial(self._problem, aim, setting), study, evaluations, deadline)
 
     def _measured(self, study: Study, propose: Propose, deadline: Deadline) -> Finding:
-        """The best proposal that really meets the target. When none does, the searcher aims higher."""
+        """The best proposal that really meets the target. When none is near it, the searcher aims again."""
         space, target, evaluator = self._space, self._target, self._evaluator
         assert evaluator
         started = time.monotonic()
         seconds = deadline.seconds_left
         greatest = space.greatest_speedup(self._profile)
         trials: dict[Plan, Trial] = {}
-        aim, speed, size = None, space.aim_margin, SIZE_MARGIN
+        speed, size = space.aim_margin, SIZE_MARGIN
         for _ in range(AIMS):
             speedup = target.speedup and max(min(target.speedup * speed, greatest), 1.0)
-            last = aim
             aim = replace(
                 target, speedup=speedup, max_size_mb=target.max_size_mb and target.max_size_mb * size
             )
-            if aim == last:
-                break
-            plans = propose(aim, deadline)
+            plans, known = propose(aim, deadline), len(trials)
             timed = 1 if self._builds_finalists else None if space.times_every_plan else PLANS_TIMED
             for plan in plans[:timed]:
                 trials[plan] = self._trial(space.deployed(plan, self._profile), evaluator)
                 if not (self._miss(trials[plan]) or space.times_every_plan):
                     break
-            nearest = min(trials.values(), key=self._miss)
-            if not self._miss(nearest):
-                break
-            speed *= max((target.speedup or 0) * space.aim_margin / (nearest.speedup or 1), 1)
+            plan = min(trials, key=lambda each: (self._miss(trials[each]), trials[each].speedup))
+            nearest, last = trials[plan], (speed, size)
+            speed = self._corrected_margin(plan, nearest, study) or speed
             size *= min(
                 (target.max_size_mb or math.inf) * BYTES_PER_MB * SIZE_MARGIN / (nearest.size_bytes or 1), 1
             )
-            deadline = Deadline.after(HIGHER_AIM_SHARE * seconds)
+            if not self._miss(nearest):
+                has_changed = space.times_every_plan or speed < (1 - LEAST_AIM_CHANGE) * last[0]
+                if not (self._overshoots(nearest) and has_changed and len(trials) > known):
+                    break
+                size = last[1]
+            elif (speed, size) == last or (speedup == greatest and size == last[1]):
+                break
+            deadline = Deadline.after(NEW_AIM_SHARE * seconds)
         least_miss = min(map(self._miss, trials.values()))
         plans = [plan for plan in trials if self._miss(trials[plan]) == least_miss]
         for plan in set(plans) - set(study.samples):
@@ -172,6 +183,20 @@ class Search:
         return findings[
             min(plans, key=lambda p: (findings[p].shortfall, -findings[p].priority, study.samples[p].error))
         ]
+
+    def _overshoots(self, trial: Trial) -> bool:
+        wanted = self._target.speedup
+        return bool(wanted and trial.speedup and trial.speedup > OVERSHOOT * self._space.aim_margin * wanted)
+
+    def _corrected_margin(self, plan: Plan, trial: Trial, study: Study) -> float | None:
+        """The margin, times the error that the refitted costs still make on a plan that is off the aim."""
+        wanted, space = self._target.speedup, self._space
+        if not (wanted and trial.speedup):
+            return None
+        if trial.speedup >= space.trial_margin * wanted and not self._overshoots(trial):
+            return None
+        problem = self._problem(self._target, plan.setting, study.samples.values())
+        return space.aim_margin * float(problem.predict(problem.encode(plan)).speedup) / trial.speedup
 
     def _trial(self, plan: Plan, evaluator: Evaluator) -> Trial:
         trial = self._space.measure(plan, evaluator)

@@ -46,11 +46,11 @@ def verify(
 ) -> Result:
     """`result`, with the measurements and the verdict filled in."""
     with run.stage("verify"):
-        workload = with_checked_test(evaluator.workload, run.log)
+        workload = with_checked_test(evaluator.workload, run.config, run.log)
         plan, folder = candidate.plan, run.open_folder()
         runtime = candidate.conversion[0] if candidate.conversion else evaluator.runtime
         card = workload.card.converted(plan) if candidate.conversion else workload.card.pruned(plan)
-        model = _write(folder, candidate, card, runtime, evaluator)
+        model = write_model(folder, candidate, card, evaluator, runtime)
         dense = baselines.engine(baselines.in_float(runtime)) if baselines else evaluator.deployed_dense()
         pruned = runtime.open(folder, lambda: model)
         # Points are lost against the user's own model, and not against its 16-bit form.
@@ -84,16 +84,16 @@ def verify(
     return with_verdict(result, run.config)
 
 
-def _write(
-    folder: Path, candidate: Candidate, card: Card, runtime: Runtime, evaluator: Evaluator
+def write_model(
+    folder: Path, candidate: Candidate, card: Card, evaluator: Evaluator, runtime: Runtime | None = None
 ) -> nn.Module:
-    """Writes the weights, `model.onnx` and the runtime's own file. Returns the model as it loads again."""
+    """Writes the weights, `model.onnx` and any runtime's own file. Returns the model as it loads again."""
     workload, plan, metadata = evaluator.workload, card.plan, {CARD: to_json(card)}
     write_weights(folder, candidate.model, card)
     model = read_model(folder, workload.dense).to(workload.pruner.device)
     images = workload.selection.at(plan.image_size).batch(EXPORT_IMAGES)
-    portable = OnnxRuntime(replace(runtime.deployment, device="cpu", runtime="onnx", dtype=None))
-    for file, writer in {each.file: each for each in (portable, runtime)}.items():
+    portable = OnnxRuntime(replace(workload.deployment, device="cpu", runtime="onnx", dtype=None))
+    for file, writer in {each.file: each for each in (portable, runtime or portable)}.items():
         if file == WEIGHTS:
             continue
         if candidate.conversion and writer is runtime:

@@ -102,6 +102,13 @@ def baselines(run: RunRecord) -> Section | None:
     return Section("baselines", "What you get for free", [remark(words), table(headers, rows)])
 
 
+def steps(run: RunRecord) -> Section | None:
+    if not run.result.steps:
+        return None
+    shown = table([each.capitalize() for each in wording.STEP_HEADERS], wording.step_rows(run.result))
+    return Section("steps", "Ever faster models", [remark(f"{wording.steps_title(run.result)}."), shown])
+
+
 def _model_table(run: RunRecord) -> Html | None:
     dense, pruned = run.result.dense, run.result.pruned
     if not (dense and pruned):

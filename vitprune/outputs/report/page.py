@@ -11,6 +11,7 @@ from vitprune.outputs.report.run import RunRecord
 SECTIONS: tuple[Callable[[RunRecord], Section | None], ...] = (
     outcome.verdict,
     outcome.baselines,
+    outcome.steps,
     search.front,
     depth.blocks,
     layers.widths_and_precisions,

@@ -1,0 +1,67 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from vitprune import Plan
+from vitprune.pruning.attention_backward import MOST_UNFUSED_TOKENS, trainable_attention
+from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.recipes.crops import cropped, draw_crops
+from vitprune.pruning.width import elimination
+from vitprune.pruning.width.elimination import Hessian, eliminate
+from vitprune.pruning.width.selection import ChannelSelector
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_errors_and_order_are_those_of_greedy_least_squares(size, monkeypatch):
+    monkeypatch.setattr(elimination, "DAMPING", 0)
+    torch.manual_seed(0)
+    unit_of = torch.arange(6 * size) % 6
+    inputs = (torch.randn(200, 6 * size) @ torch.randn(6 * size, 6 * size)).double()
+    weight, metric = torch.randn(4, 6 * size).double(), torch.randn(4, 4).double()
+    totals = eliminate(weight, Hessian(inputs.T @ inputs, metric.T @ metric), unit_of)
+
+    def error(units):
+        rows, targets = inputs[:, torch.isin(unit_of, torch.tensor(units))], inputs @ weight.T @ metric.T
+        return float((targets - rows @ rows.pinverse() @ targets).square().sum())
+
+    left = list(range(6))
+    for unit in totals.argsort().tolist()[:-1]:
+        errors = {gone: error([each for each in left if each != gone]) for gone in left}
+        assert (unit, totals[unit].item()) == (min(errors, key=errors.get), pytest.approx(errors[unit]))
+        left.remove(unit)
+
+
+@pytest.mark.parametrize(("importance", "twins_kept"), [("activation", 2), ("obs", 1)])
+def test_only_elimination_sees_that_one_of_two_equal_neurons_is_spare(importance, twins_kept):
+    torch.manual_seed(0)
+    model, rows = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 5)), torch.randn(400, 8)
+    with torch.no_grad():
+        model[0].weight[1], model[0].bias[1] = model[0].weight[0], model[0].bias[0]
+        model[2].weight[:, :2] *= 2
+    kept = ChannelSelector(Pruner(model), lambda: rows).kept(Plan(widths={"0": 5}, importance=importance))
+    assert kept["0", "out"][:2].sum() == twins_kept
+
+
+@pytest.mark.parametrize("tokens", [7, MOST_UNFUSED_TOKENS + 1])
+@pytest.mark.parametrize("mask", [None, torch.float32, torch.bool])
+def test_trainable_attention_has_the_outputs_and_gradients_of_the_fused_one(tokens, mask):
+    torch.manual_seed(0)
+    inputs = torch.randn(3, 2, 2, tokens, 4, requires_grad=True)
+    bias = mask and (torch.rand(tokens, tokens) + torch.eye(tokens) > 0.5).to(mask)
+
+    def both():
+        outputs = functional.scaled_dot_product_attention(*inputs, attn_mask=bias, scale=0.3)
+        return outputs, torch.autograd.grad(outputs.square().sum(), inputs)
+
+    with trainable_attention(torch.device("cpu"), True):
+        own = both()
+    torch.testing.assert_close(own, both(), atol=1e-4, rtol=1e-4)
+
+
+def test_crops_lie_within_the_image_and_cover_at_least_half_of_it():
+    crops = draw_crops(500, torch.Generator().manual_seed(0))
+    assert crops.abs().sum(dim=2).max() <= 1 + 1e-6
+    assert crops[..., :2].det().abs().min() >= 0.5 - 1e-6
+    image, mirror = torch.randn(1, 3, 8, 6), torch.tensor([[[-1.0, 0, 0], [0, 1, 0]]])
+    torch.testing.assert_close(cropped(image, mirror), image.flip(3))

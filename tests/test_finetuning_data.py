@@ -1,0 +1,68 @@
+"""What a finetuning trains on beyond the calibration images: crops, and unlabelled images."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.helpers import tiny_vit, write_images
+from tests.inputs.trained import Notes, open_evaluator
+from tests.joint_models import tiny_resnet
+from vitprune import InputError, Plan
+from vitprune.budget import choose_budget
+from vitprune.core.config import JOINT_ENV, Config
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.pruning.recipes.quick import CROPPED, PLAIN_EPOCHS, QuickRecipe
+from vitprune.pruning.trainer import TrainOptions
+from vitprune.stages.load import load
+from vitprune.workload import Objects
+
+
+def seen_by(monkeypatch):
+    batches, real = [], QuickRecipe._teacher_outputs
+
+    def record(self, images, indices):
+        batches.append((images, indices, outputs := real(self, images, indices)))
+        return outputs
+
+    monkeypatch.setattr(QuickRecipe, "_teacher_outputs", record)
+    return batches
+
+
+@pytest.mark.parametrize(
+    ("model", "plan", "options"),
+    [
+        (tiny_vit, Plan(gelu=(1,), image_size=12), {}),
+        (tiny_resnet, Plan(widths={"layer4.0.conv2": 16}), {"img_size": 32}),
+    ],
+)
+def test_crops_begin_after_the_plain_epochs_and_get_the_dense_models_outputs(
+    model, plan, options, images, monkeypatch
+):
+    config = Config.of({"env": JOINT_ENV, "data": images, **options})
+    workload = load(config, given=Objects(model()))
+    evaluator = Evaluator(workload, choose_budget(workload, config, config.levers))
+    candidate, batches = evaluator.candidate(plan), seen_by(monkeypatch)
+    evaluator.train(candidate.model, plan, candidate.score, TrainOptions(2, earlier_epochs=PLAIN_EPOCHS - 1))
+    assert [float((each == CROPPED).float().mean()) for _, each, _ in batches] == [0] * 6 + [0.5] * 6
+    pixels, _, (features, logits) = batches[-1]
+    with torch.no_grad():
+        torch.testing.assert_close(logits, workload.dense(pixels), atol=1e-3, rtol=1e-3)
+    assert features.shape[1] == batches[0][2][0].shape[1]
+
+
+def test_unlabelled_images_are_trained_on_but_no_copy_of_a_test_image(images, tmp_path, monkeypatch):
+    write_images(tmp_path / "more", 7, (120, 120, 120))
+    shutil.copy(next((images / "test" / "red").iterdir()), tmp_path / "more" / "leak.png")
+    evaluator = open_evaluator(images, notes := Notes(), unlabelled=tmp_path / "more")
+    assert "takes 7 unlabelled images. 1 more are left out" in notes.text
+    candidate, batches = evaluator.candidate(plan := Plan(gelu=(1,))), seen_by(monkeypatch)
+    evaluator.train(candidate.model, plan, candidate.score, TrainOptions(1))
+    assert sorted(torch.cat([indices for _, indices, _ in batches]).tolist()) == list(range(90 + 7))
+    for pixels, _, (_, logits) in batches:
+        torch.testing.assert_close(logits, evaluator.workload.dense(pixels), atol=1e-3, rtol=1e-3)
+
+
+def test_a_folder_without_images_is_named(images, tmp_path):
+    with pytest.raises(InputError, match=r"--unlabelled .* no folder with images"):
+        open_evaluator(images, unlabelled=tmp_path)

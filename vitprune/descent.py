@@ -1,0 +1,97 @@
+"""`--max-drop` alone: a descent through ever faster models, each of which starts from the last."""
+
+import copy
+import shutil
+from typing import Any, NamedTuple
+
+from vitprune.core.intervals import drop_interval
+from vitprune.core.plan import Plan
+from vitprune.core.result import Step
+from vitprune.core.sequence import step_speedups, too_few_images, worst_case_drop
+from vitprune.core.target import Target
+from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.finalists import Choice
+from vitprune.outputs.run_folder import STEPS
+from vitprune.pruning.inheritance import Update
+from vitprune.run import Run
+from vitprune.spaces.base import SearchSpace
+from vitprune.stages.recover import HALVING_IMAGES, recover
+from vitprune.stages.search import search
+from vitprune.stages.verify import write_model
+
+# Of the time left. The first step is mild, and a strict limit is settled in the next two.
+FIRST_STEP_SHARE, STEP_SHARE = 0.2, 0.45
+
+
+class Outcome(NamedTuple):
+    """A finetuned model, the search that found its plan, and the steps of a descent."""
+
+    candidate: Candidate
+    choice: Choice | None = None
+    steps: tuple[Step, ...] = ()
+
+
+def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, least: float) -> Outcome:
+    """The fastest model that passes. `least` is the speed-up that needs no pruning."""
+    max_drop, dense = space.aim.target.max_drop or 0, evaluator.teacher.dense_score.correct
+    speedups, steps = step_speedups(least, space.greatest_speedup(profile)), list[Step]()
+    if reason := too_few_images(max_drop, dense):
+        run.log.note(reason)
+        speedups = []
+    shutil.rmtree(run.open_folder() / STEPS, ignore_errors=True)
+    best: Outcome | None = None
+    update, epochs = None, 0.0
+    for speedup in speedups:
+        if steps and (steps[-1].speedup * space.aim.sibling_ratio >= speedup or run.deadline.passed):
+            continue
+        share = 1 if speedup == speedups[-1] else STEP_SHARE if steps else FIRST_STEP_SHARE
+        deadline, target = run.deadline.share(share), Target(speedup)
+        with run.stage("profile"):
+            aimed = space.aimed_at(profile, target, evaluator, deadline.share(space.search_share))
+        choice = search(space, aimed, target, evaluator, run, deadline)
+        candidate = choice.candidate
+        assert candidate
+        repaired = copy.deepcopy(candidate.model.state_dict())
+        if not (update and _inherit(candidate, update, evaluator)):
+            epochs = 0.0
+        candidate = recover(candidate, evaluator, run, deadline, epochs, is_step=True)
+        update = Update.between(repaired, candidate.model, evaluator.kept(candidate.plan))
+        epochs = candidate.recovery.epochs if candidate.recovery else 0.0
+        steps.append(_measure(len(steps) + 1, candidate, max_drop, evaluator, run))
+        if not steps[-1].passes:
+            break
+        best = Outcome(candidate, choice)
+        run.best_model = candidate.model, evaluator.workload.card.pruned(candidate.plan)
+    if not best:
+        run.log.note("No pruned model is sure to keep --max-drop, so no layer is changed.")
+    return (best or Outcome(evaluator.candidate(Plan())))._replace(steps=tuple(steps))
+
+
+def _inherit(candidate: Candidate, update: Update, evaluator: Evaluator) -> bool:
+    """Adds the last step's update in place, if that lowers the logit error."""
+    heir, plan = copy.deepcopy(candidate.model), candidate.plan
+    update.add_to(heir, evaluator.kept(plan))
+    before, after = (
+        evaluator.teacher.score(each, plan.image_size, HALVING_IMAGES).logit_error
+        for each in (candidate.model, heir)
+    )
+    if after < before:
+        candidate.model.load_state_dict(heir.state_dict())
+    return after < before
+
+
+def _measure(number: int, candidate: Candidate, max_drop: float, evaluator: Evaluator, run: Run) -> Step:
+    """The step's figures. Its model is stored, so that it can be exported."""
+    dense, plan, correct = evaluator.teacher.dense_score.correct, candidate.plan, candidate.score.correct
+    speedup, bound = evaluator.deployed_speedup(plan).measured, worst_case_drop(dense, correct)
+    step = Step(number, plan, speedup, drop_interval(dense, correct).measured, bound, bound <= max_drop)
+    run.log.note(
+        f"Step {number}, at {speedup:.2f}x over the dense float model, lost {step.drop_points:z.1f} points "
+        f"on {len(correct)} selection images, both measured. With the margin for chance that is "
+        f"{bound:z.1f}: {'within' if step.passes else 'over'} the limit."
+    )
+    with run.stage("verify"):
+        folder = run.open_folder() / STEPS / str(number)
+        folder.mkdir(parents=True)
+        write_model(folder, candidate, evaluator.workload.card.pruned(plan), evaluator)
+    return step
