@@ -57,6 +57,7 @@ class Searcher(ABC):
         self.problem: Any = None
         self.evaluated: Collection[Plan] = ()
         self.rounds = self._seen = 0
+        self._best_predicted = -np.inf
         self.policy: Policy | None = None
         self.front: tuple[Plan, ...] = ()
         self.best: Rows = np.empty(0)
@@ -101,7 +102,9 @@ class Searcher(ABC):
         prediction = self.problem.predict(candidates)
         order = np.lexsort((-prediction.objective, prediction.shortfall))
         self.best = candidates[order[: ARCHIVED + len(self.evaluated)]]
-        self.progress.scalar(f"search/{self.name}_best_predicted", prediction.objective[order[0]], self._seen)
+        # A refit can lower every prediction, and the curve shows the best so far.
+        self._best_predicted = max(self._best_predicted, float(prediction.objective[order[0]]))
+        self.progress.scalar(f"search/{self.name}_best_predicted", self._best_predicted, self._seen)
 
     def decode(self, row: Rows) -> Plan:
         return self.problem.decode(row)

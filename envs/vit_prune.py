@@ -48,7 +48,7 @@ class ViTPruneEnv(PlanEnv):
 
     ## End
     The episode terminates after the last site. Its last `info` holds `plan`, `predicted_accuracy`,
-    `predicted_speedup` and `is_success`.
+    `predicted_speedup` and `is_success`. The accuracy of a plan that keeps no attention layer is 0.
 
     ## Arguments
     - `profile`: a run's `profile.json`, or a bundled profile's name. The default is DINOv2-small on a CPU.

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
@@ -25,7 +24,8 @@ def fit_heads(heads: Sequence[nn.Linear], features: Tensor, labels: Tensor) -> N
     mean = features.mean(dim=0)
     spread = (features - mean).std().clamp(min=1e-12)
     inputs, classes = ((features - mean) / spread).double().numpy(), labels.numpy()
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    # It warns of slow convergence, and takes many classes for a sign of a regression.
+    with warnings.catch_warnings(action="ignore"):
         fitted = _regress(inputs, classes, _choose_strength(inputs, classes))
     weight, bias = torch.tensor(fitted.coef_).float() / spread, torch.tensor(fitted.intercept_).float()
     if len(fitted.classes_) == 2:

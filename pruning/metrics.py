@@ -1,5 +1,6 @@
 """Scores of a model's outputs, against the labels and against the dense model."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,12 +11,14 @@ from sklearn.metrics import f1_score
 from torch import Tensor
 
 from vitprune.core.errors import InputError, first_line
-from vitprune.core.intervals import CONFIDENCE
+from vitprune.core.intervals import CONFIDENCE, widened
 from vitprune.core.plan import Floats, Masks
 from vitprune.core.profile import ranked_error
+from vitprune.core.recall import Recalls
 from vitprune.core.result import Estimate
 from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.pruning.tasks.base import Task, has_labels
+from vitprune.pruning.tasks.classification import Classification
 
 # From the labels and the probabilities of all classes to a number from 0 to 1. Greater is better.
 Metric = Callable[[np.ndarray, np.ndarray], float]
@@ -26,7 +29,8 @@ RESAMPLES = 400
 class Score:
     """A model's results on each image, as its `Task` defines them: its mark, divergence and logit error.
 
-    Under a `Metric`, `correct` holds the metric's one value.
+    Under a `Metric`, `correct` holds the metric's one value. `class_drop_points` is the recall lost by the
+    class that lost most.
     """
 
     correct: Masks | Floats
@@ -34,6 +38,7 @@ class Score:
     divergences: Floats
     logit_errors: Floats
     has_labels: bool
+    class_drop_points: float = 0.0
 
     @property
     def divergence(self) -> float:
@@ -97,34 +102,53 @@ class Reference:
         task = self.task.scaled_to(dense)
         marks = task.marks(logits, self.answers)
         correct = (marks.double() if marks.is_floating_point() else marks).numpy()
+        recalls = self.recalls(logits)
         return Score(
-            correct=np.array([self._metric_of(logits)]) if self.metric else correct,
+            correct=np.array([self._metric_of(self.answers.numpy(), _probabilities(logits))])
+            if self.metric
+            else correct,
             agreement=100 * float(task.marks(logits, task.predictions(dense)).double().mean()),
             divergences=task.divergences(logits, dense).clamp(min=0).double().numpy(),
             logit_errors=task.errors(logits, dense),
             has_labels=has_labels(self.labels),
+            class_drop_points=float(recalls.drop_points.max()) if recalls else 0.0,
         )
+
+    def recalls(self, logits: Tensor) -> Recalls | None:
+        """None unless the task is a classification."""
+        if not isinstance(self.task, Classification) or (answers := self.answers).min() < 0:
+            return None
+        marks = (self.task.marks(each.cpu(), answers).numpy() for each in (self.dense_logits, logits))
+        return Recalls.of(answers.numpy(), *marks)
 
     def metric_drop(self, logits: Tensor) -> Estimate:
         """The points of the metric lost. Its paired bootstrap is within each class, so none is left out."""
 
+        dense, pruned, labels = (
+            _probabilities(self.dense_logits),
+            _probabilities(logits),
+            self.answers.numpy(),
+        )
+
         def lost(rows: np.ndarray | slice) -> float:
-            return 100 * (self._metric_of(self.dense_logits, rows) - self._metric_of(logits, rows))
+            return 100 * (
+                self._metric_of(labels[rows], dense[rows]) - self._metric_of(labels[rows], pruned[rows])
+            )
 
-        rng, labels = np.random.default_rng(0), self.answers.numpy()
-        classes = [np.flatnonzero(labels == each) for each in np.unique(labels)]
-        draws = [
-            lost(np.concatenate([rng.choice(rows, len(rows)) for rows in classes])) for _ in range(RESAMPLES)
-        ]
+        rng, order = np.random.default_rng(0), labels.argsort(kind="stable")
+        _, starts, counts = np.unique(labels[order], return_index=True, return_counts=True)
+        firsts, sizes = starts.repeat(counts), counts.repeat(counts)
+        draws = [lost(order[firsts + rng.integers(sizes)]) for _ in range(RESAMPLES)]
         low, high = np.quantile(draws, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist()
-        return Estimate(lost(slice(None)), low, high)
+        # The effective size of a sample in which all classes weigh alike.
+        images = len(counts) ** 2 / float((1 / counts).sum())
+        return widened(Estimate(lost(slice(None)), low, high), images)
 
-    def _metric_of(self, logits: Tensor, rows: np.ndarray | slice = slice(None)) -> float:
+    def _metric_of(self, labels: np.ndarray, probabilities: np.ndarray) -> float:
         assert self.metric
         advice = "It is given the labels and each class's probability, and must return a number from 0 to 1."
-        probabilities = logits.nan_to_num().softmax(dim=1).cpu().numpy()
         try:
-            value = float(self.metric(self.answers.numpy()[rows], probabilities[rows]))
+            value = float(self.metric(labels, probabilities))
         except (TypeError, ValueError, IndexError) as error:
             raise InputError(f"metric fails: {first_line(error)}. {advice}") from error
         # A sum of shares, such as the average precision, can pass 1 by a rounding error.
@@ -136,4 +160,19 @@ class Reference:
 def f1(labels: np.ndarray, probabilities: np.ndarray) -> float:
     """The F1 score of class 1 where there are two classes, and else the mean over the classes."""
     average = "binary" if probabilities.shape[1] == 2 else "macro"
-    return float(f1_score(labels, probabilities.argmax(axis=1), average=average, zero_division=0.0))
+    # scikit-learn takes many classes for a sign of a regression.
+    with warnings.catch_warnings(action="ignore"):
+        return float(f1_score(labels, probabilities.argmax(axis=1), average=average, zero_division=0.0))
+
+
+def balanced_accuracy(labels: np.ndarray, probabilities: np.ndarray) -> float:
+    """The mean recall of the classes that have images."""
+    images, hits = np.bincount(labels), np.bincount(labels, probabilities.argmax(axis=1) == labels)
+    return float(np.mean(hits[images > 0] / images[images > 0]))
+
+
+METRICS: dict[str, Metric] = {"f1": f1, "balanced-accuracy": balanced_accuracy}
+
+
+def _probabilities(logits: Tensor) -> np.ndarray:
+    return logits.nan_to_num().softmax(dim=1).cpu().numpy()

@@ -37,7 +37,7 @@ def take_aim(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselin
     speedups = [target.speedup * reference_ratio] if target.speedup else []
     speedups += [dense_ms / target.latency_ms] if dense_ms and target.latency_ms else []
     speedup = max(max(speedups) * sibling_ratio, 1.0) if speedups else None
-    searched = replace(target, speedup=speedup, latency_ms=None, relative_to=None)
+    searched = replace(target, speedup=speedup, latency_ms=None, relative_to=None, max_class_drop=None)
     return Aim(searched, sibling_ratio, reference_ratio, dense_ms)
 
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from vitprune.artifacts.integrity import check_files
 from vitprune.artifacts.model_files import read_any_card, read_model
-from vitprune.core.card import ModelCard
-from vitprune.core.config import Config, split_names
+from vitprune.core.card import CARD, WEIGHTS, ModelCard
+from vitprune.core.config import METRIC_CHOICES, Config, split_names
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
@@ -26,6 +27,7 @@ from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.repair.residual import dense_trace, fit_replacements, repair_stream
 from vitprune.pruning.unfused import fuse_pairs, unfuse
 from vitprune.pruning.width.selection import ChannelSelector
+from vitprune.runtimes.global_state import preserved_state
 from vitprune.workload import Objects
 
 PathLike = str | os.PathLike[str]
@@ -51,8 +53,8 @@ def compress(
             `env="JointCompress-v0"`.
         data: Anything that `--data` takes, or a Dataset of (image, label) with PIL images or float tensors.
         transform: A function from an RGB image to a tensor, in place of the model's preprocessing.
-        metric: "top1", "f1", or a function from the labels and the probabilities of all classes, as NumPy
-            arrays, to a number from 0 to 1.
+        metric: "top1", "f1", "balanced-accuracy", or a function from the labels and the probabilities of
+            all classes, as NumPy arrays, to a number from 0 to 1.
         progress: The receiver of notes, curves and progress.
         options: The flags of `vitprune run`, such as `speedup=1.5` or `batch_size=1`.
     """
@@ -75,8 +77,8 @@ def compress(
         raise InputError("The data must be a path or a Dataset, not None.")
     else:
         dataset, options["in_memory_data"] = data, True
-    if not (callable(metric) or metric in ("top1", "f1")):
-        raise InputError(f'metric must be "top1", "f1" or a function, not {metric!r}.')
+    if not (callable(metric) or metric in METRIC_CHOICES):
+        raise InputError(f"metric must be a function or one of {METRIC_CHOICES}, not {metric!r}.")
     given = Objects(module, dataset, transform, metric if callable(metric) else None)
     return pipeline.run(
         Config.of(options | {"metric": "custom" if given.metric else metric}), progress, given
@@ -96,6 +98,7 @@ def optimize(model: nn.Module | PathLike, data: Dataset[Any] | PathLike, **optio
     return compress(model, data, **options, optimize=True)
 
 
+@preserved_state()
 def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool = False) -> nn.Module:
     """The model that a run delivered, on the CPU, in float32 and in eval mode.
 
@@ -107,6 +110,7 @@ def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool
         as_transformers: Whether to return a `PreTrainedModel`, for `pipeline("image-classification",
             model=model, image_processor=model.image_processor)`.
     """
+    check_files(Path(run), (CARD, WEIGHTS))
     model, card = read_model(Path(run), dense), read_any_card(Path(run))
     has_preprocessing = isinstance(card, ModelCard) and not card.own_transform
     if isinstance(card, ModelCard) and card.own_transform:
@@ -122,6 +126,7 @@ def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool
     return PrunedForImageClassification(model, card, model(torch.zeros(1, *card.input_shape)).numel()).eval()
 
 
+@preserved_state()
 @torch.no_grad()
 def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None, *, fuse: bool = True) -> nn.Module:
     """A copy of a model with a plan of either environment applied, in eval mode and in float.

@@ -18,6 +18,7 @@ from vitprune.core.config import (
     DEFAULT_SPEEDUP,
     JOINT_DEFAULTS,
     JOINT_ENV,
+    METRIC_CHOICES,
     PAPER_EPOCHS,
     Config,
     flag,
@@ -25,6 +26,7 @@ from vitprune.core.config import (
 )
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.secrets import without_password
+from vitprune.core.text import printable
 from vitprune.runtimes import RUNTIMES
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -51,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = vars(build_parser().parse_args(argv))
         return launch.start(arguments.pop("command"), arguments)
     except VitpruneError as error:
-        print(f"vitprune: error: {without_password(str(error))}", file=sys.stderr)
+        print(f"vitprune: error: {printable(without_password(str(error)))}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except KeyboardInterrupt:
         print("vitprune: interrupted.", file=sys.stderr)
@@ -234,6 +236,7 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
         metavar="POINTS",
         help="greatest loss of accuracy; alone, it asks for the fastest",
     )
+    add("--max-class-drop", type=float, metavar="POINTS", help="greatest loss of any one class's recall")
     add("--latency-ms", type=float, metavar="T", help="greatest median latency of a batch")
     add(
         "--relative-to",
@@ -242,7 +245,7 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
         "(default), or the best baseline",
     )
     add("--baselines", action="store_true", help="also measure each conversion that needs no search")
-    add("--metric", choices=("top1", "f1"), help="what the points are counted in (default: top1)")
+    add("--metric", choices=METRIC_CHOICES, help="what the points are counted in (default: top1)")
     add("--budget", type=int, metavar="K", help="number of sites to remove")
     add("--max-size-mb", type=float, metavar="MB", help="greatest size of the model's file")
     add("--plan", type=Path, metavar="FILE", help="apply this plan, and skip the search")

@@ -1,12 +1,14 @@
 """What each command does and prints. Imports wait until they are needed, so that `--help` is quick."""
 
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from vitprune.core.config import Config
 from vitprune.core.storage import coerce, to_json
+from vitprune.core.text import printable
 
 DONE, TARGET_MISSED = 0, 3
 
@@ -35,7 +37,8 @@ def export(run: Path, as_json: bool, **flags: Any) -> int:
         print(to_json(exported), end="")
         return DONE
     rest = f" and {exported.dtype}" * (exported.dtype != exported.precision)
-    print(f"Wrote {exported.file}, with layers in {exported.precision}{rest}. It takes {exported.takes}.")
+    file = printable(exported.file)
+    print(f"Wrote {file}, with layers in {exported.precision}{rest}. It takes {exported.takes}.")
     if not exported.is_timed:
         print("Its speed is not measured: the run timed another form, which its README.md names.")
     if exported.accuracy is None:
@@ -62,7 +65,7 @@ def analyze(
     if as_json:
         print(to_json(analysis), end="")
     else:
-        print(*study_lines(analysis), f"Figures and plots: {folder}", sep="\n")
+        print(*map(printable, [*study_lines(analysis), f"Figures and plots: {folder}"]), sep="\n")
     return DONE
 
 
@@ -71,7 +74,7 @@ def predict(run: Path, images: list[Path], as_json: bool) -> int:
     from vitprune.outputs.predict_script import as_text
 
     predictions = predict_files(run, images)
-    lines = [f"{each['image']}\t{as_text(each)}" for each in predictions]
+    lines = [f"{printable(each['image'])}\t{as_text(each)}" for each in predictions]
     print(json.dumps(predictions, indent=1) if as_json else "\n".join(lines))
     return DONE
 
@@ -80,7 +83,9 @@ def report(run: Path, as_json: bool, out: Path | None = None) -> int:
     from vitprune.artifacts.report import write_report
 
     written = write_report(run, out)
-    print(to_json(written) if as_json else f"Report: {written.file}\n", end="")
+    if written.warning:
+        print(f"Warning: {written.warning}", file=sys.stderr)
+    print(to_json(written) if as_json else f"Report: {printable(written.file)}\n", end="")
     return DONE
 
 

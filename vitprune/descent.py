@@ -46,6 +46,7 @@ def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, le
             continue
         share = 1 if speedup == speedups[-1] else STEP_SHARE if steps else FIRST_STEP_SHARE
         deadline, target = run.deadline.share(share), Target(speedup)
+        run.log.tag_prefix = f"step {len(steps) + 1}/" if steps else ""
         with run.stage("profile"):
             aimed = space.aimed_at(profile, target, evaluator, deadline.share(space.search_share))
         choice = search(space, aimed, target, evaluator, run, deadline)
@@ -62,6 +63,7 @@ def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, le
             break
         best = Outcome(candidate, choice)
         run.best_model = candidate.model, evaluator.workload.card.pruned(candidate.plan)
+    run.log.tag_prefix = ""
     if not best:
         run.log.note("No pruned model is sure to keep --max-drop, so no layer is changed.")
     return (best or Outcome(evaluator.candidate(Plan())))._replace(steps=tuple(steps))
@@ -84,11 +86,16 @@ def _measure(number: int, candidate: Candidate, max_drop: float, evaluator: Eval
     """The step's figures. Its model is stored, so that it can be exported."""
     dense, plan, correct = evaluator.teacher.dense_score.correct, candidate.plan, candidate.score.correct
     speedup, bound = evaluator.deployed_speedup(plan).measured, worst_case_drop(dense, correct)
-    step = Step(number, plan, speedup, drop_interval(dense, correct).measured, bound, bound <= max_drop)
+    class_drop, class_limit = candidate.score.class_drop_points, run.config.max_class_drop
+    harms_class = class_limit is not None and class_drop > class_limit
+    passes = bound <= max_drop and not harms_class
+    step = Step(number, plan, speedup, drop_interval(dense, correct).measured, bound, passes)
     run.log.note(
         f"Step {number}, at {speedup:.2f}x over the dense float model, lost {step.drop_points:z.1f} points "
         f"on {len(correct)} selection images, both measured. With the margin for chance that is "
-        f"{bound:z.1f}: {'within' if step.passes else 'over'} the limit."
+        f"{bound:z.1f}: {'within' if bound <= max_drop else 'over'} the limit."
+        + f" One class lost {class_drop:.1f} points, which is over --max-class-drop."
+        * harms_class
     )
     with run.stage("verify"):
         folder = run.open_folder() / STEPS / str(number)

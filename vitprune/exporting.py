@@ -12,17 +12,19 @@ from onnx import ModelProto
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from vitprune.artifacts.integrity import check_files, step_prefix
 from vitprune.artifacts.model_files import read_any_card, read_model
-from vitprune.core.card import CARD, ONNX, OPENVINO, ModelCard
+from vitprune.core.card import CARD, ONNX, OPENVINO, WEIGHTS, ModelCard
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.progress import Progress
 from vitprune.core.result import Result
+from vitprune.core.scratch import utf8_path
 from vitprune.core.storage import atomic_path, read_json, to_json, write_json
 from vitprune.inference import check_classes, choose_images, label_format_of
 from vitprune.inputs.images import Example, ImageSet
 from vitprune.loading.data import open_splits
-from vitprune.outputs.run_folder import CONFIG, RESULT, STEPS, check_writable
+from vitprune.outputs.run_folder import CONFIG, RESULT, check_writable
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.layers import mark_layers
 from vitprune.pruning.metrics import Reference
@@ -117,9 +119,12 @@ class _Exporter:
             if options.pick not in (numbers := [each.number for each in self._result.steps]):
                 offered = f"Give 1 to {len(numbers)}." if numbers else "Only --max-drop alone makes steps."
                 raise InputError(f"--pick {options.pick} is no step of {run}. {offered}")
-            self._run, self.verified_file = run / STEPS / str(options.pick), None
+            self._run, self.verified_file = run / step_prefix(options.pick), None
             card = read_any_card(self._run)
         self._in_float = options.in_float or options.format == "pt2"
+        is_copied = not self._in_float and (options.format == "onnx" or self.verified_file == OPENVINO)
+        source = WEIGHTS if not is_copied else ONNX if options.format == "onnx" else OPENVINO
+        check_files(run, (CARD, source), "" if options.pick is None else step_prefix(options.pick))
         self.card = replace(card, plan=card.plan.in_float) if self._in_float else card
         self._deployment = replace(self._result.deployment, device="cpu", tf32=None, dtype=None)
         self._prepares_images = isinstance(card, ModelCard) and not card.own_transform
@@ -221,7 +226,8 @@ class _Exporter:
     def _stored_graph(self) -> ModelProto:
         # The session names a file that is damaged.
         OnnxRuntime(replace(self._deployment, runtime="onnx")).session(self._run / ONNX)
-        return onnx.load(self._run / ONNX)
+        with utf8_path(self._run / ONNX) as opened:
+            return onnx.load(opened)
 
     def _calibration(self) -> Tensor:
         assert isinstance(self.card, ModelCard)

@@ -136,19 +136,19 @@ def _compare(lead: Finding, rival: Finding, target: Target, repaired: dict[Plan,
         divergences = (
             f"a divergence of {lead.divergence:#.3g} against {rival.divergence:#.3g} from the dense model"
         )
-        return sentence(rival.divergence - lead.divergence, f"{divergences}, measured after the quick repair")
+        repair = next((each.recovery for each in lead.samples if each.recovery), "quick repair")
+        return sentence(rival.divergence - lead.divergence, f"{divergences}, measured after the {repair}")
     our_score, their_score = repaired[ours.plan].score, repaired[theirs.plan].score
+    images = f"{len(our_score.divergences):,} selection images"
     if not our_score.has_labels:
         own, other = our_score.logit_error, their_score.logit_error
         return sentence(
-            other - own, f"an output error of {own:.3g} against {other:.3g}, measured on the selection images"
+            other - own, f"an output error of {own:.3g} against {other:.3g}, measured on {images}"
         )
     if len(our_score.correct) < len(our_score.divergences):
         points = our_score.accuracy - their_score.accuracy
-        return sentence(points, f"{points:+.1f} points of the metric, measured on the selection images")
+        return sentence(points, f"{points:+.1f} points of the metric, measured on {images}")
     gain = drop_interval(our_score.correct, their_score.correct)
     chance = ", which chance could explain" if gain.low <= 0 <= gain.high else ""
     interval = f"95% interval {gain.low:+.1f} to {gain.high:+.1f}"
-    return sentence(
-        gain.measured, f"{gain.measured:+.1f} points measured on the selection images ({interval}){chance}"
-    )
+    return sentence(gain.measured, f"{gain.measured:+.1f} points measured on {images} ({interval}){chance}")

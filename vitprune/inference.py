@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from vitprune import budget
+from vitprune.artifacts.card_check import blamed_on_card, check_against_weights, check_outputs, stored_shapes
+from vitprune.artifacts.integrity import advice, check_files, faults
 from vitprune.artifacts.model_files import read_card, read_model, with_task
-from vitprune.core.card import OPENVINO, ModelCard
+from vitprune.core.card import CARD, OPENVINO, ModelCard
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.intervals import speedup_interval
@@ -62,7 +64,7 @@ def predict_files(run: Path, paths: Sequence[Path]) -> list[dict[str, Any]]:
         raise InputError(f"{run} holds a backbone, which has no classes. Open it with vitprune.load.")
     images = ImageSet.of([Example(partial(read_image, path)) for path in paths], card)
     runtime = open_runtime(Config(runtime=_runtime_to_predict(run, card)))
-    model = runtime.open(run, partial(read_model, run))
+    model = _open(runtime, run, card)
     outputs = run_over(model, images, "cpu")[0].numpy()
     return [
         {"image": str(path), **prediction(row, card.task, card.labels)}
@@ -96,7 +98,9 @@ def evaluate_run(
     images, task = ImageSet.of(examples, card), TASKS[card.task]
     metric = task.metric_names[1]
     with torch_threads(deployment.threads):
-        engine = runtime.open(run, partial(read_model, run))
+        engine = _open(runtime, run, card)
+        if result and (damaged := faults(run, result)):
+            progress.note(f"In {run}, {' and '.join(damaged.values())}. {advice(damaged)}")
         accuracy = None
         if len(images) and has_labels(torch.as_tensor(images.labels[0])):
             outputs, labels = run_over(engine, images, "cpu", progress, "Scoring", deployment.batch_size)
@@ -107,6 +111,9 @@ def evaluate_run(
         if not on_target:
             latency_ms = float(np.median(time_side_by_side([engine.timer(batch)], EVAL_REPEATS)))
             return Evaluation(accuracy, len(images), split, latency_ms, deployment, metric)
+        if not card.custom_class:
+            with blamed_on_card(run):
+                check_against_weights(card, stored_shapes(run))
         dense_ms, pruned_ms = _time_beside_dense(engine, batch, card, runtime, progress).T
     speedup = replace(speedup_interval(dense_ms, pruned_ms), predicted=on_target.predicted_speedup)
     target = config.target
@@ -116,6 +123,14 @@ def evaluate_run(
     return Evaluation(
         accuracy, len(images), split, float(np.median(pruned_ms)), deployment, metric, speedup, is_met
     )
+
+
+def _open(runtime: Runtime, run: Path, card: ModelCard) -> Engine:
+    check_files(run, (CARD, runtime.file))
+    engine = runtime.open(run, partial(read_model, run))
+    with blamed_on_card(run):
+        check_outputs(engine, card)
+    return engine
 
 
 def _time_beside_dense(

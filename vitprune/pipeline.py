@@ -15,6 +15,7 @@ from vitprune.core.result import Result
 from vitprune.core.storage import read_json
 from vitprune.descent import Outcome, descend
 from vitprune.evaluator.evaluator import Evaluator
+from vitprune.reopening import reopen
 from vitprune.run import Run
 from vitprune.spaces import SPACES
 from vitprune.spaces.base import SearchSpace
@@ -37,7 +38,7 @@ def run(config: Config, progress: Progress, given: Objects = Objects()) -> Resul
         with run.stage("load"):
             workload = load(config, run.log, given)
             if finished := run.finished_result(plan, workload.inputs_digest):
-                return finished
+                return reopen(finished, space, workload, run)
             evaluator = open_evaluator(space, workload, run)
         baselines = measure_baselines(space, evaluator, run) if config.measures_baselines else None
         if config.stop_after:

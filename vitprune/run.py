@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import optuna
 import torch
 from torch import nn
 
@@ -40,6 +41,7 @@ from vitprune.pruning.batches import reader_count
 from vitprune.pruning.micro_batches import is_out_of_memory
 from vitprune.runtimes.base import open_runtime
 from vitprune.runtimes.devices import torch_threads
+from vitprune.runtimes.global_state import preserved_state
 from vitprune.runtimes.timing import settle_allocator
 from vitprune.scale.study import SharedStudy
 
@@ -57,7 +59,8 @@ class Run:
         check_destination(config)
         self.config = config
         self.runtime = open_runtime(config)
-        self.study = SharedStudy(config.storage, config.study_name or "") if config.storage else None
+        with preserved_state():
+            self.study = SharedStudy(config.storage, config.study_name or "") if config.storage else None
         self.log = RunLog(progress)
         self.journal = Journal()
         self.deadline = Deadline.after(60 * config.minutes_allowed)
@@ -74,6 +77,8 @@ class Run:
         if config.out and all((config.out / name).exists() for name in (CONFIG, UNFINISHED)):
             self.journal.open(config.out)
         self._contexts.enter_context(closing(self.journal))
+        self._contexts.enter_context(preserved_state(config.device))
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._contexts.enter_context(torch_threads(self.runtime.deployment.threads))
         self._contexts.enter_context(reader_count(config.num_workers))
         # Leaving inference mode also turns gradients on, whatever the caller had set.
@@ -142,20 +147,32 @@ class Run:
         if not result.verified_file:
             return None
         _check_same_inputs(result.inputs_digest, inputs_digest)
-        # A run that was killed between its last two files has no report, or that of an earlier --stop-after.
-        write_report(out)
-        return replace(result, folder=str(out))
+        return result
 
     def finish(self, result: Result) -> Result:
-        seconds = Seconds(**self._seconds, total=time.monotonic() - self._started)
-        result = replace(result, seconds=seconds, notes=tuple(self.log.notes))
-        if result.plan is not None:
-            self.write(PLAN, result.plan)
+        seconds, limit = (
+            Seconds(**self._seconds, total=time.monotonic() - self._started),
+            self.config.time_limit,
+        )
+        if limit and seconds.total > 60 * limit:
+            self.log.note(
+                f"The run took a measured {seconds.total / 60:.3g} minutes, which is over its --time-limit "
+                f"of {limit:g}. Loading, the least search and the verification cannot be cut short."
+            )
+        return self.store(replace(result, seconds=seconds, notes=tuple(self.log.notes)))
+
+    def store(self, result: Result) -> Result:
         self.write(RESULT, result)
-        write_report(self.open_folder())
+        return self.write_documents(result, self.open_folder())
+
+    def write_documents(self, result: Result, folder: Path) -> Result:
+        """Writes the files that follow from the result. A killed run may lack them, or have earlier ones."""
+        if result.plan is not None:
+            write_json(folder / PLAN, result.plan)
+        write_report(folder)
         if result.verified_file:
-            write_model_card(read_run(self.open_folder()))
-        return replace(result, folder=str(self.open_folder()))
+            write_model_card(read_run(folder))
+        return replace(result, folder=str(folder))
 
     def _save_best(self, folder: Path) -> None:
         kept = "Its measurements are"

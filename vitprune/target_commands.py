@@ -8,6 +8,7 @@ from vitprune.commands import DONE, TARGET_MISSED
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.storage import to_json, write_json
+from vitprune.core.text import printable
 
 
 def latency(as_json: bool, out: Path, **flags: Any) -> int:
@@ -28,9 +29,10 @@ def latency(as_json: bool, out: Path, **flags: Any) -> int:
         print(f"The table's median error on held-out plans: {table.latency.check_error_percent:.1f}%")
     else:
         dense_ms = table.layers.latency_ms if table.layers else 0
-    print(f"Measured on {table.machine} ({table.deployment}): dense {dense_ms:.2f} ms")
+    print(f"Measured on {printable(table.machine)} ({table.deployment}): dense {dense_ms:.2f} ms")
     print(
-        f"Search for this device on any machine with: vitprune run --env {config.env} --latency-table {out}"
+        "Search for this device on any machine with: "
+        f"vitprune run --env {config.env} --latency-table {printable(str(out))}"
     )
     return DONE
 
@@ -50,7 +52,7 @@ def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: An
     accuracy = lack if measured.accuracy is None else f"{measured.accuracy:.2f}%"
     metric = metric_name(measured.metric)
     print(f"Measured {metric}: {accuracy} ({measured.images} images, {measured.split})")
-    print(f"Measured latency: {measured.latency_ms:.2f} ms ({measured.deployment})")
+    print(f"Measured latency: {measured.latency_ms:.2f} ms ({printable(str(measured.deployment))})")
     if speedup := measured.speedup:
         print(
             f"Speed-up: {speedup.measured:.2f}x measured here, 95% interval {speedup.low:.2f} to "

@@ -87,6 +87,14 @@ class LayerActions:
         """For each group, its place in `KEPT_SHARES`, or `REMOVED`."""
         return choices[..., self.owners] // len(PRECISIONS)
 
+    def lacks_attention(self, choices: Choices) -> Masks:
+        """Whether a transformer has lost the attention layer of every block."""
+        groups = self.profile.groups
+        is_attention = np.array([each.kind == "heads" for each in groups], dtype=bool)
+        blocks = {each.block for each in groups} - {None}
+        removed = (self.levels(choices)[..., is_attention] == REMOVED).sum(axis=-1)
+        return np.asarray((removed == len(blocks)) & bool(blocks))
+
     def shapes(self, choices: Choices) -> Shapes:
         dropped = 1 - self.kept[np.arange(len(self.owners)), self.levels(choices)]
         inputs, outputs = (np.maximum(1 - dropped @ side, 0) for side in (self._reads, self._writes))

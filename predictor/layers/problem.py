@@ -97,7 +97,8 @@ class LayerProblem(Problem):
 
     def predict(self, rows: Choices) -> Prediction:
         error, shares, value, shortfall = self.outcome(rows)
-        return Prediction(self.accuracy_model.accuracy(error), 1 / shares[..., 0], value, shortfall)
+        accuracy = np.where(self.actions.lacks_attention(rows), 0.0, self.accuracy_model.accuracy(error))
+        return Prediction(accuracy, 1 / shares[..., 0], value, shortfall)
 
     def encode(self, plan: Plan) -> Choices:
         return self.actions.choices(plan)

@@ -100,3 +100,10 @@ def _observations(samples: Sequence[Sample], depth: int, setting: Plan) -> tuple
 
 def _masks(samples: Sequence[Sample], depth: int) -> Masks:
     return np.array([sample.plan.mask(depth) for sample in samples])
+
+
+def map_surface(profile: Profile) -> Floats:
+    """MAP's accuracy by attention layers removed, and then by GELUs. With no attention left it is 0."""
+    accuracy = fit_profile_map(profile).table.clip(0, 100)
+    accuracy[-1] = 0
+    return accuracy

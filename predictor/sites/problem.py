@@ -82,7 +82,9 @@ class SiteProblem(Problem):
         outcome, limits = self.outcome(rows), self.target.limits() if limits is None else limits
         gaps = self.gaps(outcome, limits)
         shortfall = total_shortfall(gaps, gaps, outcome.lacks_attention)
-        return Prediction(outcome.accuracy, 1 / outcome.latency_share, value(outcome, limits), shortfall)
+        # The regression knows nothing of that collapse, and the penalty keeps the search from it.
+        accuracy = np.where(outcome.lacks_attention, 0.0, outcome.accuracy)
+        return Prediction(accuracy, 1 / outcome.latency_share, value(outcome, limits), shortfall)
 
     def encode(self, plan: Plan) -> Masks:
         return plan.mask(self.costs.depth)

@@ -11,6 +11,7 @@ from PIL import Image
 from torch.utils.data import Subset
 
 from vitprune.core.changes import Answer, Changes, ClassChange, ImageChange
+from vitprune.core.recall import Recalls
 from vitprune.inputs.images import ImageSet
 from vitprune.inputs.labels import NO_LABEL
 from vitprune.pruning.batches import run_over
@@ -51,18 +52,10 @@ def _class_changes(
     dense: Score, pruned: Score, classes: Sequence[int], labels: tuple[str, ...]
 ) -> tuple[ClassChange, ...]:
     """The classes by images gained or lost, since a class of one image changes by 100 points or by none."""
-    counts = np.bincount(classes)
-    before, after = (np.bincount(classes, score.correct) for score in (dense, pruned))
-    order = np.lexsort((after - before, -abs(after - before)))[:MOST_CLASSES]
-    return tuple(
-        ClassChange(
-            labels[index],
-            int(counts[index]),
-            *(float(100 * hits[index] / counts[index]) for hits in (before, after)),
-        )
-        for index in order
-        if after[index] != before[index]
-    )
+    recalls = Recalls.of(classes, dense.correct, pruned.correct)
+    gains = recalls.gained - recalls.lost
+    order = np.lexsort((gains, -abs(gains)))[:MOST_CLASSES]
+    return tuple(recalls.change(index, labels) for index in order if gains[index])
 
 
 def _image_change(images: ImageSet, index: int, divergence: float, labels: tuple[str, ...]) -> ImageChange:

@@ -30,6 +30,7 @@ def _lines(run: RunRecord, has_script: bool) -> Iterator[str]:
     yield f"A model for the task `{card.task}`, made faster by vitprune. Plan: {result.plan}."
     if result.target != Target():
         yield f"The target, {result.target}, was {'met' if result.target_met else 'missed'}."
+    yield from (f"\nWarning: {_literal(each)}" for each in result.warnings)
     yield f"\n| Measured | {run.metric_heading} | Latency | Size |\n|---|---|---|---|"
     for name, model in (("Dense", result.dense), ("Delivered", result.pruned)):
         size_mb = model.size_bytes / BYTES_PER_MB

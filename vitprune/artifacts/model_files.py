@@ -5,6 +5,13 @@ from pathlib import Path
 
 from torch import nn
 
+from vitprune.artifacts.card_check import (
+    blamed_on_card,
+    check_against_weights,
+    check_outputs,
+    check_sizes,
+    stored_shapes,
+)
 from vitprune.core.card import CARD, ONNX, OPENVINO, WEIGHTS, Card, ModelCard, ModuleCard
 from vitprune.core.errors import InputError
 from vitprune.core.storage import read_json, read_object, write_json
@@ -39,7 +46,10 @@ def read_any_card(run: Path) -> Card:
         raise InputError(f"{run} {fault}. Give the folder of a finished run.")
     if "module" in read_object(run / CARD):
         return read_json(run / CARD, ModuleCard)
-    return read_json(run / CARD, ModelCard)
+    card = read_json(run / CARD, ModelCard)
+    with blamed_on_card(run):
+        check_sizes(card)
+    return card
 
 
 def read_card(run: Path) -> ModelCard:
@@ -50,27 +60,33 @@ def read_card(run: Path) -> ModelCard:
 
 def read_model(run: Path, dense: nn.Module | None = None) -> nn.Module:
     """The delivered model. One that takes images carries its labels and preprocessing, as timm's do."""
-    card = read_any_card(run)
+    card, shapes = read_any_card(run), stored_shapes(run)
     if isinstance(card, ModelCard) and not card.custom_class:
-        model = with_task(build(card.architecture), card)
+        with blamed_on_card(run):
+            check_against_weights(card, shapes)
+            model = _with_weights(with_task(build(card.architecture), card), card, run)
+            check_outputs(model, card)
     elif isinstance(dense, nn.Module):
         model = models.thawed(dense := models.unwrapped(dense)).cpu().float()
         if not (card.is_stock or models.is_library_model(dense)):
             mark_custom(model, card.input_shape)
+        models.refreeze(model := _with_weights(model, card, run), dense)
     elif dense is None:
         raise _needs_dense(run, card)
     else:
         raise InputError(f"dense must be a {card.custom_class}, not a {type(dense).__name__}.")
+    if isinstance(card, ModelCard):
+        _set_pretrained_cfg(model, card)
+    return model
+
+
+def _with_weights(model: nn.Module, card: Card, run: Path) -> nn.Module:
     if not card.is_stock:
         model = Pruner(model, card.drops_dead_tokens).prune(replace(card.plan, widths=None))
     weights = read_file(run / WEIGHTS)
     if card.plan.widths:
         model = shaped_like(model, weights)
     load_exactly(model, weights, run / WEIGHTS)
-    if card.custom_class and dense is not None:
-        models.refreeze(model, dense)
-    if isinstance(card, ModelCard):
-        _set_pretrained_cfg(model, card)
     return model
 
 

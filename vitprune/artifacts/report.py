@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from safetensors import SafetensorError, safe_open
 
+from vitprune.artifacts.integrity import advice, faults
 from vitprune.artifacts.model_files import read_any_card
 from vitprune.core.card import CARD, WEIGHTS
 from vitprune.core.changes import Changes
@@ -15,11 +16,12 @@ from vitprune.core.errors import InputError, first_line
 from vitprune.core.joint import JointProfile
 from vitprune.core.profile import Profile
 from vitprune.core.result import Result
+from vitprune.core.scratch import utf8_path
 from vitprune.core.storage import atomic_path, read_json
 from vitprune.outputs.report.page import page, sections_of
 from vitprune.outputs.report.run import RunRecord
 from vitprune.outputs.run_folder import CHANGES, CONFIG, PROFILE, REPORT, RESULT
-from vitprune.predictor.sites.fit import fit_profile_map
+from vitprune.predictor.sites.fit import map_surface
 
 BLOCK = re.compile(r".*?\bblocks\.[0-9]+")
 
@@ -30,17 +32,24 @@ T = TypeVar("T")
 class WrittenReport:
     file: str
     sections: tuple[str, ...]
+    warning: str | None = None
 
 
 def write_report(folder: Path, out: Path | None = None) -> WrittenReport:
     if out and (out.suffix.lower() not in (".html", ".htm") or out.is_dir() or not out.parent.is_dir()):
         raise InputError(f"--out {out} must name an .html file in a folder that exists.")
     run, file = read_run(folder), out or folder / REPORT
+    warning = None
+    if damaged := faults(folder, run.result):
+        warning = (
+            f"The figures may not hold for this folder: {' and '.join(damaged.values())}. {advice(damaged)}"
+        )
+        run = replace(run, result=replace(run.result, warnings=(warning, *run.result.warnings)))
     sections = sections_of(run)
     with atomic_path(file) as scratch:
         # The folder's name may hold bytes that are no UTF-8.
         scratch.write_text(page(run, sections), encoding="utf-8", errors="backslashreplace")
-    return WrittenReport(str(file), tuple(section.name for section in sections))
+    return WrittenReport(str(file), tuple(section.name for section in sections), warning)
 
 
 def read_run(folder: Path) -> RunRecord:
@@ -60,7 +69,7 @@ def read_run(folder: Path) -> RunRecord:
     if result.env == JOINT_ENV:
         run = replace(run, joint_profile=optional(PROFILE, JointProfile))
     elif result.env == DEPTH_ENV and (profile := optional(PROFILE, Profile)):
-        map_accuracy = fit_profile_map(profile).table.clip(0, 100)
+        map_accuracy = map_surface(profile)
         return replace(run, profile=profile, depth=profile.layout.depth, map_accuracy=map_accuracy)
     return replace(run, depth=_saved_blocks(folder / WEIGHTS) or None)
 
@@ -70,7 +79,7 @@ def _saved_blocks(weights: Path) -> int:
     if not weights.exists():
         return 0
     try:
-        with safe_open(weights, "numpy") as file:
+        with utf8_path(weights) as opened, safe_open(opened, "numpy") as file:
             return len({block[0] for name in file.offset_keys() if (block := BLOCK.match(name))})
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {weights}: {first_line(error)}. Copy the run again.") from error

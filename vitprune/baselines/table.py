@@ -122,9 +122,8 @@ class Baselines:
         """The fastest that is no worse than a model in either figure. `speedup` is over the float model."""
         same = self.in_float(self.runtime)
         rows = self._fastest_first([row for row in self._deliverable if row.over(same).measured >= speedup])
-        return next(
-            (row for row in rows if self._whole_score(row.conversion).accuracy >= score.accuracy), None
-        )
+        better = (row for row in rows if self._whole_score(row.conversion).accuracy >= score.accuracy)
+        return next((row for row in better if self._keeps(row, None)), None)
 
     def candidate(self, row: Row) -> Candidate:
         engine, plan = self._built(row.conversion)
@@ -139,8 +138,11 @@ class Baselines:
         return sorted(rows, key=self._speed, reverse=True)
 
     def _keeps(self, row: Row, max_drop: float | None) -> bool:
-        dense = self._evaluator.teacher.dense_score
-        return max_drop is None or dense.accuracy - self._whole_score(row.conversion).accuracy <= max_drop
+        dense, max_class_drop = self._evaluator.teacher.dense_score, self._run.config.max_class_drop
+        score = partial(self._whole_score, row.conversion)
+        if max_class_drop is not None and score().class_drop_points > max_class_drop:
+            return False
+        return max_drop is None or dense.accuracy - score().accuracy <= max_drop
 
     def _meets(self, row: Row, target: Target, margin: float) -> bool:
         reference = self.reference(target, row.conversion.runtime)

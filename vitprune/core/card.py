@@ -54,6 +54,10 @@ class Architecture:
     head: Head | None = None
     pooling: Literal["token+avg"] | None = None
 
+    def __post_init__(self) -> None:
+        if not 0 <= (self.norm_eps or 0) <= 1:
+            raise InputError(f"A model's norm_eps is from 0 to 1, not {self.norm_eps}.")
+
 
 @dataclass(frozen=True)
 class Preprocessing:

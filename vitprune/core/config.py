@@ -22,7 +22,8 @@ DEMO_MINUTES = 8
 
 Stage = Literal["profile", "search"]
 Recipe = Literal["quick", "paper"]
-MetricName = Literal["top1", "f1", "custom"]
+MetricName = Literal["top1", "f1", "balanced-accuracy", "custom"]
+METRIC_CHOICES = get_args(MetricName)[:-1]
 HeadActivation = Literal["relu", "gelu", "silu", "tanh", "none"]
 DType = Literal["float32", "bfloat16", "float16"]
 RelativeTo = Literal["given", "same", "best"]
@@ -143,6 +144,7 @@ class Config:
     baselines: bool = False
     num_workers: int | None = None
     optimize: bool = False
+    max_class_drop: float | None = None
     unlabelled: Path | None = None
     # No flag. A run of release 1 lacks it, and must get the splits that it had.
     groups_copies: bool = False
@@ -179,12 +181,17 @@ class Config:
             raise InputError("--plan skips the search. Leave out --map-from, --sample-epochs and -i.")
         if self.trained_agent and "ppo" not in self.searchers:
             raise InputError("-i gives PPO its policy. Name ppo in --algo or --compare.")
+        if self.max_class_drop is not None and self.stop_after == "search":
+            raise InputError("--max-class-drop is measured, and never predicted. Leave out --stop-after.")
         if self.unlabelled and self.recipe == "paper":
             raise InputError("--recipe paper trains on --data alone. Leave out --unlabelled.")
         if self.resume and not self.out:
             raise InputError("--resume continues the run in --out. Name that folder.")
         if self.metric != "top1" and self.target.wants_fastest:
-            raise InputError("--max-drop alone needs --metric top1. Add --speedup or another limit.")
+            raise InputError(
+                "--max-drop alone needs --metric top1. Add --speedup or another limit, or guard rare "
+                "classes with --max-class-drop."
+            )
         if self.measures_baselines and (self.latency_table or self.on_profile_alone):
             raise InputError(
                 "Baselines are measured on this machine, and need the model. With --latency-table or a "
@@ -227,6 +234,10 @@ class Config:
         target = Target(
             self.speedup, self.max_drop, self.budget, self.max_size_mb, self.fewer_params, self.latency_ms
         )
+        if self.max_class_drop is not None:
+            # No model loses more overall than its worst class does, so this asks for the fastest.
+            target = Target(max_drop=self.max_class_drop) if target == Target() else target
+            target = replace(target, max_class_drop=self.max_class_drop)
         needs_one = not self.plan and self.env_kwargs.get("reward") != "product"
         target = Target(speedup=DEFAULT_SPEEDUP) if target == Target() and needs_one else target
         return (

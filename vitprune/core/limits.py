@@ -7,7 +7,11 @@ from vitprune.core.errors import InputError
 MAX_PIXELS = 256_000_000
 # The shorter side is resized to the model's, so the longer one grows by this factor over it.
 MAX_ASPECT = 500
+# Of a model's input.
+MAX_SIDE, MAX_TOKENS = 4_096, 70_000
 MAX_JSON_BYTES = 64_000_000
+# Each wrong value takes about a kilobyte to report.
+MAX_JSON_VALUES = 500_000
 MAX_PLAN_BYTES = 1_000_000
 MAX_TABLE_BYTES = 1_000_000_000
 MAX_BLOCKS = 128

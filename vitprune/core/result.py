@@ -1,10 +1,11 @@
 """What `result.json` holds. Accuracies are percentages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import Field
 
+from vitprune.core.changes import ClassChange
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Deployment
 from vitprune.core.target import Target
@@ -117,7 +118,7 @@ class Recovery:
     dense: float
     cut: Omissible
     repaired: float
-    finetuned: float
+    finetuned: Omissible
     epochs: float
 
 
@@ -163,7 +164,13 @@ class Seconds:
 
 @dataclass(frozen=True)
 class Result:
-    """The outcome of a run. One that stops early leaves the fields of its later stages as None."""
+    """The outcome of a run. One that stops early leaves the fields of its later stages as None.
+
+    Attributes:
+        warnings: The reasons to doubt the verdict, or to look past it.
+        images_needed: About how many test images would settle `max_drop`, where these do not.
+        files: The SHA-256 hash of each delivered file.
+    """
 
     env: str
     metric: str
@@ -198,6 +205,10 @@ class Result:
     next_command: str | None = None
     scored_images: int | None = None
     steps: tuple[Step, ...] = ()
+    warnings: tuple[str, ...] = ()
+    worst_class: ClassChange | None = None
+    images_needed: int | None = None
+    files: dict[str, str] | None = field(default=None, hash=False)
 
     @property
     def asked_speedup(self) -> Estimate | None:

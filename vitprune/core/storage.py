@@ -8,9 +8,13 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
 from vitprune.core.errors import InputError, VitpruneError, first_line
-from vitprune.core.limits import MAX_JSON_BYTES, read_limited
+from vitprune.core.limits import MAX_JSON_BYTES, MAX_JSON_VALUES, MAX_PLAN_BYTES, read_limited
+from vitprune.core.plan import Plan
+from vitprune.core.scratch import utf8_path
+from vitprune.core.text import UNPRINTABLE, storable
 
 FORMAT_VERSION = 1
 SCRATCH_PREFIX = ".writing-"
@@ -23,7 +27,8 @@ def atomic_path(path: Path) -> Iterator[Path]:
     """A scratch path that is renamed to `path` when the block ends without an error."""
     try:
         with TemporaryDirectory(dir=path.parent, prefix=SCRATCH_PREFIX) as folder:
-            yield Path(folder, path.name)
+            with utf8_path(Path(folder, path.name)) as scratch:
+                yield scratch
             # A very large ONNX model brings a second file, which must be there first.
             for written in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
                 written.replace(path.with_name(written.name))
@@ -39,15 +44,28 @@ def write_failure(path: object, error: OSError) -> VitpruneError:
 
 
 def as_fields(value: Any) -> dict[str, Any]:
-    return TypeAdapter(type(value)).dump_python(value, mode="json", exclude_none=True)
+    return _as_json(TypeAdapter(type(value)).dump_python(value, exclude_none=True))
+
+
+def _as_json(value: Any) -> Any:
+    """pydantic's own conversion fails on a path with bytes that are no UTF-8. Here they are spelled out."""
+    if isinstance(value, dict):
+        return {key: _as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    return (
+        storable(str(value))
+        if isinstance(value, str | Path)
+        else to_jsonable_python(value, inf_nan_mode="null")
+    )
 
 
 def to_json(value: Any) -> str:
     """A dataclass as a versioned JSON document."""
-    return (
-        json.dumps({"format_version": FORMAT_VERSION, **as_fields(value)}, indent=1, ensure_ascii=False)
-        + "\n"
-    )
+    text = json.dumps({"format_version": FORMAT_VERSION, **as_fields(value)}, indent=1, ensure_ascii=False)
+    # JSON itself escapes only the first 32 control characters.
+    lines = (UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", line) for line in text.split("\n"))
+    return "\n".join(lines) + "\n"
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -55,17 +73,19 @@ def write_json(path: Path, value: Any) -> None:
         scratch.write_text(to_json(value), encoding="utf-8")
 
 
-def read_document(path: Path) -> Any:
+def read_document(path: Path, most_bytes: int = MAX_JSON_BYTES) -> Any:
     """Any JSON file."""
-    raw = read_limited(path, MAX_JSON_BYTES)
+    raw = read_limited(path, most_bytes)
+    if raw.count(b",") > MAX_JSON_VALUES:
+        raise InputError(f"{path} has over {MAX_JSON_VALUES:,} values. Check that it is the right file.")
     try:
         return json.loads(raw, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {first_line(error)}.") from error
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    fields = read_document(path)
+def read_object(path: Path, most_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    fields = read_document(path, most_bytes)
     if not isinstance(fields, dict):
         raise InputError(f"{path} must hold a JSON object, between braces.")
     return fields
@@ -73,7 +93,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 def read_json(path: Path, kind: type[T]) -> T:
     """The dataclass that `write_json` stored. An unknown field or a wrong type is an error."""
-    fields = read_object(path)
+    fields = read_object(path, MAX_PLAN_BYTES if kind is Plan else MAX_JSON_BYTES)
     check_version(path, fields.pop("format_version", None))
     try:
         return TypeAdapter(kind).validate_json(json.dumps(fields), strict=True, extra="forbid")

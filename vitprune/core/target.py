@@ -28,6 +28,7 @@ class Target:
         latency_ms: The greatest median latency of a batch.
         relative_to: What `speedup` is over, unless that is the dense float model on the same runtime:
             "given" for the model in eager PyTorch, or "best" for the best baseline.
+        max_class_drop: The greatest loss of any one class's recall, in points.
     """
 
     speedup: float | None = None
@@ -37,12 +38,15 @@ class Target:
     fewer_params: float | None = None
     latency_ms: float | None = None
     relative_to: Literal["given", "best"] | None = None
+    max_class_drop: float | None = None
 
     def __post_init__(self) -> None:
         if self.speedup is not None and not 1 <= self.speedup < math.inf:
             raise InputError(f"--speedup is a ratio of at least 1, such as 1.5, not {self.speedup}.")
         if self.max_drop is not None and not 0 <= self.max_drop <= 100:
             raise InputError(f"--max-drop is in points of accuracy, from 0 to 100, not {self.max_drop}.")
+        if self.max_class_drop is not None and not 0 <= self.max_class_drop <= 100:
+            raise InputError(f"--max-class-drop is in points, from 0 to 100, not {self.max_class_drop}.")
         if self.budget is not None and not (self.budget >= 0 and float(self.budget).is_integer()):
             raise InputError(f"--budget is a number of sites to remove, 0 or more, not {self.budget}.")
         if self.max_size_mb is not None and not 0 < self.max_size_mb < math.inf:
@@ -62,6 +66,7 @@ class Target:
             "speedup": f"at least {{:g}}x faster{over}",
             "latency_ms": "at most {:g} ms",
             "max_drop": "at most {:g} point" + "s" * (self.max_drop != 1) + " lost",
+            "max_class_drop": "no class losing over {:g} point" + "s" * (self.max_class_drop != 1),
             "budget": "{} sites removed",
             "max_size_mb": "at most {:g} MB",
             "fewer_params": "at least {:g}% fewer parameters",
@@ -71,7 +76,9 @@ class Target:
 
     @property
     def wants_fastest(self) -> bool:
-        return self.max_drop is not None and self == Target(max_drop=self.max_drop)
+        return self.max_drop is not None and self == Target(
+            max_drop=self.max_drop, max_class_drop=self.max_class_drop
+        )
 
     def limits(self) -> Floats:
         """ViTPrune-v0's four limits in field order, with NaN for those not set."""

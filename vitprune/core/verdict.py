@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from typing import Any
 
@@ -17,9 +18,11 @@ NO_FLAGS = ("groups_copies",)
 POINTS_FROM_MORE_TIME = 1.0
 # A limit that is suggested leaves this much room for the next timing's noise.
 SLACK = 1.03
+# A loss that gets a warning, whatever the target.
+HEAVY_LOSS_POINTS = 10
 
 
-def with_verdict(result: Result, config: Config) -> Result:
+def with_verdict(result: Result, config: Config, class_warnings: Iterable[str] = ()) -> Result:
     figures, target = measured_figures(result), result.target
     at_least = ("speedup", "fewer_params")
     missed = tuple(
@@ -34,6 +37,7 @@ def with_verdict(result: Result, config: Config) -> Result:
         )
     )
     result = replace(result, target_met=not missed, missed=missed)
+    result = replace(result, warnings=(*_warnings(result), *class_warnings))
     changes = _changes(result, config) if missed else {}
     return replace(result, next_command=_command(config, changes)) if changes else result
 
@@ -42,14 +46,35 @@ def measured_figures(result: Result) -> dict[str, float]:
     """The figure that each limit is judged by. Under a latency table, the speed is predicted."""
     plan, dense, pruned, there = result.plan, result.dense, result.pruned, result.on_target
     assert plan and dense and pruned and result.asked_speedup and result.drop_points
+    worst = result.worst_class
     return {
         "speedup": there.predicted_speedup if there else result.asked_speedup.low,
         "latency_ms": there.predicted_latency_ms if there else pruned.latency_ms,
         "max_drop": result.drop_points.measured,
+        "max_class_drop": round(worst.dense_accuracy - worst.pruned_accuracy, 9) if worst else 0.0,
         "budget": len(plan.attention) + len(plan.gelu),
         "max_size_mb": pruned.size_bytes / BYTES_PER_MB,
         "fewer_params": 100 * (1 - pruned.params / dense.params),
     }
+
+
+def _warnings(result: Result) -> Iterator[str]:
+    target, drop, speedup = result.target, result.drop_points, result.asked_speedup
+    assert drop and speedup and result.images
+    if drop.measured > HEAVY_LOSS_POINTS:
+        yield f"The model lost {drop.measured:.1f} points, measured. Check that it is still of use."
+    if target.max_drop is not None and drop.low <= target.max_drop < drop.high:
+        needed = f"about {result.images_needed:,}" if result.images_needed else "no number of"
+        yield (
+            f"Not sure: the 95% interval of the points lost, {drop.low:z.2f} to {drop.high:z.2f}, reaches "
+            f"past the limit of {target.max_drop:g}. {result.images.test:,} test images are too few to tell; "
+            f"{needed} such images would do."
+        )
+    if target.speedup and not result.on_target and speedup.low < target.speedup <= speedup.high:
+        yield (
+            f"Not sure: the 95% interval of the speed-up, {speedup.low:.2f}x to {speedup.high:.2f}x, reaches "
+            f"past the limit of {target.speedup:g}x. A quieter machine would tell."
+        )
 
 
 def _changes(result: Result, config: Config) -> dict[str, Any]:
@@ -76,6 +101,8 @@ def _changes(result: Result, config: Config) -> dict[str, Any]:
         )
     if target.latency_ms and (gain != 1 or "latency_ms" in result.missed):
         changes["latency_ms"] = float(f"{SLACK * max(figures['latency_ms'], target.latency_ms) / gain:.3g}")
+    if "max_class_drop" in result.missed and not changes:
+        changes["max_class_drop"] = math.ceil(figures["max_class_drop"])
     if "max_size_mb" in result.missed:
         changes["max_size_mb"] = float(f"{SLACK * figures['max_size_mb']:.3g}")
     if "fewer_params" in result.missed:

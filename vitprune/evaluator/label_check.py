@@ -79,7 +79,7 @@ def check_labels(workload: Workload, selection: Reference) -> None:
         return
     remedy = remedy or best(_normalisations(workload))
     advice = (
-        f"It scores {remedy.accuracy:.1f}% {remedy.advice}."
+        f"On {len(remedy.correct)} of them, it scores {remedy.accuracy:.1f}% {remedy.advice}."
         if remedy
         else "No other class order and no usual normalisation does better. Check --checkpoint and --data."
     )

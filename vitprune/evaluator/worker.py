@@ -110,7 +110,8 @@ class Worker(Replica):
             return selection.score(self.selection_outputs(student, image_size, len(selection.labels))[0])
 
         # The last validation comes after the training.
-        deadline = options.deadline.less(self.budget.selection_seconds)
+        share = len(selection.labels) / min(len(self.workload.selection), self.budget.selection_images)
+        deadline = options.deadline.less(share * self.budget.selection_seconds)
         options = replace(options, deadline=deadline, bfloat16=self.budget.bfloat16)
         recipe = (
             self._quick_recipe(model, image_size, targets, options)

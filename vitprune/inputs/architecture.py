@@ -1,5 +1,6 @@
 """The conversion between a model and the JSON that rebuilds it."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterator
@@ -12,11 +13,13 @@ import torch
 import torchvision
 from timm.layers import to_2tuple
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from vitprune.core.card import Architecture
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.limits import MAX_PARAMETERS, check_depth
 from vitprune.inputs import heads
+from vitprune.inputs.arguments import check_arguments
 
 # With every size overridden, this entry point builds any plain ViT.
 PLAIN_VIT = "vit_base_patch16_224"
@@ -24,9 +27,7 @@ PLAIN_VIT = "vit_base_patch16_224"
 
 def build(architecture: Architecture) -> Any:
     """The model, with fresh weights."""
-    name, library = architecture.name, architecture.library
-    if library == "timm" and not timm.is_model(name):
-        raise InputError(f"timm {timm.__version__} has no model {name}. Upgrade timm.")
+    _check(architecture)
     model = create(architecture)
     for module in model.modules():
         if architecture.norm_eps is not None and isinstance(module, nn.LayerNorm):
@@ -34,10 +35,29 @@ def build(architecture: Architecture) -> Any:
     return model
 
 
+def outline(architecture: Architecture, most_modules: int) -> Any:
+    """The model on the meta device, where it takes no memory."""
+    _check(architecture)
+    registered = itertools.count(1)
+
+    def count(*_: object) -> None:
+        if next(registered) > most_modules:
+            raise InputError(f"it has over {most_modules:,} layers")
+
+    try:
+        with register_module_module_registration_hook(count), torch.device("meta"):
+            return _construct(architecture)
+    # An argument of the wrong kind can fail anywhere in a model's constructor.
+    except Exception as error:
+        raise InputError(
+            f"{architecture.library} cannot build {architecture.name}: {first_line(error)}."
+        ) from error
+
+
 def create(architecture: Architecture) -> Any:
     """The model with its library's epsilons. One past the limits is refused before it takes any memory."""
     name, arguments = architecture.name, architecture.arguments
-    depths = arguments.get("depths", [arguments.get("depth")])
+    depths = arguments.get("depths") or [arguments.get("depth")]
     if isinstance(depths, list | tuple) and all(isinstance(each, int) for each in depths):
         check_depth(sum(depths), f"The model {name}")
     parameters = 0
@@ -111,6 +131,12 @@ def mlp_ratio(hidden: int, width: int) -> float:
     """timm rounds `width * ratio` down, so a quotient that falls a hair short would lose a channel."""
     ratio = hidden / width
     return ratio if int(width * ratio) == hidden else math.nextafter(ratio, math.inf)
+
+
+def _check(architecture: Architecture) -> None:
+    if architecture.library == "timm" and not timm.is_model(architecture.name):
+        raise InputError(f"timm {timm.__version__} has no model {architecture.name}. Upgrade timm.")
+    check_arguments(architecture)
 
 
 def _construct(architecture: Architecture) -> Any:

@@ -16,6 +16,7 @@ from PIL import Image
 
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
+from vitprune.core.text import storable
 from vitprune.inputs.copies import Signature
 from vitprune.inputs.images import Example, Member, read_image
 
@@ -70,7 +71,7 @@ class Inspector:
     def example(self, file: ImageFile, read: Callable[[], Image.Image] | None = None) -> Example:
         read = read or partial(read_image, Path(file.path), file.member)
         digest, signature = self._digests.get(file) or "", self._signatures.get(file)
-        return Example(read, file.class_id, printable(file.path), digest, signature)
+        return Example(read, file.class_id, storable(file.path), digest, signature)
 
     def read(self, file: ImageFile) -> Image.Image | None:
         """None for a damaged file. One that was sound before and is so no longer is an error."""
@@ -80,7 +81,7 @@ class Inspector:
             image = read_image(Path(file.path), file.member)
         except InputError as error:
             self._digests[file] = None
-            self.skipped.append(printable(str(error)))
+            self.skipped.append(storable(str(error)))
             return None
         self._digests[file] = hashlib.sha1(image.tobytes(), usedforsecurity=False).hexdigest()
         return image
@@ -164,11 +165,6 @@ class Stream(Sequence[Example]):
             if other.class_id == file.class_id and (image := self._inspector.read(other)) is not None:
                 return image
         raise InputError(
-            f"Neither {printable(file.path)} nor any other image of its class in that split can be read. "
+            f"Neither {storable(file.path)} nor any other image of its class in that split can be read. "
             "Replace or remove them."
         )
-
-
-def printable(name: str) -> str:
-    """A file name may hold bytes that are no UTF-8, and that no JSON file or terminal takes."""
-    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")

@@ -8,7 +8,8 @@ from pathlib import Path
 from timm.utils.misc import natural_key
 
 from vitprune.core.progress import Progress
-from vitprune.inputs.checking import ImageFile, Inspector, Stream, printable
+from vitprune.core.text import storable
+from vitprune.inputs.checking import ImageFile, Inspector, Stream
 from vitprune.inputs.images import Example
 from vitprune.inputs.splits import Splits, copy_groups, make_splits
 
@@ -41,7 +42,7 @@ class Listing:
         is_ordered: bool = False,
     ) -> None:
         # macOS stores an accent apart from its letter, so two machines may spell a class two ways.
-        spelling = {_composed(name): printable(name) for name in sorted(class_ids, key=len, reverse=True)}
+        spelling = {_composed(name): storable(name) for name in sorted(class_ids, key=len, reverse=True)}
         self.source = source
         in_order = sorted(spelling.values(), key=lambda name: (natural_key(name), name))
         self.class_ids = tuple(class_ids if is_ordered else in_order)
@@ -73,7 +74,7 @@ class Listing:
             for part in parts
         )
         inspector.note_skipped()
-        name = printable(self.source.resolve().name)
+        name = storable(self.source.resolve().name)
         return Splits(name, self.class_ids, calibration, selection, test, inspector.skipped)
 
 

@@ -6,7 +6,6 @@ Parquet reads whole row groups, so the encoded images are copied to a temporary 
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow
@@ -14,6 +13,7 @@ from pyarrow import parquet
 
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.progress import Progress
+from vitprune.core.scratch import ScratchFolder
 from vitprune.inputs.checking import ImageFile
 from vitprune.inputs.images import Member
 from vitprune.inputs.labels import NO_LABEL, LabelFormat
@@ -28,7 +28,7 @@ ROWS_AT_ONCE = 64
 def list_parquet(
     data: Path, shards: Sequence[Path], label_format: LabelFormat, progress: Progress
 ) -> Listing:
-    scratch, splits = TemporaryDirectory(), shard_splits(data, shards)
+    scratch, splits = ScratchFolder(), shard_splits(data, shards)
     archive, files, class_names = Path(scratch.name, "images"), [], list[str]()
     with archive.open("wb") as copies:
         for shard in progress.track("Reading Parquet files", shards):

@@ -15,7 +15,8 @@ from typing import Any
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.limits import MAX_JSON_BYTES
 from vitprune.core.progress import Progress
-from vitprune.inputs.checking import ImageFile, printable
+from vitprune.core.text import storable
+from vitprune.inputs.checking import ImageFile
 from vitprune.inputs.folders import HIDDEN, LISTED_EXTENSIONS, files_under
 from vitprune.inputs.images import Member
 from vitprune.inputs.listing import SPLIT_NAMES, Listing
@@ -54,7 +55,7 @@ def list_shards(data: Path, shards: Sequence[Path], progress: Progress) -> Listi
     unlabelled = [file.path for file in files if file.class_id is None]
     if 0 < len(unlabelled) < len(files):
         raise InputError(
-            f"{printable(unlabelled[0])} has no label ({len(unlabelled)} such images in all). "
+            f"{storable(unlabelled[0])} has no label ({len(unlabelled)} such images in all). "
             "Give every sample a .cls member, or none."
         )
     if unlabelled:
@@ -145,7 +146,7 @@ def _image(sample: Sample, shard: Path) -> tarfile.TarInfo | None:
     images = [sample[kind] for kind in [kind for kind in kinds if "." not in kind] or kinds]
     if len(images) > 1:
         raise InputError(
-            f"The shard {shard} has the images {printable(images[0].name)} and {printable(images[1].name)} "
+            f"The shard {shard} has the images {storable(images[0].name)} and {storable(images[1].name)} "
             "in one sample. Give each a name of its own before the first dot."
         )
     return images[0] if images else None
@@ -167,7 +168,7 @@ def _label(archive: tarfile.TarFile, sample: Sample, shard: Path) -> str | None:
     text = str(label).strip() if type(label) in (str, int) else ""
     if not (text and text.isprintable()) or re.fullmatch("-[0-9]+", text):
         raise InputError(
-            f"{printable(member.name)} in the shard {shard} holds no label. "
+            f"{storable(member.name)} in the shard {shard} holds no label. "
             "Write a class name or an index from 0 there, as text."
         )
     return sys.intern(text)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from vitprune.core.errors import InputError
+from vitprune.core.scratch import utf8_path
 
 CONVERT = "torch.save(torch.load('{path}', weights_only=False).state_dict(), 'weights.pt')"
 # A file of PyTorch's older format does not tell what it names.
@@ -39,7 +40,8 @@ def read_file(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check the path.")
     try:
-        return load_file(path) if _is_safetensors(path) else _read_pytorch(path)
+        with utf8_path(path) as opened:
+            return load_file(opened) if _is_safetensors(path) else _read_pytorch(path)
     # A damaged file makes the readers raise nearly anything.
     except Exception as error:
         raise InputError(

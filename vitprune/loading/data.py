@@ -9,7 +9,8 @@ from typing import Any
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
-from vitprune.inputs.checking import FILES_NAMED, ImageFile, Inspector, Stream, printable
+from vitprune.core.text import storable
+from vitprune.inputs.checking import FILES_NAMED, ImageFile, Inspector, Stream
 from vitprune.inputs.datasets import read_dataset, read_digits
 from vitprune.inputs.folders import LISTED_EXTENSIONS, files_under
 from vitprune.inputs.images import Example, ImageSet
@@ -99,7 +100,7 @@ def _fault(example: Example) -> str | None:
         if example.digest:
             example.read()
     except InputError as error:
-        return printable(str(error))
+        return storable(str(error))
     return None
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
+from vitprune.core.scratch import utf8_path
 from vitprune.core.storage import FORMAT_VERSION, SCRATCH_PREFIX, atomic_path, check_version, to_json
 from vitprune.outputs.run_folder import UNFINISHED
 
@@ -70,7 +71,7 @@ class Journal:
             return None
         path = self._path(key)
         try:
-            with safe_open(path, "pt") as file:
+            with utf8_path(path) as opened, safe_open(opened, "pt") as file:
                 version = (file.metadata() or {}).get("format_version", "")
                 check_version(path, int(version) if version.isdigit() else None)
                 return {name: file.get_tensor(name).clone() for name in file.offset_keys()}

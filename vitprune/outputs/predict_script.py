@@ -8,6 +8,7 @@ python predict.py [MODEL.onnx] cat.jpg dog.jpg
 import json
 import os
 import sys
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -72,13 +73,18 @@ def prediction(outputs: np.ndarray, task: str, labels: Sequence[str]) -> dict[st
     }
 
 
+def shown(name: str) -> str:
+    """A name without control characters, which a terminal would obey."""
+    return "".join(ascii(each)[1:-1] if unicodedata.category(each) in ("Cc", "Cs") else each for each in name)
+
+
 def as_text(found: dict[str, Any]) -> str:
     if "embedding" in found:
         return " ".join(f"{each:.6g}" for each in found["embedding"])
     if "values" in found:
-        return "\t".join(f"{name}\t{value:.6g}" for name, value in found["values"].items())
+        return "\t".join(f"{shown(name)}\t{value:.6g}" for name, value in found["values"].items())
     shares = found["labels"] if "labels" in found else {found["label"]: found["probability"]}
-    return "\t".join(f"{name}\t{share:.1%}" for name, share in shares.items())
+    return "\t".join(f"{shown(name)}\t{share:.1%}" for name, share in shares.items())
 
 
 def main(*paths: str) -> None:
@@ -97,9 +103,9 @@ def main(*paths: str) -> None:
             with Image.open(path) as image:
                 pixels = preprocess(image, card["preprocessing"], card.get("floors_crop", False))
         except OSError as error:
-            sys.exit(f"Cannot read the image {path}: {error}")
+            sys.exit(f"Cannot read the image {shown(path)}: {shown(str(error))}")
         outputs = session.run(None, {"images": pixels[None]})[0]
-        print(f"{path}\t{as_text(prediction(outputs, card.get('task', 'classify'), card['labels']))}")
+        print(f"{shown(path)}\t{as_text(prediction(outputs, card.get('task', 'classify'), card['labels']))}")
 
 
 if __name__ == "__main__":

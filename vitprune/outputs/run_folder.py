@@ -13,6 +13,7 @@ from safetensors.numpy import save
 from vitprune.core.config import Config, flag
 from vitprune.core.errors import InputError
 from vitprune.core.policy import Policy
+from vitprune.core.scratch import utf8_path
 from vitprune.core.secrets import without_password
 from vitprune.core.storage import (
     FORMAT_VERSION,
@@ -58,7 +59,7 @@ def read_policy(source: Path) -> Policy:
     """The policy of a run's folder, or of the file itself."""
     path = source / POLICY if source.is_dir() else source
     try:
-        with safe_open(path, "numpy") as file:
+        with utf8_path(path) as opened, safe_open(opened, "numpy") as file:
             weights = {name: file.get_tensor(name) for name in file.offset_keys()}
             metadata = file.metadata() or {}
         # Files from before there was a choice name no network.

@@ -13,10 +13,14 @@ from vitprune.outputs.events import EventFile
 
 
 class RunLog(Progress):
-    """Records what it is told, and passes all of it on to the caller's `Progress`."""
+    """Records what it is told, and passes all of it on to the caller's `Progress`.
+
+    A search toward another target sets a `tag_prefix`, so that it has curves of its own.
+    """
 
     def __init__(self, caller: Progress) -> None:
         self.notes: list[str] = []
+        self.tag_prefix = ""
         self._caller = caller
         self._writer: EventFile | None = None
         self._offset: dict[str, int] = {}
@@ -36,6 +40,7 @@ class RunLog(Progress):
         return self._caller.task(title, total)
 
     def scalar(self, tag: str, value: float, step: int) -> None:
+        tag = self.tag_prefix + tag
         # A stage that runs again carries its curves on, or they would double back on themselves.
         if step + self._offset.get(tag, 0) < self._last_step.get(tag, 0):
             self._offset[tag] = self._last_step[tag]

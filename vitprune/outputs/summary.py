@@ -12,6 +12,7 @@ from rich.table import Table
 
 from vitprune.core.result import Baseline, Estimate, ModelFigures, Result
 from vitprune.core.target import BYTES_PER_MB
+from vitprune.core.text import printable
 from vitprune.outputs import wording
 
 WIDTH = 100
@@ -30,7 +31,7 @@ def print_result(result: Result) -> None:
     if result.searchers:
         parts.append(_searcher_table(result))
     for part in (*parts, *_search_lines(result), f"Run folder: {result.folder}"):
-        console.print(part, soft_wrap=isinstance(part, str))
+        console.print(printable(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
 
 
 def baselines_text(baselines: Sequence[Baseline], best: str, metric: str) -> str:
@@ -45,6 +46,7 @@ def _verdict_lines(result: Result) -> Iterator[str]:
         basis = basis if result.verified_file else " (predicted; no model was made)"
         yield f"Target {'met' if result.target_met else 'MISSED'}{basis}: {result.target}"
     yield from wording.missed_limits(result)
+    yield from (f"Warning: {each}" for each in result.warnings)
     if result.next_command:
         yield f"Try next: {result.next_command}"
     if kind := wording.delivered(result):
@@ -55,6 +57,8 @@ def _verdict_lines(result: Result) -> Iterator[str]:
     if result.drop_points:
         metric = wording.metric_name(result.metric)
         yield f"Points lost ({metric}; below 0 is a gain): {_estimate(result.drop_points, '')}"
+    if worst := wording.worst_class(result):
+        yield worst
     if there := result.on_target:
         yield (
             f"Speed-up on the target, {there.machine} ({there.deployment}): "
@@ -141,9 +145,10 @@ def _search_lines(result: Result) -> Iterator[str]:
         yield f"Plan: {result.plan}" + (f" (found by {result.found_by})" if result.searchers else "")
     if recovery := result.recovery:
         cut = "" if recovery.cut is None else f"cut {recovery.cut:.1f}%, "
+        finetuned = f", finetuned {recovery.finetuned:.1f}%" if recovery.epochs else ""
         yield (
-            f"Measured on the validation images: dense {recovery.dense:.1f}%, {cut}"
-            f"repaired {recovery.repaired:.1f}%, finetuned {recovery.finetuned:.1f}%"
+            f"Measured on {wording.validation_images(result)}: dense {recovery.dense:.1f}%, {cut}"
+            f"repaired {recovery.repaired:.1f}%{finetuned}"
         )
     if result.lever_shares:
         shares = asdict(result.lever_shares).items()
@@ -180,5 +185,5 @@ def _table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]], te
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     return table

@@ -10,6 +10,7 @@ from vitprune.core.verdict import measured_figures
 METRIC_NAMES = {
     "top1": "top-1 accuracy",
     "f1": "F1",
+    "balanced-accuracy": "balanced accuracy",
     "custom": "your metric",
     "sample_f1": "F1 per image",
     "sample_f1_agreement": "F1 against the dense model",
@@ -26,6 +27,7 @@ FIGURE_FORMS = {
     "speedup": "{:.2f}x at the low end of its interval",
     "latency_ms": "{:.3g} ms",
     "max_drop": "{:.2f} points lost",
+    "max_class_drop": "{:.1f} points lost by one class",
     "budget": "{:g} removed",
     "max_size_mb": "{:.3g} MB",
     "fewer_params": "{:.1f}% fewer",
@@ -70,9 +72,24 @@ def missed_limits(result: Result) -> Iterator[str]:
             yield f"Missed: {phrases[name]}. Measured: {figure}."
 
 
+def worst_class(result: Result) -> str | None:
+    if not (worst := result.worst_class):
+        return None
+    if worst.pruned_accuracy >= worst.dense_accuracy:
+        return "No class lost recall on the test images."
+    return (
+        f"The class that lost most: {worst.label}, from {worst.dense_accuracy:.1f}% to "
+        f"{worst.pruned_accuracy:.1f}%, measured on its {worst.images:,} test image(s)."
+    )
+
+
+def validation_images(result: Result) -> str:
+    return f"{result.scored_images:,} validation images" if result.scored_images else "the validation images"
+
+
 def steps_title(result: Result) -> str:
     return (
-        f"Steps, measured over the dense float model and on {result.scored_images:,} validation images "
+        f"Steps, measured over the dense float model and on {validation_images(result)} "
         "(vitprune export --pick takes any)"
     )
 

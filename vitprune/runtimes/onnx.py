@@ -2,10 +2,9 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Literal
 
 import onnx
@@ -18,6 +17,7 @@ from vitprune.core.card import ONNX
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan, Precision
 from vitprune.core.profile import Deployment
+from vitprune.core.scratch import ScratchFolder, utf8_path
 from vitprune.core.storage import atomic_path
 from vitprune.runtimes.base import Engine, Kernel, Runtime
 from vitprune.runtimes.onnx_export import INPUT, MOST_INLINE_BYTES, export, quiet, weighted_operators
@@ -124,7 +124,8 @@ class OnnxRuntime(Runtime):
         }
         providers = [CPU] if deployment.device == "cpu" else [(CUDA, cuda), CPU]
         try:
-            session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
+            with utf8_path(source) if isinstance(source, Path) else nullcontext(source) as opened:
+                session = onnxruntime.InferenceSession(opened, options, providers, enable_fallback=False)
         # onnxruntime's errors share no narrower base class.
         except Exception as error:
             name = source if isinstance(source, Path) else "the exported model"
@@ -139,7 +140,7 @@ class OnnxEngine(Engine):
 
     def __init__(self, runtime: OnnxRuntime, source: ModelProto | Path) -> None:
         self._runtime = runtime
-        self._scratch = TemporaryDirectory()
+        self._scratch = ScratchFolder()
         self._path = source if isinstance(source, Path) else Path(self._scratch.name, ONNX)
         if isinstance(source, ModelProto):
             is_large = sum(len(each.raw_data) for each in source.graph.initializer) > MOST_INLINE_BYTES

@@ -16,6 +16,7 @@ from vitprune.core.card import ONNX, OPENVINO
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan, Precision
 from vitprune.core.profile import PRECISION_HINTS, Deployment
+from vitprune.core.scratch import utf8_path
 from vitprune.core.storage import atomic_path
 from vitprune.runtimes import openvino_quantization as quantization
 from vitprune.runtimes.base import Engine, Kernel, Runtime, in_fixed_batches
@@ -66,7 +67,8 @@ class OpenVinoRuntime(Runtime):
         return OpenVinoEngine(self, model, weighted_operators(graph))
 
     def open(self, folder: Path, load_model: Callable[[], nn.Module]) -> Engine:
-        return OpenVinoEngine(self, self._read(folder / OPENVINO, folder / OPENVINO), {})
+        with utf8_path(folder / OPENVINO) as opened:
+            return OpenVinoEngine(self, self._read(opened, folder / OPENVINO), {})
 
     def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:
         return self.sibling.time_kernels(kernels)

@@ -1,9 +1,11 @@
 """Opening what `--storage` names: an Optuna journal file, or a PostgreSQL database."""
 
 import importlib.util
+import json
+import mmap
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import optuna
@@ -45,7 +47,36 @@ def _journal(path: Path) -> BaseStorage:
             if not b'{"op_code"'.startswith(file.read(10)):
                 raise InputError(f"--storage {path} is not an Optuna journal. Name a new file.")
     # The default lock is a symlink, which Windows lets few users make.
-    return JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path))))
+    return JournalStorage(JournalFileBackend(str(path), _RepairingLock(str(path))))
+
+
+class _RepairingLock(JournalFileOpenLock):
+    """The lock of each write. It first cuts off a torn last line, which would spoil the one that follows."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._path = Path(path)
+
+    def acquire(self) -> bool:
+        is_acquired = super().acquire()
+        try:
+            self._repair()
+        except OSError:
+            self.release()
+            raise
+        return is_acquired
+
+    def _repair(self) -> None:
+        if not self._path.stat().st_size:
+            return
+        with self._path.open("r+b") as file:
+            with mmap.mmap(file.fileno(), 0) as content:
+                start = content.rfind(b"\n", 0, len(content) - 1) + 1
+                line = content[start:]
+            with suppress(ValueError):
+                if line.endswith(b"\n") and json.loads(line):
+                    return
+            file.truncate(start)
 
 
 def _database(url: str) -> BaseStorage:

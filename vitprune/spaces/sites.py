@@ -17,7 +17,7 @@ from vitprune.outputs import figures
 from vitprune.outputs.run_folder import PROFILE
 from vitprune.predictor.sites.costs import PlanCosts, lever_shares, plan_speedup
 from vitprune.predictor.sites.error_curve import dense_sample
-from vitprune.predictor.sites.fit import build_problem, fit_profile_map
+from vitprune.predictor.sites.fit import build_problem, map_surface
 from vitprune.predictor.sites.lattice import LatticeProblem, learn_ranking
 from vitprune.predictor.sites.problem import SiteProblem
 from vitprune.predictor.sites.reach import check_reachable
@@ -179,9 +179,7 @@ class SiteSpace(SearchSpace[Profile]):
 
     def describe(self, result: Result, profile: Profile, run: Run) -> Result:
         walked = [sample for sample in profile.samples if sample.origin == "walk"]
-        run.log.picture(
-            "map/surface", figures.map_surface(fit_profile_map(profile).table.clip(0, 100), walked)
-        )
+        run.log.picture("map/surface", figures.map_surface(map_surface(profile), walked))
         if (plan := result.plan) is None or not result.searchers:
             return result
         run.log.picture("plan/chosen", figures.plan_picture(plan, profile.layout.depth))

@@ -98,8 +98,10 @@ def _with_metric(workload: Workload, config: Config, given: Objects) -> Workload
     task, is_labelled = workload.card.task, has_labels(torch.as_tensor(workload.test.labels[0]))
     if config.recipe == "paper" and task != "classify":
         raise InputError(f"--recipe paper trains a classifier. Leave it out for --task {task}.")
+    if config.max_class_drop is not None and task != "classify":
+        raise InputError(f"--max-class-drop limits a classifier's recall. Leave it out for --task {task}.")
     if config.metric == "top1":
         return replace(workload, metric_name=workload.task.metric_names[is_labelled])
     if not is_labelled or task != "classify":
         raise InputError("--metric needs labels and a classifier, and this run lacks them. Leave it out.")
-    return replace(workload, metric=given.metric or metrics.f1, metric_name=config.metric)
+    return replace(workload, metric=given.metric or metrics.METRICS[config.metric], metric_name=config.metric)

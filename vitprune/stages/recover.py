@@ -35,12 +35,13 @@ def recover_choice(choice: Choice, evaluator: Evaluator, run: Run) -> tuple[Cand
     assert choice.candidate
     finalists = [(choice.winner, choice.candidate), *choice.rivals]
     epochs = {candidate.plan: 0.0 for _, candidate in finalists}
+    count = len(choice.candidate.score.divergences)
+    # A metric needs every class, however rare.
+    count = count if evaluator.workload.metric else min(count, HALVING_IMAGES)
 
     def train(finalist: int, number: int, deadline: Deadline) -> float:
         candidate = finalists[finalist][1]
         model, plan = candidate.model, candidate.plan
-        # A metric needs every class, however rare.
-        count = None if evaluator.workload.metric else HALVING_IMAGES
         before = evaluator.teacher.score(model, plan.image_size, count)
         options = TrainOptions(
             math.inf, deadline, 1, run.config.seed + 1 + number, earlier_epochs=epochs[plan]
@@ -54,12 +55,14 @@ def recover_choice(choice: Choice, evaluator: Evaluator, run: Run) -> tuple[Cand
     winner, candidate = (begun or finalists)[0]
     if choice.rivals and not begun and run.config.most_epochs == math.inf:
         with run.stage("compress"):
+            # Or the first finalist would spend its time on them.
+            evaluator.teacher.targets(evaluator.kept(candidate.plan))
             winner, candidate = finalists[
                 halve(range(len(finalists)), train, run.deadline.share(HALVING_SHARE))
             ]
         run.log.note(
             f"After a short finetuning, the plan of {winner.result.name} had the least logit error of "
-            f"{len(finalists)} finalists, measured on the selection images."
+            f"{len(finalists)} finalists, measured on {count} selection images."
         )
     recovered = recover(candidate, evaluator, run, run.deadline, epochs[candidate.plan])
     return recovered, replace(choice, winner=winner)
@@ -96,7 +99,8 @@ def recover(
         epochs += earlier_epochs
         if plan.is_quantized and epochs:
             score = evaluator.deployed_score(model, plan)
-    recovery = Recovery(teacher.dense_score.accuracy, cut, repaired.score.accuracy, score.accuracy, epochs)
+    finetuned = score.accuracy if epochs else None
+    recovery = Recovery(teacher.dense_score.accuracy, cut, repaired.score.accuracy, finetuned, epochs)
     return replace(repaired, score=score, recovery=recovery)
 
 

@@ -1,26 +1,25 @@
 """Verify: write the model, open it again, score it on the test split, and time it beside the dense model."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor, nn
-from torch.utils.data import Subset
 
-from vitprune.artifacts.changes import Tested, find_changes
+from vitprune.artifacts.integrity import hash_files
 from vitprune.artifacts.model_files import read_model, write_weights
 from vitprune.baselines.table import Baselines
 from vitprune.core.card import CARD, WEIGHTS, Card, ModelCard
-from vitprune.core.changes import Changes
 from vitprune.core.errors import VitpruneError
-from vitprune.core.intervals import drop_interval, speedup_interval
+from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Floats, Plan
-from vitprune.core.progress import SILENT, Progress
-from vitprune.core.result import Estimate, ImageCounts, ModelFigures, Result
+from vitprune.core.progress import Progress
+from vitprune.core.result import ImageCounts, ModelFigures, Result
 from vitprune.core.storage import to_json
 from vitprune.core.verdict import with_verdict
 from vitprune.evaluator.evaluator import Candidate, Evaluator
-from vitprune.inputs.images import ImageSet
+from vitprune.evaluator.testing import compare
 from vitprune.loading.data import with_checked_test
 from vitprune.outputs.run_folder import CHANGES
 from vitprune.pruning.batches import run_over
@@ -37,27 +36,34 @@ VERDICT_MIN_ROUNDS, VERDICT_WINDOWS = 25, 5
 # Relative to the greatest logit. Rounding errors stay far below this, and a wrong graph far above.
 EXPORT_TOLERANCE = 1e-2
 EXPORT_IMAGES = 5
-# A backbone's outputs on all the test images would not fit in memory.
-BACKBONE_TEST_PART = 64
 
 
 def verify(
-    result: Result, candidate: Candidate, evaluator: Evaluator, baselines: Baselines | None, run: Run
+    result: Result,
+    candidate: Candidate,
+    evaluator: Evaluator,
+    baselines: Baselines | None,
+    run: Run,
+    sound: Collection[str] = (),
 ) -> Result:
-    """`result`, with the measurements and the verdict filled in."""
+    """`result`, with the measurements and the verdict filled in. The files in `sound` stay as they are."""
     with run.stage("verify"):
         workload = with_checked_test(evaluator.workload, run.config, run.log)
         plan, folder = candidate.plan, run.open_folder()
         runtime = candidate.conversion[0] if candidate.conversion else evaluator.runtime
         card = workload.card.converted(plan) if candidate.conversion else workload.card.pruned(plan)
-        model = write_model(folder, candidate, card, evaluator, runtime)
+        model = write_model(folder, candidate, card, evaluator, runtime, sound)
+        # From here on, Ctrl-C has nothing better to save than these files.
+        run.best_model = run.best_plan = None
         dense = baselines.engine(baselines.in_float(runtime)) if baselines else evaluator.deployed_dense()
         pruned = runtime.open(folder, lambda: model)
         # Points are lost against the user's own model, and not against its 16-bit form.
         exact = TorchEngine(workload.dense) if runtime.deployment.dtype else dense
-        (dense_score, score), drop_points, changes, reference = _test(exact, pruned, plan, workload, run.log)
-        if changes:
-            run.write(CHANGES, changes)
+        tested = compare(exact, pruned, plan, workload, run.log)
+        if tested.changes:
+            run.write(CHANGES, tested.changes)
+        labels = card.labels if isinstance(card, ModelCard) else card.class_ids
+        recalls, target = tested.recalls, result.target
         engines = {"same": dense}
         if baselines:
             engines |= {"given": baselines.engine(baselines.given), "best": baselines.engine(baselines.best)}
@@ -69,32 +75,42 @@ def verify(
             deployment=runtime.deployment,
             recovery=candidate.recovery,
             verified_file=runtime.file,
-            dense=_figures(workload.dense, workload.card, dense, dense_score, others_ms["same"]),
-            pruned=_figures(model, card, pruned, score, pruned_ms),
+            dense=_figures(workload.dense, workload.card, dense, tested.dense, others_ms["same"]),
+            pruned=_figures(model, card, pruned, tested.pruned, pruned_ms),
             speedup=speedups["same"],
             speedup_over_given=speedups.get("given"),
             speedup_over_best=speedups.get("best"),
-            drop_points=drop_points,
+            drop_points=tested.drop_points,
+            worst_class=recalls.worst(labels) if recalls else None,
+            images_needed=tested.images_needed(target.max_drop),
+            files=hash_files(folder, result.steps),
             images=ImageCounts(*counts),
             scored_images=len(evaluator.teacher.selection.labels),
             inputs_digest=workload.inputs_digest,
         )
         if baselines:
-            result = _with_baselines(result, baselines, reference, workload, run.log)
-    return with_verdict(result, run.config)
+            result = _with_baselines(result, baselines, tested.reference, workload, run.log)
+    warnings = recalls.warnings(labels, tested.dense.has_labels, target.max_class_drop) if recalls else ()
+    return with_verdict(result, run.config, warnings)
 
 
 def write_model(
-    folder: Path, candidate: Candidate, card: Card, evaluator: Evaluator, runtime: Runtime | None = None
+    folder: Path,
+    candidate: Candidate,
+    card: Card,
+    evaluator: Evaluator,
+    runtime: Runtime | None = None,
+    sound: Collection[str] = (),
 ) -> nn.Module:
     """Writes the weights, `model.onnx` and any runtime's own file. Returns the model as it loads again."""
     workload, plan, metadata = evaluator.workload, card.plan, {CARD: to_json(card)}
-    write_weights(folder, candidate.model, card)
+    if WEIGHTS not in sound:
+        write_weights(folder, candidate.model, card)
     model = read_model(folder, workload.dense).to(workload.pruner.device)
     images = workload.selection.at(plan.image_size).batch(EXPORT_IMAGES)
     portable = OnnxRuntime(replace(workload.deployment, device="cpu", runtime="onnx", dtype=None))
     for file, writer in {each.file: each for each in (portable, runtime or portable)}.items():
-        if file == WEIGHTS:
+        if file == WEIGHTS or file in sound:
             continue
         if candidate.conversion and writer is runtime:
             engine = candidate.conversion[1]
@@ -146,50 +162,6 @@ def _check_export(loaded: Engine, exported: Engine, images: Tensor, plan: Plan, 
     # A rounding error can tip a near tie between two merges on the odd image.
     if not (errors.median() if plan.merge else errors.max()) <= EXPORT_TOLERANCE * expected.abs().max():
         raise VitpruneError(f"{path} would not compute what {WEIGHTS} does. Use that file instead.")
-
-
-def _test(
-    dense: Engine, pruned: Engine, plan: Plan, workload: Workload, progress: Progress
-) -> tuple[list[Score], Estimate, Changes | None, Reference]:
-    """Both models' scores, the points lost, the images that changed most, and the dense outputs."""
-    images, resized, everything = workload.test, workload.test.at(plan.image_size), range(len(workload.test))
-    step = BACKBONE_TEST_PART if workload.is_backbone else len(everything)
-    dense_batch, batch = workload.scoring_batch(False), workload.scoring_batch(plan.is_quantized)
-    task = workload.task
-    parts, bars = [], SILENT if workload.is_backbone else progress
-    for start in progress.track("Testing both models", everything[::step]):
-        part = everything[start : start + step]
-        dense_outputs, labels = run_over(
-            dense, Subset(images, part), "cpu", bars, "Testing the dense model", dense_batch
-        )
-        outputs = task.canonical(
-            run_over(pruned, Subset(resized, part), "cpu", bars, "Testing the delivered model", batch)[0]
-        )
-        reference = Reference(task.canonical(dense_outputs), labels, task=task)
-        parts.append([reference.score(each) for each in (reference.dense_logits, outputs)])
-    scores = [Score.joined(each) for each in zip(*parts, strict=True)]
-    changes = None
-    if (
-        isinstance(workload.card, ModelCard)
-        and isinstance(images, ImageSet)
-        and isinstance(resized, ImageSet)
-    ):
-        is_classifier = workload.card.task == "classify"
-        changes = find_changes(
-            Tested(dense, images, scores[0]),
-            Tested(pruned, resized, scores[1]),
-            reference.answers.tolist() if is_classifier else [],
-            workload.card.labels if is_classifier else (),
-        )
-    if not workload.metric:
-        return scores, drop_interval(scores[0].correct, scores[1].correct), changes, reference
-    reference = replace(reference, metric=workload.metric)
-    return (
-        [reference.score(each) for each in (reference.dense_logits, outputs)],
-        reference.metric_drop(outputs),
-        changes,
-        reference,
-    )
 
 
 def _figures(model: nn.Module, card: Card, engine: Engine, score: Score, times_ms: Floats) -> ModelFigures:

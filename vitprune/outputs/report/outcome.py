@@ -32,10 +32,11 @@ def verdict(run: RunRecord) -> Section:
         )
     body = [
         tag("p", words),
-        *(tag("p", line, class_="worse") for line in wording.missed_limits(result)),
+        *(tag("p", line, class_="worse") for line in (*wording.missed_limits(result), *result.warnings)),
         *([tag("p", "Try next:"), tag("pre", result.next_command)] if result.next_command else []),
         tag("p", kind) if (kind := wording.delivered(result)) else None,
         tag("div", *_tiles(run), class_="tiles"),
+        tag("p", worst) if (worst := wording.worst_class(result)) else None,
         _model_table(run),
         remark(METRIC_REMARKS[result.metric]) if result.metric in METRIC_REMARKS else None,
         remark(f"Speeds hold for this deployment alone: {result.deployment}."),
@@ -165,13 +166,14 @@ def recovery(run: RunRecord) -> Section | None:
         "Dense": steps.dense,
         "Cut": steps.cut,
         "Repaired": steps.repaired,
-        f"Finetuned for {steps.epochs:.1f} epochs": steps.finetuned,
+        f"Finetuned for {steps.epochs:.1f} epochs": steps.finetuned if steps.epochs else None,
     }
     shown = table(
         ("Step", based(run.metric_heading, "measured")),
         ((step, number(accuracy, "%", 1)) for step, accuracy in rows.items() if accuracy is not None),
     )
-    return Section("recovery", "Recovery", [remark("On the selection images, which chose the model."), shown])
+    words = f"On {wording.validation_images(run.result)}, which chose the model."
+    return Section("recovery", "Recovery", [remark(words), shown])
 
 
 def loading(run: RunRecord) -> Section | None:

@@ -1,0 +1,52 @@
+"""`--resume` on a run that has ended: its files are checked, and those that are damaged are rebuilt."""
+
+from dataclasses import replace
+
+from vitprune.artifacts.integrity import PARTS, advice, faults
+from vitprune.artifacts.model_files import read_model
+from vitprune.core.card import CARD, WEIGHTS
+from vitprune.core.errors import InputError
+from vitprune.core.result import Estimate, Result
+from vitprune.evaluator.evaluator import Candidate
+from vitprune.run import Run
+from vitprune.spaces.base import SearchSpace
+from vitprune.stages.load import open_evaluator
+from vitprune.stages.profile import measure_baselines
+from vitprune.stages.verify import verify
+from vitprune.workload import Workload
+
+
+def reopen(result: Result, space: SearchSpace, workload: Workload, run: Run) -> Result:
+    """The stored result. A rebuilt file is measured anew, since it need not equal the lost one."""
+    folder, plan = run.config.out, result.plan
+    assert folder and plan is not None
+    if not (damaged := faults(folder, result)):
+        return run.write_documents(result, folder)
+    described = f"In {folder}, {' and '.join(damaged.values())}."
+    if WEIGHTS in damaged:
+        raise InputError(f"{described} Weights cannot be rebuilt. {advice(damaged)}")
+    run.log.note(f"{described} That is rebuilt from the weights, and measured again.")
+    evaluator = open_evaluator(space, workload, run)
+    baselines = measure_baselines(space, evaluator, run) if run.config.measures_baselines else None
+    rows = baselines.rows if baselines else ()
+    row = next((each for each in rows if each.conversion.name == result.found_by), None)
+    if CARD in damaged:
+        run.write(CARD, workload.card.converted(plan) if row else workload.card.pruned(plan))
+    if baselines and row:
+        candidate = baselines.candidate(row)
+    else:
+        model = read_model(folder, workload.dense).to(workload.pruner.device)
+        candidate = Candidate(plan, model, evaluator.teacher.dense_score, result.recovery)
+    sound = [name for name in PARTS if name not in damaged and (folder / name).exists()]
+    again = verify(replace(result, next_command=None), candidate, evaluator, baselines, run, sound)
+    again = replace(
+        again,
+        speedup=_beside(again.speedup, result.speedup),
+        drop_points=_beside(again.drop_points, result.drop_points),
+        notes=tuple(dict.fromkeys((*result.notes, *run.log.notes))),
+    )
+    return run.store(again)
+
+
+def _beside(measured: Estimate | None, earlier: Estimate | None) -> Estimate | None:
+    return measured and earlier and replace(measured, predicted=earlier.predicted)
