@@ -102,7 +102,8 @@ class Reference:
         task = self.task.scaled_to(dense)
         marks = task.marks(logits, self.answers)
         correct = (marks.double() if marks.is_floating_point() else marks).numpy()
-        recalls = self.recalls(logits)
+        is_classifier = isinstance(task, Classification) and bool(self.answers.min() >= 0)
+        recalls = self._recalls(correct) if is_classifier else None
         return Score(
             correct=np.array([self._metric_of(self.answers.numpy(), _probabilities(logits))])
             if self.metric
@@ -114,12 +115,9 @@ class Reference:
             class_drop_points=float(recalls.drop_points.max()) if recalls else 0.0,
         )
 
-    def recalls(self, logits: Tensor) -> Recalls | None:
-        """None unless the task is a classification."""
-        if not isinstance(self.task, Classification) or (answers := self.answers).min() < 0:
-            return None
-        marks = (self.task.marks(each.cpu(), answers).numpy() for each in (self.dense_logits, logits))
-        return Recalls.of(answers.numpy(), *marks)
+    def _recalls(self, correct: Masks | Floats) -> Recalls:
+        answers = self.answers
+        return Recalls.of(answers.numpy(), self.task.marks(self.dense_logits, answers).numpy(), correct)
 
     def metric_drop(self, logits: Tensor) -> Estimate:
         """The points of the metric lost. Its paired bootstrap is within each class, so none is left out."""

@@ -1,5 +1,6 @@
 """The quickest whole runs of both environments."""
 
+import tests.fake_runtime  # noqa: F401
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV
 
 SEARCH = [

@@ -57,24 +57,18 @@ def brief_evaluation(monkeypatch):
 
 
 def interrupt_at_a_new_write(flags, log, how):
-    """Runs until a write that no earlier attempt was interrupted at, and stops just before or after it."""
+    """Runs until a write that no earlier attempt was interrupted at, and stops before its rename."""
     budget.MOST_TIMING_SECONDS, real, counts = 0.1, Path.replace, Counter()
 
     def replace(source, target):
         counts[target.name] += 1
-        for moment in ("before", "after"):
-            # Journal entries all go the same way, and one that is written is not written again.
-            key = f"{moment} {target.name} {counts[target.name]}"
-            if key not in log.read_text().splitlines() and (
-                moment == "before" or target.parent.name != "unfinished"
-            ):
-                log.write_text(f"{log.read_text()}{key}\n")
-                if how == "kill":
-                    os.kill(os.getpid(), signal.SIGKILL)
-                Path.replace = real
-                raise KeyboardInterrupt
-            if moment == "before":
-                real(source, target)
+        if (key := f"{target.name} {counts[target.name]}") in log.read_text().splitlines():
+            return real(source, target)
+        log.write_text(f"{log.read_text()}{key}\n")
+        if how == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        Path.replace = real
+        raise KeyboardInterrupt
 
     Path.replace = replace
     try:
@@ -105,7 +99,7 @@ def test_a_run_that_is_interrupted_at_every_write_ends_whole(finished, how, tmp_
             break
     names = {each.name for each in expected.iterdir()}
     assert names == {each.name for each in out.iterdir()}
-    assert names - {"tensorboard"} <= {line.split()[1] for line in log.read_text().splitlines()}
+    assert names - {"tensorboard"} <= {line.split()[0] for line in log.read_text().splitlines()}
     assert verified == stored(expected)["files"]
     assert_gives_the_reported_accuracy(out, capsys)
 

@@ -35,6 +35,17 @@ CROPPED = -1
 
 
 @dataclass(frozen=True)
+class HeadLogits:
+    """The teacher's logits, computed on demand. Stored, they would grow with the classes squared."""
+
+    head: nn.Module
+    inputs: Tensor
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        return self.head(self.inputs[rows].to(next(self.head.parameters())))
+
+
+@dataclass(frozen=True)
 class TeacherOutputs:
     """The targets of a distillation.
 
@@ -45,7 +56,7 @@ class TeacherOutputs:
     """
 
     features: Tensor
-    logits: Tensor | None
+    logits: Tensor | HeadLogits | None
     labels: Tensor | None
     taps: tuple[str, ...] = ()
     scales: Tensor | None = None

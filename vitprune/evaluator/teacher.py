@@ -16,13 +16,14 @@ from vitprune.pruning.batches import first, run_over
 from vitprune.pruning.head import fit_heads
 from vitprune.pruning.layers import as_rows, marked, trace_calls
 from vitprune.pruning.metrics import Reference, Score
-from vitprune.pruning.recipes.quick import TeacherOutputs
+from vitprune.pruning.recipes.quick import HeadLogits, TeacherOutputs
 from vitprune.pruning.student import Student, as_student
 from vitprune.pruning.width.channels import Kept
 from vitprune.runtimes.base import Engine
 
 # The relative depths of the layers whose inputs are distilled. A transformer has only the last.
 TAP_DEPTHS = (0.5, 0.75, 1.0)
+MOST_STORED_CLASSES = 200
 LABELS_TRAIN_ALL = (
     "Finetuning trains every block on the labels, while the dense model had only its head fitted. "
     "The points lost include what that gains."
@@ -74,8 +75,14 @@ class Teacher:
             }
         if workload.is_backbone:
             return TeacherOutputs(outputs["features"], None, None)
-        logits, labels = workload.task.canonical(outputs["logits"]), outputs["labels"]
-        uses_labels = workload.task.can_train_on(labels, logits.shape[1])
+        task, labels = workload.task, outputs["labels"]
+        logits: Tensor | HeadLogits
+        if head := self._wide_head:
+            logits = HeadLogits(head, outputs["features"][:, -head.in_features :])
+        else:
+            logits = task.canonical(outputs["logits"])
+            task = task.scaled_to(logits)
+        uses_labels = task.can_train_on(labels, self.selection.dense_logits.shape[1])
         if uses_labels and workload.needs_head:
             self._progress.note(LABELS_TRAIN_ALL)
         layers, channels = marked(workload.dense), []
@@ -97,7 +104,7 @@ class Teacher:
             labels=labels if uses_labels else None,
             taps=tuple(self._taps),
             scales=scales,
-            task=workload.task.scaled_to(logits),
+            task=task,
             channels=torch.cat(channels),
         )
 
@@ -116,12 +123,32 @@ class Teacher:
         return {name: as_rows(layers[name], torch.empty(calls[name].inputs)).shape[2] for name in names}
 
     @cached_property
+    @torch.no_grad()
+    def _wide_head(self) -> nn.Linear | None:
+        """A classifier's head, if it has many classes, and alone gives the logits from the last tap."""
+        workload = self._workload
+        if workload.card.task != "classify" or len(workload.card.class_ids) <= MOST_STORED_CLASSES:
+            return None
+        head = workload.heads[0]
+        if not isinstance(head, nn.Linear) or getattr(head, "dense_name", "") != list(self._taps)[-1]:
+            return None
+        features, logits = as_student(workload.dense, list(self._taps)).features_and_logits(workload.batch(2))
+        own = head(features[:, -head.in_features :])
+        return (
+            head
+            if logits is not None and own.shape == logits.shape and own.allclose(logits, atol=1e-3)
+            else None
+        )
+
+    @cached_property
     def _outputs(self) -> Tensors:
         return self._journal.once("teacher", partial(self._read, 0))
 
     def _read(self, part: int) -> Tensors:
         student = as_student(self._workload.dense, list(self._taps))
-        joined, labels = self.worker.training_outputs(partial(_joined_outputs, student), part)
+        joined, labels = self.worker.training_outputs(
+            partial(_joined_outputs, student, not self._wide_head), part
+        )
         if self._workload.is_backbone:
             return {"features": joined}
         features, logits = joined.tensor_split([sum(self._taps.values())], dim=1)
@@ -138,10 +165,13 @@ class Teacher:
             )
         features = self._outputs["features"][:, -heads[0].in_features :]
         fit_heads(heads, features, self._outputs["labels"])
-        self._outputs["logits"] = heads[0](features.to(heads[0].weight)).cpu()
+        if not self._wide_head:
+            self._outputs["logits"] = heads[0](features.to(heads[0].weight)).cpu()
         self.worker.load_heads(heads)
 
 
-def _joined_outputs(student: Student, images: Tensor) -> Tensor:
+def _joined_outputs(student: Student, with_logits: bool, images: Tensor) -> Tensor:
     features, logits = student.features_and_logits(images)
-    return features if logits is None else torch.cat([features, logits.reshape(len(logits), -1)], dim=1)
+    if logits is None or not with_logits:
+        return features
+    return torch.cat([features, logits.reshape(len(logits), -1)], dim=1)

@@ -1,14 +1,15 @@
 """The final test: both models on the test split, which no choice has seen."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from torch import Tensor
 from torch.utils.data import Subset
 
 from vitprune.artifacts.changes import Tested, find_changes
 from vitprune.core.card import ModelCard
 from vitprune.core.changes import Changes
 from vitprune.core.intervals import discordant, drop_interval, images_to_tell
-from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.core.recall import Recalls
 from vitprune.core.result import Estimate
@@ -18,20 +19,20 @@ from vitprune.pruning.metrics import Reference, Score
 from vitprune.runtimes.base import Engine
 from vitprune.workload import Workload
 
-# A backbone's outputs on all the test images would not fit in memory.
-BACKBONE_PART = 64
+# The outputs of a backbone, or of a classifier with many classes, are scored a part at a time.
+BACKBONE_PART, MOST_OUTPUTS = 64, 4_000_000
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Both models' scores, the points lost, the images that changed most, and the dense outputs."""
+    """Both models' scores, the points lost, what changed most, and the best baseline's accuracy."""
 
     dense: Score
     pruned: Score
     drop_points: Estimate
     changes: Changes | None
     recalls: Recalls | None
-    reference: Reference
+    baseline_accuracy: float | None
 
     def images_needed(self, limit: float | None) -> int | None:
         """About how many images would settle the limit, if these do not."""
@@ -42,42 +43,66 @@ class Comparison:
         return images_to_tell(self.drop_points, limit, len(self.dense.divergences), counts)
 
 
-def compare(dense: Engine, pruned: Engine, plan: Plan, workload: Workload, progress: Progress) -> Comparison:
-    images, resized, everything = workload.test, workload.test.at(plan.image_size), range(len(workload.test))
-    step = BACKBONE_PART if workload.is_backbone else len(everything)
-    dense_batch, batch = workload.scoring_batch(False), workload.scoring_batch(plan.is_quantized)
-    task = workload.task
-    parts, bars = [], SILENT if workload.is_backbone else progress
+class Model(NamedTuple):
+    """An engine, its name in a progress bar, and the size and the batch of the images that it takes."""
+
+    engine: Engine
+    name: str
+    image_size: int | None
+    batch_size: int
+
+
+def compare(
+    dense: Model, pruned: Model, baseline: Model | None, workload: Workload, progress: Progress
+) -> Comparison:
+    models, task, card = list(filter(None, (dense, pruned, baseline))), workload.task, workload.card
+    everything, step = range(len(workload.test)), _part_size(workload)
+    parts, answers, bars = [], [], SILENT if step < len(everything) else progress
+
+    def run(model: Model, part: range) -> tuple[Tensor, Tensor]:
+        images, title = Subset(workload.test.at(model.image_size), part), f"Testing {model.name}"
+        outputs, labels = run_over(model.engine, images, "cpu", bars, title, model.batch_size)
+        return task.canonical(outputs), labels
+
     for start in progress.track("Testing both models", everything[::step]):
-        part = everything[start : start + step]
-        dense_outputs, labels = run_over(
-            dense, Subset(images, part), "cpu", bars, "Testing the dense model", dense_batch
+        outputs, labels = zip(
+            *(run(model, everything[start : start + step]) for model in models), strict=True
         )
-        outputs = task.canonical(
-            run_over(pruned, Subset(resized, part), "cpu", bars, "Testing the delivered model", batch)[0]
-        )
-        reference = Reference(task.canonical(dense_outputs), labels, task=task)
-        parts.append([reference.score(each) for each in (reference.dense_logits, outputs)])
+        reference = Reference(outputs[0], labels[0], task=task)
+        parts.append([reference.score(each) for each in outputs])
+        answers += reference.answers.tolist() if card.task == "classify" else []
     scores = [Score.joined(each) for each in zip(*parts, strict=True)]
-    changes = None
-    if (
-        isinstance(workload.card, ModelCard)
-        and isinstance(images, ImageSet)
-        and isinstance(resized, ImageSet)
-    ):
-        is_classifier = workload.card.task == "classify"
-        changes = find_changes(
-            Tested(dense, images, scores[0]),
-            Tested(pruned, resized, scores[1]),
-            reference.answers.tolist() if is_classifier else [],
-            workload.card.labels if is_classifier else (),
-        )
+    changes = _changes(dense, pruned, scores, answers, workload)
+    recalls = (
+        Recalls.of(answers, scores[0].correct, scores[1].correct) if answers and min(answers) >= 0 else None
+    )
     if workload.metric:
         reference = replace(reference, metric=workload.metric)
-        scores = [reference.score(each) for each in (reference.dense_logits, outputs)]
-    drop = (
-        reference.metric_drop(outputs)
-        if workload.metric
-        else drop_interval(scores[0].correct, scores[1].correct)
+        scores, drop = [reference.score(each) for each in outputs], reference.metric_drop(outputs[1])
+    else:
+        drop = drop_interval(scores[0].correct, scores[1].correct)
+    return Comparison(scores[0], scores[1], drop, changes, recalls, scores[2].accuracy if baseline else None)
+
+
+def _part_size(workload: Workload) -> int:
+    """A metric, and a score that is scaled by the outputs' spread, need all the images at once."""
+    if workload.is_backbone:
+        return BACKBONE_PART
+    if workload.metric or workload.card.task != "classify":
+        return len(workload.test)
+    batch = workload.scoring_batch(False)
+    return batch * max(MOST_OUTPUTS // max(len(workload.card.class_ids), 1) // batch, 1)
+
+
+def _changes(
+    dense: Model, pruned: Model, scores: list[Score], answers: list[int], workload: Workload
+) -> Changes | None:
+    card, images = workload.card, workload.test
+    if not (isinstance(card, ModelCard) and isinstance(images, ImageSet)):
+        return None
+    return find_changes(
+        Tested(dense.engine, images, scores[0]),
+        Tested(pruned.engine, images.at(pruned.image_size), scores[1]),
+        answers,
+        card.labels if answers else (),
     )
-    return Comparison(scores[0], scores[1], drop, changes, reference.recalls(outputs), reference)

@@ -1,6 +1,7 @@
 """Which of a model's outputs each of the data's classes is."""
 
 import difflib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from vitprune.inputs.tables import tidy
 
 # The similarity, by difflib, of two spellings of one class.
 ALIKE = 0.8
+# Each is compared with all of the model's classes.
+MOST_COMPARED = 40
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,10 @@ def _check_other_classes(data_ids: Sequence[str], label_names: Sequence[str]) ->
     if not are_names(label_names) or len(label_names) > 2 * len(data_ids):
         return
     known = list(map(spelling, label_names))
-    alike = [name for name in data_ids if difflib.get_close_matches(spelling(name), known, 1, ALIKE)]
-    if 2 * len(alike) > len(data_ids):
-        unknown = next((name for name in data_ids if spelling(name) not in known), data_ids[0])
+    compared, spellings = data_ids[:: math.ceil(len(data_ids) / MOST_COMPARED)], set(known)
+    alike = [name for name in compared if difflib.get_close_matches(spelling(name), known, 1, ALIKE)]
+    if 2 * len(alike) > len(compared):
+        unknown = next((name for name in data_ids if spelling(name) not in spellings), data_ids[0])
         raise InputError(
             f"The model's classes ({', '.join(label_names[:5])}) are nearly those of --data, but none is "
             f"'{unknown}'. To keep its head, rename that class or give --class-map. Otherwise add --new-head."

@@ -14,16 +14,14 @@ from vitprune.core.card import CARD, WEIGHTS, Card, ModelCard
 from vitprune.core.errors import VitpruneError
 from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Floats, Plan
-from vitprune.core.progress import Progress
 from vitprune.core.result import ImageCounts, ModelFigures, Result
 from vitprune.core.storage import to_json
 from vitprune.core.verdict import with_verdict
 from vitprune.evaluator.evaluator import Candidate, Evaluator
-from vitprune.evaluator.testing import compare
+from vitprune.evaluator.testing import Model, compare
 from vitprune.loading.data import with_checked_test
 from vitprune.outputs.run_folder import CHANGES
-from vitprune.pruning.batches import run_over
-from vitprune.pruning.metrics import Reference, Score
+from vitprune.pruning.metrics import Score
 from vitprune.pruning.sizes import count_macs, count_parameters
 from vitprune.run import Run
 from vitprune.runtimes.base import Engine, Runtime
@@ -59,7 +57,14 @@ def verify(
         pruned = runtime.open(folder, lambda: model)
         # Points are lost against the user's own model, and not against its 16-bit form.
         exact = TorchEngine(workload.dense) if runtime.deployment.dtype else dense
-        tested = compare(exact, pruned, plan, workload, run.log)
+        is_best = bool(baselines and baselines.best.conversion.name == result.found_by)
+        tested = compare(
+            Model(exact, "the dense model", None, workload.scoring_batch(False)),
+            Model(pruned, "the delivered model", plan.image_size, workload.scoring_batch(plan.is_quantized)),
+            None if is_best else _best_baseline(baselines, workload),
+            workload,
+            run.log,
+        )
         if tested.changes:
             run.write(CHANGES, tested.changes)
         labels = card.labels if isinstance(card, ModelCard) else card.class_ids
@@ -89,7 +94,9 @@ def verify(
             inputs_digest=workload.inputs_digest,
         )
         if baselines:
-            result = _with_baselines(result, baselines, tested.reference, workload, run.log)
+            result = _with_baselines(
+                result, baselines, tested.pruned.accuracy if is_best else tested.baseline_accuracy
+            )
     warnings = recalls.warnings(labels, tested.dense.has_labels, target.max_class_drop) if recalls else ()
     return with_verdict(result, run.config, warnings)
 
@@ -139,16 +146,15 @@ def _time(
     return times_ms[pruned], {name: times_ms[engine] for name, engine in others.items()}
 
 
-def _with_baselines(
-    result: Result, baselines: Baselines, reference: Reference, workload: Workload, progress: Progress
-) -> Result:
-    best, accuracy = baselines.best.conversion, None
-    if result.found_by == best.name and result.pruned:
-        accuracy = result.pruned.accuracy
-    elif not workload.is_backbone:
-        engine, batch = baselines.engine(baselines.best), workload.scoring_batch(best.is_int8)
-        outputs = run_over(engine, workload.test, "cpu", progress, "Testing the best baseline", batch)[0]
-        accuracy = reference.score(workload.task.canonical(outputs)).accuracy
+def _best_baseline(baselines: Baselines | None, workload: Workload) -> Model | None:
+    if not baselines or workload.is_backbone:
+        return None
+    batch_size = workload.scoring_batch(baselines.best.conversion.is_int8)
+    return Model(baselines.engine(baselines.best), "the best baseline", None, batch_size)
+
+
+def _with_baselines(result: Result, baselines: Baselines, accuracy: float | None) -> Result:
+    best = baselines.best.conversion
     figures = (
         replace(each, test_accuracy=accuracy) if each.name == best.name else each
         for each in baselines.figures()
