@@ -253,7 +253,7 @@ def test_plan_that_times_too_slow_gives_way_to_the_next(flags, run, tmp_path, mo
 
     def first_is_slow(evaluator, plan, windows):
         timed.append(plan)
-        return Estimate(*[0.9 if plan == timed[0] else 2.0] * 3)
+        return Estimate(*[0.9 if plan == timed[0] else 1.1] * 3)
 
     monkeypatch.setattr(Evaluator, "speedup", first_is_slow)
     search = [

@@ -100,7 +100,7 @@ def test_rank_keeps_falling_from_a_mild_loss_to_a_constant_model():
 
 
 def test_logit_error_overlooks_a_shift_of_all_logits():
-    reference = Reference(torch.zeros(2, 2), torch.zeros(2))
+    reference = Reference(torch.zeros(2, 2), torch.zeros(2, dtype=torch.long))
     assert reference.score(torch.tensor([[7.0, 7.0], [4.0, -2.0]])).logit_errors.tolist() == [0, 3]
 
 
