@@ -12,6 +12,8 @@ from vitprune import InputError, Plan
 from vitprune.budget import choose_budget
 from vitprune.core.config import JOINT_ENV, Config
 from vitprune.evaluator.evaluator import Evaluator
+from vitprune.inputs.labels import LabelFormat
+from vitprune.loading.data import open_splits, with_unlabelled
 from vitprune.pruning.recipes.quick import CROPPED, PLAIN_EPOCHS, QuickRecipe
 from vitprune.pruning.trainer import TrainOptions
 from vitprune.stages.load import load
@@ -61,6 +63,13 @@ def test_unlabelled_images_are_trained_on_but_no_copy_of_a_test_image(images, tm
     assert sorted(torch.cat([indices for _, indices, _ in batches]).tolist()) == list(range(90 + 7))
     for pixels, _, (_, logits) in batches:
         torch.testing.assert_close(logits, evaluator.workload.dense(pixels), atol=1e-3, rtol=1e-3)
+
+
+def test_a_large_test_split_is_read_whole_to_find_its_copies(images, monkeypatch):
+    monkeypatch.setattr("vitprune.inputs.listing.MOST_CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr("vitprune.inputs.listing.CHECKED_AHEAD", 2)
+    config = Config.of({"data": images, "unlabelled": images / "test"})
+    assert not with_unlabelled(open_splits(config, Notes(), LabelFormat()), config, Notes()).unlabelled
 
 
 def test_a_folder_without_images_is_named(images, tmp_path):

@@ -87,6 +87,10 @@ def test_episode_gives_the_released_observations_and_rewards(index):
     np.testing.assert_allclose(rewards, ARRAYS[f"{index}/rewards"], atol=1e-2)
     info = dict(episode["info"])
     assert as_fields(infos[-1].pop("plan")) == info.pop("plan")
+    # Release 1 predicted an accuracy above chance for a plan without attention, which was wrong.
+    if info.get("predicted_accuracy") and infos[-1]["predicted_accuracy"] == 0:
+        assert episode["info"]["plan"]["attention"] == [0, 1, 2, 3]
+        info["predicted_accuracy"] = 0
     assert infos[-1] == pytest.approx(info, rel=1e-3)
 
 

@@ -14,8 +14,10 @@ import vitprune
 from tests.helpers import ROOT, write_images
 from vitprune import InputError, Plan
 from vitprune.cli import main
+from vitprune.core.card import Architecture
 from vitprune.core.storage import read_json
 from vitprune.inputs import architecture
+from vitprune.inputs.arguments import check_arguments
 
 FIXTURES = ROOT / "tests" / "fixtures"
 SWIN = {
@@ -29,6 +31,7 @@ EDITS = {
     "a device": (("architecture", "arguments", "device"), "cpu"),
     "many blocks": (("architecture", "arguments", "depth"), 1_000_000),
     "many stages": (("architecture",), {"name": "resnet18", "arguments": {"layers": [1_000_000, 1, 1, 1]}}),
+    "many deep stages": (("architecture",), {"name": "convnext_atto", "arguments": {"depths": [10**6] * 20}}),
     "wide": (("architecture", "arguments", "embed_dim"), 13_000),
     "large buffers": (("architecture",), SWIN),
     "a large plan": (("plan", "image_size"), 4_000),
@@ -99,6 +102,12 @@ def test_any_card_gives_our_own_error_or_a_model_that_runs(name, tmp_path):
             assert model(torch.zeros(1, *model.pretrained_cfg["input_size"])).isfinite().all()
             refused -= 1
     assert 30 < refused < 60
+
+
+def test_a_regnet_has_an_outline_and_any_word_may_name_a_class():
+    regnet = architecture.outline(Architecture("regnet_y_400mf", {}, library="torchvision"), 1000)
+    assert sum(each.numel() for each in regnet.parameters()) == 4_344_144
+    check_arguments(Architecture("ResNet", {"label2id": {"cat": 0, "device": 1}}, library="transformers"))
 
 
 @pytest.mark.parametrize("item", [0, "x"])

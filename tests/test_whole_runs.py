@@ -123,6 +123,9 @@ def test_a_damaged_export_is_named_everywhere_and_rebuilt_by_resume(finished, ru
 
 
 def test_resume_rebuilds_the_card_and_the_documents(finished, run):
+    (run / "result.json").write_text(json.dumps(stored(run) | {"files": None}))
+    halve(run / "model.json")
+    assert main([*finished[0], "--out", str(run)]) == 0
     for names in (["model.json"], ["plan.json", "README.md", "predict.py", "report.html"]):
         for name in names:
             (run / name).unlink()
@@ -149,7 +152,7 @@ def test_a_card_with_other_line_ends_is_the_same_card(run):
     assert vitprune.load(run).pretrained_cfg["label_names"] == ["blue", "green", "red"]
 
 
-def test_a_test_image_that_vanishes_is_named_and_skipped(finished, images, tmp_path, monkeypatch):
+def test_a_test_image_that_vanishes_is_named_and_skipped(finished, images, tmp_path, monkeypatch, capsys):
     data, real = shutil.copytree(images, tmp_path / "images"), verify.with_checked_test
 
     def vanish(*arguments):
@@ -161,6 +164,11 @@ def test_a_test_image_that_vanishes_is_named_and_skipped(finished, images, tmp_p
     result = stored(tmp_path / "run")
     assert (result["images"]["test"], result["images"]["skipped"]) == (32, 1)
     assert any("red/3.png" in note for note in result["notes"])
+    for has_changed in (False, True):
+        capsys.readouterr()
+        assert main(["eval", str(tmp_path / "run")]) == 0
+        assert ("have changed since the run" in "".join(capsys.readouterr())) == has_changed
+        (data / "test/red/4.png").unlink(missing_ok=True)
 
 
 @pytest.mark.parametrize("tail", [b'{"op_code":4,"wor', b'{"op_code":4,"wor\n', b"\0\0\0"])

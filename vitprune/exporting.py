@@ -137,7 +137,9 @@ class _Exporter:
         """No examples where they have no labels, or are not at hand."""
         if not (isinstance(self.card, ModelCard) and self._has_images and self.card.class_ids):
             return ()
-        examples, self.split = choose_images(self._config, self.card, self._options.data, self._progress)
+        examples, self.split = choose_images(
+            self._config, self.card, self._result, self._options.data, self._progress
+        )
         if self.card.task == "classify":
             check_classes(examples, self.card, self._options.data)
         return examples if has_labels(torch.as_tensor(ImageSet.of(examples[:1], self.card).labels[0])) else ()

@@ -26,7 +26,7 @@ from vitprune.core.result import Estimate, Result
 from vitprune.core.storage import read_json
 from vitprune.inputs import architecture
 from vitprune.inputs.classes import are_names
-from vitprune.inputs.images import Example, ImageSet, read_image, resize
+from vitprune.inputs.images import Example, ImageSet, names_digest, read_image, resize
 from vitprune.inputs.labels import LabelFormat
 from vitprune.inputs.sources import list_images
 from vitprune.loading.data import read_splits
@@ -91,7 +91,7 @@ def evaluate_run(
     examples, split = (
         ((), "give --data")
         if on_target and config.lacks_data and not data
-        else choose_images(config, card, data, progress)
+        else choose_images(config, card, result, data, progress)
     )
     if card.task == "classify":
         check_classes(examples, card, data)
@@ -170,14 +170,21 @@ def label_format_of(card: ModelCard) -> LabelFormat:
 
 
 def choose_images(
-    config: Config, card: ModelCard, data: Path | None, progress: Progress
+    config: Config, card: ModelCard, result: Result | None, data: Path | None, progress: Progress
 ) -> tuple[Sequence[Example], str]:
     label_format = label_format_of(card)
     if data is None and config.in_memory_data:
         raise InputError("This run was given its images as a Dataset. Name a folder with --data.")
     # The model was fitted to the other splits of its own data.
     if data is None or data.resolve() == config.data:
-        return read_splits(config, progress, label_format).test, "the run's test split"
+        test = read_splits(config, progress, label_format).test
+        if not result or result.test_digest in (None, names_digest(test)):
+            return test, "the run's test split"
+        progress.note(
+            f"The images of {config.data} have changed since the run, and so has its test split. "
+            "The model may have been trained on some of these. Give other images with --data."
+        )
+        return test, "a changed test split"
     listing = list_images(data, progress, label_format)
     for split in ("test", "val"):
         if listing.examples[split]:

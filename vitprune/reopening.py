@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from vitprune.artifacts.integrity import PARTS, advice, faults
+from vitprune.artifacts.integrity import PARTS, advice, faults, step_prefix
 from vitprune.artifacts.model_files import read_model
 from vitprune.core.card import CARD, WEIGHTS
 from vitprune.core.errors import InputError
 from vitprune.core.result import Estimate, Result
 from vitprune.evaluator.evaluator import Candidate
+from vitprune.outputs.run_folder import STEPS
 from vitprune.run import Run
 from vitprune.spaces.base import SearchSpace
 from vitprune.stages.load import open_evaluator
@@ -20,6 +21,9 @@ def reopen(result: Result, space: SearchSpace, workload: Workload, run: Run) -> 
     """The stored result. A rebuilt file is measured anew, since it need not equal the lost one."""
     folder, plan = run.config.out, result.plan
     assert folder and plan is not None
+    for step in result.steps:
+        if lost := faults(folder, result, prefix=step_prefix(step.number)):
+            run.log.note(f"In {folder}, {' and '.join(lost.values())}. A step cannot be rebuilt.")
     if not (damaged := faults(folder, result)):
         return run.write_documents(result, folder)
     described = f"In {folder}, {' and '.join(damaged.values())}."
@@ -39,8 +43,10 @@ def reopen(result: Result, space: SearchSpace, workload: Workload, run: Run) -> 
         candidate = Candidate(plan, model, evaluator.teacher.dense_score, result.recovery)
     sound = [name for name in PARTS if name not in damaged and (folder / name).exists()]
     again = verify(replace(result, next_command=None), candidate, evaluator, baselines, run, sound)
+    of_steps = {name: each for name, each in (result.files or {}).items() if name.startswith(f"{STEPS}/")}
     again = replace(
         again,
+        files=(again.files or {}) | of_steps,
         speedup=_beside(again.speedup, result.speedup),
         drop_points=_beside(again.drop_points, result.drop_points),
         notes=tuple(dict.fromkeys((*result.notes, *run.log.notes))),

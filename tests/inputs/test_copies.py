@@ -70,6 +70,14 @@ def test_pictures_that_only_look_alike_are_no_copies():
     assert originals(signatures[:1] * 3, ["sound", "faulty", None]) == [0, 1, 0]
 
 
+def test_the_frames_of_a_fixed_camera_are_no_copies_though_a_picture_saved_often_is():
+    rng, scene = np.random.default_rng(0), np.asarray(picture(0)).clip(4, 250)
+    frames = [Image.fromarray(scene + rng.integers(0, 4, scene.shape, np.uint8)) for _ in range(20)]
+    signatures = list(map(Signature.of, frames))
+    assert originals(signatures, "a" * 20) == list(range(20))
+    assert originals(signatures[:2] * 10, "a" * 20) == [0] * 20
+
+
 @pytest.mark.parametrize("data", ["caltech101", "cifar10", "neu-det"])
 def test_real_photographs_are_found_again_after_a_jpeg_of_default_quality(data, tmp_path):
     paths = sorted(shared_file(f"{data}/val").glob("*/*"))[::3][:100]

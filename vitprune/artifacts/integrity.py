@@ -71,6 +71,8 @@ def _fault(path: Path, expected: str) -> str | None:
                 onnx.load(opened, load_external_data=False).graph.output[0]
             elif path.name == WEIGHTS:
                 safe_open(opened, "numpy")
+            else:
+                read_document(path)
     # The readers share no narrower base class.
     except Exception:
         return "is damaged"

@@ -170,6 +170,7 @@ class Result:
         warnings: The reasons to doubt the verdict, or to look past it.
         images_needed: About how many test images would settle `max_drop`, where these do not.
         files: The SHA-256 hash of each delivered file.
+        test_digest: A hash of the test images' names and classes.
     """
 
     env: str
@@ -209,6 +210,7 @@ class Result:
     worst_class: ClassChange | None = None
     images_needed: int | None = None
     files: dict[str, str] | None = field(default=None, hash=False)
+    test_digest: str | None = None
 
     @property
     def asked_speedup(self) -> Estimate | None:

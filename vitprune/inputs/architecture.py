@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ import torchvision
 from timm.layers import to_2tuple
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from vitprune.core.card import Architecture
 from vitprune.core.errors import InputError, first_line
@@ -45,8 +46,8 @@ def outline(architecture: Architecture, most_modules: int) -> Any:
             raise InputError(f"it has over {most_modules:,} layers")
 
     try:
-        with register_module_module_registration_hook(count), torch.device("meta"):
-            return _construct(architecture)
+        with register_module_module_registration_hook(count):
+            return _construct_on_meta(architecture)
     # An argument of the wrong kind can fail anywhere in a model's constructor.
     except Exception as error:
         raise InputError(
@@ -61,8 +62,8 @@ def create(architecture: Architecture) -> Any:
     if isinstance(depths, list | tuple) and all(isinstance(each, int) for each in depths):
         check_depth(sum(depths), f"The model {name}")
     parameters = 0
-    with suppress(Exception), torch.device("meta"):
-        parameters = sum(each.numel() for each in _construct(architecture).parameters())
+    with suppress(Exception):
+        parameters = sum(each.numel() for each in _construct_on_meta(architecture).parameters())
     if parameters > MAX_PARAMETERS:
         raise InputError(
             f"The model {name} has {parameters:,} parameters, and vitprune takes {MAX_PARAMETERS:,} at most. "
@@ -137,6 +138,20 @@ def _check(architecture: Architecture) -> None:
     if architecture.library == "timm" and not timm.is_model(architecture.name):
         raise InputError(f"timm {timm.__version__} has no model {architecture.name}. Upgrade timm.")
     check_arguments(architecture)
+
+
+class _RangesOnCpu(TorchFunctionMode):
+    """torchvision's RegNet reads its widths from a range, and a tensor on the meta device has no values."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        placed = {"device": "cpu"} if function in (torch.arange, torch.tensor) else {}
+        return function(*args, **(kwargs or {}) | placed)
+
+
+def _construct_on_meta(architecture: Architecture) -> Any:
+    is_regnet = architecture.library == "torchvision" and architecture.name.startswith("regnet")
+    with torch.device("meta"), _RangesOnCpu() if is_regnet else nullcontext():
+        return _construct(architecture)
 
 
 def _construct(architecture: Architecture) -> Any:

@@ -23,13 +23,16 @@ UNDECLARED = frozenset(
     | {"scriptable", "exportable", "no_jit", "out_indices", "pool_type"}
 )
 GREATEST_NUMBER = 1_000_000
+# These are keyed by the user's class names.
+LABEL_MAPS = frozenset({"label2id", "id2label"})
 
 
 def check_arguments(architecture: Architecture) -> None:
     """A transformers configuration takes any key, and keeps one that it does not know as mere data."""
     name, library = architecture.name, architecture.library
     for key, value in _nested(architecture.arguments):
-        is_huge = isinstance(value, int | float) and not abs(value) <= GREATEST_NUMBER
+        numbers = value if isinstance(value, list | tuple) else [value]
+        is_huge = not sum(abs(each) for each in numbers if isinstance(each, int | float)) <= GREATEST_NUMBER
         if (key in REFUSED and value) or is_huge:
             raise InputError(f"The model {name} cannot be built with {key}={value!r:.40}. Leave that out.")
     if library != "transformers":
@@ -40,7 +43,7 @@ def check_arguments(architecture: Architecture) -> None:
 
 def _nested(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     yield key, value
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple) and key not in LABEL_MAPS:
         for name, each in value.items() if isinstance(value, dict) else ((key, each) for each in value):
             yield from _nested(each, name)
 

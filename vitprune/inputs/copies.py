@@ -3,6 +3,7 @@
 A perceptual hash proposes the pairs. It also joins images that only look alike, so thumbnails decide.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ MOST_DIFFERENCE = 0.08
 MOST_TINT = 3
 # A hash near those of more images than this tells nothing, and only the nearest of them are compared.
 MOST_COMPARED = 16
+# More different versions than this are no saved copies of one picture, but frames of a fixed camera.
+MOST_VERSIONS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,4 +65,5 @@ def originals(signatures: Sequence[Signature | None], class_ids: Sequence[str | 
         else:
             hashes[len(firsts)] = signature.phash
             firsts.append((index, signature))
-    return found
+    versions = Counter(first for first, _ in set(zip(found, signatures, strict=True)))
+    return [first if versions[first] <= MOST_VERSIONS else index for index, first in enumerate(found)]

@@ -1,6 +1,7 @@
 """From image files to the tensors that a model takes."""
 
 import copy
+import hashlib
 import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -53,6 +54,12 @@ class Example:
         return replace(self, read=read)
 
 
+def names_digest(examples: Sequence[Example]) -> str:
+    """A hash of the files' names and classes, which stay the same on another machine."""
+    listed = [(Path(each.name).name, each.class_id) for each in examples]
+    return hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]
+
+
 class ImageSet(Dataset[tuple[Tensor, Any]]):
     """Preprocessed images, each with its label as `LabelFormat.encode` gives it."""
 
@@ -77,6 +84,10 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         return cls(
             examples, card.preprocessing, card.class_ids, card.task, card.floors_crop, card.resizes_inside
         )
+
+    @property
+    def names_digest(self) -> str:
+        return names_digest(self._examples)
 
     def at(self, image_size: int | None) -> "ImageSet":
         """The same images for a model of another size, unless models resize them themselves."""

@@ -54,13 +54,17 @@ def with_unlabelled(splits: Splits, config: Config, progress: Progress) -> Split
     inspector = Inspector(folder, progress, "--unlabelled")
     examples = list(map(inspector.example, inspector.sift(files)))
     inspector.note_skipped()
+    if isinstance(splits.test, Stream):
+        splits.test.readable_places()
     scored = [each for part in (splits.selection, splits.test) for each in part if each.digest]
     firsts = copy_groups([*scored, *examples])[len(scored) :]
     kept = [each for each, first in zip(examples, firsts, strict=True) if first >= len(scored)]
-    progress.note(
-        f"Finetuning also takes {len(kept):,} unlabelled images. {len(examples) - len(kept):,} more are left "
-        "out, as copies of selection or test images."
+    copies = (
+        f"{len(examples) - len(kept):,} more are left out, as copies of selection or test images."
+        if scored
+        else "They were not compared with the selection and test images: make sure that none is among them."
     )
+    progress.note(f"Finetuning also takes {len(kept):,} unlabelled images. {copies}")
     return replace(splits, unlabelled=kept)
 
 

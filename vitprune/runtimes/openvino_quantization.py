@@ -24,6 +24,7 @@ def plain(model: Any, batches: Sequence[Any], is_transformer: bool) -> Any:
 def of_layers(model: Any, batches: Sequence[Any], layers: Collection[str], smooths: bool) -> Any:
     """Only these layers. Attention's own products stay in float, where int8 adds error and saves no time."""
     nncf = import_openvino("nncf")
+    model = _with_einsum(model) if smooths else model
     products = {
         each.get_friendly_name(): each.get_type_name()
         for each in model.get_ops()
@@ -54,6 +55,18 @@ def pooled_layers(model: Any) -> set[str]:
         for name, shape in shapes.items()
         if shape.is_static and math.prod(list(shape.to_shape())[:-1]) <= most_rows
     }
+
+
+def _with_einsum(model: Any) -> Any:
+    """A copy with `Einsum` for each product by stacked weights, where SmoothQuant would fail."""
+    model = model.clone()
+    for each in model.get_ops():
+        if each.get_type_name() == "MatMul":
+            weights = each.input_value(1)
+            if weights.get_node().get_type_name() == "Constant" and len(weights.get_shape()) == 3:
+                einsum = import_openvino().opset13.einsum(each.input_values(), "...nd,...de->...ne")
+                each.output(0).replace(einsum.output(0))
+    return model
 
 
 def _quantize(model: Any, batches: Sequence[Any], **options: Any) -> Any:

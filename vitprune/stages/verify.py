@@ -19,6 +19,7 @@ from vitprune.core.storage import to_json
 from vitprune.core.verdict import with_verdict
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.evaluator.testing import Model, compare
+from vitprune.inputs.images import ImageSet
 from vitprune.loading.data import with_checked_test
 from vitprune.outputs.run_folder import CHANGES
 from vitprune.pruning.metrics import Score
@@ -92,6 +93,7 @@ def verify(
             images=ImageCounts(*counts),
             scored_images=len(evaluator.teacher.selection.labels),
             inputs_digest=workload.inputs_digest,
+            test_digest=workload.test.names_digest if isinstance(workload.test, ImageSet) else None,
         )
         if baselines:
             result = _with_baselines(
