@@ -123,11 +123,12 @@ def test_mutated_text_raises_only_our_errors(tmp_path, name, text, read, data):
         read(tmp_path / name)
 
 
-def test_json_file_past_the_limit_is_refused_unread(tmp_path):
-    with (tmp_path / "plan.json").open("wb") as file:
+@pytest.mark.parametrize(("kind", "megabytes"), [(Plan, 1), (Profile, 64)])
+def test_json_file_past_the_limit_is_refused_unread(kind, megabytes, tmp_path):
+    with (tmp_path / "large.json").open("wb") as file:
         file.truncate(storage.MAX_JSON_BYTES + 1)
-    with pytest.raises(InputError, match="may have 64 MB"):
-        read_json(tmp_path / "plan.json", Plan)
+    with pytest.raises(InputError, match=f"may have {megabytes} MB"):
+        read_json(tmp_path / "large.json", kind)
 
 
 def test_field_that_stands_twice_is_refused(tmp_path):

@@ -61,7 +61,7 @@ def test_damaged_calibration_image_is_named_once_and_yields_to_another_of_its_cl
     for _ in range(2):
         assert torch.equal(workload.calibration[20][0], workload.calibration[twin][0])
     assert notes.text.count(str(damaged)) == 1
-    assert len(with_checked_test(workload, notes).splits.skipped) == 1
+    assert len(with_checked_test(workload, Config(data=large), notes).splits.skipped) == 1
 
 
 def test_class_without_a_readable_image_stops_the_run(large):
@@ -75,7 +75,7 @@ def test_class_without_a_readable_image_stops_the_run(large):
 def test_damaged_test_image_is_never_tested(large):
     damaged, notes = paths(large)[2][-2], Notes()
     damaged.write_bytes(b"")
-    workload = with_checked_test(open_evaluator(large, notes).workload, notes)
+    workload = with_checked_test(open_evaluator(large, notes).workload, Config(data=large), notes)
     tested = [workload.test.name(index) for index in range(len(workload.test))]
     assert (len(workload.splits.skipped), len(tested)) == (1, 23)
     assert str(damaged) in notes.text
@@ -91,7 +91,7 @@ def test_copy_of_an_image_that_was_used_is_reported_with_the_test(large):
     workload = open_evaluator(large, notes).workload
     assert "two splits" not in notes.text
     workload.calibration.batch(len(calibration))
-    with_checked_test(workload, notes)
+    with_checked_test(workload, Config(data=large), notes)
     assert f"1 image(s) stand in two splits, such as {calibration[-1]} and {test[-1]}" in notes.text
 
 

@@ -150,11 +150,10 @@ def test_stored_run_gets_the_sections_that_it_has_data_for(name, tmp_path, capsy
     assert commands.report(FIXTURES / name, as_json=True, out=out) == 0
     page, front = Page(out), ["front"] * bool(result.front)
     expected = ["verdict", *front, "blocks", "map", "searchers", "predictions", "recovery", "load"]
-    assert json.loads(capsys.readouterr().out) == {
-        "format_version": 1,
-        "file": str(out),
-        "sections": expected,
-    }
+    printed = json.loads(capsys.readouterr().out)
+    # Two of the stored runs are kept without their export.
+    assert ("model.onnx is missing" in printed.pop("warning", "")) == (name != "run-v1")
+    assert printed == {"format_version": 1, "file": str(out), "sections": expected}
     assert page.sections == expected
     assert f"Speed-up measured{result.speedup.measured:.2f}x" in page.text["verdict"]
     assert f"{result.speedup.predicted:.2f}x{result.speedup.measured:.2f}x" in page.text["predictions"]

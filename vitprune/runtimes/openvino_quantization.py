@@ -61,12 +61,18 @@ def _with_einsum(model: Any) -> Any:
     """A copy with `Einsum` for each product by stacked weights, where SmoothQuant would fail."""
     model = model.clone()
     for each in model.get_ops():
-        if each.get_type_name() == "MatMul":
-            weights = each.input_value(1)
-            if weights.get_node().get_type_name() == "Constant" and len(weights.get_shape()) == 3:
-                einsum = import_openvino().opset13.einsum(each.input_values(), "...nd,...de->...ne")
-                each.output(0).replace(einsum.output(0))
+        if each.get_type_name() == "MatMul" and _is_stacked_constant(each.input_value(1)):
+            left, right = "dn" if each.get_transpose_a() else "nd", "ed" if each.get_transpose_b() else "de"
+            einsum = import_openvino().opset13.einsum(each.input_values(), f"...{left},...{right}->...ne")
+            each.output(0).replace(einsum.output(0))
     return model
+
+
+def _is_stacked_constant(output: Any) -> bool:
+    node = output.get_node()
+    while node.get_type_name() in ("Reshape", "Transpose"):
+        node = node.input_value(0).get_node()
+    return node.get_type_name() == "Constant" and len(output.get_shape()) == 3
 
 
 def _quantize(model: Any, batches: Sequence[Any], **options: Any) -> Any:
