@@ -16,6 +16,7 @@ from vitprune import InputError, Plan, Result
 from vitprune.core import storage
 from vitprune.core.config import Config
 from vitprune.core.plan import MERGE_KINDS
+from vitprune.core.profile import Profile
 from vitprune.core.progress import SILENT
 from vitprune.core.storage import read_json, write_json
 from vitprune.inputs.class_maps import read_class_map

@@ -56,8 +56,8 @@ class Example:
 
 def names_digest(examples: Sequence[Example]) -> str:
     """A hash of the files' names and classes, which stay the same on another machine."""
-    listed = [(Path(each.name).name, each.class_id) for each in examples]
-    return hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]
+    listed = sorted(ascii((Path(each.name).name, each.class_id)) for each in examples)
+    return hashlib.sha256("".join(listed).encode()).hexdigest()[:16]
 
 
 class ImageSet(Dataset[tuple[Tensor, Any]]):
