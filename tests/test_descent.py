@@ -1,6 +1,7 @@
 """`--max-drop` alone, and the choice among finalists."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from vitprune.core.progress import Deadline
 from vitprune.core.sequence import RISK, too_few_images, worst_case_drop
 from vitprune.halving import halve
 from vitprune.pruning.inheritance import Update
+from vitprune.stages import load
 
 BRIEF = {"runtime": "fake", "algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 1}
 
@@ -50,6 +52,16 @@ def test_the_descent_ends_at_its_first_failure_and_any_step_can_be_exported(env,
     exported = json.loads((tmp_path / "third/model.json").read_text())["plan"]
     assert Plan(**exported) == result.steps[2].plan
     assert main(["export", str(run), "--pick", "4", "--out", str(tmp_path / "fourth")]) == 2
+
+
+def test_steps_are_tested_on_more_images_than_a_short_time_limit_ranks_on(tmp_path, monkeypatch):
+    choose, counts = load.choose_budget, set()
+    monkeypatch.setattr(load, "choose_budget", lambda *each: replace(choose(*each), selection_images=64))
+    monkeypatch.setattr(descent, "worst_case_drop", lambda _, correct: counts.add(len(correct)) or 9)
+    data = TensorDataset(random_images(1500))
+    result = vitprune.compress(tiny_vit(), data, max_drop=1, out=tmp_path, **BRIEF | {"epochs": 0})
+    assert result.scored_images == 64
+    assert counts == {result.images.selection} and result.images.selection > 255
 
 
 @pytest.mark.parametrize("widths", [(32, 16), (16, 32), (64, 16), (16, 64)])

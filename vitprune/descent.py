@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vitprune.core.intervals import drop_interval
@@ -13,6 +14,7 @@ from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.finalists import Choice
 from vitprune.outputs.run_folder import STEPS
 from vitprune.pruning.inheritance import Update
+from vitprune.pruning.metrics import Score
 from vitprune.run import Run
 from vitprune.spaces.base import SearchSpace
 from vitprune.stages.recover import HALVING_IMAGES, recover
@@ -33,9 +35,10 @@ class Outcome(NamedTuple):
 
 def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, least: float) -> Outcome:
     """The fastest model that passes. `least` is the speed-up that needs no pruning."""
-    max_drop, dense = space.aim.target.max_drop or 0, evaluator.teacher.dense_score.correct
+    max_drop, reference = space.aim.target.max_drop or 0, evaluator.teacher.extended
+    dense = reference.score(reference.dense_logits)
     speedups, steps = step_speedups(least, space.greatest_speedup(profile)), list[Step]()
-    if reason := too_few_images(max_drop, dense):
+    if reason := too_few_images(max_drop, dense.correct):
         run.log.note(reason)
         speedups = []
     shutil.rmtree(run.open_folder() / STEPS, ignore_errors=True)
@@ -58,7 +61,9 @@ def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, le
         candidate = recover(candidate, evaluator, run, deadline, epochs, is_step=True)
         update = Update.between(repaired, candidate.model, evaluator.kept(candidate.plan))
         epochs = candidate.recovery.epochs if candidate.recovery else 0.0
-        steps.append(_measure(len(steps) + 1, candidate, max_drop, evaluator, run))
+        with run.stage("compress"):
+            candidate, score = _deployed(candidate, evaluator)
+        steps.append(_measure(len(steps) + 1, candidate, dense, score, max_drop, evaluator, run))
         if not steps[-1].passes:
             break
         best = Outcome(candidate, choice)
@@ -82,14 +87,32 @@ def _inherit(candidate: Candidate, update: Update, evaluator: Evaluator) -> bool
     return after < before
 
 
-def _measure(number: int, candidate: Candidate, max_drop: float, evaluator: Evaluator, run: Run) -> Step:
+def _deployed(candidate: Candidate, evaluator: Evaluator) -> tuple[Candidate, Score]:
+    """The candidate with its score at the plan's precisions, and that score on the extended selection."""
+    plan, recovery, teacher = candidate.plan, candidate.recovery, evaluator.teacher
+    model = evaluator.engine(candidate.model, plan) if plan.is_quantized else candidate.model
+    if plan.is_quantized and recovery and recovery.epochs:
+        score = teacher.score(model, plan.image_size)
+        candidate = replace(candidate, score=score, recovery=replace(recovery, finetuned=score.accuracy))
+    return candidate, teacher.score(model, plan.image_size, is_extended=True)
+
+
+def _measure(
+    number: int,
+    candidate: Candidate,
+    dense: Score,
+    score: Score,
+    max_drop: float,
+    evaluator: Evaluator,
+    run: Run,
+) -> Step:
     """The step's figures. Its model is stored, so that it can be exported."""
-    dense, plan, correct = evaluator.teacher.dense_score.correct, candidate.plan, candidate.score.correct
-    speedup, bound = evaluator.deployed_speedup(plan).measured, worst_case_drop(dense, correct)
-    class_drop, class_limit = candidate.score.class_drop_points, run.config.max_class_drop
+    plan, correct = candidate.plan, score.correct
+    speedup, bound = evaluator.deployed_speedup(plan).measured, worst_case_drop(dense.correct, correct)
+    class_drop, class_limit = score.class_drop_points, run.config.max_class_drop
     harms_class = class_limit is not None and class_drop > class_limit
     passes = bound <= max_drop and not harms_class
-    step = Step(number, plan, speedup, drop_interval(dense, correct).measured, bound, passes)
+    step = Step(number, plan, speedup, drop_interval(dense.correct, correct).measured, bound, passes)
     run.log.note(
         f"Step {number}, at {speedup:.2f}x over the dense float model, lost {step.drop_points:z.1f} points "
         f"on {len(correct)} selection images, both measured. With the margin for chance that is "

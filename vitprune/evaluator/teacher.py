@@ -24,6 +24,8 @@ from vitprune.runtimes.base import Engine
 # The relative depths of the layers whose inputs are distilled. A transformer has only the last.
 TAP_DEPTHS = (0.5, 0.75, 1.0)
 MOST_STORED_CLASSES = 200
+# A descent tests few models, so each test can afford this many times the images that rank the finalists.
+EXTENSION = 8
 LABELS_TRAIN_ALL = (
     "Finetuning trains every block on the labels, while the dense model had only its head fitted. "
     "The points lost include what that gains."
@@ -39,16 +41,22 @@ class Teacher:
         self._journal, self._progress = journal, worker.progress
         if workload.needs_head:
             self._fit_head()
-        count = worker.budget.selection_images
-        outputs = worker.selection_outputs(workload.dense, None, count, "Scoring the dense model")
-        self.selection = Reference(*outputs, workload.metric, workload.task)
+        self.selection = self._reference(worker.budget.selection_images)
         self.dense_score = self.selection.score(self.selection.dense_logits)
-        top1 = replace(self.selection, metric=None).score(outputs[0]).accuracy
+        top1 = replace(self.selection, metric=None).score(self.selection.dense_logits).accuracy
         if workload.needs_head and is_near_chance(top1, len(workload.card.class_ids)):
             self._progress.note(
                 f"With its new head the dense model scores only {top1:.1f}%, which is near chance. "
                 "Check the labels, --mean and --std before trusting this run."
             )
+
+    @cached_property
+    def extended(self) -> Reference:
+        """The reference on more of the selection split. A backbone's features would not fit in memory."""
+        count = len(self.selection.labels)
+        if self._workload.is_backbone or count == len(self._workload.selection):
+            return self.selection
+        return self._reference(EXTENSION * count)
 
     def score(
         self,
@@ -56,9 +64,10 @@ class Teacher:
         image_size: int | None = None,
         count: int | None = None,
         is_quantized: bool = True,
+        is_extended: bool = False,
     ) -> Score:
         """The score on the selection images, or on the first `count`."""
-        workload, reference = self._workload, self.selection.first(count)
+        workload, reference = self._workload, (self.extended if is_extended else self.selection).first(count)
         if isinstance(model, nn.Module):
             return reference.score(self.worker.selection_outputs(model, image_size, len(reference.labels))[0])
         images = first(workload.selection.at(image_size), len(reference.labels))
@@ -143,6 +152,11 @@ class Teacher:
     @cached_property
     def _outputs(self) -> Tensors:
         return self._journal.once("teacher", partial(self._read, 0))
+
+    def _reference(self, count: int) -> Reference:
+        workload = self._workload
+        outputs = self.worker.selection_outputs(workload.dense, None, count, "Scoring the dense model")
+        return Reference(*outputs, workload.metric, workload.task)
 
     def _read(self, part: int) -> Tensors:
         student = as_student(self._workload.dense, list(self._taps))

@@ -78,7 +78,7 @@ def recover(
 ) -> Candidate:
     """The candidate after finetuning, which changes its model in place. Its score is that of the repair.
 
-    A step of a descent is validated once, and Ctrl-C saves it only after it has passed its test.
+    A step of a descent is validated once and in float, and Ctrl-C saves it only after it has passed its test.
     """
     config, plan, model, teacher = run.config, repaired.plan, repaired.model, evaluator.teacher
     if not is_step:
@@ -97,7 +97,7 @@ def recover(
         )
         score, epochs = evaluator.train(model, plan, before, options, FINETUNING)
         epochs += earlier_epochs
-        if plan.is_quantized and epochs:
+        if plan.is_quantized and epochs and not is_step:
             score = evaluator.deployed_score(model, plan)
     finetuned = score.accuracy if epochs else None
     recovery = Recovery(teacher.dense_score.accuracy, cut, repaired.score.accuracy, finetuned, epochs)
