@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,8 +22,8 @@ from vitprune.stages.recover import HALVING_IMAGES, recover
 from vitprune.stages.search import search
 from vitprune.stages.verify import write_model
 
-# Of the time left. The first step is mild, and a strict limit is settled in the next two.
-FIRST_STEP_SHARE, STEP_SHARE = 0.2, 0.45
+# Of the time left after a step's search. A strict limit is settled in the first two steps.
+STEP_SHARE = 0.55
 
 
 class Outcome(NamedTuple):
@@ -43,11 +44,15 @@ def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, le
         speedups = []
     shutil.rmtree(run.open_folder() / STEPS, ignore_errors=True)
     best: Outcome | None = None
-    update, epochs = None, 0.0
+    update, epochs, overhead = None, 0.0, 0.0
     for speedup in speedups:
-        if steps and (steps[-1].speedup * space.aim.sibling_ratio >= speedup or run.deadline.passed):
+        if steps and steps[-1].speedup * space.aim.sibling_ratio >= speedup:
             continue
-        share = 1 if speedup == speedups[-1] else STEP_SHARE if steps else FIRST_STEP_SHARE
+        # A step that gets no finetuning would fail for that alone.
+        if steps and run.deadline.seconds_left <= 2 * overhead:
+            run.log.note("The time left is too short for another step. Give a longer --time-limit to go on.")
+            break
+        share, started = 1 if speedup == speedups[-1] else STEP_SHARE, time.monotonic()
         deadline, target = run.deadline.share(share), Target(speedup)
         run.log.tag_prefix = f"step {len(steps) + 1}/" if steps else ""
         with run.stage("profile"):
@@ -58,7 +63,8 @@ def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, le
         repaired = copy.deepcopy(candidate.model.state_dict())
         if not (update and _inherit(candidate, update, evaluator)):
             epochs = 0.0
-        candidate = recover(candidate, evaluator, run, deadline, epochs, is_step=True)
+        overhead = time.monotonic() - started
+        candidate = recover(candidate, evaluator, run, run.deadline.share(share), epochs, is_step=True)
         update = Update.between(repaired, candidate.model, evaluator.kept(candidate.plan))
         epochs = candidate.recovery.epochs if candidate.recovery else 0.0
         with run.stage("compress"):
@@ -112,7 +118,9 @@ def _measure(
     class_drop, class_limit = score.class_drop_points, run.config.max_class_drop
     harms_class = class_limit is not None and class_drop > class_limit
     passes = bound <= max_drop and not harms_class
-    step = Step(number, plan, speedup, drop_interval(dense.correct, correct).measured, bound, passes)
+    step = Step(
+        number, plan, speedup, drop_interval(dense.correct, correct).measured, bound, passes, len(correct)
+    )
     run.log.note(
         f"Step {number}, at {speedup:.2f}x over the dense float model, lost {step.drop_points:z.1f} points "
         f"on {len(correct)} selection images, both measured. With the margin for chance that is "

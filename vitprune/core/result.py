@@ -128,7 +128,7 @@ class Step:
 
     Attributes:
         speedup: Measured over the dense float model, in a short timing.
-        drop_points: Measured on the selection split.
+        drop_points: Measured on so many `images` of the selection split.
         bound_points: That with the margin for chance, by which the model `passes`.
     """
 
@@ -138,6 +138,7 @@ class Step:
     drop_points: float
     bound_points: float
     passes: bool
+    images: int
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from vitprune.core.plan import Floats, Masks
 # The chance, at most, that a model passes on the selection images though it truly loses more than the limit.
 RISK = 0.1
 # Over the fastest model that needs no pruning.
-STEP_SPEEDUPS = (1.12, 1.27, 1.5, 1.9, 2.5, 4, 8)
+STEP_SPEEDUPS = (1.2, 1.5, 1.9, 2.5, 4, 8)
 EXPECTED_STEPS = 4
 
 

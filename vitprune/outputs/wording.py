@@ -89,7 +89,7 @@ def validation_images(result: Result) -> str:
 
 def steps_title(result: Result) -> str:
     return (
-        f"Steps, measured over the dense float model and on {validation_images(result)} "
+        f"Steps, measured over the dense float model and on {result.steps[0].images:,} validation images "
         "(vitprune export --pick takes any)"
     )
 

@@ -31,6 +31,8 @@ PROFILE_SHARE, SEARCH_SHARE = 0.1, 0.08
 PROFILE_SHARE_ALONE = 0.5
 # Of what is left of the profile's time.
 GROUPS_SHARE, SETTINGS_SHARE = 0.2, 0.8
+# Of the dense accuracy. A trial below this is not worth building as a finalist.
+COLLAPSED_SHARE = 0.5
 
 
 class LayerSpace(SearchSpace[JointProfile]):
@@ -192,6 +194,7 @@ class LayerSpace(SearchSpace[JointProfile]):
         trials = [
             t for t in profile.trials if t.plan.setting != profile.setting and (t.speedup or 0) >= least
         ]
+        trials = [each for each in trials if (each.accuracy or 0) >= COLLAPSED_SHARE * profile.accuracy]
         return [each.plan for each in sorted(trials, key=partial(trial_error, profile=profile))]
 
     def with_sample(self, profile: JointProfile, sample: Sample) -> JointProfile:

@@ -34,7 +34,7 @@ SEARCHERS_SHARE = 0.7
 # Of the searchers' time.
 GRID_SHARE, NEW_AIM_SHARE = 0.6, 0.7
 AIMS, PLANS_TIMED = 3, 3
-SIZE_MARGIN = 0.99
+SIZE_MARGIN, STEP_MARGIN = 0.99, 0.95
 # A plan that is this much faster than the aim wastes accuracy, so the searcher aims lower.
 OVERSHOOT = 1.06
 # A smaller change of the aim gives the same plans, unless the costs have been refitted.
@@ -72,8 +72,12 @@ class Search:
     ) -> None:
         self._space, self._profile, self._target = space, profile, target
         self._evaluator, self._run = evaluator, run
-        self._least_error = math.inf
-        self._builds_finalists = bool(evaluator and evaluator.has_sibling and not space.table)
+        self._least_error, self._has_met = math.inf, False
+        self._on_sibling = bool(evaluator and evaluator.has_sibling and not space.table)
+        # A step of a descent need only come near its speed-up, which saves builds and rounds.
+        self._is_step = space.aim.target.wants_fastest and bool(target.speedup)
+        self._builds_finalists = self._on_sibling and not self._is_step
+        self._trial_margin = STEP_MARGIN if self._is_step else space.trial_margin
 
     def findings(self, deadline: Deadline) -> list[Finding]:
         """The grid, where there is one, picks the setting under which the others search."""
@@ -168,13 +172,16 @@ class Search:
             )
             if not self._miss(nearest):
                 has_changed = space.times_every_plan or speed < (1 - LEAST_AIM_CHANGE) * last[0]
-                if not (self._overshoots(nearest) and has_changed and len(trials) > known):
+                if self._is_step or not (self._overshoots(nearest) and has_changed and len(trials) > known):
                     break
                 size = last[1]
             elif (speed, size) == last or (speedup == greatest and size == last[1]):
                 break
+            if self._is_step and deadline.passed and self._has_met:
+                break
             deadline = Deadline.after(NEW_AIM_SHARE * seconds)
         least_miss = min(map(self._miss, trials.values()))
+        self._has_met |= not least_miss
         plans = [plan for plan in trials if self._miss(trials[plan]) == least_miss]
         for plan in set(plans) - set(study.samples):
             study.record(study.evaluate(plan))
@@ -193,7 +200,7 @@ class Search:
         wanted, space = self._target.speedup, self._space
         if not (wanted and trial.speedup):
             return None
-        if trial.speedup >= space.trial_margin * wanted and not self._overshoots(trial):
+        if trial.speedup >= self._trial_margin * wanted and not self._overshoots(trial):
             return None
         problem = self._problem(self._target, plan.setting, study.samples.values())
         return space.aim_margin * float(problem.predict(problem.encode(plan)).speedup) / trial.speedup
@@ -210,7 +217,7 @@ class Search:
         """The measured shortfall in speed and size, as a share of the dense model's or of the limit."""
         target, gaps = self._target, [0.0]
         if target.speedup and trial.speedup:
-            gaps.append(1 / trial.speedup - 1 / (self._space.trial_margin * target.speedup))
+            gaps.append(1 / trial.speedup - 1 / (self._trial_margin * target.speedup))
         if target.max_size_mb and trial.size_bytes:
             gaps.append(trial.size_bytes / (target.max_size_mb * BYTES_PER_MB) - 1)
         if target.fewer_params and trial.params:
@@ -232,7 +239,8 @@ class Search:
         )
         fitted, shown = (each.predict(each.encode(plan)) for each in (problem, unseen))
         ratio = self._space.aim.sibling_ratio
-        measured = trial.speedup / ratio if trial and trial.speedup and not self._space.table else None
+        is_timed = not (self._space.table or (self._on_sibling and self._is_step))
+        measured = trial.speedup / ratio if trial and trial.speedup and is_timed else None
         deployed, accuracy = self._space.deployed(plan, self._profile), float(shown.accuracy)
         return Finding(
             SearcherResult(
