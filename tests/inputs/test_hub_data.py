@@ -62,6 +62,15 @@ def test_metadata_file_labels_the_images_beside_it(suffix, tmp_path):
     assert "2 images have no row" in notes.text
 
 
+@pytest.mark.parametrize("name", ["metadata.CSV", "Metadata.csv", "METADATA.JSONL"])
+def test_metadata_file_is_found_whatever_the_case_of_its_name(name, tmp_path):
+    suffix = name.rpartition(".")[2].lower()
+    write_images(tmp_path / "images", 1)
+    write_metadata(tmp_path, suffix, [{"file_name": "images/0.png", "labels": "owl"}])
+    (tmp_path / f"metadata.{suffix}").rename(tmp_path / name)
+    assert labels_by_name(list_images(tmp_path, Notes()), "train") == {"0.png": "owl"}
+
+
 def test_metadata_file_at_the_top_takes_the_splits_from_the_paths(tmp_path):
     for split in ("train", "test"):
         write_images(tmp_path / split, 1)

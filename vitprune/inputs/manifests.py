@@ -35,7 +35,7 @@ def columns_for(label_format: LabelFormat, is_hub: bool) -> Columns:
 
 
 def read_manifest(manifest: Path, label_format: LabelFormat, progress: Progress) -> Table:
-    columns = columns_for(label_format, is_hub=manifest.stem == "metadata")
+    columns = columns_for(label_format, is_hub=manifest.stem.lower() == "metadata")
     if manifest.suffix.lower() == ".jsonl":
         table = read_json_lines(manifest, columns)
     else:

@@ -43,9 +43,8 @@ def check_data(data: Path) -> None:
 
 def _list_by_metadata(folder: Path, label_format: LabelFormat, progress: Progress) -> Listing | None:
     """The Hub's `imagefolder` layout. None if no metadata file in the folder or its subfolders has labels."""
-    paths = [
-        path for depth in ("", "[!.]*/") for name in METADATA_FILES for path in folder.glob(depth + name)
-    ]
+    found = (path for pattern in ("[mM]*", "[!.]*/[mM]*") for path in folder.glob(pattern))
+    paths = [path for path in found if path.name.lower() in METADATA_FILES]
     tables = {}
     for path in sorted(paths):
         try:
