@@ -1,6 +1,9 @@
 """A delivered model in its user's hands: its labels, its preprocessing, `predict` and the script."""
 
+import io
 import json
+import os
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -103,6 +106,18 @@ def test_script_scales_a_16_bit_image_as_predict_does(delivered, tmp_path, capsy
         subprocess.check_output([sys.executable, run / "predict.py", image], text=True)
         == capsys.readouterr().out
     )
+
+
+def test_character_that_the_output_cannot_encode_is_escaped(delivered, tmp_path, monkeypatch):
+    run, _, original = delivered("classify")
+    image = shutil.copy(original, tmp_path / "\u732b.png")
+    monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert main(["predict", str(run), str(image)]) == 0
+    printed = subprocess.check_output(
+        [sys.executable, run / "predict.py", image], env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+    )
+    assert rb"\u732b.png" in output.buffer.getvalue()
+    assert rb"\u732b.png" in printed
 
 
 def test_timm_finds_the_models_own_preprocessing_and_labels(delivered):

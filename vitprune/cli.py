@@ -27,6 +27,7 @@ from vitprune.core.config import (
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.secrets import without_password
 from vitprune.core.text import printable
+from vitprune.outputs.predict_script import escape_unencodable_output
 from vitprune.runtimes import RUNTIMES
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -49,6 +50,7 @@ OPTIMIZE_HELP = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    escape_unencodable_output()
     try:
         arguments = vars(build_parser().parse_args(argv))
         return launch.start(arguments.pop("command"), arguments)

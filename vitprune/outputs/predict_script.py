@@ -5,6 +5,7 @@ It needs onnxruntime, numpy and Pillow, and neither vitprune nor torch.
 python predict.py [MODEL.onnx] cat.jpg dog.jpg
 """
 
+import io
 import json
 import os
 import sys
@@ -87,7 +88,14 @@ def as_text(found: dict[str, Any]) -> str:
     return "\t".join(f"{shown(name)}\t{share:.1%}" for name, share in shares.items())
 
 
+def escape_unencodable_output() -> None:
+    """Standard output may lack a label's characters, as in a file redirected on Windows."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def main(*paths: str) -> None:
+    escape_unencodable_output()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
