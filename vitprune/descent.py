@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vitprune.core.intervals import drop_interval
-from vitprune.core.plan import Plan
+from vitprune.core.plan import Floats, Masks, Plan
 from vitprune.core.result import Step
 from vitprune.core.sequence import step_speedups, too_few_images, worst_case_drop
 from vitprune.core.target import Target
@@ -37,9 +37,9 @@ class Outcome(NamedTuple):
 def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, least: float) -> Outcome:
     """The fastest model that passes. `least` is the speed-up that needs no pruning."""
     max_drop, reference = space.aim.target.max_drop or 0, evaluator.teacher.extended
-    dense = reference.score(reference.dense_logits)
+    dense = reference.score(reference.dense_logits).correct
     speedups, steps = step_speedups(least, space.greatest_speedup(profile)), list[Step]()
-    if reason := too_few_images(max_drop, dense.correct):
+    if reason := too_few_images(max_drop, dense):
         run.log.note(reason)
         speedups = []
     shutil.rmtree(run.open_folder() / STEPS, ignore_errors=True)
@@ -97,16 +97,17 @@ def _deployed(candidate: Candidate, evaluator: Evaluator) -> tuple[Candidate, Sc
     """The candidate with its score at the plan's precisions, and that score on the extended selection."""
     plan, recovery, teacher = candidate.plan, candidate.recovery, evaluator.teacher
     model = evaluator.engine(candidate.model, plan) if plan.is_quantized else candidate.model
+    extended = teacher.score(model, plan.image_size, is_extended=True)
     if plan.is_quantized and recovery and recovery.epochs:
-        score = teacher.score(model, plan.image_size)
+        score = extended if teacher.extended is teacher.selection else teacher.score(model, plan.image_size)
         candidate = replace(candidate, score=score, recovery=replace(recovery, finetuned=score.accuracy))
-    return candidate, teacher.score(model, plan.image_size, is_extended=True)
+    return candidate, extended
 
 
 def _measure(
     number: int,
     candidate: Candidate,
-    dense: Score,
+    dense: Masks | Floats,
     score: Score,
     max_drop: float,
     evaluator: Evaluator,
@@ -114,13 +115,11 @@ def _measure(
 ) -> Step:
     """The step's figures. Its model is stored, so that it can be exported."""
     plan, correct = candidate.plan, score.correct
-    speedup, bound = evaluator.deployed_speedup(plan).measured, worst_case_drop(dense.correct, correct)
+    speedup, bound = evaluator.deployed_speedup(plan).measured, worst_case_drop(dense, correct)
     class_drop, class_limit = score.class_drop_points, run.config.max_class_drop
     harms_class = class_limit is not None and class_drop > class_limit
     passes = bound <= max_drop and not harms_class
-    step = Step(
-        number, plan, speedup, drop_interval(dense.correct, correct).measured, bound, passes, len(correct)
-    )
+    step = Step(number, plan, speedup, drop_interval(dense, correct).measured, bound, passes, len(correct))
     run.log.note(
         f"Step {number}, at {speedup:.2f}x over the dense float model, lost {step.drop_points:z.1f} points "
         f"on {len(correct)} selection images, both measured. With the margin for chance that is "
