@@ -1,6 +1,7 @@
 """Token merging: by ToMe's bipartite matching, by propagation after GTP-ViT, or by Ward's criterion.
 
 A merge is one matrix product, which keeps shapes static, carries gradients and exports to ONNX.
+Sizes pass through `int`, or a traced graph would compute them at every call.
 """
 
 import math
@@ -23,24 +24,37 @@ ATTENTION_SHARE = 0.7
 
 
 class Projections(NamedTuple):
-    """An attention layer's queries and keys before any norm, shaped (images, heads, tokens, channels)."""
+    """An attention layer's queries and keys before any norm, shaped (images, tokens, all heads' channels)."""
 
     queries: Tensor
     keys: Tensor
+    heads: int
 
     def attention(self, bias: Tensor | None, has_class_token: bool) -> Tensor:
         """The attention that each token gets from the class token, or else from the mean token."""
-        query = self.queries[:, :, :1] if has_class_token else self.queries.mean(dim=2, keepdim=True)
-        scores = query @ _transposed(self.keys) / self.keys.shape[3] ** 0.5
-        return (scores if bias is None else scores + bias).softmax(dim=3).mean(dim=1)[:, 0]
+        query = self.queries[:, :1] if has_class_token else self.queries.mean(dim=1, keepdim=True)
+        scale = (int(self.keys.shape[2]) / self.heads) ** -0.5
+        scores = _by_head(self.keys * (scale * query), self.heads).sum(dim=3).transpose(1, 2)
+        return (scores if bias is None else scores + bias[:, 0]).softmax(dim=2).mean(dim=1)
+
+    @property
+    def mean_keys(self) -> Tensor:
+        return _by_head(self.keys, self.heads).mean(dim=2)
 
 
 def attend_with_projections(
     attention: Any, inputs: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Projections]:
-    """The output of timm's `Attention`. A second projection of the keys would cost what merging saves."""
-    projected = attention.qkv(inputs).reshape(-1, inputs.shape[1], 3, attention.num_heads, attention.head_dim)
-    queries, keys, values = projected.permute(2, 0, 3, 1, 4).unbind(0)
+    """The output of timm's `Attention`. A second projection of the keys would cost what merging saves.
+
+    While it is exported, the layer may have a `fused_kernel`, from its projection to its heads' outputs.
+    """
+    projected, heads = attention.qkv(inputs), attention.num_heads
+    parts = projected.split(int(projected.shape[2]) // 3, dim=2)
+    projections = Projections(*parts[:2], heads)
+    if kernel := getattr(attention, "fused_kernel", None):
+        return attention.proj(kernel(projected, bias)), projections
+    queries, keys, values = (_by_head(each, heads).transpose(1, 2) for each in parts)
     dropout = attention.attn_drop.p if attention.training else 0.0
     mixed = functional.scaled_dot_product_attention(
         attention.q_norm(queries), attention.k_norm(keys), values, bias, dropout
@@ -48,7 +62,7 @@ def attend_with_projections(
     mixed = attention.norm(mixed.transpose(1, 2).flatten(2))
     if attention.gate is not None:
         mixed = mixed * attention.gate(inputs).sigmoid()
-    return attention.proj_drop(attention.proj(mixed)), Projections(queries, keys)
+    return attention.proj_drop(attention.proj(mixed)), projections
 
 
 class Stream(NamedTuple):
@@ -108,14 +122,15 @@ class TokenMerge(nn.Module):
         if projections is None:
             similarity = _cosines(stream.tokens)
             return self._cluster(similarity, stream.sizes) if self.kind == "ward" else self._match(similarity)
-        projections = Projections(*(each.to(stream.tokens.dtype) for each in projections))
+        queries, keys = (each.to(stream.tokens.dtype) for each in (projections.queries, projections.keys))
+        projections = Projections(queries, keys, projections.heads)
         if self.kind == "tome":
-            return self._match(_cosines(projections.keys.mean(dim=1)))
+            return self._match(_cosines(projections.mean_keys))
         attended = projections.attention(stream.attention_bias(), self.prefix_tokens > 0)
         if self.kind == "gtp":
-            return self._propagate(_cosines(projections.keys.mean(dim=1)), attended)
+            return self._propagate(_cosines(projections.mean_keys), attended)
         weights = torch.lerp(self._patch_shares(stream.sizes), self._patch_shares(attended), ATTENTION_SHARE)
-        return self._cluster(_cosines(projections.keys.transpose(1, 2).flatten(2)), weights)
+        return self._cluster(_cosines(keys), weights)
 
     def _patch_shares(self, amounts: Tensor) -> Tensor:
         return amounts / amounts[:, self.prefix_tokens :].sum(dim=1, keepdim=True).clamp(min=1e-6)
@@ -125,7 +140,7 @@ class TokenMerge(nn.Module):
 
         Ward's cost of a pair is small if the two are alike, or if either weighs little.
         """
-        positions = torch.arange(similarity.shape[1], device=similarity.device)
+        positions = _positions(similarity)
         is_patch, own, other = positions >= self.prefix_tokens, weights[..., None], weights[:, None]
         costs = torch.where(is_patch[:, None] & is_patch, (1 - similarity) / (1 / own + 1 / other), math.inf)
         # Of two that are each other's cheapest, only one may go.
@@ -137,7 +152,7 @@ class TokenMerge(nn.Module):
 
     def _match(self, similarity: Tensor) -> Tensor:
         """Every other patch picks its most similar among the rest, and the closest pairs merge."""
-        positions = torch.arange(similarity.shape[1], device=similarity.device)
+        positions = _positions(similarity)
         is_patch, is_odd = positions >= self.prefix_tokens, (positions - self.prefix_tokens) % 2 == 1
         allowed = (is_patch & ~is_odd)[:, None] & (is_patch & is_odd)
         closeness, partners = torch.where(allowed, similarity, NEVER).max(dim=2)
@@ -146,17 +161,18 @@ class TokenMerge(nn.Module):
 
     def _propagate(self, similarity: Tensor, attended: Tensor) -> Tensor:
         """Drops the least attended patches, and adds each to its most similar kept patches."""
-        positions = torch.arange(similarity.shape[1], device=similarity.device)
+        positions = _positions(similarity)
         kept = self._keep(torch.where(positions < self.prefix_tokens, ALWAYS, attended))
         stays = kept == positions
         edges = torch.where(kept < self.prefix_tokens, NEVER, stays.to(similarity.dtype) @ similarity)
-        neighbours = min(NEIGHBOURS, kept.shape[1] - self.prefix_tokens)
+        neighbours = min(NEIGHBOURS, int(kept.shape[1]) - self.prefix_tokens)
         graph = edges >= edges.topk(neighbours, dim=1).values[:, -1:]
         return _moves(stays, graph * (PROPAGATED_SHARE / neighbours))
 
     def _keep(self, scores: Tensor) -> Tensor:
         """The positions of the tokens with the greatest scores, in order, as a column."""
-        return scores.topk(scores.shape[1] - self.count, dim=1).indices.sort(dim=1).values[..., None]
+        count = int(scores.shape[1]) - self.count
+        return scores.topk(count, dim=1).indices.topk(count, dim=1, largest=False).values[..., None]
 
 
 def _moves(stays: Tensor, spread: Tensor) -> Tensor:
@@ -165,16 +181,29 @@ def _moves(stays: Tensor, spread: Tensor) -> Tensor:
     return own + (1 - own.sum(dim=1, keepdim=True)) * spread.float()
 
 
+def _positions(tokens: Tensor) -> Tensor:
+    return torch.arange(int(tokens.shape[1]), device=tokens.device)
+
+
+def _by_head(vectors: Tensor, heads: int) -> Tensor:
+    return vectors.reshape(-1, int(vectors.shape[1]), heads, int(vectors.shape[2]) // heads)
+
+
+def _lengths(vectors: Tensor) -> Tensor:
+    return vectors.norm(dim=2, keepdim=True).clamp(min=1e-12)
+
+
 def _transposed(matrices: Tensor) -> Tensor:
     # The tracing exporter does not know `.mT`.
     return matrices.transpose(-1, -2)
 
 
 def _cosines(vectors: Tensor) -> Tensor:
-    directions = functional.normalize(vectors, dim=2)
+    directions = vectors / _lengths(vectors)
     return directions @ _transposed(directions)
 
 
 def _spherical_mean(shares: Tensor, tokens: Tensor) -> Tensor:
     """Keeps the mean length, after Token Fusion: a plain mean is shorter, and later layers outweigh it."""
-    return functional.normalize(shares @ tokens, dim=2) * (shares @ tokens.norm(dim=2, keepdim=True))
+    means = shares @ tokens
+    return means * (shares @ _lengths(tokens) / _lengths(means))

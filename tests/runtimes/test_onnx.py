@@ -86,7 +86,11 @@ def test_int8_weights_have_seven_bits_so_that_no_cpu_saturates(tmp_path):
     assert all(2**14 < 2 * 255 * each < 2**15 for each in greatest)
 
 
-@pytest.mark.parametrize("plan", [Plan((0,), (1,), image_size=12), Plan(merge=(0, 3))], ids=str)
+@pytest.mark.parametrize(
+    "plan",
+    [Plan((0,), (1,), image_size=12), Plan(merge=(0, 3)), Plan(merge=(0, 3, 2), merge_kind="ward")],
+    ids=str,
+)
 def test_fused_attention_computes_what_the_plain_graph_does(plan, tmp_path):
     model = Pruner(tiny_vit(), drop_dead_tokens=True).prune(plan)
     plain, fused = (each.build(model, SHAPE, traceable=True) for each in (RUNTIME, RUNTIME.tuned()))
@@ -97,6 +101,7 @@ def test_fused_attention_computes_what_the_plain_graph_does(plan, tmp_path):
     int8.save(tmp_path / "model.onnx", {})
     operators = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
     assert operators.count("QAttention") == (1 if plan.merge else 2)
+    assert operators.count("MultiHeadAttention") == (2 if plan.merge else 0)
     assert not any("forward" in vars(each) for each in model.modules())
 
 

@@ -19,23 +19,26 @@ def fused_attention(model: nn.Module) -> Iterator[None]:
     """A context in which the tracer exports each plain attention layer as one `MultiHeadAttention` node."""
     layers = [each for each in model.modules() if _is_plain(each)]
     for layer in layers:
-        vars(layer)["forward"] = partial(_forward, layer)
+        vars(layer).update(forward=partial(_forward, layer), fused_kernel=partial(_kernel, layer))
     try:
         yield
     finally:
         for layer in layers:
-            del vars(layer)["forward"]
+            del vars(layer)["forward"], vars(layer)["fused_kernel"]
 
 
 def attention_after(model: ModelProto, projection: NodeProto) -> list[NodeProto]:
-    """The bias, split and fused attention nodes that follow a projection of queries, keys and values."""
+    """The bias, split and fused attention nodes that follow a projection of queries, keys and values.
+
+    There are none for the int8 kernel where a token merge reads the keys, or has given the attention a bias.
+    """
     chain = [projection]
     for operator in ("Add", "Split", FUSED):
-        readers = [node for node in model.graph.node if chain[-1].output[0] in node.input]
+        readers = [node for node in model.graph.node if set(chain[-1].output) & set(node.input)]
         if [node.op_type for node in readers] != [operator]:
             return []
         chain += readers
-    return chain[1:]
+    return chain[1:] if len(chain[-1].input) == len(chain[-2].output) else []
 
 
 def _is_plain(layer: Any) -> bool:
@@ -48,19 +51,33 @@ def _is_plain(layer: Any) -> bool:
 
 
 def _forward(layer: Any, tokens: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
-    if attn_mask is not None or is_causal:
+    if is_causal or not (attn_mask is None or _is_key_bias(attn_mask)):
         return Attention.forward(layer, tokens, attn_mask, is_causal)
-    return layer.proj(_FusedAttention.apply(layer.qkv(tokens), layer.num_heads, layer.attn_dim))
+    return layer.proj(_kernel(layer, layer.qkv(tokens), attn_mask))
+
+
+def _is_key_bias(mask: Tensor) -> bool:
+    """Whether it is one number for each image and key, as after a token merge."""
+    return mask.is_floating_point() and mask.ndim == 4 and mask.shape[1:3] == (1, 1)
+
+
+def _kernel(layer: Any, projected: Tensor, key_bias: Tensor | None) -> Tensor:
+    # The kernel wants a row of the bias for each query.
+    biases = [] if key_bias is None else [key_bias + torch.zeros(int(projected.shape[1]), 1)]
+    return _FusedAttention.apply(projected, layer.num_heads, layer.attn_dim, *biases)
 
 
 class _FusedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(_: Any, projected: Tensor, heads: int, width: int) -> Tensor:
-        parts = projected.unflatten(2, (3, heads, width // heads)).permute(2, 0, 3, 1, 4).unbind()
-        return functional.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)
+    def forward(_: Any, projected: Tensor, heads: int, width: int, bias: Tensor | None = None) -> Tensor:
+        queries, keys, values = projected.unflatten(2, (3, heads, width // heads)).permute(2, 0, 3, 1, 4)
+        return functional.scaled_dot_product_attention(queries, keys, values, bias).transpose(1, 2).flatten(2)
 
     @staticmethod
-    def symbolic(graph: Any, projected: Any, heads: int, width: int) -> Any:
-        parts = graph.op("Split", projected, axis_i=2, num_outputs_i=3, outputs=3)
-        mixed = graph.op(f"{DOMAIN}::{FUSED}", *parts, num_heads_i=heads)
+    def symbolic(graph: Any, projected: Any, heads: int, width: int, bias: Any = None) -> Any:
+        inputs = list(graph.op("Split", projected, axis_i=2, num_outputs_i=3, outputs=3))
+        if bias is not None:
+            omitted = graph.op("prim::Constant").setType(torch._C.OptionalType.ofTensor())
+            inputs += [omitted, omitted, bias]
+        mixed = graph.op(f"{DOMAIN}::{FUSED}", *inputs, num_heads_i=heads)
         return mixed.setType(projected.type().with_sizes([None, None, width]))
