@@ -1,9 +1,9 @@
-"""The searcher of settings: a small grid of image sizes and token schedules, each really tried."""
+"""The searcher of settings: a small grid of image sizes and kinds of merge, each really tried."""
 
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from vitprune.agents.loop import Study
 from vitprune.core.plan import MERGE_KINDS, MergeKind, Plan, Precision
@@ -14,14 +14,8 @@ from vitprune.evaluator.evaluator import Evaluator
 from vitprune.predictor.sites.costs import PlanCosts, plan_speedup
 from vitprune.predictor.sites.lattice import LatticeProblem
 from vitprune.predictor.sites.problem import SiteProblem
-from vitprune.predictor.sites.settings import (
-    SCHEDULES,
-    Schedule,
-    eased,
-    fastest_plan,
-    image_sizes,
-    least_merging,
-)
+from vitprune.predictor.sites.settings import eased, fastest_plan, image_sizes, least_merging
+from vitprune.predictor.sites.token_counts import MergeModel
 
 NAME = "grid"
 MOST_SIZES = 3
@@ -32,7 +26,6 @@ NEAR_ENOUGH = (0.99, 1.02)
 
 # From a speed-up to the plan of one style that is predicted to give it.
 Curve = Callable[[float], Plan]
-Merging = tuple[MergeKind, Schedule]
 
 
 def tune(curve: Curve, aim: float, measure: Callable[[Plan], float]) -> Plan | None:
@@ -72,16 +65,12 @@ class Grid:
         self.study = Study(NAME, evaluator.sample, evaluator.progress)
 
     def search(self, aim: Target, deadline: Deadline) -> list[Plan]:
-        """The plans, best first. Rounds pick the schedule, the kind of merge, and the levers' shares."""
+        """The plans, best first. Rounds pick the kind of merge, and then the levers' shares."""
         wanted = aim.speedup or 1.0
         sizes, curves = self._sizes(wanted), list[Curve]()
         if "tokens" in self._levers:
-            _, schedule = self._best(
-                [(LIKELIEST_KIND, each) for each in SCHEDULES], wanted, deadline.share(0.3)
-            )
-            kinds = dict.fromkeys([LIKELIEST_KIND, *MERGE_KINDS])
-            merging = self._best([(each, schedule) for each in kinds], wanted, deadline.share(0.3))
-            curves += [partial(self._merged, size, *merging, share) for share in (1, 0.5) for size in sizes]
+            kind = self._best_kind(wanted, deadline.share(0.5))
+            curves += [partial(self._merged, size, kind, share) for share in (1, 0.5) for size in sizes]
         curves += [partial(self._completed, Plan(image_size=size)) for size in sizes]
         curve_of: dict[Plan, Curve] = {}
         for curve in curves:
@@ -111,8 +100,18 @@ class Grid:
                 best = score if best is None or score.logit_error < best.logit_error else best
         return sorted(plans, key=lambda plan: samples[plan].error if plan in samples else math.inf)
 
-    def _best(self, mergings: list[Merging], wanted: float, deadline: Deadline) -> Merging:
-        by_plan = {self._merged(None, *each, 1, wanted): each for each in mergings}
+    @cached_property
+    def _merge_model(self) -> MergeModel:
+        return MergeModel.measured(
+            self._layout,
+            LIKELIEST_KIND,
+            lambda plan: self._evaluator.sample(plan).logit_error or 0,
+            lambda plan: self._speedup(plan) / self._speedup(Plan()),
+        )
+
+    def _best_kind(self, wanted: float, deadline: Deadline) -> MergeKind:
+        kinds = dict.fromkeys([LIKELIEST_KIND, *MERGE_KINDS])
+        by_plan = {self._merged(None, each, 1, wanted): each for each in kinds}
         return by_plan[self._rank(by_plan, deadline)[0]]
 
     def _sizes(self, wanted: float) -> list[int | None]:
@@ -124,13 +123,11 @@ class Grid:
         step = -(-len(sizes) // MOST_SIZES) or 1
         return [None, *reversed(sizes[::-step])]
 
-    def _merged(
-        self, size: int | None, kind: MergeKind, schedule: Schedule, share: float, wanted: float
-    ) -> Plan:
+    def _merged(self, size: int | None, kind: MergeKind, share: float, wanted: float) -> Plan:
         """The plan in which merging gives this share of the speed-up that the size leaves, on a log scale."""
         given = self._speedup(Plan(image_size=size))
         speedup = wanted if share == 1 else given * (wanted / given) ** share
-        setting = least_merging(self._layout, self._speedup, size, kind, schedule, speedup)
+        setting = least_merging(self._layout, self._speedup, size, kind, self._merge_model, speedup)
         return self._completed(setting, wanted)
 
     def _completed(self, setting: Plan, wanted: float) -> Plan:

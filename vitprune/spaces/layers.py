@@ -182,6 +182,7 @@ class LayerSpace(SearchSpace[JointProfile]):
             evaluator.workload,
             partial(self._problem, target=aim),
             partial(self._tried, evaluator=evaluator),
+            lambda plan: evaluator.sample(plan).logit_error or 0,
         )
         with self.progress.task("Trying settings", 1):
             return search.best("resolution" in self.levers, "tokens" in self.levers, deadline)
