@@ -49,7 +49,7 @@ class ImageBudget(NamedTuple):
 
 @dataclass(frozen=True)
 class Reference:
-    """`config.data` is relative to the data root. Without `uses_labels`, only the test images keep theirs."""
+    """Its files are relative to the data root. Without `uses_labels`, only the test images keep theirs."""
 
     config: Config
     uses_labels: bool
@@ -70,27 +70,49 @@ WORKLOADS = {
         recovery_minutes=0,
         images=ImageBudget(16, 24, 80, 64, 90),
     ),
+    "W4": Reference(
+        Config(
+            "vit_small_patch14_dinov2",
+            Path("caltech101-dinov2-small.safetensors"),
+            img_size=112,
+            crop_pct=1,
+            data=Path("caltech101"),
+            batch_size=1,
+            num_threads=2,
+        ),
+        uses_labels=True,
+        recovery_minutes=10,
+        images=ImageBudget(160, 240, 480, 800, 1_000),
+    ),
 }
 
 
 def parser(description: str | None, choices: Iterable[str] = WORKLOADS) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("--workload", choices=list(choices), required=True)
-    flags.add_argument(
-        "--data-root",
-        type=Path,
-        default=ROOT.parent / "shared" / "data",
-        help="holds cifar10/, imagenet-sample/ and neu-det/, each with train/, val/ and test/",
-    )
+    add_data_root(flags)
     flags.add_argument("--device", default="cpu")
     flags.add_argument("-b", "--batch-size", type=int, help="default: the workload's")
     return flags
 
 
+def add_data_root(flags: argparse.ArgumentParser) -> None:
+    flags.add_argument(
+        "--data-root",
+        type=Path,
+        default=ROOT.parent / "shared" / "data",
+        help="holds the workloads' images and checkpoints, as docs/benchmarks.md lists them",
+    )
+
+
 def configure(flags: argparse.Namespace) -> Config:
-    config = WORKLOADS[flags.workload].config
-    data, batch_size = flags.data_root / str(config.data), flags.batch_size or config.batch_size
-    return replace(config, data=data, device=flags.device, batch_size=batch_size)
+    config = under(flags.data_root, WORKLOADS[flags.workload].config)
+    return replace(config, device=flags.device, batch_size=flags.batch_size or config.batch_size)
+
+
+def under(data_root: Path, config: Config) -> Config:
+    checkpoint = config.checkpoint and data_root / config.checkpoint
+    return replace(config, data=data_root / str(config.data), checkpoint=checkpoint)
 
 
 def splits(name: str, config: Config, share: float = 1.0) -> Splits:

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks import (
+    beyond_int8,
     frontier,
     latency,
     leaderboard,
@@ -112,6 +113,38 @@ def test_whole_run_takes_its_share_of_the_images_and_reports_top1(command, tmp_p
     result = read_json(next(tmp_path.glob("runs/*/result.json")), Result)
     assert (result.metric, result.images) == ("top1", ImageCounts(45, 15, 17, 0))
     assert printed.rstrip().endswith("GB")
+
+
+@pytest.mark.slow
+def test_a_searched_case_aims_at_the_written_plans_speed_and_is_stored_without_paths(
+    config, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setitem(workloads.WORKLOADS, "W4", workloads.WORKLOADS["W1"])
+    flags = beyond_int8.OVER_BEST | {
+        "runtime": "fake",
+        "epochs": 0,
+        "max_drop": 99,
+        "skip_accuracy_check": True,
+    }
+    cases = {
+        "written": beyond_int8.Case("W4", flags, plan=Plan(gelu=(0, 1, 2), linear_precision="int8")),
+        "searched": beyond_int8.Case(
+            "W4", flags | {"algo": "greedy", "compare": (), "evaluations": 1}, None, "written"
+        ),
+    }
+    monkeypatch.setattr(beyond_int8, "CASES", cases)
+    monkeypatch.setattr(sys, "argv", ["benchmark", "--cases", "searched", "--out", str(tmp_path / "out")])
+    beyond_int8.main()
+    written, searched = (
+        read_json(tmp_path / f"out/{name}.json", beyond_int8.Record).result for name in cases
+    )
+    assert searched.target.speedup == written.speedup_over_best.measured
+    assert str(tmp_path.parent) not in (tmp_path / "out/searched.json").read_text()
+
+    printed = capsys.readouterr().out
+    monkeypatch.setattr(beyond_int8, "pipeline", None)
+    beyond_int8.main()
+    assert capsys.readouterr().out == printed
 
 
 def test_width_peer_really_prunes_attention_and_ffn(config):
