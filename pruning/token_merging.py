@@ -51,7 +51,7 @@ def attend_with_projections(
     """
     projected, heads = attention.qkv(inputs), attention.num_heads
     parts = projected.split(int(projected.shape[2]) // 3, dim=2)
-    projections = Projections(*parts[:2], heads)
+    projections = Projections(parts[0], parts[1], heads)
     if kernel := getattr(attention, "fused_kernel", None):
         return attention.proj(kernel(projected, bias)), projections
     queries, keys, values = (_by_head(each, heads).transpose(1, 2) for each in parts)
