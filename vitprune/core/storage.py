@@ -1,8 +1,9 @@
 """Versioned JSON files, and writes that appear whole or not at all."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -20,6 +21,9 @@ FORMAT_VERSION = 1
 SCRATCH_PREFIX = ".writing-"
 
 T = TypeVar("T")
+
+# Building a schema takes far longer than using it, and every journal key is a plan's JSON.
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 @contextmanager
@@ -44,7 +48,7 @@ def write_failure(path: object, error: OSError) -> VitpruneError:
 
 
 def as_fields(value: Any) -> dict[str, Any]:
-    return _as_json(TypeAdapter(type(value)).dump_python(value, exclude_none=True))
+    return _as_json(_adapter(type(value)).dump_python(value, exclude_none=True))
 
 
 def _as_json(value: Any) -> Any:
@@ -96,7 +100,7 @@ def read_json(path: Path, kind: type[T]) -> T:
     fields = read_object(path, MAX_PLAN_BYTES if kind is Plan else MAX_JSON_BYTES)
     check_version(path, fields.pop("format_version", None))
     try:
-        return TypeAdapter(kind).validate_json(json.dumps(fields), strict=True, extra="forbid")
+        return _adapter(kind).validate_json(json.dumps(fields), strict=True, extra="forbid")
     except ValidationError as error:
         raise InputError(f"{path} is not a valid {kind.__name__}: {_first_fault(error)}.") from None
 
@@ -104,7 +108,7 @@ def read_json(path: Path, kind: type[T]) -> T:
 def coerce(kind: type[T], fields: dict[str, Any]) -> T:
     """A dataclass from a caller's keyword arguments, with strings for paths and lists for tuples allowed."""
     try:
-        return TypeAdapter(kind).validate_python(fields, extra="forbid")
+        return _adapter(kind).validate_python(fields, extra="forbid")
     except ValidationError as error:
         raise InputError(f"{_first_fault(error)}.") from None
 
