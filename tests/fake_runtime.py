@@ -21,16 +21,21 @@ class FakeEngine(TorchEngine):
 
     def __init__(self, runtime, model, plan=Plan()):
         super().__init__(model)
-        self._runtime, self._plan = runtime, plan
+        self._runtime, self._plan, self._macs = runtime, plan, {}
 
     def timer(self, images):
+        if images.shape not in self._macs:
+            self._macs[images.shape] = self._weighted_macs(images)
+        return lambda: self._runtime.seconds_per_mac * self._macs[images.shape]
+
+    def _weighted_macs(self, images):
         macs, layers = count_macs(self.model, images.shape[1:]), marked(self.model)
         for name, call in trace_calls(self.model, images.to(self._device)).items():
             if name in self.precisions() and (
                 self._plan.linear_precision or name in (self._plan.precisions or {})
             ):
                 macs -= (1 - self._runtime.int8_share) * math.prod(call.outputs) * layers[name].in_features
-        return lambda: self._runtime.seconds_per_mac * macs
+        return macs
 
     def precisions(self):
         return dict.fromkeys(marked(self.model, (nn.Linear,)), self._runtime.linear_precisions)
