@@ -11,6 +11,7 @@ from scipy.optimize import lsq_linear
 from vitprune.core.plan import Floats, MergeKind, Plan
 from vitprune.core.profile import Layout
 
+LIKELIEST_KIND: MergeKind = "ward"
 PROBED_BLOCKS, TIMED_MERGES = 6, 4
 LEAST_TOKEN_SHARE = 0.3
 # Halving the tokens was measured to give about six times the squared error of merging a quarter.

@@ -15,11 +15,10 @@ from vitprune.predictor.sites.costs import PlanCosts, plan_speedup
 from vitprune.predictor.sites.lattice import LatticeProblem
 from vitprune.predictor.sites.problem import SiteProblem
 from vitprune.predictor.sites.settings import eased, fastest_plan, image_sizes, least_merging
-from vitprune.predictor.sites.token_counts import MergeModel
+from vitprune.predictor.sites.token_counts import LIKELIEST_KIND, MergeModel
 
 NAME = "grid"
 MOST_SIZES = 3
-LIKELIEST_KIND: MergeKind = "ward"
 CURVES_TUNED, TUNING_STEPS = 3, 3
 # A measured speed-up between these shares of the aim needs no more tuning.
 NEAR_ENOUGH = (0.99, 1.02)

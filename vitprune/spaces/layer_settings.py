@@ -9,12 +9,12 @@ import numpy as np
 
 from vitprune.agents.greedy import Greedy
 from vitprune.core.joint import JointProfile, Trial
-from vitprune.core.plan import MergeKind, Plan
+from vitprune.core.plan import Plan
 from vitprune.core.profile import ranked_error
 from vitprune.core.progress import Deadline
 from vitprune.predictor.layers.problem import LayerProblem
 from vitprune.predictor.sites.settings import image_sizes
-from vitprune.predictor.sites.token_counts import MergeModel
+from vitprune.predictor.sites.token_counts import LIKELIEST_KIND, MergeModel
 from vitprune.spaces.layer_tables import under_setting
 from vitprune.workload import Workload
 
@@ -22,7 +22,6 @@ from vitprune.workload import Workload
 TOKEN_POWERS = (1.2, 0.6, 1.7)
 # Merging gives powers of that speed-up which lie this far apart.
 MERGE_STEP = 0.25
-KIND: MergeKind = "ward"
 # About how the error grows with the speed-up. It makes trials that missed their aim comparable.
 ERROR_ELASTICITY = 2
 
@@ -94,7 +93,7 @@ class SettingSearch:
         def speedup(plan: Plan) -> float:
             return (self._record(self._with_bits(plan)).speedup or 1) / (self._bits.speedup or 1)
 
-        return MergeModel.measured(self._layout, KIND, self._error, speedup)
+        return MergeModel.measured(self._layout, LIKELIEST_KIND, self._error, speedup)
 
     def _with_bits(self, setting: Plan) -> Plan:
         return replace(setting, precisions=self._bits.plan.precisions)
@@ -105,7 +104,7 @@ class SettingSearch:
             return Plan(image_size=size)
         front = self._merge_model.front(self._layout, size)
         merges = next((each for each in front if each.speedup >= wanted), front[-1])
-        return Plan(image_size=size, merge=merges.counts, merge_kind=KIND)
+        return Plan(image_size=size, merge=merges.counts, merge_kind=LIKELIEST_KIND)
 
     def _attempt(self, size: int | None, power: float) -> None:
         setting = self._setting(size, power)
