@@ -15,7 +15,7 @@ from vitprune.workload import Objects
 
 MODEL_FLAGS = ("model", "checkpoint", "model_kwargs", "img_size", "crop_pct", "data", "num_threads")
 OVER_BEST: dict[str, Any] = {"optimize": True, "relative_to": "best"}
-SEEDS, SEED_MINUTES = range(3), 15
+SEEDS, SEED_MINUTES = range(3), 8
 # A plan for W4 that needs no search: a smaller image, half of each FFN but the last, and int8.
 WRITTEN = Plan(
     image_size=98,
@@ -92,7 +92,7 @@ def row(name: str, record: Record) -> str:
     cells = [
         name,
         f"{result.plan}, by {result.found_by}",
-        f"{speedup.measured:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})",
+        workloads.speedup_text(speedup),
         f"`{result.best_baseline or result.deployment.runtime + '-float32'}`",
         f"{result.dense.accuracy:.1f}, {result.pruned.accuracy:.1f}",
         f"{drop.measured:z.1f} ({drop.low:z.1f} to {drop.high:z.1f})",

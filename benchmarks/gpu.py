@@ -67,10 +67,7 @@ def time_published_plan(device: str, deadline: Deadline) -> None:
             runtime.build(each, input_size(dense)).timer(images) for each in (dense, pruned)
         )
         speedup = speedup_interval(*time_pair(dense_timer, pruned_timer, REPEATS, windows=1).T)
-        print(
-            f"Measured over dense on {runtime.deployment}: "
-            f"{speedup.measured:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
-        )
+        print(f"Measured over dense on {runtime.deployment}: {workloads.speedup_text(speedup)}")
 
 
 def main() -> None:

@@ -50,10 +50,7 @@ def compiled_speedup(evaluator: Evaluator, plan: Plan) -> None:
     calls = [evaluator.timer(TorchEngine(model), size) for model, size in models]
     times_ms = time_side_by_side(calls, Repeats(seconds=20, min_rounds=25)).T
     for mode, pair in (("eager", times_ms[:2]), ("torch.compile", times_ms[2:])):
-        speedup = speedup_interval(*pair)
-        print(
-            f"Measured, both under {mode}: {speedup.measured:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
-        )
+        print(f"Measured, both under {mode}: {workloads.speedup_text(speedup_interval(*pair))}")
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from vitprune.core.config import Config
 from vitprune.core.errors import VitpruneError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
+from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.inputs.images import Example
@@ -172,6 +173,10 @@ def machine(device: str) -> str:
         return torch.cuda.get_device_name(device)
     capabilities = torch.cpu.get_capabilities()
     return f"{capabilities['cpu_name']} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def speedup_text(speedup: Estimate) -> str:
+    return f"{speedup.measured:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
 
 
 def run(main: Callable[[], None]) -> None:
