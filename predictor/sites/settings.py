@@ -9,7 +9,6 @@ from typing import Literal, get_args
 from vitprune.core.plan import MERGE_KINDS, MergeKind, Plan
 from vitprune.core.profile import Layout
 from vitprune.predictor.sites.costs import smallest_mask
-from vitprune.predictor.sites.token_counts import MergeModel
 
 # alternate: a share in every other block. late: a share in every block after the first quarter. staged: a
 # share at each quarter of the depth. even: the same number in every block, as ToMe was published.
@@ -32,13 +31,9 @@ def image_sizes(layout: Layout) -> list[int]:
 
 
 def merging(
-    layout: Layout, image_size: int | None, kind: MergeKind, schedule: Schedule | MergeModel, strength: float
+    layout: Layout, image_size: int | None, kind: MergeKind, schedule: Schedule, strength: float
 ) -> Plan:
     """The setting that follows a schedule, from merging nothing at strength 0 to the most at 1."""
-    if isinstance(schedule, MergeModel):
-        front = schedule.front(layout, image_size)
-        chosen = front[round(strength * (len(front) - 1))]
-        return Plan(image_size=image_size, merge=chosen.counts, merge_kind=kind)
     depth, patches = layout.depth, layout.patches(image_size)
     blocks_taking_a_share = {
         "alternate": range(depth // 6, depth - 2, 2),
@@ -61,7 +56,7 @@ def least_merging(
     predict: Speedup,
     image_size: int | None,
     kind: MergeKind,
-    schedule: Schedule | MergeModel,
+    schedule: Schedule,
     speedup: float,
 ) -> Plan:
     """The weakest setting that is predicted to give the speed-up, or else the strongest."""

@@ -1,5 +1,6 @@
 """A token count for each block: the merges of least error for each latency, by dynamic programming."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -76,6 +77,30 @@ class MergeModel:
     def front(self, layout: Layout, image_size: int | None = None) -> tuple[Merges, ...]:
         """The counts that none beat in both error and latency, from merging nothing to the fastest."""
         return _front(self, layout.patches(image_size), layout.prefix_tokens, layout.blocks[0].tokens)
+
+    def mildest(
+        self,
+        layout: Layout,
+        image_size: int | None,
+        kind: MergeKind,
+        speedup: float,
+        predict: Callable[[Plan], float] | None = None,
+    ) -> Plan:
+        """The setting of least error that is predicted to give the speed-up, or else the fastest.
+
+        `predict` replaces the model's own prediction, which is over the same size without merging.
+        """
+
+        def setting(merges: Merges) -> Plan:
+            return Plan(image_size=image_size, merge=merges.counts, merge_kind=kind)
+
+        def is_fast_enough(merges: Merges) -> bool:
+            return (predict(setting(merges)) if predict else merges.speedup) >= speedup
+
+        front = self.front(layout, image_size)
+        # A light merge may cost more time than it saves, so the bisection could pass over no merge at all.
+        index = 0 if is_fast_enough(front[0]) else bisect_left(front[:-1], True, key=is_fast_enough)
+        return setting(front[index])
 
 
 def distortion(patches: int, left: Floats) -> Floats:

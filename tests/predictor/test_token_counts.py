@@ -42,6 +42,21 @@ def test_no_counts_beat_the_front_by_brute_force(model):
         assert error(model, as_fast.counts) <= error(model, counts) + 1e-9
 
 
+@pytest.mark.parametrize("wanted", [1, 1.01, 1.2, 1.4, 9])
+def test_mildest_setting_is_the_first_on_the_front_that_is_fast_enough(wanted):
+    model = MergeModel((1, 3, 2), 0.1, 0.8, 0.05)
+    front = model.front(LAYOUT)
+    counts = next((each for each in front if each.speedup >= wanted), front[-1]).counts
+    assert model.mildest(LAYOUT, None, "ward", wanted) == Plan(merge=counts, merge_kind="ward")
+
+
+def test_mildest_setting_merges_nothing_where_the_size_is_predicted_to_be_enough():
+    def predict(plan):
+        return 1.2 if plan.merge else 1.5
+
+    assert MergeModel((1, 1, 1), 0).mildest(LAYOUT, 12, "ward", 1.4, predict) == Plan(image_size=12)
+
+
 def test_merges_that_cost_more_than_they_save_are_never_made():
     assert MergeModel((1, 1, 1), 2).front(LAYOUT) == (((0, 0, 0), 1),)
 

@@ -14,7 +14,7 @@ from vitprune.evaluator.evaluator import Evaluator
 from vitprune.predictor.sites.costs import PlanCosts, plan_speedup
 from vitprune.predictor.sites.lattice import LatticeProblem
 from vitprune.predictor.sites.problem import SiteProblem
-from vitprune.predictor.sites.settings import eased, fastest_plan, image_sizes, least_merging
+from vitprune.predictor.sites.settings import eased, fastest_plan, image_sizes
 from vitprune.predictor.sites.token_counts import LIKELIEST_KIND, MergeModel
 
 NAME = "grid"
@@ -126,7 +126,7 @@ class Grid:
         """The plan in which merging gives this share of the speed-up that the size leaves, on a log scale."""
         given = self._speedup(Plan(image_size=size))
         speedup = wanted if share == 1 else given * (wanted / given) ** share
-        setting = least_merging(self._layout, self._speedup, size, kind, self._merge_model, speedup)
+        setting = self._merge_model.mildest(self._layout, size, kind, speedup, self._speedup)
         return self._completed(setting, wanted)
 
     def _completed(self, setting: Plan, wanted: float) -> Plan:

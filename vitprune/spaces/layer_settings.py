@@ -77,7 +77,7 @@ class SettingSearch:
         # A hill climb from the best so far: toward more merging and less, or toward other sizes.
         while not deadline.passed:
             size, power = min(tried, key=tried.__getitem__)
-            near = [(each, power) for each in sizes if size] + [(size, power + step), (size, power - step)]
+            near = [(each, power) for each in sizes] + [(size, power + step), (size, power - step)]
             if not (new := [each for each in near if each not in tried and 0 <= each[1] <= 1 + step]):
                 break
             self._attempt(*new[0])
@@ -102,9 +102,7 @@ class SettingSearch:
         """The merges are predicted to give this power of the speed-up that bits leave, or the nearest."""
         if (wanted := self._rest**power) == 1:
             return Plan(image_size=size)
-        front = self._merge_model.front(self._layout, size)
-        merges = next((each for each in front if each.speedup >= wanted), front[-1])
-        return Plan(image_size=size, merge=merges.counts, merge_kind=LIKELIEST_KIND)
+        return self._merge_model.mildest(self._layout, size, LIKELIEST_KIND, wanted)
 
     def _attempt(self, size: int | None, power: float) -> None:
         setting = self._setting(size, power)
