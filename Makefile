@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test test-all lint install
+.PHONY: run test test-all lint docs install
 
 run: $(INSTALLED)
 	$(BIN)/python train_agent.py --env ViTPrune-v0 $(ARGS)
@@ -18,6 +18,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/make_reference.py
 
 install: $(INSTALLED)
 

@@ -29,6 +29,8 @@ class SearchOptions:
         hyperparams: Further arguments for Stable-Baselines3's PPO.
         policy: A policy that PPO takes as it is.
         whole_front: Whether the first round also seeks the best plans at other targets. ViTPrune-v0 only.
+        initial_policy: A policy that PPO's training starts from.
+        draws_curve: Whether PPO's first round reports an evaluation curve, which takes time of its own.
     """
 
     seed: int = 0
@@ -37,6 +39,8 @@ class SearchOptions:
     hyperparams: Mapping[str, Any] = field(default_factory=dict)
     policy: Policy | None = None
     whole_front: bool = False
+    initial_policy: Policy | None = None
+    draws_curve: bool = False
 
 
 class Searcher(ABC):
@@ -44,11 +48,14 @@ class Searcher(ABC):
 
     Attributes:
         problem_type: The problems that it can search.
+        screens: Whether its proposals are screened on few images, so that only the best is evaluated.
+        incumbent: The best plan that the search loop has measured.
         policy: The policy that it trained in the first round, if any.
         front: The first round's best plans at every speed-up, slowest first.
     """
 
     problem_type: ClassVar[type[Problem]] = Problem  # type: ignore[type-abstract]
+    screens: ClassVar[bool] = False
 
     def __init__(
         self, name: str, options: SearchOptions = SearchOptions(), progress: Progress = SILENT
@@ -56,6 +63,7 @@ class Searcher(ABC):
         self.name, self.options, self.progress = name, options, progress
         self.problem: Any = None
         self.evaluated: Collection[Plan] = ()
+        self.incumbent: Plan | None = None
         self.rounds = self._seen = 0
         self._best_predicted = -np.inf
         self.policy: Policy | None = None

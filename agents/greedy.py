@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from vitprune.agents.base import Searcher
-from vitprune.core.plan import PRECISIONS, Floats, Masks
+from vitprune.core.plan import PRECISIONS, Masks
 from vitprune.core.progress import Deadline
 from vitprune.predictor.layers.actions import Choices
 from vitprune.predictor.layers.problem import LayerProblem
+from vitprune.predictor.sites.greedy_order import greedy_prefixes, one_more
 from vitprune.predictor.sites.problem import SiteProblem
 
 
@@ -21,25 +22,9 @@ class Greedy(Searcher):
 
 def _site_steps(problem: SiteProblem) -> Iterator[Masks]:
     """Every plan on the way is a candidate, so that the last step need not overshoot."""
-    mask = np.zeros(problem.steps, dtype=bool)
-    yield mask[None]
-    while not mask.all():
-        steps = mask | np.eye(problem.steps, dtype=bool)[~mask]
-        yield steps
-        after = problem.outcome(steps)
-        lost = after.drop_points - problem.outcome(mask).drop_points
-        saved = np.maximum(_cost(problem, mask) - _cost(problem, steps), 1e-9)
-        mask = steps[np.lexsort((lost / saved, after.lacks_attention))[0]]
-
-
-def _cost(problem: SiteProblem, masks: Masks) -> Floats:
-    """The quantity that the target limits."""
-    outcome, target = problem.outcome(masks), problem.target
-    if target.speedup is None and target.max_size_mb is not None:
-        return outcome.size_share
-    if target.speedup is None and target.budget is not None:
-        return 1 - outcome.removed_share
-    return outcome.latency_share
+    prefixes = greedy_prefixes(problem)
+    yield prefixes[:1]
+    yield from map(one_more, prefixes[:-1])
 
 
 def _layer_optima(problem: LayerProblem) -> Iterator[Choices]:

@@ -1,13 +1,15 @@
-"""Self-imitation, after Oh et al.: a policy is trained on the best of its own episodes for each target."""
+"""Behaviour cloning, and self-imitation after Oh et al.: the cloning of a policy's own best episodes."""
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from vitprune.agents.policy import MaskedPolicy
+from vitprune.agents.policy import LogitsPolicy
 from vitprune.core.plan import Floats, Masks
-from vitprune.core.progress import Deadline
-from vitprune.envs.site_dynamics import SiteEpisodes
+from vitprune.core.progress import NO_DEADLINE, Deadline
+from vitprune.envs.batched import dynamics_of
+from vitprune.predictor.base import Problem, Rows
 from vitprune.predictor.sites.problem import SPEEDUP, SiteProblem
 
 BATCH_SIZE = 512
@@ -17,7 +19,7 @@ BOUNDARY_GAPS = (1e-4, 1e-2)
 
 
 def imitate(
-    network: MaskedPolicy,
+    network: LogitsPolicy,
     problem: SiteProblem,
     played: Masks,
     limits: Floats,
@@ -30,10 +32,26 @@ def imitate(
         return
     limits = _with_boundary_targets(limits, problem.predict(played).speedup)
     best = played[problem.predict(played, limits[:, None]).objective.argmax(axis=1)]
-    episodes = SiteEpisodes(problem)
-    seen = [episodes.reset(len(limits), limits), *(episodes.step(actions)[0] for actions in best.T)]
-    observations, actions = torch.from_numpy(np.vstack(seen[:-1])), torch.from_numpy(best.T.ravel()).long()
+    clone(network, *demonstrations(network, problem, best, limits), steps, smoothing, deadline)
 
+
+def demonstrations(
+    network: LogitsPolicy, problem: Problem, plans: Rows, limits: Floats | None
+) -> tuple[Tensor, Tensor]:
+    """The observations and actions of the episodes that end in these plans."""
+    episodes = dynamics_of(problem, network.observation_space)(problem)
+    seen = [episodes.reset(len(plans), limits), *(episodes.step(actions)[0] for actions in plans.T)]
+    return torch.from_numpy(np.vstack(seen[:-1])), torch.from_numpy(plans.T.ravel()).long()
+
+
+def clone(
+    network: LogitsPolicy,
+    observations: Tensor,
+    actions: Tensor,
+    steps: int,
+    smoothing: float = 0.0,
+    deadline: Deadline = NO_DEADLINE,
+) -> None:
     optimiser = torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True)
     for step in range(steps):
         if deadline.passed:

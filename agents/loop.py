@@ -3,14 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from vitprune.agents.base import Searcher
 from vitprune.core.errors import VitpruneError
 from vitprune.core.plan import Plan
-from vitprune.core.profile import Sample
+from vitprune.core.profile import ImagePasses, Sample
 from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline, Progress
 from vitprune.predictor.base import Problem
 
@@ -32,12 +32,39 @@ class Status:
     is_busy: bool = False
 
 
+@dataclass(frozen=True)
+class Screening:
+    """Cheap real evaluations: `measure` gives a plan's error with no repair, and on few images."""
+
+    measure: Callable[[Plan], float]
+    passes: ImagePasses
+    errors: dict[Plan, float] = field(default_factory=dict)
+
+    def best(self, plans: Sequence[Plan]) -> Plan:
+        """The best of as many of the first plans as one evaluation's image passes allow."""
+        plans = plans[: self.passes.evaluation // self.passes.screening]
+        self.errors.update({plan: self.measure(plan) for plan in plans if plan not in self.errors})
+        return min(plans, key=self.errors.__getitem__)
+
+
 class Study:
     """The real evaluations of one searcher, in this process alone."""
+
+    screening: Screening | None = None
 
     def __init__(self, name: str, evaluate: Callable[[Plan], Sample], progress: Progress = SILENT) -> None:
         self.name, self.evaluate, self.progress = name, evaluate, progress
         self.samples: dict[Plan, Sample] = {}
+
+    @property
+    def screened_evaluations(self) -> float:
+        """The image passes of its screening, in whole evaluations."""
+        screening = self.screening
+        return (
+            len(screening.errors) * screening.passes.screening / screening.passes.evaluation
+            if screening
+            else 0
+        )
 
     def status(self) -> Status:
         return Status(tuple(self.samples))
@@ -63,17 +90,20 @@ def search_loop(
     """The study's plans, best first, after `evaluations` more. `fit` gives the problem for its samples.
 
     One plan is evaluated however late it is. The loop ends early once only plans that miss are left.
+    Screening counts against `evaluations`, by its image passes.
     """
     known, picks = len(study.samples), list[Plan]()
     budget, has_searched, is_exhausted = known + evaluations, False, False
+    screened = study.screened_evaluations
     while True:
         status = study.status()
-        left = 0 if is_exhausted else budget - len(status.claimed)
+        spent = len(status.claimed) + math.ceil(round(study.screened_evaluations - screened, 9))
+        left = 0 if is_exhausted else budget - spent
         picks = [plan for plan in picks if plan not in status.claimed]
         if has_searched and len(study.samples) > known and deadline.passed:
             break
         if not has_searched or (left > 0 and not (picks or status.abandoned)):
-            picks = _round(searcher, fit(study.samples.values()), status.claimed, max(left, 1), deadline)
+            picks = _round(searcher, fit(study.samples.values()), study, status.claimed, left, deadline)
             has_searched, is_exhausted = True, not picks
         elif status.abandoned or left > 0:
             plan = (status.abandoned or picks)[0]
@@ -95,19 +125,32 @@ def search_loop(
 
 
 def _round(
-    searcher: Searcher, problem: Problem, claimed: Collection[Plan], left: int, deadline: Deadline
+    searcher: Searcher,
+    problem: Problem,
+    study: Study,
+    claimed: Collection[Plan],
+    left: int,
+    deadline: Deadline,
 ) -> list[Plan]:
-    """The plans to evaluate: the best proposals and then, where there is room, the most uncertain one."""
+    """The plans to evaluate: the best proposals and then, where there is room, the most uncertain one.
+
+    For a searcher that `screens`, it is one plan: once there is an incumbent, the screening's best.
+    """
 
     def any_meets(plans: Collection[Plan]) -> bool:
         return any(problem.predict(problem.encode(plan)).shortfall == 0 for plan in plans)
 
-    rounds_left = math.ceil(left / problem.evaluations_per_round)
-    count = min(left, problem.evaluations_per_round)
+    per_round, left = 1 if searcher.screens else problem.evaluations_per_round, max(left, 1)
+    rounds_left, count = math.ceil(left / per_round), min(left, per_round)
+    searcher.incumbent = _best_first(problem, list(study.samples.values()))[0] if study.samples else None
     plans, best = searcher.propose(problem, claimed, deadline.share(1 / (1 + rounds_left))), max(count - 1, 1)
     others = sorted(plans[best:], key=lambda plan: -float(problem.uncertainty(problem.encode(plan))))
     picks = [*plans[:best], *others][:count]
-    return [] if any_meets(claimed) and not any_meets(picks) else picks
+    if any_meets(claimed) and not any_meets(picks):
+        return []
+    if searcher.screens and study.screening and searcher.incumbent is not None and min(len(plans), left) > 1:
+        return [study.screening.best(plans)]
+    return picks
 
 
 def _best_first(problem: Problem, samples: Sequence[Sample]) -> list[Plan]:

@@ -1,6 +1,7 @@
 """PPO's networks, and their weights as a stored `Policy`."""
 
 import re
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
@@ -14,27 +15,31 @@ from torch import Tensor, nn
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Floats
 from vitprune.core.policy import Policy
+from vitprune.envs.base import Episodes
 from vitprune.envs.batched import dynamics_of
-from vitprune.envs.layer_dynamics import LayerEpisodes
+from vitprune.envs.layer_dynamics import EXCESSES, SUMMARY, LayerEpisodes
+from vitprune.envs.lookahead_dynamics import LookaheadEpisodes
 from vitprune.envs.site_dynamics import GAPS_IF_KEPT, GAPS_NOW, LIMITS_SET, PLACE, SiteEpisodes
 from vitprune.predictor.base import Problem, Rows
 from vitprune.predictor.sites.problem import BUDGET, SIZE, SPEEDUP
 
-# A saved policy names this version, and any change to an observation must raise it.
-OBSERVATION_VERSION = 1
-# ViTPrune-v0 has the first two. The plain one and JointCompress-v0's are Stable-Baselines3's `MlpPolicy`.
-PLAIN_NETWORK, MASKED_NETWORK, LAYER_NETWORK = 1, 2, 3
+# A saved policy names its observation's version. Any change to an observation needs a new one.
+OBSERVATION_VERSION, LOOKAHEAD_VERSION = 1, 2
+# Each environment has Stable-Baselines3's `MlpPolicy`, and then a network of its own.
+PLAIN_NETWORK, MASKED_NETWORK = 1, 2
+LAYER_NETWORKS = LAYER_NETWORK, SCORING_NETWORK = 3, 4
 NET_ARCH = {"pi": [128, 128], "vf": [64, 64]}
 PLACES = 24
 GAP_FREQUENCIES = (4.0, 8.0, 16.0, 32.0)
 CERTAIN_LOGIT = 50.0
+SCORER_WIDTH = 64
 
 
 class EncodedFeatures(BaseFeaturesExtractor):
     """The observation, with positional encodings of the site's place and of the missing speed."""
 
     def __init__(self, space: spaces.Space[Any]) -> None:
-        super().__init__(space, SiteEpisodes.observation_size + PLACES + 2 * len(GAP_FREQUENCIES))
+        super().__init__(space, space.shape[0] + PLACES + 2 * len(GAP_FREQUENCIES))
 
     def forward(self, observations: Tensor) -> Tensor:
         places = (1 - (observations[:, PLACE, None] * PLACES - torch.arange(PLACES)).abs()).relu()
@@ -42,7 +47,31 @@ class EncodedFeatures(BaseFeaturesExtractor):
         return torch.cat([observations, places, angles.sin(), angles.cos()], dim=1)
 
 
-class MaskedPolicy(ActorCriticPolicy):
+class LogitsPolicy(ActorCriticPolicy):
+    """A policy whose actor is its `logits`, with `CERTAIN_LOGIT` added or taken where a mask decides."""
+
+    @abstractmethod
+    def logits(self, observations: Tensor) -> Tensor: ...
+
+    @torch.no_grad()
+    def is_free(self, observations: Tensor, actions: Tensor) -> Tensor:
+        """Whether the network, and not its mask, decides on each action."""
+        return self.logits(observations).gather(1, actions[:, None])[:, 0].abs() != CERTAIN_LOGIT
+
+    def get_distribution(self, obs: Any) -> Distribution:
+        return self.action_dist.proba_distribution(self.logits(obs))
+
+    def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        distribution = self.get_distribution(obs)
+        actions = distribution.get_actions(deterministic)
+        return actions, self.predict_values(obs), distribution.log_prob(actions)
+
+    def evaluate_actions(self, obs: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        distribution = self.get_distribution(obs)
+        return self.predict_values(obs), distribution.log_prob(actions), distribution.entropy()
+
+
+class MaskedPolicy(LogitsPolicy):
     """A policy with action masking: it never takes an action that is certain to miss the target."""
 
     def __init__(self, *spaces_and_rate: Any, **settings: Any) -> None:
@@ -62,17 +91,40 @@ class MaskedPolicy(ActorCriticPolicy):
         learned = self.action_net(self.mlp_extractor.forward_actor(features))
         return torch.where(forced.any(dim=1, keepdim=True), CERTAIN_LOGIT * forced, learned)
 
-    def get_distribution(self, obs: Any) -> Distribution:
-        return self.action_dist.proba_distribution(self.logits(obs))
 
-    def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        distribution = self.get_distribution(obs)
-        actions = distribution.get_actions(deterministic)
-        return actions, self.predict_values(obs), distribution.log_prob(actions)
+class ScoringPolicy(LogitsPolicy):
+    """A policy that scores each of a layer's actions with one network, from its error and its saving.
 
-    def evaluate_actions(self, obs: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        distribution = self.get_distribution(obs)
-        return self.predict_values(obs), distribution.log_prob(actions), distribution.entropy()
+    It masks an action that repeats an earlier one, or that would put the target out of reach.
+    """
+
+    def __init__(self, *spaces_and_rate: Any, **settings: Any) -> None:
+        super().__init__(*spaces_and_rate, **({"net_arch": NET_ARCH | {"pi": []}} | settings))
+
+    def _build(self, lr_schedule: Any) -> None:
+        super()._build(lr_schedule)
+        self.action_net = nn.Sequential(
+            nn.Linear(SUMMARY + 7, SCORER_WIDTH),
+            nn.ReLU(),
+            nn.Linear(SCORER_WIDTH, SCORER_WIDTH),
+            nn.ReLU(),
+            nn.Linear(SCORER_WIDTH, 1),
+        )
+        self.optimizer = self.optimizer_class(self.parameters(), lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+
+    def logits(self, observations: Tensor) -> Tensor:
+        summary = observations[:, :SUMMARY]
+        error, saving, beyond_reach = observations[:, SUMMARY:].chunk(3, dim=1)
+        is_same = (error[:, :, None] == error[:, None]) & (saving[:, :, None] == saving[:, None])
+        allowed = ~is_same.tril(-1).any(dim=2) & (beyond_reach == beyond_reach.amin(dim=1, keepdim=True))
+        rows = allowed.nonzero()[:, 0]
+        error, saving, summary = error[allowed], saving[allowed], summary[rows]
+        # The saving that is still needed, as a mean over the layers that are left.
+        needed = summary[:, EXCESSES].amax(dim=1).relu() / (1.02 - summary[:, 0])
+        # The observation has the roots of error and saving, and it is their powers that add up.
+        own = [error, saving, error**2, saving**3, (error + 0.01).log(), needed.asinh(), saving**3 - needed]
+        scores = self.action_net(torch.cat([summary, torch.stack(own, dim=1).asinh()], dim=1))[:, 0]
+        return torch.full(allowed.shape, -CERTAIN_LOGIT).masked_scatter(allowed, scores)
 
 
 def roll_out(
@@ -83,7 +135,7 @@ def roll_out(
     deterministic: bool = True,
 ) -> Rows:
     """The plans of so many episodes."""
-    episodes = dynamics_of(problem)(problem)
+    episodes = dynamics_of(problem, network.observation_space)(problem)
     observations = episodes.reset(count, limits)
     while not episodes.done:
         observations, _ = episodes.step(network.predict(observations, deterministic=deterministic)[0])
@@ -92,18 +144,25 @@ def roll_out(
 
 def stored(network: BasePolicy) -> Policy:
     weights = {name: tensor.numpy().copy() for name, tensor in network.state_dict().items()}
-    return Policy(
-        weights, OBSERVATION_VERSION, MASKED_NETWORK if isinstance(network, MaskedPolicy) else LAYER_NETWORK
-    )
+    kinds = {MaskedPolicy: MASKED_NETWORK, ScoringPolicy: SCORING_NETWORK}
+    kind = next((number for own, number in kinds.items() if isinstance(network, own)), LAYER_NETWORK)
+    looks_ahead = network.observation_space == LookaheadEpisodes.spaces()[0]
+    return Policy(weights, LOOKAHEAD_VERSION if looks_ahead else OBSERVATION_VERSION, kind)
 
 
 def restored(policy: Policy, source: object = "The policy") -> ActorCriticPolicy:
-    kinds = {PLAIN_NETWORK: ActorCriticPolicy, MASKED_NETWORK: MaskedPolicy, LAYER_NETWORK: ActorCriticPolicy}
-    if policy.observation_version != OBSERVATION_VERSION or policy.network not in kinds:
+    kinds: dict[tuple[int, int], tuple[type[ActorCriticPolicy], type[Episodes]]] = {
+        (PLAIN_NETWORK, OBSERVATION_VERSION): (ActorCriticPolicy, SiteEpisodes),
+        (MASKED_NETWORK, OBSERVATION_VERSION): (MaskedPolicy, SiteEpisodes),
+        (MASKED_NETWORK, LOOKAHEAD_VERSION): (MaskedPolicy, LookaheadEpisodes),
+        (LAYER_NETWORK, OBSERVATION_VERSION): (ActorCriticPolicy, LayerEpisodes),
+        (SCORING_NETWORK, OBSERVATION_VERSION): (ScoringPolicy, LayerEpisodes),
+    }
+    if (key := (policy.network, policy.observation_version)) not in kinds:
         raise InputError(f"{source} comes from a newer vitprune. Upgrade to use it.")
     net_arch = {"pi": _widths(policy, "policy_net"), "vf": _widths(policy, "value_net")}
-    dynamics = LayerEpisodes if policy.network == LAYER_NETWORK else SiteEpisodes
-    network = kinds[policy.network](*dynamics.spaces(), lambda _: 0.0, net_arch=net_arch)
+    kind, dynamics = kinds[key]
+    network = kind(*dynamics.spaces(), lambda _: 0.0, net_arch=net_arch)
     try:
         network.load_state_dict({name: torch.tensor(array) for name, array in policy.weights.items()})
     except RuntimeError as error:

@@ -12,6 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
+from vitprune.agents.evaluation import EvaluationCurve
 from vitprune.agents.imitation import imitate
 from vitprune.agents.policy import MaskedPolicy, restored, roll_out, stored
 from vitprune.agents.training import Agent
@@ -20,6 +21,7 @@ from vitprune.core.plan import Floats
 from vitprune.core.progress import Deadline
 from vitprune.core.target import Target
 from vitprune.envs.site_dynamics import draw_limits
+from vitprune.predictor.base import Problem
 from vitprune.predictor.sites.problem import SiteProblem
 
 # An episode is short and only its sum counts, so nothing is discounted.
@@ -40,25 +42,27 @@ class Ppo(Agent):
     """For the whole front, one policy is trained on drawn targets as well as the problem's own."""
 
     def search(self, deadline: Deadline) -> None:
-        if self.options.policy:
+        options = self.options
+        if given := options.policy or (not self.rounds and options.initial_policy):
             torch.manual_seed(self.seed)
-            self.network = restored(self.options.policy)
-        else:
+            self.network = restored(given)
+            self._add_rollouts()
+        if not options.policy:
             super().search(deadline)
-        self.policy = self.policy or self.options.policy or stored(self.network)
-        count = SITE_ROLL_OUTS if self._has_sites else LAYER_ROLL_OUTS
-        for deterministic in (True, False):
-            self.add(roll_out(self.network, self.problem, count, self._limits(count), deterministic))
+            self._add_rollouts()
+        self.policy = self.policy or options.policy or stored(self.network)
 
     def environment(self) -> VecEnv:
-        return self.batched(self.problem, draw=self._limits)
+        observations = self.network.observation_space if self.network else None
+        return self.batched(self.problem, draw=self._limits, observations=observations)
 
     def algorithm(self, env: VecEnv) -> PPO:
+        untrained = MaskedPolicy if self._has_sites else "MlpPolicy"
         settings: dict[str, Any] = {
-            "policy": MaskedPolicy if self._has_sites else "MlpPolicy",
+            "policy": type(self.network) if self.network else untrained,
             "n_steps": self.problem.steps,
             "batch_size": self.problem.steps * env.num_envs // 4,
-            **(HYPERPARAMS if self._has_sites else LAYER_HYPERPARAMS),
+            **default_hyperparams(type(self.problem)),
         }
         return PPO(env=env, seed=self.seed, device="cpu", **{**settings, **self.options.hyperparams})
 
@@ -74,13 +78,25 @@ class Ppo(Agent):
             for parameter in self.network.action_net.parameters():
                 parameter.data *= LOGIT_SHRINKAGE
         phases = PHASES if self.traces_front else 1
+        draws_curve = self.options.draws_curve and not self.rounds and not deadline.passed
+        curves = [EvaluationCurve(self.problem, timesteps, self.progress)] if draws_curve else []
         for left in range(phases, 0, -1):
             steps = (timesteps - agent.num_timesteps) // left
-            super().train(agent, steps, advance, deadline.share(1 / (left + phases // 2)))
+            self.learn(agent, steps, advance, deadline.share(1 / (left + phases // 2)), curves)
             if left > 1:
                 imitation(IMITATED_TARGETS, TIMESTEPS_PER_IMITATION, LABEL_SMOOTHING)
         if self.traces_front:
             imitation(LAST_IMITATED_TARGETS, TIMESTEPS_PER_LAST_IMITATION, 0.0)
+        for curve in curves:
+            curve.record()
+
+    def _add_rollouts(self) -> None:
+        count = SITE_ROLL_OUTS if self._has_sites else LAYER_ROLL_OUTS
+        for deterministic in (True, False):
+            limits = self._limits(count)
+            # Deterministic episodes toward one target are all the same.
+            episodes = 1 if deterministic and limits is None else count
+            self.add(roll_out(self.network, self.problem, episodes, limits, deterministic))
 
     @property
     def _has_sites(self) -> bool:
@@ -98,6 +114,10 @@ class Ppo(Agent):
         if self.problem.target != Target():
             limits[: round(OWN_TARGET_SHARE * count)] = self.problem.target.limits()
         return limits
+
+
+def default_hyperparams(problem_type: type[Problem]) -> dict[str, float]:
+    return HYPERPARAMS if issubclass(problem_type, SiteProblem) else LAYER_HYPERPARAMS
 
 
 def check_hyperparams(hyperparams: Mapping[str, Any]) -> None:

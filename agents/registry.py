@@ -1,6 +1,6 @@
 """Every searcher, by its name in `--algo` and `--compare`."""
 
-from vitprune.agents import amc, decore, dqn, exact, greedy, haq, ppo, random, tpe, uniform
+from vitprune.agents import amc, decore, dqn, evo, exact, greedy, haq, ppo, random, tpe, uniform
 from vitprune.agents import map as map_enumeration
 from vitprune.agents.base import Searcher
 
@@ -10,6 +10,7 @@ SEARCHERS: dict[str, type[Searcher]] = {
     "tpe": tpe.Tpe,
     "map": map_enumeration.MapEnumeration,
     "greedy": greedy.Greedy,
+    "evo": evo.Evolution,
     "random": random.Random,
     "exact": exact.Exact,
     "uniform": uniform.Uniform,

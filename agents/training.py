@@ -1,7 +1,7 @@
 """The parts that the Stable-Baselines3 agents share: their environment, training, deadline and curves."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,8 +60,19 @@ class Agent(Searcher):
     def train(
         self, agent: BaseAlgorithm, timesteps: int, advance: Callable[[int], object], deadline: Deadline
     ) -> None:
+        self.learn(agent, timesteps, advance, deadline)
+
+    def learn(
+        self,
+        agent: BaseAlgorithm,
+        timesteps: int,
+        advance: Callable[[int], object],
+        deadline: Deadline,
+        callbacks: Sequence[BaseCallback] = (),
+    ) -> None:
         logged_every = 1 if isinstance(agent, OnPolicyAlgorithm) else agent.n_envs
-        agent.learn(timesteps, _DeadlineCallback(advance, deadline), logged_every, reset_num_timesteps=False)
+        callbacks = [_DeadlineCallback(advance, deadline), *callbacks]
+        agent.learn(timesteps, callbacks, logged_every, reset_num_timesteps=False)
 
 
 class DdpgAgent(Agent):

@@ -29,17 +29,17 @@ class Entry:
 
 @dataclass(frozen=True)
 class Verdict:
-    """After the quick repair. `correct` has a digit for each test image, where there are test images."""
+    """After the quick repair. `correct` has a digit for each test image."""
 
     plan: Plan
     accuracy: float
     logit_error: float
-    correct: str | None = None
+    correct: str
 
 
 @dataclass(frozen=True)
 class Leaderboard:
-    """`samples` are all searchers' evaluations, which they share. `best` is known where all plans are."""
+    """`samples` are all searchers' evaluations, which they share."""
 
     speedup: float
     evaluations: int
@@ -47,7 +47,6 @@ class Leaderboard:
     entries: tuple[Entry, ...] = ()
     verdicts: tuple[Verdict, ...] = ()
     samples: tuple[Sample, ...] = ()
-    best: Verdict | None = None
 
     def verdict(self, plan: Plan) -> Verdict | None:
         return next((each for each in self.verdicts if each.plan == plan), None)
@@ -57,7 +56,7 @@ def table(board: Leaderboard) -> str:
     dense = board.verdict(Plan())
     assert dense is not None
     columns = ["Searcher", "Predicted regret", "Evaluations", "Seconds", "Points lost", "Logit error"]
-    columns += ["True regret"] if board.best else ["PPO's lead", "PPO"]
+    columns += ["PPO's lead", "PPO"]
     title = (
         f"At a predicted {board.speedup:g}x, with {board.evaluations} evaluations, on {board.machine}. "
         f"The dense model scores {dense.accuracy:.1f}%. All but the predicted regret is measured."
@@ -83,10 +82,7 @@ def _rows(board: Leaderboard, dense: Verdict) -> Iterator[list[str]]:
             _over_seeds(dense.accuracy - accuracy, 1),
             _over_seeds(np.array([each.logit_error for each in own]), 2),
         ]
-        if board.best:
-            yield [*row, _over_seeds(board.best.accuracy - accuracy, 1)]
-        else:
-            yield row + (_lead(verdicts(LEAD), own) if verdicts(LEAD) and searcher != LEAD else ["", ""])
+        yield row + (_lead(verdicts(LEAD), own) if verdicts(LEAD) and searcher != LEAD else ["", ""])
 
 
 def _over_seeds(values: Floats, digits: int) -> str:
@@ -101,7 +97,7 @@ def _lead(ours: list[Verdict], theirs: list[Verdict]) -> list[str]:
     """In points, with a bootstrap interval over the seeds and the paired test images."""
     rng = np.random.default_rng(0)
     own, other = (
-        np.array([100.0 * decode(each.correct or "") for each in verdicts]) for verdicts in (ours, theirs)
+        np.array([100.0 * decode(each.correct) for each in verdicts]) for verdicts in (ours, theirs)
     )
     leads = [
         rng.choice(

@@ -1,8 +1,10 @@
-"""One policy for each bundled profile: its regret there and elsewhere, and the environment's speed."""
+"""The pretrained policies' regret on every bundled profile. With --train, they are first trained again."""
 
 import argparse
 import time
-from typing import cast
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -10,67 +12,109 @@ import torch
 from stable_baselines3.common.policies import BasePolicy
 
 from benchmarks import workloads
-from vitprune.agents import exact, ppo
-from vitprune.agents.base import SearchOptions
+from vitprune.agents import exact
+from vitprune.agents.greedy import Greedy
 from vitprune.agents.pareto import pareto_set
 from vitprune.agents.policy import restored, roll_out
-from vitprune.core.policy import Policy
-from vitprune.core.profile import Profile
-from vitprune.core.target import Target
+from vitprune.agents.pretraining import SCHEDULES, pretrain
+from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS
+from vitprune.core.storage import write_json
 from vitprune.envs import bundled
-from vitprune.envs.site_dynamics import speedup_range
-from vitprune.predictor.sites.fit import build_problem
+from vitprune.envs.base import PlanEnv
+from vitprune.outputs.run_folder import read_policy, write_policy
 from vitprune.predictor.sites.problem import SiteProblem
+from vitprune.spaces import SPACES
 
-TARGETS = 20
-# Training draws its targets from a continuous range under seed 0, and so meets none of these.
-TARGET_SEED = 1_234
+TARGETS, TARGET_SEED = 20, 1_234
 PARALLEL_EPISODES, TIMED_STEPS = 1_024, 500
 
 
-def regret(network: BasePolicy, problem: SiteProblem) -> str:
-    speedups = np.random.default_rng(TARGET_SEED).uniform(*speedup_range(problem), TARGETS)
-    limits = np.array([Target(speedup).limits() for speedup in speedups])
-    best = problem.predict(pareto_set(problem, exact.contenders(problem)), limits[:, None]).objective.max(
-        axis=1
-    )
-    masks = roll_out(network, problem, len(limits), limits)
-    met = (problem.costs.speedup(masks) >= speedups) & ~problem.outcome(masks).lacks_attention
-    regrets = best - problem.predict(masks, limits).objective
-    return f"{met.sum()} of {TARGETS} met, predicted regret {regrets.mean():.3f} (worst {regrets.max():.2f})"
+@dataclass(frozen=True)
+class Row:
+    """Regrets are predicted, and against the optimum where that is known, or else against greedy search."""
+
+    env: str
+    profile: str
+    split: str
+    met: int
+    mean_regret_points: float
+    worst_regret_points: float
+    greedy_regret_points: float
+    longest_seconds: float
+
+
+@dataclass(frozen=True)
+class Record:
+    machine: str
+    steps_per_second: float
+    rows: tuple[Row, ...]
+
+
+def train(env: str, folder: Path) -> None:
+    kind = SPACES[env].profile_type
+    real = [bundled.open_profile(name, kind) for name in bundled.splits(kind)["training"]]
+    folder.mkdir(parents=True, exist_ok=True)
+    write_policy(folder, pretrain(real, SCHEDULES[kind], progress=workloads.PROGRESS))
+
+
+def rows(env: str, folder: Path) -> Iterator[Row]:
+    network = restored(read_policy(folder))
+    for split, names in bundled.splits(SPACES[env].profile_type).items():
+        for name in names:
+            own = gymnasium.make(env, profile=name).unwrapped
+            assert isinstance(own, PlanEnv)
+            met, regret, greedy_regret, seconds = answers(network, own).T
+            figures = (regret.mean(), regret.max(), greedy_regret.mean(), seconds.max())
+            yield Row(env, name, split, int(met.sum()), *map(float, figures))
+
+
+def answers(network: BasePolicy, env: PlanEnv) -> np.ndarray:
+    """For each drawn speed-up: whether one rollout meets it, its regret, greedy's, and its seconds."""
+    rng, base, figures = np.random.default_rng(TARGET_SEED), env.episodes.problem, []
+    front = pareto_set(base, exact.contenders(base)) if isinstance(base, SiteProblem) else None
+    for _ in range(TARGETS):
+        problem = replace(base, target=env.episodes.draw_target(rng))
+        started = time.monotonic()
+        own = problem.predict(roll_out(network, problem, 1)[0])
+        seconds = time.monotonic() - started
+        greedy = problem.predict(problem.encode(Greedy("greedy").propose(problem)[0])).objective
+        best = greedy if front is None else problem.predict(front).objective.max()
+        figures.append((own.shortfall == 0, best - own.objective, best - greedy, seconds))
+    return np.array(figures, dtype=float)
 
 
 def steps_per_second() -> float:
-    envs = gymnasium.make_vec("ViTPrune-v0", PARALLEL_EPISODES)
+    envs = gymnasium.make_vec(DEPTH_ENV, PARALLEL_EPISODES)
     envs.reset(seed=0)
-    actions, started = (
-        np.random.default_rng(0).integers(2, size=(TIMED_STEPS, envs.num_envs)),
-        time.monotonic(),
-    )
+    actions = np.random.default_rng(0).integers(2, size=(TIMED_STEPS, envs.num_envs))
+    started = time.monotonic()
     for each in actions:
         envs.step(each)
     return actions.size / (time.monotonic() - started)
 
 
+def table(record: Record) -> Iterator[str]:
+    yield f"Measured on {record.machine}: {record.steps_per_second:,.0f} batched steps a second.\n"
+    yield "| Environment | Profile | Split | Targets met | Predicted regret | Worst | Greedy's | Seconds |"
+    yield "|---" * 8 + "|"
+    for row in record.rows:
+        regrets = (row.mean_regret_points, row.worst_regret_points, row.greedy_regret_points)
+        figures = " | ".join(f"{each:z.2f}" for each in (*regrets, row.longest_seconds))
+        yield f"| {row.env} | `{row.profile}` | {row.split} | {row.met} of {TARGETS} | {figures} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-n", "--n-timesteps", type=int, default=500_000)
+    parser.add_argument("--train", nargs="+", choices=ENVIRONMENTS, default=[])
+    parser.add_argument("--policies", type=Path, default=bundled.POLICIES)
+    parser.add_argument("--out", type=Path, default=workloads.ROOT / "benchmarks/results/policy.json")
     flags = parser.parse_args()
-    torch.set_num_threads(2)
-    print(f"Measured on {workloads.machine('cpu')}: {steps_per_second():,.0f} batched steps a second")
-    problems = {
-        name: build_problem(bundled.open_profile(name, Profile), Target()) for name in bundled.names()
-    }
-    for name, problem in problems.items():
-        started = time.monotonic()
-        searcher = ppo.Ppo("ppo", SearchOptions(timesteps=flags.n_timesteps, whole_front=True))
-        searcher.propose(problem)
-        trained = time.monotonic()
-        network = restored(cast(Policy, searcher.policy))
-        roll_out(network, problem, 1, Target(1.0).limits()[None])
-        print(f"{name}: trained in {trained - started:.0f} s, answers in {time.monotonic() - trained:.3f} s")
-        for other, its_problem in problems.items():
-            print(f"  on {'itself' if other == name else other}: {regret(network, its_problem)}")
+    torch.set_num_threads(1)
+    for env in flags.train:
+        train(env, flags.policies / env)
+    measured = tuple(row for env in ENVIRONMENTS for row in rows(env, flags.policies / env))
+    write_json(flags.out, record := Record(workloads.machine("cpu"), steps_per_second(), measured))
+    print(*table(record), sep="\n")
 
 
 if __name__ == "__main__":

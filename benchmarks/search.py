@@ -6,10 +6,8 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks import workloads
-from benchmarks.arenas import SMALL, Arena, small_arena, workload_arena
+from benchmarks.arenas import Arena, workload_arena
 from benchmarks.frontier_record import encode
 from benchmarks.leaderboard import Entry, Leaderboard, Verdict, table
 from benchmarks.workloads import PROGRESS
@@ -32,7 +30,7 @@ NAMES = [name for name, kind in SEARCHERS.items() if issubclass(SiteProblem, kin
 def compete(board: Leaderboard, arena: Arena, name: str, seed: int) -> Leaderboard:
     """The board with one more entry. The searcher learns only the samples that it asks for."""
     shared, evaluation_seconds = {sample.plan: sample for sample in board.samples}, []
-    learn_scores = arena.learn_scores and partial(arena.learn_scores, seed=seed)
+    learn_scores = partial(arena.learn_scores, seed=seed)
 
     def fit(samples: Collection[Sample]) -> SiteProblem:
         problem = build_problem(arena.profile.with_samples(samples), Target(board.speedup))
@@ -47,6 +45,7 @@ def compete(board: Leaderboard, arena: Arena, name: str, seed: int) -> Leaderboa
 
     searcher = SEARCHERS[name](name, replace(OPTIONS, seed=1_000 * seed, whole_front=name == "ppo"), PROGRESS)
     study, started = Study(name, evaluate), time.monotonic()
+    study.screening = arena.screening()
     plans = search_loop(searcher, fit, study, board.evaluations)
     seconds, start = time.monotonic() - started - sum(evaluation_seconds), fit(())
     # The first plan to be evaluated is the first round's best proposal.
@@ -59,23 +58,13 @@ def compete(board: Leaderboard, arena: Arena, name: str, seed: int) -> Leaderboa
 def judged(board: Leaderboard, arena: Callable[[], Arena], plan: Plan) -> Leaderboard:
     if board.verdict(plan):
         return board
-    if test := arena().test:
-        score = test(plan)
-        verdict = Verdict(plan, score.accuracy, score.logit_error, encode(score.correct))
-        return replace(board, verdicts=(*board.verdicts, verdict))
-    problem, truth = build_problem(arena().profile, Target(board.speedup)), arena().truth
-    meets = problem.predict(np.array([each.plan.mask(problem.costs.depth) for each in truth])).shortfall == 0
-    best = max(
-        (each for each, fits in zip(truth, meets, strict=True) if fits), key=lambda each: each.accuracy
-    )
-    own, best_verdict = (
-        Verdict(each.plan, each.accuracy, each.error) for each in (arena().evaluate(plan), best)
-    )
-    return replace(board, verdicts=(*board.verdicts, own), best=best_verdict)
+    score = arena().test(plan)
+    verdict = Verdict(plan, score.accuracy, score.logit_error, encode(score.correct))
+    return replace(board, verdicts=(*board.verdicts, verdict))
 
 
 def main() -> None:
-    parser = workloads.parser(__doc__, [*workloads.WORKLOADS, SMALL])
+    parser = workloads.parser(__doc__)
     parser.add_argument("--speedups", type=float, nargs="+", default=[1.3, 1.6])
     parser.add_argument("--searchers", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--seeds", type=int, default=5)
@@ -84,8 +73,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=workloads.ROOT / "benchmarks" / "results")
     flags = parser.parse_args()
     flags.out.mkdir(parents=True, exist_ok=True)
-    small = partial(small_arena, flags.out / f"{SMALL}.json", flags.device)
-    arena = cache(small if flags.workload == SMALL else partial(workload_arena, flags))
+    arena = cache(partial(workload_arena, flags))
     for speedup in flags.speedups:
         path = flags.out / f"search-{flags.workload}-{speedup:g}x.json"
         board = Leaderboard(speedup, flags.evaluations, workloads.machine(flags.device))

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Floats, Masks
 from vitprune.core.target import Target
-from vitprune.predictor.base import Problem, Rows
+from vitprune.envs.tasks import DrawTask
+from vitprune.predictor.base import Rows
 
 Observations = NDArray[np.float32]
 TargetLike = Target | Mapping[str, Any] | None
@@ -86,16 +87,22 @@ class Episodes(ABC):
 
 
 class PlanEnv(gymnasium.Env[Observations, np.int64]):
-    """An environment whose episode builds one plan, on predictions alone."""
+    """An environment whose episode builds one plan, on predictions alone.
+
+    Attributes:
+        profile: The profile that the last `reset` drew.
+    """
 
     metadata = {"render_modes": RENDER_MODES, "render_fps": 4}  # noqa: RUF012
     dynamics: ClassVar[type[Episodes]]
 
-    def __init__(self, problem: Problem, target: TargetLike, render_mode: str | None) -> None:
+    def __init__(self, draw_task: DrawTask, target: TargetLike, render_mode: str | None) -> None:
         if render_mode not in (None, *RENDER_MODES):
             raise InputError(f"render_mode is None, {' or '.join(RENDER_MODES)}, not {render_mode!r}.")
         self.render_mode = render_mode
         self.observation_space, self.action_space = self.dynamics.spaces()
+        self._draw_task = draw_task
+        self.profile, problem = draw_task(np.random.default_rng(0))
         self.episodes = self._targetless = self.dynamics(problem)
         self._target = self.parse_target(target)
         self._is_running = False
@@ -104,6 +111,7 @@ class PlanEnv(gymnasium.Env[Observations, np.int64]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observations, dict[str, Any]]:
         super().reset(seed=seed)
+        self.draw_profile(self.np_random)
         target = self.start_target(options, self.np_random)
         if target != self.episodes.problem.target:
             self.episodes = self.dynamics(replace(self.episodes.problem, target=target))
@@ -122,6 +130,12 @@ class PlanEnv(gymnasium.Env[Observations, np.int64]):
     def render(self) -> Any:
         return self.episodes.render(0, self.render_mode) if self.render_mode else None
 
+    def draw_profile(self, rng: np.random.Generator) -> None:
+        self.profile, problem = self._draw_task(rng)
+        if problem is not self._targetless.problem:
+            self.episodes = self._targetless = self.dynamics(problem)
+            self._warn_if_unreachable(self._target)
+
     def start_target(self, options: Mapping[str, Any] | None, rng: np.random.Generator) -> Target:
         """The target that `reset`'s options name, or else the constructor's, or else a drawn one."""
         target = self.parse_target(options.get("target", options)) if options else self._target
@@ -138,8 +152,12 @@ class PlanEnv(gymnasium.Env[Observations, np.int64]):
             raise error from None
         if any(limit is not None and name not in names for name, limit in asdict(target).items()):
             raise error
-        if target.speedup and target.speedup > max(greatest := self._targetless.problem.greatest_speedup, 1):
-            gymnasium.logger.warn(
-                f"No plan reaches {target.speedup:g}x; the fastest is predicted at {greatest:.2f}x."
-            )
+        self._warn_if_unreachable(target)
         return target
+
+    def _warn_if_unreachable(self, target: Target | None) -> None:
+        wanted = target and target.speedup
+        if wanted and wanted > max(greatest := self._targetless.problem.greatest_speedup, 1):
+            gymnasium.logger.warn(
+                f"No plan reaches {wanted:g}x; the fastest is predicted at {greatest:.2f}x."
+            )

@@ -10,13 +10,17 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 from vitprune.core.plan import Floats
 from vitprune.envs.base import Episodes, Observations
 from vitprune.envs.layer_dynamics import LayerEpisodes
+from vitprune.envs.lookahead_dynamics import LookaheadEpisodes
 from vitprune.envs.site_dynamics import SiteEpisodes
 from vitprune.predictor.base import Problem, Rows
 from vitprune.predictor.sites.problem import SiteProblem
 
 
-def dynamics_of(problem: Problem) -> type[Episodes]:
-    return SiteEpisodes if isinstance(problem, SiteProblem) else LayerEpisodes
+def dynamics_of(problem: Problem, observations: gymnasium.Space | None = None) -> type[Episodes]:
+    """Those of its -v0 environment, unless a policy's `observations` are ViTPrune-v1's."""
+    if not isinstance(problem, SiteProblem):
+        return LayerEpisodes
+    return LookaheadEpisodes if observations == LookaheadEpisodes.spaces()[0] else SiteEpisodes
 
 
 class BatchedEnv(VecEnv):
@@ -26,6 +30,7 @@ class BatchedEnv(VecEnv):
         on_plans: Gets the plans whenever the episodes end.
         draw: Gives the limits of that many new episodes. Without it, each has the problem's target.
         decode: Turns continuous actions, from 0 to 1, into the environment's own.
+        observations: The observation space of a policy that is to go on training.
     """
 
     render_mode = None
@@ -37,8 +42,9 @@ class BatchedEnv(VecEnv):
         on_plans: Callable[[Rows], object] = lambda rows: None,
         draw: Callable[[int], Floats | None] = lambda count: None,
         decode: Callable[[np.ndarray], Rows] | None = None,
+        observations: gymnasium.Space | None = None,
     ) -> None:
-        self.episodes = dynamics_of(problem)(problem)
+        self.episodes = dynamics_of(problem, observations)(problem)
         self._on_plans, self._draw, self._decode = on_plans, draw, decode
         observations, actions = self.episodes.spaces()
         super().__init__(count, observations, gymnasium.spaces.Box(0, 1) if decode else actions)

@@ -1,6 +1,6 @@
 """JointCompress-v0."""
 
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from vitprune.core.joint import JointProfile
@@ -8,6 +8,7 @@ from vitprune.core.target import Target
 from vitprune.envs import bundled
 from vitprune.envs.base import PlanEnv, TargetLike
 from vitprune.envs.layer_dynamics import LayerEpisodes
+from vitprune.envs.tasks import Profiles, task_distribution
 from vitprune.predictor.layers.problem import LayerProblem, Reward
 
 __all__ = ["JointCompressEnv"]
@@ -39,21 +40,20 @@ class JointCompressEnv(PlanEnv):
     **End.** After the last layer. `info` then has the `plan`, `is_success`, and `predicted_accuracy` and
     `predicted_speedup`.
 
-    **Arguments.** `profile` is a `profile.json` of this environment, or the name of a bundled one. `target`
-    is a `Target`, or a mapping, of `speedup`, `fewer_params` and `max_size_mb`. The `render_mode` `ansi`
-    gives the plan as text, and `rgb_array` each layer's kept outputs in the colour of its precision.
+    **Arguments.** `profile` is a `profile.json` of this environment, the name of a bundled one, or any of
+    `ViTPruneEnv`'s ways to draw one at `reset`. `target` is a `Target`, or a mapping, of `speedup`,
+    `fewer_params` and `max_size_mb`. The `render_mode` `ansi` gives the plan as text, and `rgb_array` each
+    layer's kept outputs in the colour of its precision.
     """
 
     dynamics = LayerEpisodes
 
     def __init__(
         self,
-        profile: str | Path | JointProfile = bundled.JOINT_DEFAULT,
+        profile: Profiles[JointProfile] = bundled.JOINT_DEFAULT,
         target: TargetLike = None,
         render_mode: str | None = None,
         **reward: Any,
     ) -> None:
-        problem = LayerProblem.of(
-            bundled.open_profile(profile, JointProfile), Target(), reward=Reward.of(reward)
-        )
-        super().__init__(problem, target, render_mode)
+        fit = partial(LayerProblem.of, target=Target(), reward=Reward.of(reward))
+        super().__init__(task_distribution(profile, JointProfile, fit), target, render_mode)

@@ -1,7 +1,6 @@
-"""ViTPrune-v0 as `gymnasium.make_vec` gives it: all episodes step in one array operation."""
+"""ViTPrune-v0 and -v1 as `gymnasium.make_vec` gives them: all episodes step in one array operation."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,25 +12,30 @@ from vitprune.core.errors import InputError
 from vitprune.core.profile import Profile
 from vitprune.envs import bundled
 from vitprune.envs.base import Observations, TargetLike
-from vitprune.envs.vit_prune import ViTPruneEnv
+from vitprune.envs.tasks import Profiles
+from vitprune.envs.vit_prune import LookaheadEnv, ViTPruneEnv
 
-__all__ = ["ViTPruneVectorEnv"]
+__all__ = ["LookaheadVectorEnv", "ViTPruneVectorEnv"]
 
 
 class ViTPruneVectorEnv(VectorEnv[Any, Any, Any]):
-    """The equal of `SyncVectorEnv` over `ViTPruneEnv`. Episodes end together; the next step resets them."""
+    """The equal of `SyncVectorEnv` over `ViTPruneEnv`. Episodes end together; the next step resets them.
+
+    Among several profiles, each reset draws one for all the episodes.
+    """
 
     metadata = ViTPruneEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    single_class = ViTPruneEnv
 
     def __init__(
         self,
         num_envs: int = 1,
-        profile: str | Path | Profile = bundled.DEFAULT,
+        profile: Profiles[Profile] = bundled.DEFAULT,
         target: TargetLike = None,
         render_mode: str | None = None,
     ) -> None:
         self.num_envs, self.render_mode = num_envs, render_mode
-        self._single = ViTPruneEnv(profile, target, render_mode)
+        self._single = self.single_class(profile, target, render_mode)
         self._episodes = self._single.episodes
         self._generators = [np_random()[0] for _ in range(num_envs)]
         self.single_observation_space, self.single_action_space = self._episodes.spaces()
@@ -46,6 +50,8 @@ class ViTPruneVectorEnv(VectorEnv[Any, Any, Any]):
         if seed is not None:
             seeds = seed if isinstance(seed, Sequence) else range(seed, seed + self.num_envs)
             self._generators = [np_random(each)[0] for each in seeds]
+        self._single.draw_profile(self._generators[0])
+        self._episodes = self._single.episodes
         targets = [self._single.start_target(options, rng) for rng in self._generators]
         observations = self._episodes.reset(self.num_envs, np.array([target.limits() for target in targets]))
         return observations, self._for_all({"target": np.array(targets)})
@@ -65,3 +71,9 @@ class ViTPruneVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _for_all(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
         return columns | {f"_{key}": np.ones(self.num_envs, dtype=bool) for key in columns}
+
+
+class LookaheadVectorEnv(ViTPruneVectorEnv):
+    """The same over `LookaheadEnv`."""
+
+    single_class = LookaheadEnv

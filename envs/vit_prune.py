@@ -1,15 +1,17 @@
-"""ViTPrune-v0."""
+"""ViTPrune-v0 and ViTPrune-v1."""
 
-from pathlib import Path
+from functools import partial
 
 from vitprune.core.profile import Profile
 from vitprune.core.target import Target
 from vitprune.envs import bundled
 from vitprune.envs.base import PlanEnv, TargetLike
+from vitprune.envs.lookahead_dynamics import LookaheadEpisodes
 from vitprune.envs.site_dynamics import SiteEpisodes
+from vitprune.envs.tasks import Profiles, task_distribution
 from vitprune.predictor.sites.fit import build_problem
 
-__all__ = ["ViTPruneEnv"]
+__all__ = ["LookaheadEnv", "ViTPruneEnv"]
 
 
 class ViTPruneEnv(PlanEnv):
@@ -52,6 +54,8 @@ class ViTPruneEnv(PlanEnv):
 
     ## Arguments
     - `profile`: a run's `profile.json`, or a bundled profile's name. The default is DINOv2-small on a CPU.
+      Each `reset` draws from a list of those, from the split `training` or `held-out`, from `generated`
+      profiles, or by a function of a NumPy generator.
     - `target`: a `Target`, or a mapping of its fields, for every episode.
     - `render_mode`: `ansi` or `rgb_array`. Both show the attention layers over the GELUs. A site is kept
       (`#`, blue), removed (`-`, red), being decided (`?`, yellow) or still ahead (`.`, grey).
@@ -61,12 +65,29 @@ class ViTPruneEnv(PlanEnv):
 
     def __init__(
         self,
-        profile: str | Path | Profile = bundled.DEFAULT,
+        profile: Profiles[Profile] = bundled.DEFAULT,
         target: TargetLike = None,
         render_mode: str | None = None,
     ) -> None:
-        super().__init__(build_problem(bundled.open_profile(profile, Profile), Target()), target, render_mode)
+        tasks = task_distribution(profile, Profile, partial(build_problem, target=Target()))
+        super().__init__(tasks, target, render_mode)
 
     def parse_target(self, target: TargetLike) -> Target | None:
         parsed = super().parse_target(target)
         return None if parsed == Target() else parsed
+
+
+class LookaheadEnv(ViTPruneEnv):
+    """ViTPrune-v1: `ViTPruneEnv` with 7 more floats in its observation, which let one policy serve any model.
+
+    Each action's plan is completed with later sites, in greedy search's order, up to the target's limit.
+
+    | Index | Meaning |
+    |---|---|
+    | 37 | The return of that plan if this site goes, less its return if the site stays |
+    | 38, 39 | Whether the plan meets the target: if the site stays, and if it goes |
+    | 40, 41 | Its gap to the limit, likewise |
+    | 42, 43 | The value that the site which crosses the limit costs, likewise |
+    """
+
+    dynamics = LookaheadEpisodes

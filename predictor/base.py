@@ -75,6 +75,10 @@ class Problem(ABC):
     @abstractmethod
     def decode(self, row: Rows) -> Plan: ...
 
+    @abstractmethod
+    def options(self, step: int) -> Rows:
+        """The distinct values that a row can have at this step."""
+
     def canonical(self, rows: Rows) -> Rows:
         """The rows that these stand for."""
         return rows

@@ -15,7 +15,7 @@ from vitprune.core.profile import BlockShape, Cost, Deployment, LatencyTable, La
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 
-SITE_SEARCHERS = ("ppo", "dqn", "tpe", "map", "greedy", "random", "exact")
+SITE_SEARCHERS = ("ppo", "dqn", "tpe", "map", "greedy", "evo", "random", "exact")
 
 TINY_NAME = "vit_tiny_patch16_224"
 TINY = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 4, "num_heads": 2, "num_classes": 5}

@@ -1,9 +1,9 @@
 """The benchmark scripts on a tiny model, so that they still run when hours are to be spent on them."""
 
-import shutil
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from benchmarks import (
     beyond_int8,
     frontier,
+    ground_truth,
     latency,
     leaderboard,
     peers,
@@ -22,16 +23,17 @@ from benchmarks import (
     workloads,
 )
 from benchmarks.frontier_record import OURS, Frontier, Point, Spent, table
-from tests.helpers import ROOT, TINY, TINY_NAME, tiny_vit
+from tests.helpers import TINY, TINY_NAME, tiny_vit
 from vitprune import Plan, budget
-from vitprune.agents import base, exact
 from vitprune.agents.base import SearchOptions
+from vitprune.agents.pretraining import Schedule
 from vitprune.core.config import Config
+from vitprune.core.ground_truth import GroundTruth
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate, ImageCounts, Result
 from vitprune.core.storage import read_json
 from vitprune.inputs.labels import NO_LABEL
-from vitprune.predictor.sites.problem import SiteProblem
+from vitprune.predictor.sites.costs import plan_speedup
 from vitprune.runtimes import eager
 from vitprune.spaces import site_latency
 
@@ -214,7 +216,9 @@ def test_leaderboard_says_where_ppo_wins_ties_and_loses():
         leaderboard.Verdict(plans[name], count, 1, "1" * count + "0" * (100 - count))
         for name, count in correct.items()
     ]
-    board = leaderboard.Leaderboard(1.5, 6, "a CPU", entries, (leaderboard.Verdict(Plan(), 95, 0), *verdicts))
+    board = leaderboard.Leaderboard(
+        1.5, 6, "a CPU", entries, (leaderboard.Verdict(Plan(), 95, 0, ""), *verdicts)
+    )
     assert [line.split()[-2] for line in leaderboard.table(board).splitlines()[-3:]] == [
         "wins",
         "ties",
@@ -222,18 +226,30 @@ def test_leaderboard_says_where_ppo_wins_ties_and_loses():
     ]
 
 
-def test_true_regret_on_the_four_block_problem_is_against_the_best_of_all_plans(tmp_path, monkeypatch):
-    shutil.copy(ROOT / "benchmarks/results/four-blocks.json", tmp_path)
-    flags = ["--speedups", "1.6", "--seeds", "1", "--evaluations", "256", "--searchers", "exact"]
-    monkeypatch.setattr(sys, "argv", ["search", "--workload", "four-blocks", *flags, "--out", str(tmp_path)])
-    monkeypatch.setattr(SiteProblem, "evaluations_per_round", 256)
-    for module, name in ((base, "PROPOSALS"), (base, "ARCHIVED"), (exact, "PROPOSALS")):
-        monkeypatch.setattr(module, name, 256)
-    search.main()
-    board = read_json(tmp_path / "search-four-blocks-1.6x.json", leaderboard.Leaderboard)
-    assert len({sample.plan for sample in read_json(tmp_path / "four-blocks.json", Profile).samples}) == 256
-    assert board.entries[0].plan == min(board.samples, key=lambda sample: sample.error).plan
-    assert board.best.accuracy == max(sample.accuracy for sample in board.samples)
+def test_ground_truth_with_shared_blocks_equals_each_plan_evaluated_alone(command, config, tmp_path):
+    command(predictor, "--plans", "0", "--speedup", "1")
+    flags = [
+        "--profile",
+        str(tmp_path / "runs/W1-profile.json"),
+        "--blocks",
+        "2",
+        "--out",
+        str(tmp_path / "t.json"),
+    ]
+    command(ground_truth, *flags)
+    truth, profile = (
+        read_json(tmp_path / "t.json", GroundTruth),
+        read_json(tmp_path / "runs/W1-profile.json", Profile),
+    )
+    evaluator = workloads.open_evaluator("W1", config)
+    first = profile.layout.depth - 2
+    for mask in truth.masks[1:]:
+        plan, whole = Plan.from_mask(mask), Plan.from_mask(np.pad(mask, (2 * first, 0)))
+        assert truth.sample(plan).logit_error == pytest.approx(evaluator.sample(whole).logit_error, abs=2e-4)
+        assert truth.screen(plan) == pytest.approx(evaluator.screen(whole), abs=2e-4)
+        if 0 not in plan.attention or 1 not in plan.attention:
+            speedup = plan_speedup(truth.profile.layout, truth.profile.latency, plan)
+            assert speedup == pytest.approx(plan_speedup(profile.layout, profile.latency, whole))
 
 
 @pytest.mark.filterwarnings("ignore:An input array is constant")
@@ -245,9 +261,14 @@ def test_predictor_is_ranked_on_plans_that_it_was_not_fitted_to(command, tmp_pat
     )
 
 
-def test_policy_benchmark_reports_each_profile(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["policy", "-n", "100"])
+def test_policy_benchmark_trains_a_policy_that_never_beats_the_optimum(monkeypatch, tmp_path, capsys):
+    flags = ["--train", "ViTPrune-v0", "--policies", str(tmp_path), "--out", str(tmp_path / "out.json")]
+    monkeypatch.setattr(sys, "argv", ["policy", *flags])
     monkeypatch.setattr(policy, "TIMED_STEPS", 2)
-    monkeypatch.setattr(policy.bundled, "names", lambda *_: [policy.bundled.DEFAULT])
+    monkeypatch.setattr(policy, "ENVIRONMENTS", ["ViTPrune-v0"])
+    monkeypatch.setitem(policy.SCHEDULES, Profile, Schedule(1, 1, 1, batch=1, targets=1, rollouts=2))
+    monkeypatch.setattr(policy.bundled, "names", lambda _: ["dinov2-four-blocks-digits"])
     policy.main()
-    assert "on itself" in capsys.readouterr().out
+    (row,) = read_json(tmp_path / "out.json", policy.Record).rows
+    assert row.worst_regret_points > row.mean_regret_points > row.greedy_regret_points >= 0
+    assert "| `dinov2-four-blocks-digits` | training |" in capsys.readouterr().out

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -17,7 +18,7 @@ import vitprune
 from tests.helpers import ROOT, random_images, tiny_vit
 from tests.joint_models import rows_for, tiny_mlp
 from vitprune import api, commands
-from vitprune.cli import build_parser
+from vitprune.cli import build_parser, main
 from vitprune.core.config import Config
 from vitprune.core.storage import write_json
 from vitprune.spaces import SPACES
@@ -91,11 +92,11 @@ def check_benchmark(module, words):
     def parse_and_stop(parser):
         raise ParsedError(parse_args(parser))
 
-    main = importlib.import_module(module).main
+    benchmark = importlib.import_module(module).main
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ParsedError):
         patch.setattr(sys, "argv", [module, *words])
         patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
-        main()
+        benchmark()
 
 
 @pages_with("sh", "bash")
@@ -122,6 +123,21 @@ def test_wrong_command_is_caught(sample):
             check_command(words)
 
 
+def test_the_reference_is_what_make_docs_writes():
+    script = runpy.run_path(str(ROOT / "docs/make_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["reference"]()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_to_a_heading_of_it(page):
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / (name or page.name)
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in (re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings)
+
+
 @pages_with("python")
 @pytest.mark.slow
 def test_python_samples_run(page, images, tmp_path, monkeypatch):
@@ -130,6 +146,10 @@ def test_python_samples_run(page, images, tmp_path, monkeypatch):
     code = samples(page, "python")
     for run in set(RUNS_READ.findall("".join(code))):
         shutil.copytree(ROOT / "tests" / "fixtures" / "run-v1", run)
+    if "served/" in "".join(code):
+        (command,) = (each for each in samples(page, "sh") if "vitprune export" in each)
+        shutil.copytree(ROOT / "tests" / "fixtures" / "run-v1", "runs/mine")
+        assert main(next(split_commands(command))[1:]) == 0
 
     def brief_compress(model, data, **options):
         """A given plan spares the search, whose reach would hang on the timing of so small a model."""

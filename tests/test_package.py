@@ -1,13 +1,17 @@
 """What leaves the project: the wheel, model.onnx on its own, and a loaded model in torch's compilers."""
 
+import ast
+import re
 import runpy
 import shutil
 import stat
 import subprocess
 import sys
 import tarfile
+import tomllib
 import zipfile
 from dataclasses import asdict
+from importlib.metadata import packages_distributions
 from itertools import product
 
 import numpy as np
@@ -71,6 +75,23 @@ def test_wheel_holds_the_whole_package_under_one_name_and_no_link(tmp_path, sour
     assert {"vitprune/py.typed", "vitprune/envs/profiles/vit-base-imagenet.json"} < expected
     assert sorted(each.filename for each in members) == sorted(expected)
     assert not any(stat.S_ISLNK(each.external_attr >> 16) for each in members)
+
+
+def test_every_imported_library_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [each for name, own in project["optional-dependencies"].items() if name != "dev" for each in own]
+    declared = {re.match(r"[\w-]+", each)[0] for each in (*project["dependencies"], *extras)}
+    imported = set()
+    for path in (path for folder in ("vitprune", *LINKED) for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                imported |= {
+                    (getattr(node, "module", None) or each.name).split(".")[0] for each in node.names
+                }
+    owners = packages_distributions()
+    libraries = imported - {"vitprune", *sys.stdlib_module_names}
+    distributions = {owners.get(name, [name])[0].lower().replace("_", "-") for name in libraries}
+    assert distributions - declared == set()
 
 
 def test_example_prints_what_predict_does_without_torch_or_vitprune(tmp_path, capsys):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 from torch.utils.data import TensorDataset
 
 import vitprune
@@ -19,11 +20,15 @@ from vitprune.agents import ppo
 from vitprune.agents.base import Searcher
 from vitprune.agents.registry import SEARCHERS
 from vitprune.cli import main
+from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config, split_names
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
+from vitprune.envs import bundled
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.inputs import demo
+from vitprune.migrations import resumed_config
+from vitprune.outputs.run_folder import read_policy
 from vitprune.stages import verify
 
 BRIEF = ["-n", "2000", "--n-trials", "30", "--evaluations", "2", "--epochs", "1", "--num-threads", "1"]
@@ -85,7 +90,7 @@ def test_delivered_plan_is_the_best_on_the_selection_split(run):
     result = stored(run)
     searchers = {searcher["name"]: searcher for searcher in result["searchers"]}
     winner = searchers[result["found_by"]]
-    assert list(searchers) == ["ppo", "map", "tpe"]
+    assert list(searchers) == ["ppo", "map", "tpe", "greedy"]
     assert winner["selection_accuracy"] == max(each["selection_accuracy"] for each in searchers.values())
     assert winner["plan"] == result["plan"]
     assert len(result["plan"]["attention"] + result["plan"]["gelu"]) == 3
@@ -114,7 +119,47 @@ def test_tensorboard_holds_the_curves_and_the_pictures(run):
         f"search/{name}_best_{kind}" for name in ("ppo", "map", "tpe") for kind in ("predicted", "measured")
     }
     assert {"rollout/ep_rew_mean", "train/value_loss", "finetune/loss", *searches} <= set(tags["scalars"])
+    assert {f"eval/{name}_predicted" for name in ("ppo", "map", "greedy", "exact")} <= set(tags["scalars"])
     assert set(tags["images"]) == {"map/surface", "plan/chosen", "search/front"}
+
+
+@pytest.mark.parametrize(
+    ("began", "given", "resumed"),
+    [("map,tpe", None, "map,tpe"), ("map,tpe", "dqn", "dqn"), ("dqn", None, "map,tpe,greedy")],
+)
+def test_a_run_that_began_without_greedy_as_a_default_resumes_without_it(tmp_path, began, given, resumed):
+    write_json(tmp_path / "config.json", Config(compare=split_names(began)))
+    flags = {"out": tmp_path, "resume": True} | ({"compare": [given]} if given else {})
+    assert resumed_config(Config.of(flags)).compare == split_names(resumed)
+
+
+def test_tensorboard_holds_the_hyperparameters(run):
+    contents = EventAccumulator(str(run / "tensorboard")).Reload().PluginTagToContent("hparams")
+    values = parse_session_start_info_plugin_data(contents[SESSION_START_INFO_TAG]).hparams
+    assert values["n_timesteps"].number_value == stored(run, "config.json")["n_timesteps"]
+    assert (values["gamma"].number_value, values["algo"].string_value) == (1, "ppo")
+
+
+@pytest.mark.parametrize(
+    ("env", "profile"), [(DEPTH_ENV, bundled.DEFAULT), (JOINT_ENV, bundled.JOINT_DEFAULT)]
+)
+def test_the_pretrained_policy_answers_without_training(env, profile, tmp_path, monkeypatch):
+    monkeypatch.setattr(ppo.PPO, "learn", None)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pretrained").mkdir()
+    search = ["-i", "pretrained", "--speedup", "1.7", "--compare", "none", "--stop-after", "search"]
+    assert main(["run", "--env", env, "--profile", profile, *search, "--out", "run"]) == 0
+    assert stored(tmp_path / "run")["searchers"][0]["speedup"] >= 1.7
+
+
+def test_a_run_folder_named_pretrained_gives_its_own_policy_and_profile(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(run, "pretrained")
+    search = ["-i", "pretrained", "--budget", "2", "--compare", "none", "--stop-after", "search"]
+    assert main(["run", *search, "--out", "again"]) == 0
+    own, again = (read_policy(each).weights for each in (run, tmp_path / "again"))
+    assert all((own[name] == again[name]).all() for name in own)
+    assert stored(tmp_path / "again", "profile.json")["model"] == stored(run, "profile.json")["model"]
 
 
 @pytest.mark.parametrize("extra", [[], ["--runtime", "onnx", "-b", "7"]], ids=str)

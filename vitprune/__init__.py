@@ -32,6 +32,11 @@ gymnasium.register(
     entry_point="vitprune.envs.vit_prune:ViTPruneEnv",
     vector_entry_point="vitprune.envs.vector:ViTPruneVectorEnv",
 )
+gymnasium.register(
+    "ViTPrune-v1",
+    entry_point="vitprune.envs.vit_prune:LookaheadEnv",
+    vector_entry_point="vitprune.envs.vector:LookaheadVectorEnv",
+)
 gymnasium.register("JointCompress-v0", entry_point="vitprune.envs.joint.env:JointCompressEnv")
 
 

@@ -25,6 +25,7 @@ from vitprune.core.config import (
     split_names,
 )
 from vitprune.core.errors import InputError, VitpruneError
+from vitprune.core.leaderboard import LeaderboardFlags
 from vitprune.core.secrets import without_password
 from vitprune.core.text import printable
 from vitprune.outputs.predict_script import escape_unencodable_output
@@ -109,6 +110,14 @@ def build_parser() -> argparse.ArgumentParser:
     _add_deployment_flags(analyze, DEFAULT_DEPLOYMENT)
     _add_study_flags(analyze)
 
+    leaderboard = command(
+        "leaderboard",
+        commands.leaderboard,
+        "Compare searchers by their true regret, on a table of 4,096 measured plans.",
+        argument_default=argparse.SUPPRESS,
+    )
+    _add_leaderboard_flags(leaderboard)
+
     predict = command("predict", commands.predict, "Run a run's model on image files.")
     predict.add_argument("run", type=Path, metavar="RUN")
     predict.add_argument("images", type=Path, nargs="+", metavar="IMAGE")
@@ -165,6 +174,46 @@ def _add_optimize_flags(parser: argparse.ArgumentParser) -> None:
             action.help = OPTIMIZE_HELP.get(action.dest, argparse.SUPPRESS)
             action.required = action.dest in ("model", "data")
             action.metavar = {"runtime": "NAME", "relative_to": "WHAT"}.get(action.dest, action.metavar)
+
+
+def _add_leaderboard_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--searchers",
+        type=split_names,
+        metavar="A,B",
+        help=f"names or module:Class; the first leads (default: {','.join(LeaderboardFlags.searchers)})",
+    )
+    add(
+        "--seeds", type=int, metavar="N", help=f"each with its own target (default: {LeaderboardFlags.seeds})"
+    )
+    add(
+        "--evaluations",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help=f"the budgets to compare at (default: {' '.join(map(str, LeaderboardFlags.evaluations))})",
+    )
+    add(
+        "-n",
+        "--n-timesteps",
+        type=int,
+        metavar="N",
+        help=f"PPO's and DQN's steps (default: {LeaderboardFlags.n_timesteps})",
+    )
+    add(
+        "--n-trials",
+        type=int,
+        metavar="N",
+        help=f"TPE's and random's trials (default: {LeaderboardFlags.n_trials})",
+    )
+    add(
+        "--out",
+        type=Path,
+        default=Path("runs/leaderboard"),
+        metavar="DIR",
+        help="(default: runs/leaderboard)",
+    )
 
 
 def _add_export_flags(parser: argparse.ArgumentParser) -> None:
@@ -289,7 +338,7 @@ def _add_deployment_flags(parser: argparse.ArgumentParser, title: str, *more_run
 def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Search").add_argument
     add("--env", choices=CHOICES["env"], help="the environment")
-    add("--algo", help="the lead searcher: ppo (default), dqn, tpe, map, greedy, random or exact")
+    add("--algo", help="the lead searcher: ppo (default), dqn, tpe, map, greedy, evo, random or exact")
     add(
         "--compare",
         type=split_names,
@@ -321,7 +370,13 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
         "--map-from", type=Path, metavar="RUN", help="start from a related model's predictor, and sample none"
     )
     add("--sample-epochs", type=float, metavar="N", help=SAMPLE_EPOCHS_HELP)
-    add("-i", "--trained-agent", type=Path, metavar="RUN", help="use this run's PPO policy, and train none")
+    add(
+        "-i",
+        "--trained-agent",
+        type=Path,
+        metavar="RUN",
+        help="use this run's PPO policy, or with pretrained the package's, and train none",
+    )
     add(
         "--hyperparams", nargs="+", action=_Pairs, metavar="K=V", help="arguments for Stable-Baselines3's PPO"
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vitprune.core.config import Config
+from vitprune.core.leaderboard import LeaderboardFlags
 from vitprune.core.storage import coerce, to_json
 from vitprune.core.text import printable
 
@@ -66,6 +67,20 @@ def analyze(
         print(to_json(analysis), end="")
     else:
         print(*map(printable, [*study_lines(analysis), f"Figures and plots: {folder}"]), sep="\n")
+    return DONE
+
+
+def leaderboard(as_json: bool, out: Path, **flags: Any) -> int:
+    parsed = coerce(LeaderboardFlags, flags)
+    from vitprune.analysis.leaderboard import PLOT, run_leaderboard
+    from vitprune.analysis.text import leaderboard_lines
+    from vitprune.outputs.terminal import TerminalProgress
+
+    board = run_leaderboard(parsed, out, TerminalProgress())
+    if as_json:
+        print(to_json(board), end="")
+    else:
+        print(*map(printable, [*leaderboard_lines(board), f"Plot: {out / PLOT}"]), sep="\n")
     return DONE
 
 

@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vitprune.core.config import Config
+from vitprune.core.config import NO_FLAGS, Config
 from vitprune.core.joint import Trial
 from vitprune.core.plan import Plan
 from vitprune.core.storage import read_json, to_json
 from vitprune.outputs.journal import Journal
 from vitprune.outputs.run_folder import CONFIG
 
+FIRST_COMPARE = ("map", "tpe")
 RENAMED = {
     "stand_in_images": "replacement_images",
     "lesson_images": "training_images",
@@ -23,10 +24,13 @@ RENAMED = {
 
 
 def resumed_config(config: Config) -> Config:
-    """The settings, with the splits that the run in `--out` began with."""
+    """The settings, with the splits, model and default searchers that the run in `--out` began with."""
     if not (config.resume and config.out and (config.out / CONFIG).is_file()):
         return config
-    return replace(config, groups_copies=read_json(config.out / CONFIG, Config).groups_copies)
+    stored = read_json(config.out / CONFIG, Config)
+    had_default = (stored.compare, config.compare) == (FIRST_COMPARE, Config.compare)
+    compare = stored.compare if had_default else config.compare
+    return replace(config, compare=compare, **{name: getattr(stored, name) for name in NO_FLAGS})
 
 
 def budget_fields(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -106,6 +106,9 @@ class LayerProblem(Problem):
     def decode(self, row: Choices) -> Plan:
         return self.actions.plan(row)
 
+    def options(self, step: int) -> Choices:
+        return self.actions.options(step)
+
     def check_reachable(self) -> None:
         _, (latency, params, size), _, shortfall = self.outcome(self.smallest)
         if shortfall > 0:

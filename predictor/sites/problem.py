@@ -92,6 +92,9 @@ class SiteProblem(Problem):
     def decode(self, row: Masks) -> Plan:
         return self.setting.with_sites(row)
 
+    def options(self, step: int) -> Masks:
+        return np.array([False, True])
+
     def uncertainty(self, rows: Masks) -> Floats:
         return self.predictor.uncertainty(rows)
 
@@ -130,9 +133,12 @@ class SiteProblem(Problem):
 
 def value(outcome: Outcome, limits: Floats) -> Floats:
     """Accuracy; or the percentage of latency saved, when the drop is the only limit."""
+    return np.where(wants_fastest(limits), 100 * np.clip(1 - outcome.latency_share, 0, 1), outcome.accuracy)
+
+
+def wants_fastest(limits: Floats) -> Masks:
     is_set = ~np.isnan(limits)
-    wants_fastest = is_set[..., DROP] & (is_set.sum(axis=-1) == 1)
-    return np.where(wants_fastest, 100 * np.clip(1 - outcome.latency_share, 0, 1), outcome.accuracy)
+    return is_set[..., DROP] & (is_set.sum(axis=-1) == 1)
 
 
 def total_shortfall(least_cut: Floats, most_cut: Floats, lacks_attention: Masks) -> Floats:

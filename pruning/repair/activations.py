@@ -37,8 +37,8 @@ class ActivationCache:
         self._pruner, self._images_at = pruner, images_at
         calibration, selection = images_at(None)
         self.calibration_trace, self.calibration = self._record(calibration)
-        self._selection_trace, reference = self._record(selection)
-        self._selection = replace(reference, metric=metric)
+        self.selection_trace, reference = self._record(selection)
+        self.selection = replace(reference, metric=metric)
         self._resized: dict[int, tuple[list[Tensor], Tensor]] = {}
 
     def repair(self, model: nn.Module, plan: Plan, kept: Kept) -> None:
@@ -48,22 +48,34 @@ class ActivationCache:
     @torch.no_grad()
     def score(self, model: nn.Module, plan: Plan, rival: Score | None = None) -> Score | None:
         """The score of a plan without widths; None if it is clearly worse than `rival` on a few images."""
-        dense_logits = self._selection.dense_logits
+        dense_logits = self.selection.dense_logits
         if plan == Plan():
-            return self._selection.score(dense_logits)
-        start = self._pruner.first_change(plan)
-        tokens = self._at_size(plan.image_size)[1] if plan.image_size else self._selection_trace[start]
+            return self.selection.score(dense_logits)
+        tokens, start = self._selection_tokens(plan)
         classify = partial(self._outputs_from, model, start)
         processes = current_group().size
-        own = math.ceil(max(int(SCREENED_SHARE * len(dense_logits)), LEAST_SCREENED) / processes)
+        own = math.ceil(screened_images(len(dense_logits)) / processes)
         screened = own * processes
         if rival is None or screened + processes > len(dense_logits):
-            return self._selection.score(classify(tokens))
+            return self.selection.score(classify(tokens))
         logits = classify(tokens[:own])
         errors = self._pruner.task.errors(logits, dense_logits[:screened])
         if _clearly_above_zero(errors - rival.logit_errors[:screened]):
             return None
-        return self._selection.score(torch.cat([logits, classify(tokens[own:])]))
+        return self.selection.score(torch.cat([logits, classify(tokens[own:])]))
+
+    @torch.no_grad()
+    def screen(self, model: nn.Module, plan: Plan) -> float:
+        """The logit error on the first few selection images."""
+        tokens, start = self._selection_tokens(plan)
+        own = math.ceil(screened_images(len(self.selection.labels)) / current_group().size)
+        logits = self._outputs_from(model, start, tokens[:own])
+        return self.selection.first(len(logits)).score(logits).logit_error
+
+    def _selection_tokens(self, plan: Plan) -> tuple[Tensor, int]:
+        """The tokens that enter the plan's first changed block, and that block's index."""
+        start = self._pruner.first_change(plan)
+        return self._at_size(plan.image_size)[1] if plan.image_size else self.selection_trace[start], start
 
     @torch.no_grad()
     def _record(self, images: Images) -> tuple[list[Tensor], Reference]:
@@ -88,6 +100,10 @@ class ActivationCache:
             )
             self._resized[image_size] = list(dense_trace(self._pruner, calibration)), selection
         return self._resized[image_size]
+
+
+def screened_images(selection_images: int) -> int:
+    return min(max(int(SCREENED_SHARE * selection_images), LEAST_SCREENED), selection_images)
 
 
 def embed(pruner: Pruner, images: Images, image_size: int | None = None) -> tuple[Tensor, Tensor]:

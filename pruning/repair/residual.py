@@ -101,17 +101,31 @@ def repair_stream(
     blocks = progress.track("Repairing", family.blocks[start:])
     for block, own, (full, resized) in zip(blocks, channels[start:], targets, strict=True):
         is_live_only = is_live_only or block.live_tokens is not None
-        # A norm after the FFN makes its output no linear function of its weights.
-        if block.post_norm or (quick and block.is_dense and not is_live_only):
-            streams = [block.step(stream) for stream in streams]
-        else:
-            streams = [block.attend(stream) for stream in streams]
-            streams = _refit_ffn(block, streams, (full if is_live_only else resized)[..., own].split(sizes))
+        target = (full if is_live_only else resized)[..., own]
+        streams = repair_block(block, streams, target, skips_dense=quick and not is_live_only)
+    repair_head(pruned, pruner, streams, full)
+
+
+@torch.no_grad()
+def repair_block(
+    block: PrunedBlock, streams: list[Stream], target: Tensor, skips_dense: bool
+) -> list[Stream]:
+    """Refits the block in place toward the dense block's output, and returns its own."""
+    # A norm after the FFN makes its output no linear function of its weights.
+    if block.post_norm or (skips_dense and block.is_dense):
+        return [block.step(stream) for stream in streams]
+    targets = target.split([len(stream.tokens) for stream in streams])
+    return _refit_ffn(block, [block.attend(stream) for stream in streams], targets)
+
+
+@torch.no_grad()
+def repair_head(pruned: nn.Module, pruner: Pruner, streams: list[Stream], dense_tokens: Tensor) -> None:
+    family = adapt(pruned)
     if family.heads and family.pools:
         outputs = [stream.restored() for stream in streams]
         features = torch.cat([family.pooled(tokens) for tokens in outputs])
         logits = torch.cat([family.outputs(tokens) for tokens in outputs])
-        correct_head(pruned, features, in_batches(pruner.family.outputs, full) - logits)
+        correct_head(pruned, features, in_batches(pruner.family.outputs, dense_tokens) - logits)
 
 
 @torch.no_grad()

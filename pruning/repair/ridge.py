@@ -23,10 +23,13 @@ class Ridge:
         self._strengths, self._intercept = strengths, intercept
         self._folds = (_Moments(), _Moments())
         self._images, self._group, self._device = 0, current_group(), torch.device("cpu")
+        self._width = 0
+        # Rows wait here for as long as they are far fewer than the inputs, as a class token's are.
+        self._waiting: list[tuple[_Moments, Tensor, Tensor]] = []
 
     def add(self, inputs: Tensor, targets: Tensor, units: Tensor | None = None) -> None:
         """`units`, with one channel, is what each token's error is divided by."""
-        inputs, targets = inputs.float(), targets.float()
+        inputs, targets, self._width = inputs.float(), targets.float(), inputs.shape[-1]
         if self._intercept:
             inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
         if units is not None:
@@ -37,10 +40,26 @@ class Ridge:
         held_out = (numbers % HELD_OUT_EVERY == 1) & (len(self._strengths) > 1)
         for fold, chosen in zip(self._folds, (~held_out, held_out), strict=True):
             if chosen.any():
-                fold.add(inputs[chosen].flatten(0, 1), targets[chosen].flatten(0, 1))
+                self._waiting.append((fold, inputs[chosen].flatten(0, 1), targets[chosen].flatten(0, 1)))
+        rows = sum(len(each) for _, each, _ in self._waiting) + sum(fold.rows for fold in self._folds)
+        if 2 * rows > self._width or self._group.size > 1 or not inputs.is_cpu:
+            for fold, *pair in self._waiting:
+                fold.add(*pair)
+            self._waiting.clear()
 
     def solve(self) -> tuple[Tensor, Tensor]:
         """The weight and the bias, laid out as in `nn.Linear`."""
+        if not self._waiting:
+            return self._solve_moments()
+        # The weights lie in the span of the rows, which makes for a far smaller system.
+        with without_autocast(self._waiting[0][1]):
+            basis = torch.linalg.qr(torch.cat([each[:, : self._width] for _, each, _ in self._waiting]).T).Q
+            for fold, inputs, targets in self._waiting:
+                fold.add(torch.hstack([inputs[:, : self._width] @ basis, inputs[:, self._width :]]), targets)
+            weight, bias = self._solve_moments()
+            return weight @ basis.T, bias
+
+    def _solve_moments(self) -> tuple[Tensor, Tensor]:
         fitted, held_out = self._folds
         if self._group.size > 1:
             self._pool()
@@ -69,7 +88,7 @@ class Ridge:
         diagonal = gram.diagonal()[:-1] if self._intercept else gram.diagonal()
         spread = diagonal - gram[-1, :-1].square() / gram[-1, -1] if self._intercept else diagonal
         # The floor keeps the system solvable when the inputs do not vary at all.
-        diagonal += strength * spread.mean() + 1e-6 * diagonal.mean() + 1e-12
+        diagonal += (strength * spread.sum() + 1e-6 * diagonal.sum()) / self._width + 1e-12
         factor, failed = torch.linalg.cholesky_ex(gram)
         return (
             torch.linalg.solve(gram, moments.cross) if failed else torch.cholesky_solve(moments.cross, factor)

@@ -4,9 +4,9 @@ import pytest
 from tests.helpers import SITE_SEARCHERS, additive_profile, made_up_profile
 from vitprune import Plan, Target
 from vitprune.agents.base import SearchOptions
-from vitprune.agents.loop import Study, search_loop
+from vitprune.agents.loop import Screening, Study, search_loop
 from vitprune.agents.registry import SEARCHERS
-from vitprune.core.profile import Sample
+from vitprune.core.profile import ImagePasses, Sample
 from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.predictor.sites.fit import build_problem
 from vitprune.predictor.sites.walks import single_site_plans
@@ -52,6 +52,27 @@ def test_a_round_ends_on_its_most_uncertain_proposal():
     proposed = SEARCHERS["exact"]("exact").propose(problem)
     uncertain = max(proposed[2:], key=lambda plan: problem.predictor.uncertainty(plan.mask(6)))
     assert refitted("exact", 3)[1] == [*proposed[:2], uncertain]
+
+
+@pytest.mark.parametrize("evaluations", [1, 2, 3, 8])
+def test_screening_counts_against_the_evaluations_by_its_image_passes(evaluations):
+    screened = []
+    study = Study("evo", truth)
+    study.screening = Screening(lambda plan: screened.append(plan) or truth(plan).error, ImagePasses(100, 25))
+    searcher = SEARCHERS["evo"]("evo")
+    search_loop(
+        searcher, lambda each: build_problem(PROFILE.with_samples(each), Target(1.5)), study, evaluations
+    )
+    assert 100 * (evaluations - 1) < 100 * len(study.samples) + 25 * len(screened) <= 100 * evaluations
+    assert len(screened) == len(set(screened)) and bool(screened) == (evaluations > 2)
+    if screened:
+        assert list(study.samples)[1] == min(screened[:4], key=lambda plan: truth(plan).error)
+
+
+def test_evolution_improves_on_its_first_parent_where_the_predictor_is_wrong():
+    plans, asked = refitted("evo", 12)
+    assert asked[0] == refitted("greedy", 1)[1][0]
+    assert truth(plans[0]).accuracy > truth(asked[0]).accuracy
 
 
 def test_known_plans_compete_and_are_not_evaluated_again():

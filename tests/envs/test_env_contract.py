@@ -1,5 +1,7 @@
 """The contract that both environment IDs keep."""
 
+from dataclasses import replace
+
 import gymnasium
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from stable_baselines3.common.env_checker import check_env as check_sb3
 
 from vitprune import InputError, Plan, Target
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV
+from vitprune.core.storage import write_json
 from vitprune.envs import bundled
 from vitprune.spaces import SPACES
 
@@ -29,10 +32,60 @@ def episode(env, **reset):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_every_bundled_profile_passes_both_checkers(env_id):
-    for profile in bundled.names() if env_id == DEPTH_ENV else [bundled.JOINT_DEFAULT]:
+    for profile in [*bundled.names(SPACES[env_id].profile_type), "training"]:
         env = gymnasium.make(f"vitprune:{env_id}", profile=profile)
         check_gymnasium(env.unwrapped)
         check_sb3(env)
+
+
+def drawn_models(env, resets=8):
+    """The model and the data of each profile that seeded resets draw."""
+    drawn = []
+    for seed in range(resets):
+        env.reset(seed=seed)
+        drawn.append((env.unwrapped.profile.model, env.unwrapped.profile.data))
+    return drawn
+
+
+def test_the_splits_share_no_model_and_data_and_reset_draws_all_of_each(env_id):
+    kind, drawn = SPACES[env_id].profile_type, {}
+    for split, names in bundled.splits(kind).items():
+        drawn[split] = set(drawn_models(gymnasium.make(env_id, profile=split)))
+        assert len(drawn[split]) == len(names) > 0
+    assert not drawn["training"] & drawn["held-out"]
+
+
+def test_an_episode_on_a_drawn_profile_is_that_of_the_profile_alone(env_id):
+    env = gymnasium.make(env_id, profile="generated", target={"speedup": 1.3})
+    first = env.unwrapped.profile
+    env.reset(seed=1)
+    assert env.unwrapped.profile != first
+    steps = episode(env)
+    for profiles in ([env.unwrapped.profile], lambda rng: env.unwrapped.profile):
+        alone = gymnasium.make(env_id, profile=profiles, target={"speedup": 1.3})
+        assert data_equivalence(episode(alone), steps)
+
+
+def test_a_run_folder_named_like_a_split_is_opened(env_id, tmp_path, monkeypatch):
+    own = replace(gymnasium.make(env_id).unwrapped.profile, model="mine")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "training").mkdir()
+    assert gymnasium.make(env_id, profile="training").unwrapped.profile.model != "mine"
+    write_json(tmp_path / "training/profile.json", own)
+    assert gymnasium.make(env_id, profile="training").unwrapped.profile == own
+
+
+@pytest.mark.parametrize(
+    ("profiles", "message"), [([], "is empty"), ([3], "not int"), (lambda _: {}, "not dict")]
+)
+def test_what_is_no_profile_is_refused(env_id, profiles, message):
+    with pytest.raises(InputError, match=message):
+        gymnasium.make(env_id, profile=profiles)
+
+
+def test_make_vec_draws_a_profile_at_each_reset(env_id):
+    envs = gymnasium.make_vec(env_id, 2, profile="training", target={"speedup": 1.2})
+    assert len({envs.reset(seed=seed)[0][0].tobytes() for seed in range(6)}) > 1
 
 
 def test_only_the_last_info_has_the_plan_and_its_predictions(env_id):

@@ -53,6 +53,17 @@ def test_ridge_agrees_with_scikit_learn():
     np.testing.assert_allclose(bias, expected.intercept_, atol=1e-5)
 
 
+@pytest.mark.parametrize("strengths", [[0.5], [0.5, 0.5]], ids=["one fold", "two folds"])
+def test_ridge_on_fewer_rows_than_inputs_agrees_with_scikit_learn(strengths):
+    inputs, targets = random_images(20).flatten(1) + 1, random_images(20, seed=1)[:, 0, 0]
+    ridge = Ridge(strengths)
+    for batch in zip(inputs[:, None].split(7), targets[:, None].split(7), strict=True):
+        ridge.add(*batch)
+    expected = SklearnRidge(alpha=0.5 * 20 * inputs.numpy().var(axis=0).mean()).fit(inputs, targets)
+    for fitted, wanted in zip(ridge.solve(), (expected.coef_, expected.intercept_), strict=True):
+        np.testing.assert_allclose(fitted, wanted, atol=1e-5)
+
+
 def test_ridge_in_units_agrees_with_scikit_learns_sample_weights():
     inputs, targets, units = random_images(60)[:, 0] + 1, *random_images(60, seed=1)[:, 0].split([15, 1], 2)
     ridge = Ridge([0.5])

@@ -1,4 +1,4 @@
-"""A plot for each of `vitprune analyze`'s studies."""
+"""A plot for each of `vitprune analyze`'s studies, and for the leaderboard."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,12 +16,35 @@ from vitprune.core.analysis import (
     StabilityStudy,
     TransferStudy,
 )
+from vitprune.core.leaderboard import Leaderboard
 
 
 def study_figure(name: str, study: object, source: str) -> Figure:
     figure = Figure(figsize=(10 if name == "recovery" else 6, 4), layout="constrained")
     figure.suptitle(source, fontsize="medium", parse_math=False)
     PLOTS[name](figure, study)
+    return figure
+
+
+def leaderboard_figure(board: Leaderboard) -> Figure:
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes, passes = figure.subplots(), board.passes.evaluation
+    for standing in board.standings:
+        mean, low, high = np.array(
+            [(each.measured, each.low, each.high) for each in standing.regret_percent]
+        ).T
+        evaluations = np.arange(len(mean)) + 1
+        axes.plot(evaluations, mean, label=standing.searcher)
+        axes.fill_between(evaluations, low.clip(min=0), high, alpha=0.15)
+    axes.set(
+        title=f"Measured true regret over {board.flags.seeds} seeds, with 95% intervals",
+        xlabel=f"real evaluations, of {passes} image passes each",
+        ylabel="error above the best plan's (%)",
+    )
+    axes.set_yscale("symlog", linthresh=1)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_ylim(bottom=0)
+    axes.legend()
     return figure
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 from vitprune.core.card import TaskName
 from vitprune.core.errors import InputError
 from vitprune.core.plan import IMPORTANCES, Importance, Plan
+from vitprune.core.policy import POLICY
 from vitprune.core.profile import Deployment
 from vitprune.core.storage import coerce, read_json
 from vitprune.core.target import Target
@@ -28,6 +29,9 @@ HeadActivation = Literal["relu", "gelu", "silu", "tanh", "none"]
 DType = Literal["float32", "bfloat16", "float16"]
 RelativeTo = Literal["given", "same", "best"]
 ALL_LEVERS, AUTO = ("all",), "auto"
+PRETRAINED = Path("pretrained")
+# True for every new run. One of release 1 lacks them, and must get the splits and the model that it had.
+NO_FLAGS = ("groups_copies", "finetunes_demo")
 
 # Fewer evaluations, since each is exported and timed.
 JOINT_DEFAULTS: dict[str, Any] = {
@@ -107,7 +111,7 @@ class Config:
 
     env: str = DEPTH_ENV
     algo: str = "ppo"
-    compare: tuple[str, ...] = ("map", "tpe")
+    compare: tuple[str, ...] = ("map", "tpe", "greedy")
     search_space: Literal["sites", "lattice"] = "sites"
     levers: tuple[str, ...] = ("depth",)
     n_timesteps: int = 100_000
@@ -146,8 +150,8 @@ class Config:
     optimize: bool = False
     max_class_drop: float | None = None
     unlabelled: Path | None = None
-    # No flag. A run of release 1 lacks it, and must get the splits that it had.
     groups_copies: bool = False
+    finetunes_demo: bool = False
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> "Config":
@@ -158,7 +162,7 @@ class Config:
         defaults = JOINT_DEFAULTS if flags.get("env") == JOINT_ENV else {}
         if defaults and flags.get("runtime") in ("torch", "compile"):
             defaults = defaults | {"levers": ("depth", "width")}
-        return coerce(cls, {"groups_copies": True} | defaults | dict(flags))
+        return coerce(cls, dict.fromkeys(NO_FLAGS, True) | defaults | dict(flags))
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -227,7 +231,15 @@ class Config:
 
     @property
     def on_profile_alone(self) -> bool:
-        return bool((self.profile or self.trained_agent) and self.stop_after and not self.names_inputs)
+        return bool((self.profile or self.own_agent) and self.stop_after and not self.names_inputs)
+
+    @property
+    def own_agent(self) -> Path | None:
+        """The user's policy that `-i` names. Even under the name `pretrained`, it precedes the package's."""
+        is_bundled = self.trained_agent == PRETRAINED and not (
+            PRETRAINED.is_file() or (PRETRAINED / POLICY).is_file()
+        )
+        return None if is_bundled else self.trained_agent
 
     @property
     def target(self) -> Target:

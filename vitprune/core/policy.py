@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+POLICY = "policy.safetensors"
+
 
 @dataclass(frozen=True)
 class Policy:

@@ -140,6 +140,14 @@ class Sample:
         return -self.accuracy if measure is None else ranked_error(measure, self.accuracy)
 
 
+@dataclass(frozen=True)
+class ImagePasses:
+    """The images that a pruned model sees in one evaluation, repair included, and in one screening."""
+
+    evaluation: int
+    screening: int
+
+
 def ranked_error(error: float, accuracy: float, dense_accuracy: float = 100.0) -> float:
     """An error of the outputs, over the share of the accuracy that is left.
 

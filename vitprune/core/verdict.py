@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from typing import Any
 
-from vitprune.core.config import Config, flag
+from vitprune.core.config import NO_FLAGS, Config, flag
 from vitprune.core.result import Result
 from vitprune.core.secrets import without_password
 from vitprune.core.target import BYTES_PER_MB
 
 # They name this run's folder or its objects in Python, and so do not carry over.
 NOT_REPEATED = ("out", "resume", "optimize", "in_memory_model", "in_memory_data", "in_memory_transform")
-NO_FLAGS = ("groups_copies",)
 # Twice the finetuning gains about this much.
 POINTS_FROM_MORE_TIME = 1.0
 # A limit that is suggested leaves this much room for the next timing's noise.

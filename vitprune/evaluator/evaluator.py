@@ -13,7 +13,7 @@ from vitprune import migrations
 from vitprune.budget import SampleBudget
 from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Floats, Plan
-from vitprune.core.profile import Origin, Sample
+from vitprune.core.profile import ImagePasses, Origin, Sample
 from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline, Progress
 from vitprune.core.result import Estimate, Recovery
 from vitprune.evaluator.teacher import Teacher
@@ -23,6 +23,7 @@ from vitprune.pruning.autocast import autocast
 from vitprune.pruning.batches import size
 from vitprune.pruning.blocks import Replacement
 from vitprune.pruning.metrics import Score
+from vitprune.pruning.repair.activations import screened_images
 from vitprune.pruning.site_scores import learn_site_scores
 from vitprune.pruning.sizes import count_parameters
 from vitprune.pruning.trainer import Checkpoint, TrainOptions
@@ -169,6 +170,18 @@ class Evaluator:
             score = self._score(plan, rival)
             self._keep(key if score else rejected, score.as_tensors() if score else {})
         return Score.from_tensors(self._results[key]) if key in self._results else None
+
+    def screen(self, plan: Plan) -> float:
+        """The logit error of a plan without widths, with no repair and on a few images."""
+        if self._recall(key := f"screening {plan_key(plan)}") is None:
+            error = self.teacher.worker.screen(self.workload.pruner.view(plan, self.replacements), plan)
+            self._keep(key, {"error": torch.tensor(error, dtype=torch.float64)})
+        return float(self._results[key]["error"])
+
+    @property
+    def image_passes(self) -> ImagePasses:
+        repaired, scored = map(size, self._quick_images)
+        return ImagePasses(repaired + scored, screened_images(scored))
 
     def sample(self, plan: Plan, origin: Origin = "search") -> Sample:
         if plan in self.known:

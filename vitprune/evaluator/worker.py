@@ -93,6 +93,11 @@ class Worker(Replica):
             return self.activations().score(model, plan, rival)
 
     @collective
+    def screen(self, model: nn.Module, plan: Plan) -> float:
+        with self._autocast():
+            return self.activations().screen(model, plan)
+
+    @collective
     def train(
         self,
         model: nn.Module,

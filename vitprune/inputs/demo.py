@@ -1,4 +1,6 @@
-"""The model of a run without arguments, for a machine that cannot download the default one."""
+"""The dense model of a run without arguments, trained on the digits' calibration split alone."""
+
+from dataclasses import replace
 
 import torch
 from torch.nn import functional
@@ -8,27 +10,50 @@ from vitprune.core.card import Architecture, Preprocessing
 from vitprune.core.progress import Progress
 from vitprune.inputs.architecture import PLAIN_VIT, build
 from vitprune.inputs.images import ImageSet
+from vitprune.inputs.models import with_new_head
 from vitprune.inputs.source_model import SourceModel
 from vitprune.inputs.splits import Splits
 
-EPOCHS = 20
+EPOCHS, FINETUNING_EPOCHS = 20, 3
+HEAD_RATE, FINETUNING_RATE = 1e-3, 5e-5
 ARGUMENTS = {"img_size": 16, "patch_size": 4, "embed_dim": 96, "depth": 8, "num_heads": 3}
 
 
+def finetune(backbone: SourceModel, digits: Splits, progress: Progress) -> SourceModel:
+    """Every layer trains. Otherwise the pruned model would gain from its finetuning what pruning loses."""
+    # Its own seed, so that a profile of this model serves every --seed.
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        source = replace(with_new_head(backbone, len(digits.class_ids)), has_head=True, original=None)
+        _train(source, digits, FINETUNING_EPOCHS, FINETUNING_RATE, "Finetuning the dense model", progress)
+    return source
+
+
 def train_small_vit(digits: Splits, progress: Progress) -> SourceModel:
-    """Trains on the calibration split alone."""
+    """The model for a machine that cannot download the default one."""
     model = build(Architecture(PLAIN_VIT, {**ARGUMENTS, "num_classes": len(digits.class_ids)}))
     side = ARGUMENTS["img_size"]
-    preprocessing = Preprocessing((3, side, side), mean=(0.3,) * 3, std=(0.35,) * 3)
-    loader = DataLoader(
-        ImageSet(digits.calibration, preprocessing, digits.class_ids), batch_size=32, shuffle=True
-    )
-    optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, max_lr=1e-3, total_steps=EPOCHS * len(loader))
-    for _ in progress.track("Training a small ViT", range(EPOCHS)):
-        for images, labels in loader:
-            functional.cross_entropy(model(images), labels, label_smoothing=0.1).backward()
+    source = SourceModel(model, Preprocessing((3, side, side), mean=(0.3,) * 3, std=(0.35,) * 3))
+    _train(source, digits, EPOCHS, HEAD_RATE, "Training a small ViT", progress)
+    return source
+
+
+def _train(
+    source: SourceModel, digits: Splits, epochs: int, rate: float, title: str, progress: Progress
+) -> None:
+    model = source.module.requires_grad_()
+    images = ImageSet(digits.calibration, source.preprocessing, digits.class_ids)
+    loader = DataLoader(images, batch_size=32, shuffle=True)
+    head = set(model.get_classifier().parameters())
+    groups = [
+        {"params": [each for each in model.parameters() if (each in head) == own]} for own in (False, True)
+    ]
+    optimiser = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, [rate, HEAD_RATE], epochs * len(loader))
+    with progress.task(title, epochs * len(loader)) as advance:
+        for pixels, labels in (batch for _ in range(epochs) for batch in loader):
+            functional.cross_entropy(model(pixels), labels, label_smoothing=0.1).backward()
             optimiser.step()
             optimiser.zero_grad()
             schedule.step()
-    return SourceModel(model, preprocessing)
+            advance(1)

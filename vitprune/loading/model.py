@@ -5,12 +5,13 @@ from dataclasses import replace
 from torch import nn
 
 from vitprune.core.card import ModelCard, Preprocessing
-from vitprune.core.config import DEFAULT_MODEL, Config
+from vitprune.core.config import AUTO, DEFAULT_MODEL, Config
 from vitprune.core.errors import DownloadError, InputError
 from vitprune.core.progress import Progress
+from vitprune.envs.bundled import open_profile
 from vitprune.inputs import models
 from vitprune.inputs.datasets import read_digits
-from vitprune.inputs.demo import train_small_vit
+from vitprune.inputs.demo import finetune, train_small_vit
 from vitprune.inputs.source_model import ModelRequest, SourceModel
 from vitprune.inputs.timm_models import resized
 from vitprune.pruning.families import adapt, check_unpruned
@@ -51,7 +52,18 @@ def open_model(config: Config, module: nn.Module | None, progress: Progress) -> 
         source = resized(source, size)
     if is_demo:
         source = replace(source, preprocessing=replace(source.preprocessing, crop_pct=1.0))
-    return name, with_flags(source, config)
+    source = with_flags(source, config)
+    if is_demo and _finetunes_demo(config):
+        return f"{name}, finetuned", finetune(source, read_digits(), progress)
+    return name, source
+
+
+def _finetunes_demo(config: Config) -> bool:
+    """Not where flags choose the model, nor where other machines or a profile need the published weights."""
+    chooses_model = config.checkpoint or config.img_size or config.task not in (AUTO, "classify")
+    profile = config.profile and open_profile(config.profile, SPACES[config.env].profile_type)
+    needs_published = config.storage or (profile and profile.model == DEFAULT_MODEL)
+    return config.finetunes_demo and not (chooses_model or needs_published)
 
 
 def check_prunable(model: nn.Module, name: str, config: Config) -> None:

@@ -6,6 +6,7 @@ queue when the process is killed.
 
 import os
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,14 @@ class EventFile:
 
     def add_picture(self, tag: str, pixels: np.ndarray) -> None:
         self._write(summary=summary.image(tag, pixels, dataformats="HWC"))
+
+    def add_chart(self, category: str, title: str, tags: Sequence[str]) -> None:
+        self._write(summary=summary.custom_scalars({category: {title: ["Multiline", tags]}}))
+
+    def add_hyperparameters(self, values: Mapping[str, object], metrics: Sequence[str]) -> None:
+        plain = {name: each if isinstance(each, int | float) else str(each) for name, each in values.items()}
+        for part in summary.hparams(plain, dict.fromkeys(metrics)):
+            self._write(summary=part)
 
     def _write(self, **fields: Any) -> None:
         try:

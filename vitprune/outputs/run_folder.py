@@ -12,7 +12,7 @@ from safetensors.numpy import save
 
 from vitprune.core.config import Config, flag
 from vitprune.core.errors import InputError
-from vitprune.core.policy import Policy
+from vitprune.core.policy import POLICY, Policy
 from vitprune.core.scratch import utf8_path
 from vitprune.core.secrets import without_password
 from vitprune.core.storage import (
@@ -27,7 +27,7 @@ from vitprune.core.storage import (
 
 CONFIG, PROFILE, PLAN, RESULT = "config.json", "profile.json", "plan.json", "result.json"
 TENSORBOARD, ANALYSIS, UNFINISHED = "tensorboard", "analysis.json", "unfinished"
-CHANGES, REPORT, POLICY = "changes.json", "report.html", "policy.safetensors"
+CHANGES, REPORT = "changes.json", "report.html"
 
 README, SCRIPT, STEPS = "README.md", "predict.py", "steps"
 # These say where a run is and how far it goes, and so may change when it is resumed.

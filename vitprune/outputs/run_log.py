@@ -1,6 +1,6 @@
 """The record of a run: its notes, and its curves and pictures in TensorBoard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -48,6 +48,16 @@ class RunLog(Progress):
         self._caller.scalar(tag, value, self._last_step[tag])
         if self._writer:
             self._writer.add_scalar(tag, value, self._last_step[tag])
+
+    def chart(self, category: str, title: str, tags: Sequence[str]) -> None:
+        """Several curves in one plot, under TensorBoard's Custom Scalars."""
+        if self._writer:
+            self._writer.add_chart(category, title, tags)
+
+    def hyperparameters(self, values: Mapping[str, object], metrics: Sequence[str]) -> None:
+        """A row under TensorBoard's HParams, with the last points of the curves `metrics`."""
+        if self._writer:
+            self._writer.add_hyperparameters(values, metrics)
 
     def picture(self, tag: str, figure: Figure) -> None:
         if self._writer:

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -17,10 +18,11 @@ from vitprune.outputs import wording
 
 WIDTH = 100
 SHOWN_SPEEDUPS = (1.2, 1.4, 1.6, 2.0)
+PLAIN_TEXT: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
 
 
 def print_result(result: Result) -> None:
-    console = Console(width=None if sys.stdout.isatty() else WIDTH, markup=False, highlight=False)
+    console = Console(width=None if sys.stdout.isatty() else WIDTH, **PLAIN_TEXT)
     parts: list[str | Table] = [*_verdict_lines(result), ""]
     if result.baselines:
         parts.append(_baseline_table(result.baselines, result.best_baseline, result.metric))
@@ -35,7 +37,7 @@ def print_result(result: Result) -> None:
 
 
 def baselines_text(baselines: Sequence[Baseline], best: str, metric: str) -> str:
-    console = Console(file=(text := io.StringIO()), width=WIDTH, markup=False, highlight=False)
+    console = Console(file=(text := io.StringIO()), width=WIDTH, **PLAIN_TEXT)
     console.print(_baseline_table(baselines, best, metric))
     return text.getvalue()
 

@@ -1,38 +1,74 @@
 """Notes and progress bars on standard error."""
 
-import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tqdm import tqdm
+from rich import progress as bars
+from rich.console import Console
 
 from vitprune.core.progress import Progress
 from vitprune.core.text import printable
 
-BAR_FORMAT = "{desc:<28} {percentage:3.0f}%|{bar:24}| {elapsed} spent, {remaining} left"
-# A bar appears only for a job that takes this long. In a log file, it is redrawn seldom.
+# A bar appears only for a job that takes this long. In a log file, it is a new line now and then.
 BAR_DELAY_SECONDS = 1.0
 REDRAW_SECONDS, LOGGED_REDRAW_SECONDS = 0.2, 15.0
+# One step of a task can take minutes, and the time left is estimated from the steps in this period.
+PACE_SECONDS = 3_600
 
 
 class TerminalProgress(Progress):
     def __init__(self, always_live: bool = False) -> None:
-        self._live = always_live or sys.stderr.isatty()
+        self._console = Console(stderr=True, force_terminal=always_live or None, highlight=False)
+        # A thread that redraws by itself would disturb the timings.
+        self._bars = bars.Progress(
+            bars.TextColumn("{task.description:<28}", markup=False),
+            bars.TaskProgressColumn(),
+            bars.BarColumn(24),
+            bars.TimeElapsedColumn(),
+            "spent,",
+            bars.TimeRemainingColumn(compact=True),
+            "left",
+            console=self._console,
+            auto_refresh=False,
+            speed_estimate_period=PACE_SECONDS,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
 
     def note(self, text: str) -> None:
-        tqdm.write(printable(text), file=sys.stderr)
+        self._console.out(printable(text))
 
     def figures(self, text: str) -> None:
-        tqdm.write(text, file=sys.stderr)
+        self._console.out(text)
 
     @contextmanager
     def task(self, title: str, total: int) -> Iterator[Callable[[int], object]]:
-        redraw = REDRAW_SECONDS if self._live else LOGGED_REDRAW_SECONDS
-        with tqdm(
-            desc=printable(title),
-            total=total,
-            bar_format=BAR_FORMAT,
-            delay=BAR_DELAY_SECONDS,
-            mininterval=redraw,
-        ) as bar:
-            yield lambda steps: bar.update(min(steps, total - bar.n))
+        identifier = self._bars.add_task(printable(title), total=total, visible=False)
+        task, is_live = self._bars.tasks[-1], self._console.is_terminal
+        due = time.monotonic() + (BAR_DELAY_SECONDS if is_live else LOGGED_REDRAW_SECONDS)
+
+        def advance(steps: int) -> None:
+            nonlocal due
+            self._bars.advance(identifier, min(steps, total - task.completed))
+            if time.monotonic() >= due:
+                due = time.monotonic() + (REDRAW_SECONDS if is_live else LOGGED_REDRAW_SECONDS)
+                self._redraw(task) if is_live else self._print(task)
+
+        try:
+            yield advance
+        finally:
+            self._bars.remove_task(identifier)
+            if self._bars.live.is_started:
+                self._bars.refresh() if self._bars.tasks else self._bars.stop()
+            if (task.elapsed or 0) >= BAR_DELAY_SECONDS:
+                self._print(task)
+
+    def _redraw(self, task: bars.Task) -> None:
+        task.visible = True
+        self._bars.start()
+        self._bars.refresh()
+
+    def _print(self, task: bars.Task) -> None:
+        task.visible = True
+        self._console.print(self._bars.make_tasks_table([task]))

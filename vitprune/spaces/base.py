@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
-from vitprune.agents.policy import LAYER_NETWORK, restored
+from vitprune.agents.loop import Screening
+from vitprune.agents.policy import LAYER_NETWORKS, restored
 from vitprune.agents.ppo import check_hyperparams
 from vitprune.agents.registry import SEARCHERS
 from vitprune.core.aim import Aim
@@ -14,12 +15,13 @@ from vitprune.core.device_table import DeviceTable
 from vitprune.core.errors import InputError, OutOfReachError
 from vitprune.core.joint import JointProfile, Trial
 from vitprune.core.plan import PRECISIONS, Plan, Precision
+from vitprune.core.policy import Policy
 from vitprune.core.profile import Profile, Sample
 from vitprune.core.progress import SILENT, Deadline, Progress
 from vitprune.core.result import OnTarget, Result
 from vitprune.core.storage import read_json
 from vitprune.core.target import Target
-from vitprune.envs.bundled import open_profile
+from vitprune.envs.bundled import POLICIES, open_profile
 from vitprune.evaluator.evaluator import TRIAL_WINDOWS, Evaluator
 from vitprune.outputs.run_folder import PROFILE, read_policy
 from vitprune.predictor.base import Problem
@@ -86,6 +88,19 @@ class SearchSpace(ABC, Generic[P]):
     def search_share(self) -> float:
         """The search stage's share of the time that the profile leaves. Finetuning gets the rest."""
         return 0.5
+
+    @property
+    def given_policy(self) -> Policy | None:
+        """The policy of `-i`, which PPO takes as it is."""
+        config = self.config
+        return read_policy(config.own_agent or POLICIES / config.env) if config.trained_agent else None
+
+    @property
+    def initial_policy(self) -> Policy | None:
+        """The pretrained policy, unless the run has another network or reward than it was trained with."""
+        config = self.config
+        differs = {"policy", "policy_kwargs"} & set(config.hyperparams) or config.env_kwargs
+        return None if differs else read_policy(POLICIES / config.env)
 
     def usable_levers(self, workload: Workload) -> tuple[str, ...]:
         """The levers that the model and the runtime allow. Any other that the user named is an error."""
@@ -165,6 +180,10 @@ class SearchSpace(ABC, Generic[P]):
 
     def evaluate(self, plan: Plan, evaluator: Evaluator) -> Sample:
         return evaluator.sample(plan)
+
+    def screening(self, evaluator: Evaluator) -> Screening | None:
+        """The screening of plans, if they rank well enough without their repair."""
+        return None
 
     def deployed(self, plan: Plan, profile: P) -> Plan:
         """A searched plan, with the choices that are made outside the environment."""
@@ -272,14 +291,13 @@ class SearchSpace(ABC, Generic[P]):
                 )
         if config.hyperparams:
             check_hyperparams(config.hyperparams)
-        if config.trained_agent:
-            policy, source = read_policy(config.trained_agent), f"-i {config.trained_agent}"
-            restored(policy, source)
-            if (policy.network == LAYER_NETWORK) != (config.env == JOINT_ENV):
+        if policy := self.given_policy:
+            restored(policy, source := f"-i {config.trained_agent}")
+            if (policy.network in LAYER_NETWORKS) != (config.env == JOINT_ENV):
                 raise InputError(f"{source} is not a policy of {config.env}. Check --env.")
 
     def _profile_source(self) -> Path | None:
-        config, agent = self.config, self.config.trained_agent
+        config, agent = self.config, self.config.own_agent
         if not config.profile and agent and config.on_profile_alone:
             return agent if agent.is_dir() else agent.parent
         return config.profile or (config.out if config.out and (config.out / PROFILE).exists() else None)

@@ -267,7 +267,7 @@ class LayerSpace(SearchSpace[JointProfile]):
         return self._trial(self.evaluate(plan, evaluator), evaluator)
 
     def _problem(self, profile: JointProfile, target: Target) -> LayerProblem:
-        is_for_speed = not (target.max_size_mb or self.config.trained_agent) and self._reward == Reward()
+        is_for_speed = not (target.max_size_mb or self.config.own_agent) and self._reward == Reward()
         return LayerProblem.of(
             without_slow_int4(profile) if is_for_speed else profile, target, self.levers, self._reward
         )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
+from vitprune.agents.loop import Screening
 from vitprune.core.config import JOINT_ENV, Config
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Floats, Plan, Precision
@@ -141,6 +142,9 @@ class SiteSpace(SearchSpace[Profile]):
 
     def greatest_speedup(self, profile: Profile) -> float:
         return plan_speedup(profile.layout, profile.latency, self._fastest(profile))
+
+    def screening(self, evaluator: Evaluator) -> Screening:
+        return Screening(evaluator.screen, evaluator.image_passes)
 
     def deployed(self, plan: Plan, profile: Profile) -> Plan:
         return replace(plan, linear_precision=self._precision(profile))

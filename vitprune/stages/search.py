@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from vitprune.agents import evaluation, ppo
 from vitprune.agents.base import Searcher, SearchOptions
 from vitprune.agents.loop import Study, search_loop
 from vitprune.agents.pareto import speed_front
@@ -22,7 +23,7 @@ from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.finalists import Choice, Finding, choose
 from vitprune.outputs import figures
-from vitprune.outputs.run_folder import read_policy, write_policy
+from vitprune.outputs.run_folder import write_policy
 from vitprune.predictor.sites.problem import SiteProblem
 from vitprune.run import Run
 from vitprune.scale.study import SharedSearch
@@ -39,6 +40,7 @@ SIZE_MARGIN, STEP_MARGIN = 0.99, 0.95
 OVERSHOOT = 1.06
 # A smaller change of the aim gives the same plans, unless the costs have been refitted.
 LEAST_AIM_CHANGE = 0.02
+LOGGED_FLAGS = ("env", "algo", "seed", "n_timesteps", "n_trials", "evaluations", "search_space")
 
 # From an aim to plans, best first.
 Propose = Callable[[Target, Deadline], list[Plan]]
@@ -57,6 +59,7 @@ def search(
     chosen_by = deadline if run.config.stop_after else deadline.share(space.search_share)
     searched_by = chosen_by.share(SEARCHERS_SHARE)
     with run.stage("search"):
+        _log_hyperparameters(space, run)
         findings = Search(space, profile, target, evaluator, run).findings(searched_by)
         space.record_samples(profile, [sample for each in findings for sample in each.samples], run)
         for policy in filter(None, (each.policy for each in findings)):
@@ -64,6 +67,18 @@ def search(
         if front := findings[0].front:
             run.log.picture("search/front", figures.front(front, [each.result for each in findings]))
         return choose(findings, target, evaluator, chosen_by)
+
+
+def _log_hyperparameters(space: SearchSpace, run: Run) -> None:
+    config = run.config
+    values = {name: getattr(config, name) for name in LOGGED_FLAGS}
+    values |= {"target": config.target, "levers": ",".join(space.levers)}
+    metrics = [f"search/{name}_best_{kind}" for name in space.searchers for kind in ("predicted", "measured")]
+    if "ppo" in space.searchers and not config.trained_agent:
+        values |= ppo.default_hyperparams(space.problem_type) | config.hyperparams
+        metrics.append(evaluation.TAGS["ppo"])
+        run.log.chart("Evaluation", "Predicted return at the run's target", list(evaluation.TAGS.values()))
+    run.log.hyperparameters(values, metrics)
 
 
 class Search:
@@ -100,15 +115,22 @@ class Search:
 
     def find(self, name: str, setting: Plan, deadline: Deadline) -> Finding:
         config, started = self._run.config, time.monotonic()
-        policy = read_policy(config.trained_agent) if config.trained_agent else None
         # PPO's policy is stored, and is to serve other targets as well.
         whole_front = self._space.problem_type is SiteProblem and name in (config.algo, "ppo")
         options = SearchOptions(
-            config.seed, config.n_timesteps, config.n_trials, config.hyperparams, policy, whole_front
+            config.seed,
+            config.n_timesteps,
+            config.n_trials,
+            config.hyperparams,
+            policy=self._space.given_policy,
+            whole_front=whole_front,
+            initial_policy=self._space.initial_policy,
+            draws_curve=not self._is_step,
         )
         searcher = SEARCHERS[name](name, options, self._run.log)
         if self._evaluator:
             study = self._study(name, setting, self._evaluator)
+            study.screening = self._space.screening(self._evaluator)
             finding = self._measured(study, partial(self._propose, searcher, study, setting), deadline)
         else:
             plan = searcher.propose(self._problem(self._target, setting, ()), (), deadline)[0]

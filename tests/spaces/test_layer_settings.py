@@ -1,0 +1,26 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from tests.joint_models import chain_profile
+from vitprune.core.joint import Trial
+from vitprune.core.profile import BlockShape, Layout
+from vitprune.core.progress import NO_DEADLINE
+from vitprune.spaces import layer_settings
+
+LAYOUT = Layout((BlockShape(257, 8, 32, 1, 1),) * 2, 100, patch_size=14, image_size=224)
+
+
+@pytest.mark.parametrize("best_size", [None, 154, 182])
+def test_the_size_of_least_error_wins_even_where_the_dense_one_leads_at_first(monkeypatch, best_size):
+    def measure(plan):
+        error = 1 if plan.image_size == best_size else 3 if plan.image_size else 2
+        return Trial(plan, speedup=2, accuracy=90, logit_error=error)
+
+    monkeypatch.setattr(
+        layer_settings, "under_setting", lambda own, setting, _: replace(own, setting=setting)
+    )
+    workload, problem = SimpleNamespace(layout=LAYOUT), SimpleNamespace(greatest_speedup=10)
+    search = layer_settings.SettingSearch(chain_profile(), 2, workload, lambda _: problem, measure, None)
+    assert search.best(True, False, NO_DEADLINE).setting.image_size == best_size
