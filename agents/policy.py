@@ -39,7 +39,7 @@ class EncodedFeatures(BaseFeaturesExtractor):
     """The observation, with positional encodings of the site's place and of the missing speed."""
 
     def __init__(self, space: spaces.Space[Any]) -> None:
-        super().__init__(space, space.shape[0] + PLACES + 2 * len(GAP_FREQUENCIES))
+        super().__init__(space, spaces.flatdim(space) + PLACES + 2 * len(GAP_FREQUENCIES))
 
     def forward(self, observations: Tensor) -> Tensor:
         places = (1 - (observations[:, PLACE, None] * PLACES - torch.arange(PLACES)).abs()).relu()
@@ -99,7 +99,8 @@ class ScoringPolicy(LogitsPolicy):
     """
 
     def __init__(self, *spaces_and_rate: Any, **settings: Any) -> None:
-        super().__init__(*spaces_and_rate, **({"net_arch": NET_ARCH | {"pi": []}} | settings))
+        settings.setdefault("net_arch", NET_ARCH | {"pi": []})
+        super().__init__(*spaces_and_rate, **settings)
 
     def _build(self, lr_schedule: Any) -> None:
         super()._build(lr_schedule)
@@ -110,7 +111,7 @@ class ScoringPolicy(LogitsPolicy):
             nn.ReLU(),
             nn.Linear(SCORER_WIDTH, 1),
         )
-        self.optimizer = self.optimizer_class(self.parameters(), lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+        self.optimizer = self.optimizer_class(self.parameters(), lr_schedule(1), **self.optimizer_kwargs)
 
     def logits(self, observations: Tensor) -> Tensor:
         summary = observations[:, :SUMMARY]

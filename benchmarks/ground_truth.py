@@ -102,8 +102,8 @@ def measure(evaluator: Evaluator, profile: Profile, blocks: int, progress_file: 
     shared = SharedPrefixes(evaluator, first)
     dense = evaluator.sample(Plan())
     rows = np.load(progress_file).tolist() if progress_file.exists() else [(dense.accuracy, 0, 0, 0)]
-    for mask in PROGRESS.track("Measuring every plan", masks[len(rows) :]):
-        rows.append(shared.figures(Plan.from_mask(np.pad(mask, (2 * first, 0)))))
+    for row in PROGRESS.track("Measuring every plan", range(len(rows), len(masks))):
+        rows.append(shared.figures(Plan.from_mask(np.pad(masks[row], (2 * first, 0)))))
         if len(rows) % SAVED_EVERY == 0:
             np.save(progress_file, rows)
     columns = (tuple(each) for each in np.round(rows, DIGITS).T.tolist())

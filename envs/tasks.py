@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from vitprune.predictor.generator import P, generate
 
 GENERATED = "generated"
 
-Profiles = str | Path | P | Sequence[str | Path | P] | Callable[[np.random.Generator], P]
+Profiles: TypeAlias = str | Path | P | Sequence[str | Path | P] | Callable[[np.random.Generator], P]
 
 
 class Task(NamedTuple):

@@ -25,9 +25,11 @@ P = TypeVar("P", Profile, JointProfile)
 
 def generate(real: Sequence[P], rng: np.random.Generator) -> P:
     """A profile with the layers of one of the `real` ones, and errors that are resampled from its own."""
-    source = real[rng.integers(len(real))]
-    profile = _site_profile(source, rng) if isinstance(source, Profile) else _joint_profile(source, rng)
-    return replace(profile, model=f"generated from {source.model}", fingerprint="generated")
+    source = real[int(rng.integers(len(real)))]
+    source = replace(source, model=f"generated from {source.model}", fingerprint="generated")
+    if isinstance(source, Profile):
+        return _site_profile(source, rng)
+    return _joint_profile(source, rng)
 
 
 def _site_profile(source: Profile, rng: np.random.Generator) -> Profile:
