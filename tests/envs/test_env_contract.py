@@ -38,20 +38,21 @@ def test_every_bundled_profile_passes_both_checkers(env_id):
         check_sb3(env)
 
 
-def drawn_models(env, resets=8):
-    """The model and the data of each profile that seeded resets draw."""
+def drawn_profiles(env, resets=8):
+    """The profiles that seeded resets draw."""
     drawn = []
     for seed in range(resets):
         env.reset(seed=seed)
-        drawn.append((env.unwrapped.profile.model, env.unwrapped.profile.data))
+        drawn.append(env.unwrapped.profile)
     return drawn
 
 
 def test_the_splits_share_no_model_and_data_and_reset_draws_all_of_each(env_id):
     kind, drawn = SPACES[env_id].profile_type, {}
     for split, names in bundled.splits(kind).items():
-        drawn[split] = set(drawn_models(gymnasium.make(env_id, profile=split)))
-        assert len(drawn[split]) == len(names) > 0
+        profiles = drawn_profiles(gymnasium.make(env_id, profile=split))
+        assert len(set(map(id, profiles))) == len(names) > 0
+        drawn[split] = {(each.model, each.data) for each in profiles}
     assert not drawn["training"] & drawn["held-out"]
 
 

@@ -34,7 +34,7 @@ def test_it_only_adds_to_the_observation_of_v0():
 @pytest.mark.parametrize("speedup", [1.2, 1.7, 2.4])
 def test_the_last_lookahead_is_the_outcome_of_each_action(speedup):
     kept, removed = (play("ViTPrune-v1", [*ACTIONS[:-1], action], speedup) for action in (0, 1))
-    advantage = np.arcsinh((sum(removed[1]) - sum(kept[1])) / DECISIVE_POINTS)
+    advantage = np.arcsinh((sum(removed[1]) - sum(kept[1])) / DECISIVE_POINTS).clip(-5, 5)
     expected = [advantage, kept[2]["is_success"], removed[2]["is_success"]]
     np.testing.assert_allclose(kept[0][-1, 37:40], expected, atol=1e-3)
 
