@@ -16,10 +16,11 @@ from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Floats
 from vitprune.core.policy import Policy
 from vitprune.envs.base import Episodes
-from vitprune.envs.batched import dynamics_of
-from vitprune.envs.layer_dynamics import EXCESSES, SUMMARY, LayerEpisodes
-from vitprune.envs.lookahead_dynamics import LookaheadEpisodes
+from vitprune.envs.batched import dynamics_of, looks_ahead
+from vitprune.envs.layer_dynamics import MODEL_FREE, SUMMARY, LayerEpisodes
+from vitprune.envs.layer_lookahead import LayerLookaheadEpisodes
 from vitprune.envs.site_dynamics import GAPS_IF_KEPT, GAPS_NOW, LIMITS_SET, PLACE, SiteEpisodes
+from vitprune.envs.site_lookahead import SiteLookaheadEpisodes
 from vitprune.predictor.base import Problem, Rows
 from vitprune.predictor.sites.problem import BUDGET, SIZE, SPEEDUP
 
@@ -93,7 +94,7 @@ class MaskedPolicy(LogitsPolicy):
 
 
 class ScoringPolicy(LogitsPolicy):
-    """A policy that scores each of a layer's actions with one network, from its error and its saving.
+    """A policy that scores each of a layer's actions with one network, from its saving and its rollout.
 
     It masks an action that repeats an earlier one, or that would put the target out of reach.
     """
@@ -105,7 +106,7 @@ class ScoringPolicy(LogitsPolicy):
     def _build(self, lr_schedule: Any) -> None:
         super()._build(lr_schedule)
         self.action_net = nn.Sequential(
-            nn.Linear(SUMMARY + 7, SCORER_WIDTH),
+            nn.Linear(len(MODEL_FREE) + 4, SCORER_WIDTH),
             nn.ReLU(),
             nn.Linear(SCORER_WIDTH, SCORER_WIDTH),
             nn.ReLU(),
@@ -114,17 +115,13 @@ class ScoringPolicy(LogitsPolicy):
         self.optimizer = self.optimizer_class(self.parameters(), lr_schedule(1), **self.optimizer_kwargs)
 
     def logits(self, observations: Tensor) -> Tensor:
-        summary = observations[:, :SUMMARY]
-        error, saving, beyond_reach = observations[:, SUMMARY:].chunk(3, dim=1)
+        error, saving, beyond_reach, reduced_cost, excess = observations[:, SUMMARY:].chunk(5, dim=1)
         is_same = (error[:, :, None] == error[:, None]) & (saving[:, :, None] == saving[:, None])
         allowed = ~is_same.tril(-1).any(dim=2) & (beyond_reach == beyond_reach.amin(dim=1, keepdim=True))
-        rows = allowed.nonzero()[:, 0]
-        error, saving, summary = error[allowed], saving[allowed], summary[rows]
-        # The saving that is still needed, as a mean over the layers that are left.
-        needed = summary[:, EXCESSES].amax(dim=1).relu() / (1.02 - summary[:, 0])
-        # The observation has the roots of error and saving, and it is their powers that add up.
-        own = [error, saving, error**2, saving**3, (error + 0.01).log(), needed.asinh(), saving**3 - needed]
-        scores = self.action_net(torch.cat([summary, torch.stack(own, dim=1).asinh()], dim=1))[:, 0]
+        # Errors differ by orders of magnitude between models, so the network sees none.
+        own = torch.stack([saving, reduced_cost, reduced_cost == 0, excess], dim=2)[allowed]
+        summary = observations[:, MODEL_FREE][allowed.nonzero()[:, 0]]
+        scores = self.action_net(torch.cat([summary, own], dim=1))[:, 0]
         return torch.full(allowed.shape, -CERTAIN_LOGIT).masked_scatter(allowed, scores)
 
 
@@ -147,17 +144,18 @@ def stored(network: BasePolicy) -> Policy:
     weights = {name: tensor.numpy().copy() for name, tensor in network.state_dict().items()}
     kinds = {MaskedPolicy: MASKED_NETWORK, ScoringPolicy: SCORING_NETWORK}
     kind = next((number for own, number in kinds.items() if isinstance(network, own)), LAYER_NETWORK)
-    looks_ahead = network.observation_space == LookaheadEpisodes.spaces()[0]
-    return Policy(weights, LOOKAHEAD_VERSION if looks_ahead else OBSERVATION_VERSION, kind)
+    return Policy(
+        weights, LOOKAHEAD_VERSION if looks_ahead(network.observation_space) else OBSERVATION_VERSION, kind
+    )
 
 
 def restored(policy: Policy, source: object = "The policy") -> ActorCriticPolicy:
     kinds: dict[tuple[int, int], tuple[type[ActorCriticPolicy], type[Episodes]]] = {
         (PLAIN_NETWORK, OBSERVATION_VERSION): (ActorCriticPolicy, SiteEpisodes),
         (MASKED_NETWORK, OBSERVATION_VERSION): (MaskedPolicy, SiteEpisodes),
-        (MASKED_NETWORK, LOOKAHEAD_VERSION): (MaskedPolicy, LookaheadEpisodes),
+        (MASKED_NETWORK, LOOKAHEAD_VERSION): (MaskedPolicy, SiteLookaheadEpisodes),
         (LAYER_NETWORK, OBSERVATION_VERSION): (ActorCriticPolicy, LayerEpisodes),
-        (SCORING_NETWORK, OBSERVATION_VERSION): (ScoringPolicy, LayerEpisodes),
+        (SCORING_NETWORK, LOOKAHEAD_VERSION): (ScoringPolicy, LayerLookaheadEpisodes),
     }
     if (key := (policy.network, policy.observation_version)) not in kinds:
         raise InputError(f"{source} comes from a newer vitprune. Upgrade to use it.")

@@ -21,16 +21,17 @@ from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.envs.base import Episodes
 from vitprune.envs.batched import dynamics_of
 from vitprune.envs.layer_dynamics import LayerEpisodes
-from vitprune.envs.lookahead_dynamics import LookaheadEpisodes
+from vitprune.envs.layer_lookahead import LayerLookaheadEpisodes
 from vitprune.envs.site_dynamics import draw_limits
+from vitprune.envs.site_lookahead import SiteLookaheadEpisodes
 from vitprune.predictor.base import Problem, Rows
 from vitprune.predictor.generator import P, generate
 from vitprune.predictor.layers.problem import LayerProblem
 from vitprune.predictor.sites.fit import build_problem
 
 NETWORKS: dict[type, tuple[type[LogitsPolicy], type[Episodes]]] = {
-    Profile: (MaskedPolicy, LookaheadEpisodes),
-    JointProfile: (ScoringPolicy, LayerEpisodes),
+    Profile: (MaskedPolicy, SiteLookaheadEpisodes),
+    JointProfile: (ScoringPolicy, LayerLookaheadEpisodes),
 }
 SITE_TARGETS = 64
 # Of JointCompress-v0's targets. The others are speed-ups.

@@ -10,17 +10,22 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 from vitprune.core.plan import Floats
 from vitprune.envs.base import Episodes, Observations
 from vitprune.envs.layer_dynamics import LayerEpisodes
-from vitprune.envs.lookahead_dynamics import LookaheadEpisodes
+from vitprune.envs.layer_lookahead import LayerLookaheadEpisodes
 from vitprune.envs.site_dynamics import SiteEpisodes
+from vitprune.envs.site_lookahead import SiteLookaheadEpisodes
 from vitprune.predictor.base import Problem, Rows
 from vitprune.predictor.sites.problem import SiteProblem
 
 
 def dynamics_of(problem: Problem, observations: gymnasium.Space | None = None) -> type[Episodes]:
-    """Those of its -v0 environment, unless a policy's `observations` are ViTPrune-v1's."""
-    if not isinstance(problem, SiteProblem):
-        return LayerEpisodes
-    return LookaheadEpisodes if observations == LookaheadEpisodes.spaces()[0] else SiteEpisodes
+    """Those of its -v0 environment, unless a policy's `observations` are those of -v1."""
+    if isinstance(problem, SiteProblem):
+        return SiteLookaheadEpisodes if looks_ahead(observations) else SiteEpisodes
+    return LayerLookaheadEpisodes if looks_ahead(observations) else LayerEpisodes
+
+
+def looks_ahead(observations: gymnasium.Space | None) -> bool:
+    return any(observations == each.spaces()[0] for each in (SiteLookaheadEpisodes, LayerLookaheadEpisodes))
 
 
 class BatchedEnv(VecEnv):

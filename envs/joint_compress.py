@@ -1,4 +1,4 @@
-"""JointCompress-v0."""
+"""JointCompress-v0 and JointCompress-v1."""
 
 from functools import partial
 from typing import Any
@@ -8,10 +8,11 @@ from vitprune.core.target import Target
 from vitprune.envs import bundled
 from vitprune.envs.base import PlanEnv, TargetLike
 from vitprune.envs.layer_dynamics import LayerEpisodes
+from vitprune.envs.layer_lookahead import LayerLookaheadEpisodes
 from vitprune.envs.tasks import Profiles, task_distribution
 from vitprune.predictor.layers.problem import LayerProblem, Reward
 
-__all__ = ["JointCompressEnv"]
+__all__ = ["JointCompressEnv", "JointCompressLookaheadEnv"]
 
 
 class JointCompressEnv(PlanEnv):
@@ -57,3 +58,14 @@ class JointCompressEnv(PlanEnv):
     ) -> None:
         fit = partial(LayerProblem.of, target=Target(), reward=Reward.of(reward))
         super().__init__(task_distribution(profile, JointProfile, fit), target, render_mode)
+
+
+class JointCompressLookaheadEnv(JointCompressEnv):
+    """JointCompress-v1: `JointCompressEnv` with two more rows of 36 in its observation.
+
+    The later layers take their actions from the Lagrangian relaxation, at the least multiplier that meets the
+    target. The first row has each action's reduced cost in that plan, which is 0 for the best. The second has
+    how far the plan is then over its limit. Neither depends on the scale of the model's errors.
+    """
+
+    dynamics = LayerLookaheadEpisodes

@@ -11,8 +11,8 @@ from vitprune.predictor.layers.actions import ACTIONS, Choices
 from vitprune.predictor.layers.problem import LayerProblem, Outcome
 
 SUMMARY = 10
-# The entries that say how far each share is over its limit.
-EXCESSES = slice(5, 8)
+# The entries whose scale is the same for every model: the layer's place, the last precision and its kind.
+MODEL_FREE = [0, 8, 9]
 # One for each precision, and then one for the layers still to come.
 COLOURS = np.array([(47, 111, 159), (240, 150, 60), (214, 96, 77), (90, 160, 90), (225, 225, 225)], np.uint8)
 BAR_WIDTH_PIXELS, BAR_HEIGHT_PIXELS = 8, 64

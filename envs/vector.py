@@ -13,9 +13,9 @@ from vitprune.core.profile import Profile
 from vitprune.envs import bundled
 from vitprune.envs.base import Observations, TargetLike
 from vitprune.envs.tasks import Profiles
-from vitprune.envs.vit_prune import LookaheadEnv, ViTPruneEnv
+from vitprune.envs.vit_prune import ViTPruneEnv, ViTPruneLookaheadEnv
 
-__all__ = ["LookaheadVectorEnv", "ViTPruneVectorEnv"]
+__all__ = ["ViTPruneLookaheadVectorEnv", "ViTPruneVectorEnv"]
 
 
 class ViTPruneVectorEnv(VectorEnv[Any, Any, Any]):
@@ -73,7 +73,7 @@ class ViTPruneVectorEnv(VectorEnv[Any, Any, Any]):
         return columns | {f"_{key}": np.ones(self.num_envs, dtype=bool) for key in columns}
 
 
-class LookaheadVectorEnv(ViTPruneVectorEnv):
-    """The same over `LookaheadEnv`."""
+class ViTPruneLookaheadVectorEnv(ViTPruneVectorEnv):
+    """The same over `ViTPruneLookaheadEnv`."""
 
-    single_class = LookaheadEnv
+    single_class = ViTPruneLookaheadEnv

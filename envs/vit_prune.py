@@ -6,12 +6,12 @@ from vitprune.core.profile import Profile
 from vitprune.core.target import Target
 from vitprune.envs import bundled
 from vitprune.envs.base import PlanEnv, TargetLike
-from vitprune.envs.lookahead_dynamics import LookaheadEpisodes
 from vitprune.envs.site_dynamics import SiteEpisodes
+from vitprune.envs.site_lookahead import SiteLookaheadEpisodes
 from vitprune.envs.tasks import Profiles, task_distribution
 from vitprune.predictor.sites.fit import build_problem
 
-__all__ = ["LookaheadEnv", "ViTPruneEnv"]
+__all__ = ["ViTPruneEnv", "ViTPruneLookaheadEnv"]
 
 
 class ViTPruneEnv(PlanEnv):
@@ -77,7 +77,7 @@ class ViTPruneEnv(PlanEnv):
         return None if parsed == Target() else parsed
 
 
-class LookaheadEnv(ViTPruneEnv):
+class ViTPruneLookaheadEnv(ViTPruneEnv):
     """ViTPrune-v1: `ViTPruneEnv` with 7 more floats in its observation, which let one policy serve any model.
 
     Each action's plan is completed with later sites, in greedy search's order, up to the target's limit.
@@ -90,4 +90,4 @@ class LookaheadEnv(ViTPruneEnv):
     | 42, 43 | The value that the site which crosses the limit costs, likewise |
     """
 
-    dynamics = LookaheadEpisodes
+    dynamics = SiteLookaheadEpisodes

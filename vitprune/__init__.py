@@ -34,10 +34,11 @@ gymnasium.register(
 )
 gymnasium.register(
     "ViTPrune-v1",
-    entry_point="vitprune.envs.vit_prune:LookaheadEnv",
-    vector_entry_point="vitprune.envs.vector:LookaheadVectorEnv",
+    entry_point="vitprune.envs.vit_prune:ViTPruneLookaheadEnv",
+    vector_entry_point="vitprune.envs.vector:ViTPruneLookaheadVectorEnv",
 )
 gymnasium.register("JointCompress-v0", entry_point="vitprune.envs.joint.env:JointCompressEnv")
+gymnasium.register("JointCompress-v1", entry_point="vitprune.envs.joint_compress:JointCompressLookaheadEnv")
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from vitprune.agents.pretraining import Schedule, pretrain
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV
 from vitprune.core.progress import Progress
 from vitprune.envs import bundled
-from vitprune.envs.layer_dynamics import LayerEpisodes
+from vitprune.envs.layer_lookahead import LayerLookaheadEpisodes
 from vitprune.outputs.run_folder import read_policy
 
 SMALL = {
@@ -77,7 +77,7 @@ def test_the_evaluation_curve_starts_at_the_initial_policy_beside_the_other_sear
 
 def test_the_scoring_policy_gives_each_distinct_action_one_probability():
     problem = problem_of(JOINT_ENV, 1.1)
-    observations = torch.from_numpy(LayerEpisodes(problem).reset(1))
-    distribution = ScoringPolicy(*LayerEpisodes.spaces(), lambda _: 0).get_distribution(observations)
+    observations = torch.from_numpy(LayerLookaheadEpisodes(problem).reset(1))
+    distribution = ScoringPolicy(*LayerLookaheadEpisodes.spaces(), lambda _: 0).get_distribution(observations)
     possible = (distribution.distribution.probs[0] > 1e-9).nonzero().ravel()
     assert possible.tolist() == problem.actions.options(0).tolist()

@@ -1,4 +1,6 @@
-"""ViTPrune-v1."""
+"""ViTPrune-v1 and JointCompress-v1."""
+
+from itertools import product
 
 import gymnasium
 import numpy as np
@@ -6,29 +8,48 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from tests.helpers import additive_profile
-from vitprune.envs.lookahead_dynamics import DECISIVE_POINTS
+from tests.joint_models import chain_profile
+from vitprune import Target
+from vitprune.envs.site_lookahead import DECISIVE_POINTS
+from vitprune.predictor.layers.problem import LayerProblem
+from vitprune.predictor.layers.relaxation import relaxed_optima
 
-PROFILE = additive_profile(np.array([6, 0.4, 0.3, 5, 4, 1.0, 0.8, 7]))
+PROFILES = {
+    "ViTPrune": additive_profile(np.array([6, 0.4, 0.3, 5, 4, 1.0, 0.8, 7])),
+    "JointCompress": chain_profile(),
+}
 ACTIONS = [0, 1, 1, 0, 0, 1, 1, 0]
 
 
 def play(env_id, actions, speedup=1.2):
     """The observations before each action, the rewards, and the last info."""
-    env = gymnasium.make(env_id, profile=PROFILE, target={"speedup": speedup})
+    env = gymnasium.make(env_id, profile=PROFILES[env_id[:-3]], target={"speedup": speedup})
     first, _ = env.reset(seed=0)
     observations, rewards, _, _, infos = zip(*map(env.step, actions), strict=True)
     return np.array([first, *observations[:-1]]), rewards, infos[-1]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_it_passes_the_checker():
-    check_env(gymnasium.make("ViTPrune-v1").unwrapped)
+@pytest.mark.parametrize("name", PROFILES)
+def test_it_passes_the_checker(name):
+    check_env(gymnasium.make(f"{name}-v1").unwrapped)
 
 
-def test_it_only_adds_to_the_observation_of_v0():
-    (old, *old_rest), (new, *new_rest) = (play(f"ViTPrune-v{version}", ACTIONS) for version in (0, 1))
-    np.testing.assert_array_equal(new[:, :37], old)
-    assert new.shape[1] == 44 and new_rest == old_rest
+@pytest.mark.parametrize(("name", "added"), [("ViTPrune", 7), ("JointCompress", 72)])
+def test_it_only_adds_to_the_observation_of_v0(name, added):
+    actions = ACTIONS[: gymnasium.make(f"{name}-v0", profile=PROFILES[name]).unwrapped.episodes.problem.steps]
+    (old, *old_rest), (new, *new_rest) = (play(f"{name}-v{version}", actions) for version in (0, 1))
+    np.testing.assert_array_equal(new[:, :-added], old)
+    assert new_rest == old_rest
+
+
+def test_each_relaxed_optimum_is_near_the_least_lagrangian_of_all_plans():
+    problem = LayerProblem.of(PROFILES["JointCompress"], Target(1.5))
+    every = problem.outcome(np.array(list(product(*map(problem.options, range(problem.steps))))))
+    multipliers, plans = relaxed_optima(problem)
+    own = problem.outcome(plans)
+    least = (every.squared_error + multipliers[:, None] * problem.cost(every)).min(axis=1)
+    np.testing.assert_allclose(own.squared_error + multipliers * problem.cost(own), least, rtol=0.05)
 
 
 @pytest.mark.parametrize("speedup", [1.2, 1.7, 2.4])
@@ -40,7 +61,9 @@ def test_the_last_lookahead_is_the_outcome_of_each_action(speedup):
 
 
 def test_make_vec_equals_the_synchronous_one():
-    envs = [gymnasium.make_vec("ViTPrune-v1", 3, mode, profile=PROFILE) for mode in (None, "sync")]
+    envs = [
+        gymnasium.make_vec("ViTPrune-v1", 3, mode, profile=PROFILES["ViTPrune"]) for mode in (None, "sync")
+    ]
     np.testing.assert_allclose(*(each.reset(seed=0)[0] for each in envs), atol=1e-5)
     for actions in np.random.default_rng(0).integers(2, size=(len(ACTIONS), 3)):
         np.testing.assert_allclose(*(each.step(actions)[0] for each in envs), atol=1e-5)

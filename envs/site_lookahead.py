@@ -15,7 +15,7 @@ from vitprune.predictor.sites.problem import BUDGET, DROP, SIZE, SPEEDUP, SitePr
 DECISIVE_POINTS = 0.25
 
 
-class LookaheadEpisodes(SiteEpisodes):
+class SiteLookaheadEpisodes(SiteEpisodes):
     observation_size = SiteEpisodes.observation_size + 7
 
     def __init__(self, problem: SiteProblem) -> None:
