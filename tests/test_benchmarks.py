@@ -227,7 +227,8 @@ def test_leaderboard_says_where_ppo_wins_ties_and_loses():
 
 
 def test_ground_truth_with_shared_blocks_equals_each_plan_evaluated_alone(command, config, tmp_path):
-    command(predictor, "--plans", "0", "--speedup", "1")
+    evaluator = workloads.open_evaluator("W1", config)
+    workloads.cached_profile("W1", evaluator)
     flags = [
         "--profile",
         str(tmp_path / "runs/W1-profile.json"),
@@ -241,7 +242,6 @@ def test_ground_truth_with_shared_blocks_equals_each_plan_evaluated_alone(comman
         read_json(tmp_path / "t.json", GroundTruth),
         read_json(tmp_path / "runs/W1-profile.json", Profile),
     )
-    evaluator = workloads.open_evaluator("W1", config)
     first = profile.layout.depth - 2
     for mask in truth.masks[1:]:
         plan, whole = Plan.from_mask(mask), Plan.from_mask(np.pad(mask, (2 * first, 0)))
@@ -267,7 +267,7 @@ def test_policy_benchmark_trains_a_policy_that_never_beats_the_optimum(monkeypat
     monkeypatch.setattr(policy, "TIMED_STEPS", 2)
     monkeypatch.setattr(policy, "ENVIRONMENTS", ["ViTPrune-v0"])
     monkeypatch.setitem(policy.SCHEDULES, Profile, Schedule(1, 1, 1, batch=1, targets=1, rollouts=2))
-    monkeypatch.setattr(policy.bundled, "names", lambda _: ["dinov2-four-blocks-digits"])
+    monkeypatch.setattr(policy.bundled, "splits", lambda _: {"training": ["dinov2-four-blocks-digits"]})
     policy.main()
     (row,) = read_json(tmp_path / "out.json", policy.Record).rows
     assert row.worst_regret_points > row.mean_regret_points > row.greedy_regret_points >= 0

@@ -21,7 +21,6 @@ from vitprune import api, commands
 from vitprune.cli import build_parser, main
 from vitprune.core.config import Config
 from vitprune.core.storage import write_json
-from vitprune.runtimes import RUNTIMES
 from vitprune.spaces import SPACES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -124,11 +123,10 @@ def test_wrong_command_is_caught(sample):
             check_command(words)
 
 
-def test_the_reference_is_what_make_docs_writes(monkeypatch):
-    # Other tests register a runtime of their own.
-    monkeypatch.delitem(RUNTIMES, "fake", raising=False)
+def test_the_reference_is_what_make_docs_writes():
     script = runpy.run_path(str(ROOT / "docs/make_reference.py"))
-    assert script["PAGE"].read_text(encoding="utf-8") == script["reference"]()
+    # The tests register a runtime of their own.
+    assert script["PAGE"].read_text(encoding="utf-8") == re.sub(r"(, |\\\|)fake", "", script["reference"]())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -60,8 +60,10 @@ def test_ridge_on_fewer_rows_than_inputs_agrees_with_scikit_learn(strengths):
     for batch in zip(inputs[:, None].split(7), targets[:, None].split(7), strict=True):
         ridge.add(*batch)
     expected = SklearnRidge(alpha=0.5 * 20 * inputs.numpy().var(axis=0).mean()).fit(inputs, targets)
-    for fitted, wanted in zip(ridge.solve(), (expected.coef_, expected.intercept_), strict=True):
-        np.testing.assert_allclose(fitted, wanted, atol=1e-5)
+    weight, bias = ridge.solve()
+    np.testing.assert_allclose(weight, expected.coef_, atol=1e-5)
+    # It sums the float32 errors of 768 weights.
+    np.testing.assert_allclose(bias, expected.intercept_, atol=5e-4)
 
 
 def test_ridge_in_units_agrees_with_scikit_learns_sample_weights():
