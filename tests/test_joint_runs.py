@@ -204,7 +204,7 @@ def test_plan_that_cannot_run_is_refused_by_the_name_of_its_layer(plan, message,
         (f"--env JointCompress-v0 -i {ROOT}/tests/fixtures/run-v1", "not a policy of JointCompress-v0"),
         ("--env JointCompress-v0 --algo map", "not map"),
         ("--env JointCompress-v0 --env-kwargs reward=sum", "--env-kwargs takes"),
-        ("--env JointCompress-v0 --profile dinov2-small-digits --stop-after search", "resnet18-neu-det"),
+        ("--env JointCompress-v0 --profile dinov2-small-cifar10 --stop-after search", "resnet18-neu-det"),
     ],
 )
 def test_flags_of_the_other_environment_are_refused(flags, message, capsys):

@@ -334,8 +334,8 @@ def test_slow_timings_take_no_search_time_from_a_later_searcher_or_aim(flags, ru
     search = ["--profile", str(run / "profile.json"), "--speedup", "1.01", "--stop-after", "search"]
     main([*flags, *search, "--time-limit", "10", "--out", str(tmp_path)])
     assert min(granted) > 30
-    assert len(granted) > 3
-    assert granted == pytest.approx(granted[: len(granted) // 3] * 3)
+    assert len(granted) > 4
+    assert granted == pytest.approx(granted[: len(granted) // 4] * 4)
 
 
 def test_missed_target_gives_status_3_and_still_a_model(flags, run, tmp_path, monkeypatch, capsys):

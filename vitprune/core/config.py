@@ -313,4 +313,6 @@ def flag(name: str) -> str:
 
 
 def split_names(text: str) -> tuple[str, ...]:
-    return tuple(name for name in map(str.strip, text.lower().split(",")) if name not in ("", "none"))
+    """In lower case, but for a class, which is named as module:Class."""
+    names = (each.strip() if ":" in each else each.strip().lower() for each in text.split(","))
+    return tuple(name for name in names if name not in ("", "none"))

@@ -17,7 +17,7 @@ class LeaderboardFlags:
     seeds: int = 30
     evaluations: tuple[int, ...] = (6, 12, 24)
     n_timesteps: int = 10_000
-    n_trials: int = 60
+    n_trials: int = 150
 
     def __post_init__(self) -> None:
         if not self.searchers:
