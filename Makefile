@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+RESULTS := benchmarks/results
 
-.PHONY: run test test-all lint docs install
+.PHONY: run test test-all lint docs benchmarks install
 
 run: $(INSTALLED)
 	$(BIN)/python train_agent.py --env ViTPrune-v0 $(ARGS)
@@ -21,6 +22,14 @@ lint: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/make_reference.py
+
+# Each step skips what benchmarks/results has. To measure a figure again, delete its file.
+benchmarks: $(INSTALLED)
+	$(BIN)/python -m benchmarks.beyond_int8 $(ARGS) --cases digits 1.5x 2x fixed-size max-drop depth vit-base
+	$(BIN)/python -m benchmarks.predictor $(ARGS) --workload dinov2-caltech101
+	test -f $(RESULTS)/policy.json || $(BIN)/python -m benchmarks.policy
+	test -f $(RESULTS)/leaderboard.json || $(BIN)/vitprune leaderboard --out $(RESULTS)
+	$(BIN)/python -m benchmarks.pages
 
 install: $(INSTALLED)
 

@@ -148,8 +148,10 @@ def _round(
     picks = [*plans[:best], *others][:count]
     if any_meets(claimed) and not any_meets(picks):
         return []
-    if searcher.screens and study.screening and searcher.incumbent is not None and min(len(plans), left) > 1:
-        return [study.screening.best(plans)]
+    # Screening goes by error, which would favour the slowest where speed is the objective.
+    screening = study.screening if searcher.screens and problem.maximises_accuracy else None
+    if screening and searcher.incumbent is not None and min(len(plans), left) > 1:
+        return [screening.best(plans)]
     return picks
 
 

@@ -1,6 +1,7 @@
 """Whole runs of `vitprune optimize` against the best free baseline. Run it again to continue."""
 
 import argparse
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,10 @@ from vitprune.workload import Objects
 
 MODEL_FLAGS = ("model", "checkpoint", "model_kwargs", "img_size", "crop_pct", "data", "num_threads")
 OVER_BEST: dict[str, Any] = {"optimize": True, "relative_to": "best"}
+FINETUNED = "dinov2-caltech101"
+RESULTS = workloads.RESULTS / "beyond-int8"
 SEEDS, SEED_MINUTES = range(3), 8
-# A plan for W4 that needs no search: a smaller image, half of each FFN but the last, and int8.
+# A plan that needs no search: a smaller image, half of each FFN but the last, and int8.
 WRITTEN = Plan(
     image_size=98,
     widths={f"blocks.{block}.mlp.fc1": 768 for block in range(11)},
@@ -27,29 +30,37 @@ WRITTEN = Plan(
 
 @dataclass(frozen=True)
 class Case:
-    """A run's workload and flags. It may take a `plan`, or aim at the speed of the case `as_fast_as`."""
+    """A run's flags and its workload, without which it is the demo.
 
-    workload: str
+    It may take a `plan`, or aim at the speed of the case `as_fast_as`.
+    """
+
+    workload: str | None
     flags: dict[str, Any]
     plan: Plan | None = None
     as_fast_as: str | None = None
 
 
 CASES = {
-    "1.5x": Case("W4", OVER_BEST | {"speedup": 1.5}),
-    "2x": Case("W4", OVER_BEST | {"speedup": 2}),
-    "3x": Case("W4", OVER_BEST | {"speedup": 3}),
-    "2x-long": Case("W4", OVER_BEST | {"speedup": 2, "time_limit": 120}),
-    "fixed-size": Case("W4", OVER_BEST | {"speedup": 1.5, "levers": ("depth", "width", "bits", "tokens")}),
-    "max-drop": Case("W4", {"optimize": True}),
+    "digits": Case(None, {}),
+    "1.5x": Case(FINETUNED, OVER_BEST | {"speedup": 1.5}),
+    "2x": Case(FINETUNED, OVER_BEST | {"speedup": 2}),
+    "3x": Case(FINETUNED, OVER_BEST | {"speedup": 3}),
+    "2x-long": Case(FINETUNED, OVER_BEST | {"speedup": 2, "time_limit": 120}),
+    "fixed-size": Case(
+        FINETUNED, OVER_BEST | {"speedup": 1.5, "levers": ("depth", "width", "bits", "tokens")}
+    ),
+    "max-drop": Case(FINETUNED, {"optimize": True}),
     # `optimize` would deliver the int8 baseline, which meets this target.
-    "depth": Case("W4", {"speedup": 1.5, "batch_size": 1, "time_limit": 30}),
-    "vit-base": Case("W2", OVER_BEST | {"speedup": 1.5, "time_limit": 60, "data": Path("imagenet.csv")}),
+    "depth": Case(FINETUNED, {"speedup": 1.5, "batch_size": 1, "time_limit": 30}),
+    "vit-base": Case(
+        "vit-base-imagenet", OVER_BEST | {"speedup": 1.5, "time_limit": 60, "data": Path("imagenet.csv")}
+    ),
 }
 for seed in SEEDS:
     timed = OVER_BEST | {"seed": seed, "time_limit": SEED_MINUTES}
-    CASES[f"written-{seed}"] = Case("W4", timed, plan=WRITTEN)
-    CASES[f"searched-{seed}"] = Case("W4", timed, as_fast_as=f"written-{seed}")
+    CASES[f"written-{seed}"] = Case(FINETUNED, timed, plan=WRITTEN)
+    CASES[f"searched-{seed}"] = Case(FINETUNED, timed, as_fast_as=f"written-{seed}")
 
 
 @dataclass(frozen=True)
@@ -69,8 +80,8 @@ def measure(name: str, data_root: Path, results: Path) -> Record:
     case, path = CASES[name], results / f"{name}.json"
     if path.exists():
         return read_json(path, Record)
-    reference, out = workloads.WORKLOADS[case.workload].config, workloads.ROOT / "runs" / f"beyond-{name}"
-    flags = {each: getattr(reference, each) for each in MODEL_FLAGS} | case.flags
+    out = workloads.ROOT / "runs" / f"beyond-{name}"
+    flags = case.flags | {"out": out, "resume": out.exists()}
     if case.as_fast_as:
         speedup = measure(case.as_fast_as, data_root, results).result.speedup_over_best
         assert speedup
@@ -79,41 +90,58 @@ def measure(name: str, data_root: Path, results: Path) -> Record:
         out.parent.mkdir(exist_ok=True)
         flags["plan"] = out.with_name(f"{out.name}.json")
         write_json(flags["plan"], case.plan)
-    config = workloads.under(data_root, Config.of(flags | {"out": out, "resume": out.exists()}))
-    given = Objects(dataset=workloads.splits(case.workload, config))
+    if case.workload:
+        reference = workloads.WORKLOADS[case.workload].config
+        flags = {each: getattr(reference, each) for each in MODEL_FLAGS} | flags
+        config = workloads.under(data_root, Config.of(flags))
+        given = Objects(dataset=workloads.splits(case.workload, config))
+    else:
+        config, given = Config.of(flags), Objects()
     write_json(path, record := Record.of(pipeline.run(config, workloads.PROGRESS, given)))
     return record
 
 
-def row(name: str, record: Record) -> str:
-    result = record.result
-    speedup, drop = result.speedup_over_best or result.speedup, result.drop_points
-    assert speedup and drop and result.dense and result.pruned
-    cells = [
-        name,
-        f"{result.plan}, by {result.found_by}",
-        workloads.speedup_text(speedup),
-        f"`{result.best_baseline or result.deployment.runtime + '-float32'}`",
-        f"{result.dense.accuracy:.1f}, {result.pruned.accuracy:.1f}",
-        f"{drop.measured:z.1f} ({drop.low:z.1f} to {drop.high:z.1f})",
-        f"{result.seconds.total / 60:.1f}",
-        f"{result.seconds.compress / result.seconds.total:.0%}",
-    ]
-    return f"| {' | '.join(cells)} |"
+def table(records: Mapping[str, Record]) -> Iterator[str]:
+    yield "| Case | CPU | Plan | Speed-up | Over | Top-1 | Points lost | Minutes | Finetuning |"
+    yield "|---" * 9 + "|"
+    for name, record in records.items():
+        result = record.result
+        speedup, drop = result.speedup_over_best or result.speedup, result.drop_points
+        assert speedup and drop and result.dense and result.pruned
+        cells = [
+            f"`{name}`",
+            record.machine.split(" (")[0],
+            f"{_changes(result.plan)} ({result.found_by})",
+            workloads.speedup_text(speedup),
+            f"`{result.best_baseline or result.deployment.runtime + '-float32'}`",
+            f"{result.dense.accuracy:.1f}, {result.pruned.accuracy:.1f}",
+            f"{drop.measured:z.1f} ({drop.low:z.1f} to {drop.high:z.1f})",
+            f"{result.seconds.total / 60:.0f}",
+            f"{result.seconds.compress / result.seconds.total:.0%}",
+        ]
+        yield f"| {' | '.join(cells)} |"
+
+
+def _changes(plan: Plan | None) -> str:
+    assert plan
+    counts = {
+        "px": plan.image_size,
+        "tokens": sum(plan.merge or ()),
+        "sites": len(plan.attention) + len(plan.gelu),
+        "groups": len(plan.widths or {}),
+    }
+    return ", ".join(f"{count} {unit}" for unit, count in counts.items() if count)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     workloads.add_data_root(parser)
-    parser.add_argument("--out", type=Path, default=workloads.ROOT / "benchmarks/results/beyond-int8")
+    parser.add_argument("--out", type=Path, default=RESULTS)
     flags = parser.parse_args()
     flags.out.mkdir(parents=True, exist_ok=True)
     records = {name: measure(name, flags.data_root, flags.out) for name in flags.cases}
-    print(f"Measured on {' and '.join(sorted({each.machine for each in records.values()}))}.\n")
-    print("| Case | Plan | Speed-up | Over | Top-1 | Points lost | Minutes | Finetuning |")
-    print("|---" * 8 + "|")
-    print(*map(row, records, records.values()), sep="\n")
+    print("Measured:\n", *table(records), sep="\n")
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ def main() -> None:
     parser = workloads.parser(__doc__)
     parser.add_argument("--speedups", type=float, nargs="+", default=[1.3, 1.6, 2.0])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--recovery-minutes", type=float, help="default: 10 for W1, and no finetuning for W2")
+    parser.add_argument("--recovery-minutes", type=float, help="default: 10, and none without labels")
     parser.add_argument("--out", type=Path, default=workloads.ROOT / "benchmarks" / "results")
     flags = parser.parse_args()
     name, minutes = flags.workload, flags.recovery_minutes

@@ -1,4 +1,4 @@
-"""The workloads of JointCompress-v0: W3, W1 and a generated table."""
+"""The workloads of JointCompress-v0: a CNN, a ViT and a generated table."""
 
 import argparse
 from dataclasses import replace
@@ -21,8 +21,8 @@ from vitprune.stages.load import load
 from vitprune.workload import Objects
 
 CONFIGS = {
-    "W1": workloads.WORKLOADS["W1"].config,
-    "W3": Config(steel.MODEL, data=Path("neu-det"), batch_size=1, num_threads=2),
+    "dinov2-cifar10": workloads.WORKLOADS["dinov2-cifar10"].config,
+    "resnet18-steel": Config(steel.MODEL, data=Path("neu-det"), batch_size=1, num_threads=2),
     "fraud": Config(in_memory_model=True, in_memory_data=True, batch_size=256, num_threads=2),
 }
 
@@ -35,8 +35,8 @@ def configure(flags: argparse.Namespace) -> tuple[Config, Objects]:
         training, others = fraud.payments()
         return replace(config, metric="f1"), Objects(fraud.trained(training), others)
     data, checkpoint = flags.data_root / config.data, None
-    if flags.workload == "W3":
-        checkpoint = workloads.ROOT / "runs" / "W3.safetensors"
+    if flags.workload == "resnet18-steel":
+        checkpoint = workloads.ROOT / "runs" / "resnet18-steel.safetensors"
         if not checkpoint.exists():
             steel.train(data, checkpoint, PROGRESS)
     return replace(config, data=data, checkpoint=checkpoint), Objects()

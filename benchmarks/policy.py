@@ -94,20 +94,20 @@ def steps_per_second() -> float:
 
 
 def table(record: Record) -> Iterator[str]:
-    yield f"Measured on {record.machine}: {record.steps_per_second:,.0f} batched steps a second.\n"
     yield "| Environment | Profile | Split | Targets met | Predicted regret | Worst | Greedy's | Seconds |"
     yield "|---" * 8 + "|"
     for row in record.rows:
         regrets = (row.mean_regret_points, row.worst_regret_points, row.greedy_regret_points)
         figures = " | ".join(f"{each:z.2f}" for each in (*regrets, row.longest_seconds))
         yield f"| {row.env} | `{row.profile}` | {row.split} | {row.met} of {TARGETS} | {figures} |"
+    yield f"\nMeasured on {record.machine}. `make_vec` takes {record.steps_per_second:,.0f} steps a second."
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", nargs="+", choices=ENVIRONMENTS, default=[])
     parser.add_argument("--policies", type=Path, default=bundled.POLICIES)
-    parser.add_argument("--out", type=Path, default=workloads.ROOT / "benchmarks/results/policy.json")
+    parser.add_argument("--out", type=Path, default=workloads.RESULTS / "policy.json")
     flags = parser.parse_args()
     torch.set_num_threads(1)
     for env in flags.train:

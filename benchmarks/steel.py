@@ -1,4 +1,4 @@
-"""W3's dense model: ResNet-18, finetuned on the train split of the NEU steel surface defects."""
+"""ResNet-18, finetuned on the train split of the NEU steel surface defects."""
 
 from pathlib import Path
 
@@ -28,7 +28,7 @@ def train(data: Path, checkpoint: Path, progress: Progress) -> None:
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimiser, RATE, epochs=EPOCHS, steps_per_epoch=len(loader)
     )
-    for _ in progress.track("Finetuning W3's model", range(EPOCHS)):
+    for _ in progress.track("Finetuning ResNet-18", range(EPOCHS)):
         for images, labels in loader:
             optimiser.zero_grad()
             logits = model(images.contiguous(memory_format=torch.channels_last))

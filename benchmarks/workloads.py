@@ -33,6 +33,7 @@ from vitprune.stages.load import load
 from vitprune.workload import Objects
 
 ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
 PROGRESS = TerminalProgress()
 BAND = 0.025
 FLOAT_LEVERS = ("depth", "tokens", "resolution")
@@ -59,19 +60,19 @@ class Reference:
 
 
 WORKLOADS = {
-    "W1": Reference(
+    "dinov2-cifar10": Reference(
         Config("facebook/dinov2-small", data=Path("cifar10"), img_size=112, batch_size=8, num_threads=2),
         uses_labels=True,
         recovery_minutes=10,
         images=ImageBudget(105, 158, 480, 800, 1_000),
     ),
-    "W2": Reference(
+    "vit-base-imagenet": Reference(
         Config("google/vit-base-patch16-224", data=Path("imagenet-sample"), batch_size=1, num_threads=2),
         uses_labels=False,
         recovery_minutes=0,
         images=ImageBudget(16, 24, 80, 64, 90),
     ),
-    "W4": Reference(
+    "dinov2-caltech101": Reference(
         Config(
             "vit_small_patch14_dinov2",
             Path("caltech101-dinov2-small.safetensors"),

@@ -42,6 +42,11 @@ class ViTPruneVectorEnv(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
 
+    @property
+    def profile(self) -> Profile:
+        """The profile that the last `reset` drew."""
+        return self._single.profile
+
     def reset(
         self, *, seed: int | Sequence[int] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observations, dict[str, Any]]:

@@ -40,7 +40,7 @@ from vitprune.spaces import site_latency
 
 @pytest.fixture
 def config(images, tmp_path, monkeypatch):
-    """Takes W1's place."""
+    """Takes dinov2-cifar10's place."""
     save_file(tiny_vit(num_classes=3).state_dict(), tmp_path / "dense.safetensors")
     config = Config(TINY_NAME, tmp_path / "dense.safetensors", TINY | {"num_classes": 3}, data=images)
     config = replace(
@@ -52,7 +52,7 @@ def config(images, tmp_path, monkeypatch):
         skip_accuracy_check=True,
     )
     reference = workloads.Reference(config, False, 0.005, workloads.ImageBudget(20, 25, 64, 64, 30))
-    monkeypatch.setitem(workloads.WORKLOADS, "W1", reference)
+    monkeypatch.setitem(workloads.WORKLOADS, "dinov2-cifar10", reference)
     monkeypatch.setattr(workloads, "ROOT", tmp_path)
     monkeypatch.setattr(eager, "device_timer", lambda launch, device: lambda: 1.0)
     return config
@@ -61,7 +61,7 @@ def config(images, tmp_path, monkeypatch):
 @pytest.fixture
 def command(config, monkeypatch, capsys):
     def run(script, *flags):
-        monkeypatch.setattr(sys, "argv", ["benchmark", "--workload", "W1", *flags])
+        monkeypatch.setattr(sys, "argv", ["benchmark", "--workload", "dinov2-cifar10", *flags])
         script.main()
         return capsys.readouterr().out
 
@@ -71,7 +71,7 @@ def command(config, monkeypatch, capsys):
 @pytest.mark.slow
 def test_frontier_measures_every_method_once_and_then_only_reports(command, tmp_path, monkeypatch):
     printed = command(frontier, "--speedups", "1")
-    stored = read_json(tmp_path / "benchmarks/results/frontier-W1.json", Frontier)
+    stored = read_json(tmp_path / "benchmarks/results/frontier-dinov2-cifar10.json", Frontier)
     assert {point.method for point in stored.points} == {*frontier.METHODS, "ours + int8"}
     assert {len(point.correct) for point in stored.points} == {33}
 
@@ -84,21 +84,21 @@ def test_frontier_measures_every_method_once_and_then_only_reports(command, tmp_
 def test_frontier_table_pairs_a_peer_with_ours_and_owns_up_to_mixed_machines():
     ours = Point(OURS, "plan", "torch", Estimate(2, 2, 2), "1100", 75, Spent(0, 0, 0), "one CPU", 2.0)
     peer = replace(ours, method="peer", correct="1110", machine="another")
-    printed = table(Frontier("W1", 10, "1111", (ours, peer)))
+    printed = table(Frontier("dinov2-cifar10", 10, "1111", (ours, peer)))
     cells = next(line for line in printed.splitlines() if "peer" in line).split(" | ")
     assert (cells[4], cells[6][:5], cells[7][:5]) == ("75.0", "+25.0", "+25.0")
     assert "not equal work" in printed
-    assert "not equal work" not in table(Frontier("W1", 10, "1111", (ours,)))
+    assert "not equal work" not in table(Frontier("dinov2-cifar10", 10, "1111", (ours,)))
 
 
 @pytest.mark.parametrize(("speedup", "is_marked"), [(1.9, True), (2.0, False)])
 def test_frontier_table_marks_a_point_that_missed_its_target(speedup, is_marked):
     point = Point("peer", "plan", "torch", Estimate(speedup, 1.8, 2.1), "10", 50, Spent(0, 0, 0), "CPU", 2.0)
-    assert ("✗" in table(Frontier("W1", 10, "11", (point,)))) == is_marked
+    assert ("✗" in table(Frontier("dinov2-cifar10", 10, "11", (point,)))) == is_marked
 
 
 def test_a_workload_without_labels_keeps_only_those_of_the_test_images(config):
-    workload = workloads.open_evaluator("W1", config).workload
+    workload = workloads.open_evaluator("dinov2-cifar10", config).workload
     for images in (workload.calibration, workload.selection.at(8)):
         assert {label for _, label in images} == {NO_LABEL}
     assert set(workload.test.labels) == {0, 1, 2}
@@ -107,7 +107,10 @@ def test_a_workload_without_labels_keeps_only_those_of_the_test_images(config):
 @pytest.mark.parametrize("image_seconds", [1e-4, 10])
 def test_the_pace_of_the_machine_has_no_say_in_a_benchmarks_images(config, monkeypatch, image_seconds):
     monkeypatch.setattr(budget, "_seconds_per_image", lambda *_, **__: image_seconds)
-    assert workloads.open_evaluator("W1", config).repair_name == "quick repair on 20 images, scored on 25"
+    assert (
+        workloads.open_evaluator("dinov2-cifar10", config).repair_name
+        == "quick repair on 20 images, scored on 25"
+    )
 
 
 def test_whole_run_takes_its_share_of_the_images_and_reports_top1(command, tmp_path):
@@ -121,7 +124,7 @@ def test_whole_run_takes_its_share_of_the_images_and_reports_top1(command, tmp_p
 def test_a_searched_case_aims_at_the_written_plans_speed_and_is_stored_without_paths(
     config, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setitem(workloads.WORKLOADS, "W4", workloads.WORKLOADS["W1"])
+    monkeypatch.setitem(workloads.WORKLOADS, "dinov2-caltech101", workloads.WORKLOADS["dinov2-cifar10"])
     flags = beyond_int8.OVER_BEST | {
         "runtime": "fake",
         "epochs": 0,
@@ -129,9 +132,11 @@ def test_a_searched_case_aims_at_the_written_plans_speed_and_is_stored_without_p
         "skip_accuracy_check": True,
     }
     cases = {
-        "written": beyond_int8.Case("W4", flags, plan=Plan(gelu=(0, 1, 2), linear_precision="int8")),
+        "written": beyond_int8.Case(
+            "dinov2-caltech101", flags, plan=Plan(gelu=(0, 1, 2), linear_precision="int8")
+        ),
         "searched": beyond_int8.Case(
-            "W4", flags | {"algo": "greedy", "compare": (), "evaluations": 1}, None, "written"
+            "dinov2-caltech101", flags | {"algo": "greedy", "compare": (), "evaluations": 1}, None, "written"
         ),
     }
     monkeypatch.setattr(beyond_int8, "CASES", cases)
@@ -150,12 +155,12 @@ def test_a_searched_case_aims_at_the_written_plans_speed_and_is_stored_without_p
 
 
 def test_width_peer_really_prunes_attention_and_ffn(config):
-    block = peers._pruned(workloads.open_evaluator("W1", config), 0.5).blocks[0]
+    block = peers._pruned(workloads.open_evaluator("dinov2-cifar10", config), 0.5).blocks[0]
     assert (block.attn.qkv.out_features, block.mlp.fc1.out_features) == (3 * 12, 48)
 
 
 def test_width_peer_picks_the_same_channels_after_trying_another_width(config):
-    evaluator = workloads.open_evaluator("W1", config)
+    evaluator = workloads.open_evaluator("dinov2-cifar10", config)
     before, _, after = (peers._pruned(evaluator, share).state_dict() for share in (0.5, 0.25, 0.5))
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
@@ -164,7 +169,7 @@ def test_width_peer_picks_the_same_channels_after_trying_another_width(config):
 def test_ranking_takes_distinct_plans_and_correlates_each_measure(command, tmp_path, monkeypatch):
     monkeypatch.setattr(ranking, "PLANS", 3)
     printed = command(ranking, "--speedup", "1", "--epochs", "0.2")
-    rows = read_json(tmp_path / "benchmarks/results/ranking-W1.json", ranking.Ranking).rows
+    rows = read_json(tmp_path / "benchmarks/results/ranking-dinov2-cifar10.json", ranking.Ranking).rows
     assert len({row.plan for row in rows}) == 3
     assert len(printed.splitlines()) == 7
 
@@ -183,7 +188,9 @@ def test_latency_error_is_nil_only_for_a_table_that_is_right(
         return replace(right, costs=tuple(costs))
 
     monkeypatch.setattr(latency, "measure_table", table)
-    latency.table_errors(workloads.open_evaluator("W1", replace(config, runtime="fake")), with_settings=False)
+    latency.table_errors(
+        workloads.open_evaluator("dinov2-cifar10", replace(config, runtime="fake")), with_settings=False
+    )
     assert ("worst 0.0%" in capsys.readouterr().out) == is_exact
 
 
@@ -198,7 +205,7 @@ def test_leaderboard_shares_its_evaluations_and_then_only_reports(command, tmp_p
     monkeypatch.setattr(search, "OPTIONS", SearchOptions(timesteps=500, trials=15))
     flags = ["--speedups", "1", "--seeds", "2", "--evaluations", "4", "--searchers", "ppo", "map", "exact"]
     printed = command(search, *flags)
-    board = read_json(tmp_path / "benchmarks/results/search-W1-1x.json", leaderboard.Leaderboard)
+    board = read_json(tmp_path / "benchmarks/results/search-dinov2-cifar10-1x.json", leaderboard.Leaderboard)
     assert {entry.evaluations for entry in board.entries} == {4}
     assert 4 <= len(board.samples) < 4 * len(board.entries)
     assert {entry.predicted_regret_points for entry in board.entries if entry.searcher == "exact"} == {0}
@@ -227,11 +234,11 @@ def test_leaderboard_says_where_ppo_wins_ties_and_loses():
 
 
 def test_ground_truth_with_shared_blocks_equals_each_plan_evaluated_alone(command, config, tmp_path):
-    evaluator = workloads.open_evaluator("W1", config)
-    workloads.cached_profile("W1", evaluator)
+    evaluator = workloads.open_evaluator("dinov2-cifar10", config)
+    workloads.cached_profile("dinov2-cifar10", evaluator)
     flags = [
         "--profile",
-        str(tmp_path / "runs/W1-profile.json"),
+        str(tmp_path / "runs/dinov2-cifar10-profile.json"),
         "--blocks",
         "2",
         "--out",
@@ -240,7 +247,7 @@ def test_ground_truth_with_shared_blocks_equals_each_plan_evaluated_alone(comman
     command(ground_truth, *flags)
     truth, profile = (
         read_json(tmp_path / "t.json", GroundTruth),
-        read_json(tmp_path / "runs/W1-profile.json", Profile),
+        read_json(tmp_path / "runs/dinov2-cifar10-profile.json", Profile),
     )
     first = profile.layout.depth - 2
     for mask in truth.masks[1:]:
@@ -255,7 +262,7 @@ def test_ground_truth_with_shared_blocks_equals_each_plan_evaluated_alone(comman
 @pytest.mark.filterwarnings("ignore:An input array is constant")
 def test_predictor_is_ranked_on_plans_that_it_was_not_fitted_to(command, tmp_path):
     command(predictor, "--speedup", "1", "--plans", "4")
-    held_out = read_json(tmp_path / "benchmarks/results/predictor-W1-1x.json", predictor.HeldOut)
+    held_out = read_json(tmp_path / "benchmarks/results/predictor-dinov2-cifar10-1x.json", predictor.HeldOut)
     assert (
         len({each.plan for each in held_out.samples} - {each.plan for each in held_out.profile.samples}) == 4
     )

@@ -15,6 +15,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import vitprune
+from benchmarks import pages
 from tests.helpers import ROOT, random_images, tiny_vit
 from tests.joint_models import rows_for, tiny_mlp
 from vitprune import api, commands
@@ -127,6 +128,14 @@ def test_the_reference_is_what_make_docs_writes():
     script = runpy.run_path(str(ROOT / "docs/make_reference.py"))
     # The tests register a runtime of their own.
     assert script["PAGE"].read_text(encoding="utf-8") == re.sub(r"(, |\\\|)fake", "", script["reference"]())
+
+
+@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
+def test_tables_are_what_the_result_files_give(page, tmp_path):
+    text = page.read_text(encoding="utf-8")
+    emptied = pages.TABLE.sub(r"\1 -->\n", text)
+    (tmp_path / "page.md").write_text(emptied, encoding="utf-8")
+    assert pages.filled(tmp_path / "page.md") == text != emptied
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,5 +1,6 @@
 """The contract that both environment IDs keep."""
 
+import pickle
 from dataclasses import replace
 
 import gymnasium
@@ -65,6 +66,12 @@ def test_an_episode_on_a_drawn_profile_is_that_of_the_profile_alone(env_id):
     for profiles in ([env.unwrapped.profile], lambda rng: env.unwrapped.profile):
         alone = gymnasium.make(env_id, profile=profiles, target={"speedup": 1.3})
         assert data_equivalence(episode(alone), steps)
+
+
+@pytest.mark.parametrize("profile", ["training", "generated"])
+def test_a_pickled_environment_plays_the_same(env_id, profile):
+    env = gymnasium.make(env_id, profile=profile)
+    assert data_equivalence(episode(pickle.loads(pickle.dumps(env))), episode(env))
 
 
 def test_a_run_folder_named_like_a_split_is_opened(env_id, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from torch import nn
+from torch import distributed, nn
 
 from vitprune.core.card import ModelCard, Preprocessing
 from vitprune.core.config import AUTO, DEFAULT_MODEL, Config
@@ -59,10 +59,11 @@ def open_model(config: Config, module: nn.Module | None, progress: Progress) -> 
 
 
 def _finetunes_demo(config: Config) -> bool:
-    """Not where flags choose the model, nor where other machines or a profile need the published weights."""
+    """Not where flags choose the model, nor where other processes or a profile need the published weights."""
     chooses_model = config.checkpoint or config.img_size or config.task not in (AUTO, "classify")
     profile = config.profile and open_profile(config.profile, SPACES[config.env].profile_type)
-    needs_published = config.storage or (profile and profile.model == DEFAULT_MODEL)
+    is_shared = config.storage or distributed.is_torchelastic_launched()
+    needs_published = is_shared or (profile and profile.model == DEFAULT_MODEL)
     return config.finetunes_demo and not (chooses_model or needs_published)
 
 

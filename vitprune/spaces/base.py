@@ -93,14 +93,19 @@ class SearchSpace(ABC, Generic[P]):
     def given_policy(self) -> Policy | None:
         """The policy of `-i`, which PPO takes as it is."""
         config = self.config
+        if config.trained_agent and not config.own_agent and self._has_other_reward:
+            raise InputError("-i pretrained was trained on the default reward. Leave out -i or --env-kwargs.")
         return read_policy(config.own_agent or POLICIES / config.env) if config.trained_agent else None
 
     @property
     def initial_policy(self) -> Policy | None:
         """The pretrained policy, unless the run has another network or reward than it was trained with."""
-        config = self.config
-        differs = {"policy", "policy_kwargs"} & set(config.hyperparams) or config.env_kwargs
-        return None if differs else read_policy(POLICIES / config.env)
+        differs = "policy_kwargs" in self.config.hyperparams or self._has_other_reward
+        return None if differs else read_policy(POLICIES / self.config.env)
+
+    @property
+    def _has_other_reward(self) -> bool:
+        return self.config.env_kwargs.get("reward", "target") != "target"
 
     def usable_levers(self, workload: Workload) -> tuple[str, ...]:
         """The levers that the model and the runtime allow. Any other that the user named is an error."""

@@ -88,7 +88,7 @@ def measure_device_table(config: Config, progress: Progress) -> DeviceTable:
 
 def _load_with_noise(config: Config, progress: Progress) -> Workload:
     pixels = np.random.default_rng(0).integers(0, 256, (NOISE_IMAGES, NOISE_SIDE, NOISE_SIDE, 3), np.uint8)
-    images = list(map(Image.fromarray, pixels))
+    images, config = list(map(Image.fromarray, pixels)), replace(config, finetunes_demo=False)
     try:
         return load(config, progress, Objects(dataset=images))
     except InputError:

@@ -1,0 +1,124 @@
+"""The tables of the README and of docs/benchmarks.md, and the README's plot, from the result files."""
+
+import argparse
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks import beyond_int8, policy, workloads
+from benchmarks.beyond_int8 import Record
+from benchmarks.workloads import RESULTS, ROOT
+from vitprune.core.leaderboard import Leaderboard
+from vitprune.core.result import Estimate, Result
+from vitprune.core.storage import read_json
+
+PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "beyond-int8.png"
+TABLE = re.compile(r"(?<=<!-- table: )([\w-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
+# The run whose baselines are shown.
+SHOWN = "2x"
+HEADLINES = {
+    "1.5x": "`optimize`, asked for 1.5x over the best free conversion",
+    "2x": "The same, asked for 2x",
+    "fixed-size": "Asked for 1.5x, with the image size fixed",
+    "max-drop": "`optimize --max-drop 1` alone",
+    "depth": "`ViTPrune-v0`, by depth alone",
+    "digits": "`make run`, on the digits",
+}
+
+
+def stored_runs() -> dict[str, Record]:
+    paths = {name: beyond_int8.RESULTS / f"{name}.json" for name in beyond_int8.CASES}
+    return {name: read_json(path, Record) for name, path in paths.items() if path.exists()}
+
+
+def filled(page: Path) -> str:
+    """The page's text, with each marked table as the result files give it."""
+    runs = stored_runs()
+    tables = {
+        "runs": beyond_int8.table(runs),
+        "headlines": _headlines(runs),
+        "baselines": _baselines(runs[SHOWN].result),
+        "leaderboard": _standings(read_json(RESULTS / "leaderboard.json", Leaderboard)),
+        "policies": policy.table(read_json(RESULTS / "policy.json", policy.Record)),
+    }
+    text = page.read_text(encoding="utf-8")
+    return TABLE.sub(lambda match: "\n".join([f"{match[1]} -->", *tables[match[1]], ""]), text)
+
+
+def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
+    yield from ("| Run | Speed-up | Over | Top-1, dense and pruned | Minutes |", "|---" * 5 + "|")
+    for name in filter(runs.__contains__, HEADLINES):
+        result = runs[name].result
+        speedup = result.speedup_over_best or result.speedup
+        assert speedup and result.dense and result.pruned
+        over = "Tuned int8" if (result.best_baseline or "").endswith("int8-tuned") else result.best_baseline
+        figures = (
+            f"{result.dense.accuracy:.1f}%, {result.pruned.accuracy:.1f}% | {result.seconds.total / 60:.0f}"
+        )
+        yield f"| {HEADLINES[name]} | {speedup.measured:.2f}x | {over or 'The float model'} | {figures} |"
+
+
+def _baselines(result: Result) -> Iterator[str]:
+    yield from ("| Baseline | Speed-up | Top-1 |", "|---" * 3 + "|")
+    for each in result.baselines or ():
+        yield f"| `{each.name}` | {each.speedup:.2f}x | {each.accuracy:.1f} |"
+
+
+def _standings(board: Leaderboard) -> Iterator[str]:
+    counts = board.flags.evaluations
+    yield f"| Searcher | {' | '.join(f'{count} evaluations' for count in counts)} | Seconds |"
+    yield "|---" * (len(counts) + 2) + "|"
+    for each in board.standings:
+        cells = (_regret(each.regret_percent[n - 1], each.above_lead_percent[n - 1]) for n in counts)
+        yield f"| `{each.searcher}` | {' | '.join(cells)} | {each.seconds:.1f} |"
+
+
+def _regret(mean: Estimate, above_lead: Estimate) -> str:
+    mark = " ▲" if above_lead.low > 0 else " ▼" if above_lead.high < 0 else ""
+    return f"{mean.measured:.2f} ± {mean.high - mean.measured:.2f}{mark}"
+
+
+def plot(runs: Mapping[str, Record]) -> Figure:
+    """Latencies are shares of the given model's in the same run, and accuracies are of the test images."""
+    figure, shown = Figure(figsize=(6.4, 3.4), layout="constrained"), runs[SHOWN]
+    axes, baselines = figure.subplots(), shown.result.baselines or ()
+    assert shown.result.dense
+    for each in baselines:
+        # Only these two are scored on the test images, so the others get a mark on the axis.
+        accuracy = shown.result.dense.accuracy if each.name == "given" else each.test_accuracy
+        if accuracy is None:
+            axes.axvline(100 / each.speedup, ymax=0.05, color="C1")
+        else:
+            axes.plot(100 / each.speedup, accuracy, "s", color="C1")
+            axes.annotate(
+                each.name, (100 / each.speedup, accuracy), (0, 7), textcoords="offset points", ha="center"
+            )
+    for name in filter(runs.__contains__, HEADLINES):
+        result, drop = runs[name].result, runs[name].result.drop_points
+        if runs[name].machine == shown.machine and result.speedup_over_given and result.pruned and drop:
+            point = 100 / result.speedup_over_given.measured, result.pruned.accuracy
+            errors = [[drop.high - drop.measured], [drop.measured - drop.low]]
+            axes.errorbar(*point, errors, fmt="o", color="C0", elinewidth=0.6)
+            axes.annotate(name, point, (6, -3), textcoords="offset points")
+    axes.plot([], "o", color="C0", label="vitprune optimize, with 95% intervals")
+    axes.plot([], "s", color="C1", label="free conversions; the others are marked on the axis")
+    axes.set(xlim=(0, 105), xlabel="measured latency (% of the model as given)", ylabel="measured top-1 (%)")
+    axes.margins(y=0.15)
+    axes.set_title(
+        f"DINOv2-small, finetuned on Caltech-101; 2 cores of an {shown.machine}", fontsize="medium"
+    )
+    axes.legend(loc="center right")
+    return figure
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    for page in PAGES:
+        page.write_text(filled(page), encoding="utf-8")
+    plot(stored_runs()).savefig(PLOT, dpi=130)
+
+
+if __name__ == "__main__":
+    workloads.run(main)
