@@ -81,7 +81,7 @@ def measure(name: str, data_root: Path, results: Path) -> Record:
     if path.exists():
         return read_json(path, Record)
     out = workloads.ROOT / "runs" / f"beyond-{name}"
-    flags = case.flags | {"out": out, "resume": out.exists()}
+    flags: dict[str, Any] = case.flags | {"out": out, "resume": out.exists()}
     if case.as_fast_as:
         speedup = measure(case.as_fast_as, data_root, results).result.speedup_over_best
         assert speedup

@@ -18,6 +18,7 @@ PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "
 TABLE = re.compile(r"(?<=<!-- table: )([\w-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 # The run whose baselines are shown.
 SHOWN = "2x"
+TICKS = (0.5, 0.7, 1, 1.5, 2, 3)
 HEADLINES = {
     "1.5x": "`optimize`, asked for 1.5x over the best free conversion",
     "2x": "The same, asked for 2x",
@@ -81,35 +82,37 @@ def _regret(mean: Estimate, above_lead: Estimate) -> str:
 
 
 def plot(runs: Mapping[str, Record]) -> Figure:
-    """Latencies are shares of the given model's in the same run, and accuracies are of the test images."""
-    figure, shown = Figure(figsize=(6.4, 3.4), layout="constrained"), runs[SHOWN]
-    axes, baselines = figure.subplots(), shown.result.baselines or ()
-    assert shown.result.dense
-    for each in baselines:
-        # Only these two are scored on the test images, so the others get a mark on the axis.
-        accuracy = shown.result.dense.accuracy if each.name == "given" else each.test_accuracy
-        if accuracy is None:
-            axes.axvline(100 / each.speedup, ymax=0.05, color="C1")
+    """Each latency is a multiple of the best baseline's in the same run, so that CPUs can share the axis."""
+    figure, shown = Figure(figsize=(6.4, 3.4), layout="constrained"), runs[SHOWN].result
+    axes = figure.subplots()
+
+    def label(name: str, point: tuple[float, float]) -> None:
+        axes.annotate(name, point, (0, 6), textcoords="offset points", ha="center", fontsize="small")
+
+    assert shown.dense and shown.baselines
+    best = next(each.speedup for each in shown.baselines if each.name == shown.best_baseline)
+    for each in shown.baselines:
+        # Only two are scored on the test images, so the others get a mark on the axis.
+        if accuracy := shown.dense.accuracy if each.name == "given" else each.test_accuracy:
+            axes.plot(best / each.speedup, accuracy, "s", color="C1")
+            label(each.name, (best / each.speedup, accuracy))
         else:
-            axes.plot(100 / each.speedup, accuracy, "s", color="C1")
-            axes.annotate(
-                each.name, (100 / each.speedup, accuracy), (0, 7), textcoords="offset points", ha="center"
-            )
+            axes.axvline(best / each.speedup, ymax=0.05, color="C1")
     for name in filter(runs.__contains__, HEADLINES):
-        result, drop = runs[name].result, runs[name].result.drop_points
-        if runs[name].machine == shown.machine and result.speedup_over_given and result.pruned and drop:
-            point = 100 / result.speedup_over_given.measured, result.pruned.accuracy
+        result = runs[name].result
+        if result.speedup_over_best and result.pruned and (drop := result.drop_points):
+            point = 1 / result.speedup_over_best.measured, result.pruned.accuracy
             errors = [[drop.high - drop.measured], [drop.measured - drop.low]]
-            axes.errorbar(*point, errors, fmt="o", color="C0", elinewidth=0.6)
-            axes.annotate(name, point, (6, -3), textcoords="offset points")
+            axes.errorbar(*point, errors, fmt="o", color="C0", elinewidth=0.4)
+            label(name, point)
     axes.plot([], "o", color="C0", label="vitprune optimize, with 95% intervals")
-    axes.plot([], "s", color="C1", label="free conversions; the others are marked on the axis")
-    axes.set(xlim=(0, 105), xlabel="measured latency (% of the model as given)", ylabel="measured top-1 (%)")
-    axes.margins(y=0.15)
-    axes.set_title(
-        f"DINOv2-small, finetuned on Caltech-101; 2 cores of an {shown.machine}", fontsize="medium"
-    )
-    axes.legend(loc="center right")
+    axes.plot([], "s", color="C1", label="free conversions; the others are on the axis")
+    axes.set(xscale="log", xlabel="latency over the best free conversion's", ylabel="top-1 (%)")
+    axes.set_xticks(TICKS, [f"{each:g}" for each in TICKS])
+    axes.minorticks_off()
+    axes.margins(0.1, 0.12)
+    axes.set_title("DINOv2-small, finetuned on Caltech-101: measured on 2 cores", fontsize="medium")
+    axes.legend(loc="center right", fontsize="small")
     return figure
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,9 +27,10 @@ def generate(real: Sequence[P], rng: np.random.Generator) -> P:
     """A profile with the layers of one of the `real` ones, and errors that are resampled from its own."""
     source = real[int(rng.integers(len(real)))]
     source = replace(source, model=f"generated from {source.model}", fingerprint="generated")
-    if isinstance(source, Profile):
-        return _site_profile(source, rng)
-    return _joint_profile(source, rng)
+    generated: Any = (
+        _site_profile(source, rng) if isinstance(source, Profile) else _joint_profile(source, rng)
+    )
+    return generated
 
 
 def _site_profile(source: Profile, rng: np.random.Generator) -> Profile:
