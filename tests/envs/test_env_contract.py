@@ -39,7 +39,7 @@ def test_every_bundled_profile_passes_both_checkers(env_id):
         check_sb3(env)
 
 
-def drawn_profiles(env, resets=8):
+def drawn_profiles(env, resets=20):
     """The profiles that seeded resets draw."""
     drawn = []
     for seed in range(resets):
