@@ -87,7 +87,7 @@ def plot(runs: Mapping[str, Record]) -> Figure:
     axes = figure.subplots()
 
     def label(name: str, point: tuple[float, float]) -> None:
-        axes.annotate(name, point, (0, 6), textcoords="offset points", ha="center", fontsize="small")
+        axes.annotate(name, point, (6, 0), textcoords="offset points", va="center", fontsize="small")
 
     assert shown.dense and shown.baselines
     best = next(each.speedup for each in shown.baselines if each.name == shown.best_baseline)
