@@ -92,7 +92,7 @@ def with_profile_samples(table: GroundTruth) -> GroundTruth:
     singles = [
         replace(table.sample(each), origin="site") for each in single_site_plans(table.profile.layout.depth)
     ]
-    plans = [Plan(), *walk_plans(np.array([each.divergence for each in singles]))]
+    plans = walk_plans(np.array([each.divergence for each in singles]))
     walks = [replace(table.sample(plan), origin="walk") for plan in plans]
     return replace(table, profile=table.profile.with_samples(walks + singles))
 

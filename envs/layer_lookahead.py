@@ -6,6 +6,7 @@ import numpy as np
 
 from vitprune.core.plan import Floats
 from vitprune.envs.base import OBSERVATION_BOUND, Observations
+from vitprune.envs.bisection import bisect
 from vitprune.envs.layer_dynamics import LayerEpisodes
 from vitprune.predictor.layers.actions import ACTIONS, Choices
 from vitprune.predictor.layers.relaxation import relaxed_optima
@@ -40,10 +41,13 @@ class LayerLookaheadEpisodes(LayerEpisodes):
         """Each episode's least multiplier whose later actions meet the target, and the plan with them."""
         multipliers, optima = self._optima
         is_decided = np.arange(self.problem.steps) < self.position
-        low, high = np.zeros(len(self.rows), dtype=int), np.full(len(self.rows), len(optima) - 1)
-        while (low < high).any():
-            middle = (low + high) // 2
-            misses = self.problem.outcome(np.where(is_decided, self.rows, optima[middle])).shortfall > 0
-            goes_on = misses & (low < high)
-            low, high = np.where(goes_on, middle + 1, low), np.where(goes_on, high, middle)
-        return multipliers[low], np.where(is_decided, self.rows, optima[low])
+
+        def completed(indices: np.ndarray) -> Choices:
+            return np.where(is_decided, self.rows, optima[indices])
+
+        least = bisect(
+            lambda indices: self.problem.outcome(completed(indices)).shortfall > 0,
+            (len(self.rows),),
+            len(optima),
+        )
+        return multipliers[least], completed(least)

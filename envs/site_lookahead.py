@@ -7,6 +7,7 @@ import numpy as np
 from vitprune.core.plan import Floats, Masks
 from vitprune.core.target import Target
 from vitprune.envs.base import OBSERVATION_BOUND, Observations
+from vitprune.envs.bisection import bisect
 from vitprune.envs.site_dynamics import SiteEpisodes
 from vitprune.predictor.sites.greedy_order import greedy_prefixes
 from vitprune.predictor.sites.problem import BUDGET, DROP, SIZE, SPEEDUP, SiteProblem, wants_fastest
@@ -44,11 +45,11 @@ class SiteLookaheadEpisodes(SiteEpisodes):
         starts = np.stack([self.rows, self.rows | (sites == self.position)])
         later = self._prefixes & (sites > self.position)
         later = later[np.unique(later.sum(axis=1), return_index=True)[1]]
-        low, high = np.zeros(starts.shape[:2], dtype=int), np.full(starts.shape[:2], len(later) - 1)
-        while (low < high).any():
-            middle = (low + high) // 2
-            gaps = problem.gaps(problem.outcome(starts | later[middle]), self.limits)
+
+        def is_before_limit(indices: np.ndarray) -> Masks:
+            gaps = problem.gaps(problem.outcome(starts | later[indices]), self.limits)
             is_short = gaps[..., [SPEEDUP, BUDGET, SIZE]].max(axis=-1) > 0
-            goes_on = np.where(wants_fastest(self.limits), gaps[..., DROP] <= 0, is_short) & (low < high)
-            low, high = np.where(goes_on, middle + 1, low), np.where(goes_on, high, middle)
-        return starts | later[np.stack([np.maximum(low - 1, 0), low])]
+            return np.where(wants_fastest(self.limits), gaps[..., DROP] <= 0, is_short)
+
+        first = bisect(is_before_limit, starts.shape[:2], len(later))
+        return starts | later[np.stack([np.maximum(first - 1, 0), first])]

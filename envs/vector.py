@@ -11,7 +11,7 @@ from gymnasium.vector.utils import batch_space
 from vitprune.core.errors import InputError
 from vitprune.core.profile import Profile
 from vitprune.envs import bundled
-from vitprune.envs.base import Observations, TargetLike
+from vitprune.envs.base import Episodes, Observations, TargetLike
 from vitprune.envs.tasks import Profiles
 from vitprune.envs.vit_prune import ViTPruneEnv, ViTPruneLookaheadEnv
 
@@ -36,7 +36,6 @@ class ViTPruneVectorEnv(VectorEnv[Any, Any, Any]):
     ) -> None:
         self.num_envs, self.render_mode = num_envs, render_mode
         self._single = self.single_class(profile, target, render_mode)
-        self._episodes = self._single.episodes
         self._generators = [np_random()[0] for _ in range(num_envs)]
         self.single_observation_space, self.single_action_space = self._episodes.spaces()
         self.action_space = batch_space(self.single_action_space, num_envs)
@@ -47,6 +46,10 @@ class ViTPruneVectorEnv(VectorEnv[Any, Any, Any]):
         """The profile that the last `reset` drew."""
         return self._single.profile
 
+    @property
+    def _episodes(self) -> Episodes:
+        return self._single.episodes
+
     def reset(
         self, *, seed: int | Sequence[int] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observations, dict[str, Any]]:
@@ -56,7 +59,6 @@ class ViTPruneVectorEnv(VectorEnv[Any, Any, Any]):
             seeds = seed if isinstance(seed, Sequence) else range(seed, seed + self.num_envs)
             self._generators = [np_random(each)[0] for each in seeds]
         self._single.draw_profile(self._generators[0])
-        self._episodes = self._single.episodes
         targets = [self._single.start_target(options, rng) for rng in self._generators]
         observations = self._episodes.reset(self.num_envs, np.array([target.limits() for target in targets]))
         return observations, self._for_all({"target": np.array(targets)})
