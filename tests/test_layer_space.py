@@ -19,6 +19,7 @@ from vitprune.agents import ppo
 from vitprune.cli import main
 from vitprune.core.config import JOINT_ENV
 from vitprune.core.device_table import DeviceTable
+from vitprune.core.joint import JointProfile
 from vitprune.core.storage import read_json, write_json
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.inputs.datasets import read_dataset
@@ -38,6 +39,14 @@ def run(flags, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "first"
     assert main([*flags, "--speedup", "2", "-n", "1000", "--compare", "none", "--out", str(out)]) == 0
     return out
+
+
+def test_the_profile_measures_each_site_alone(run):
+    profile = read_json(run / "profile.json", JointProfile)
+    plans = [each.plan for each in profile.trials if each.logit_error and not each.plan.widths]
+    alone = [each for each in plans if len(each.attention + each.gelu) == 1]
+    sites = [group for group in profile.groups if group.block is not None]
+    assert sites and all(any(map(group.is_removed_by, alone)) for group in sites)
 
 
 @pytest.mark.slow

@@ -1,11 +1,12 @@
 """Accuracy: each action's estimated error, corrected so that it fits the plans that were measured."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from vitprune.core.joint import GROUP_KINDS, Trial
+from vitprune.core.joint import GROUP_KINDS, GroupFacts, Trial
 from vitprune.core.plan import PRECISIONS, Floats, Plan
 from vitprune.core.profile import ranked_error
 from vitprune.predictor.layers.actions import REMOVED, Choices, LayerActions, Shapes
@@ -14,20 +15,29 @@ from vitprune.predictor.layers.actions import REMOVED, Choices, LayerActions, Sh
 ATTENTION, GELU = len(GROUP_KINDS), len(GROUP_KINDS) + 1
 # The prior standard deviations of the corrections, and that of a plan's residual in the logarithm.
 KIND_SPREAD, GROUP_SPREAD, EXPONENT_SPREAD, RESIDUAL_SPREAD = 1.5, 0.7, 0.3, 0.1
+# Of the trend from the first block to the last: the one that all cuts share, and pruning's own.
+TREND_SPREADS = (2.0, 1.0)
+# Between the errors of two removed sites: a factor for each block between them, and one for unlike kinds.
+CORRELATION, CROSS_CORRELATION = 0.6, 0.4
 LEAST_ERROR = 1e-6
 
 
 class _Errors(NamedTuple):
-    """Squared errors of the logits: by group and level, by layer and precision, and of the setting."""
+    """Squared errors of the logits: by group and level, by layer and precision, and of the setting.
+
+    `correlations` are those between the errors of two removed groups. They shrink with the share that is cut.
+    """
 
     groups: Floats
     layers: Floats
     setting: float
+    correlations: Floats
 
     def total(self, levels: Choices, shapes: Shapes) -> Floats:
         groups = self.groups[np.arange(len(self.groups)), levels]
         layers = self.layers[np.arange(len(self.layers)), shapes.precisions] * shapes.runs
-        return groups.sum(axis=-1) + layers.sum(axis=-1)
+        shared = np.sqrt(groups) * levels / REMOVED
+        return (groups + shared * (shared @ self.correlations)).sum(axis=-1) + layers.sum(axis=-1)
 
 
 class LayerAccuracy:
@@ -35,6 +45,7 @@ class LayerAccuracy:
 
     The estimates know nothing of the repair, which restores some groups better than others, and a mild cut
     better than a deep one. So each kind and each group gets a factor, and all curves one exponent.
+    The blocks that follow a cut make up for it, so the factors have a trend over the blocks.
     """
 
     def __init__(self, actions: LayerActions) -> None:
@@ -43,6 +54,7 @@ class LayerAccuracy:
             np.array([group.errors for group in profile.groups]).reshape(-1, REMOVED + 1),
             np.array([[layer.errors.get(each, 0.0) for each in PRECISIONS] for layer in profile.layers]),
             float(profile.setting != Plan()),
+            profile.fits_trend * _correlations(profile.groups),
         )
         self._kinds = np.zeros(self._estimates.groups.shape, dtype=int)
         for kinds, group in zip(self._kinds, profile.groups, strict=True):
@@ -65,17 +77,24 @@ class LayerAccuracy:
         choices = np.array([actions.choices(each.plan) for each in trials])
         levels, shapes = actions.levels(choices), actions.shapes(choices)
         has_setting = np.array([each.plan.setting != Plan() for each in trials])
-        sizes = (GELU + 1, len(PRECISIONS), 1, len(self._kinds), len(self._kinds), 1)
-        spreads = np.repeat([*[KIND_SPREAD] * 3, GROUP_SPREAD, GROUP_SPREAD, EXPONENT_SPREAD], sizes)
+        sizes = (GELU + 1, len(PRECISIONS), 1, len(self._kinds), len(self._kinds), 1, 1, 1)
+        spreads = np.repeat([*[KIND_SPREAD] * 3, *[GROUP_SPREAD] * 2, EXPONENT_SPREAD, *TREND_SPREADS], sizes)
+        positions = actions.profile.fits_trend * actions.positions
         depths = estimates.groups / (estimates.groups[:, -1:] + 1e-30) + 1e-12
+        if actions.profile.fits_trend:
+            # A deep cut of the embedding collapses the model, which would bend the other groups' curves.
+            depths[self._kinds == GROUP_KINDS.index("embedding")] = 1
 
         def corrected(terms: Floats) -> _Errors:
-            kinds, precisions, setting, pruning, removal, exponent = np.split(terms, np.cumsum(sizes)[:-1])
+            parts = np.split(terms, np.cumsum(sizes)[:-1])
+            kinds, precisions, setting, pruning, removal, exponent, trend, pruning_trend = parts
+            pruning, removal = pruning + (trend + pruning_trend) * positions, removal + trend * positions
             own = np.where(np.arange(REMOVED + 1) < REMOVED, pruning[:, None], removal[:, None])
             return _Errors(
                 estimates.groups * np.exp(kinds[self._kinds] + own) * depths ** max(exponent[0], -0.9),
                 estimates.layers * np.exp(precisions),
                 estimates.setting * np.exp(setting[0]),
+                estimates.correlations,
             )
 
         def residuals(terms: Floats) -> Floats:
@@ -93,3 +112,10 @@ class LayerAccuracy:
         candidates = errors.max() * np.geomspace(0.03, 10, 200)
         predicted = self._actions.profile.accuracy / (1 + (errors / candidates[:, None]) ** 2)
         return float(candidates[np.square(predicted - accuracies).sum(axis=1).argmin()])
+
+
+def _correlations(groups: Sequence[GroupFacts]) -> Floats:
+    blocks = np.array([np.nan if each.block is None else each.block for each in groups])
+    kinds = np.array([each.kind for each in groups])
+    by_distance = np.nan_to_num(CORRELATION ** np.abs(blocks[:, None] - blocks))
+    return by_distance * np.where(kinds[:, None] == kinds, 1 - np.eye(len(groups)), CROSS_CORRELATION)

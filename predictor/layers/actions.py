@@ -63,6 +63,13 @@ class LayerActions:
         """The dense model, but for a precision that is pinned."""
         return self.effective[:, 0].copy()
 
+    @property
+    def positions(self) -> Floats:
+        """For each group, its block's place from -0.5 to 0.5. A group outside the blocks has 0."""
+        blocks = [group.block for group in self.profile.groups]
+        last = max(filter(None, blocks), default=0)
+        return np.array([0.0 if block is None or not last else block / last - 0.5 for block in blocks])
+
     def restricted(self, levers: Collection[str], pinned: Precision | None = None) -> "LayerActions":
         """A copy with only those of its levers, and every layer that can be at the `pinned` precision."""
         other = copy.copy(self)

@@ -9,7 +9,7 @@ from vitprune.core.plan import PRECISIONS
 from vitprune.predictor.layers.actions import REMOVED, Choices, LayerActions, action
 
 PROBED_LEVELS = {"channels": 3, "heads": 2, "ffn": 3, "embedding": 1}
-PROBED_SITES = 2
+PROBED_SITES, SITE_STRIDE = 2, 3
 LONE_LEVEL = 6
 RANDOM_WIDTHS = 3
 
@@ -22,13 +22,14 @@ def random_choices(actions: LayerActions, rng: np.random.Generator) -> Choices:
 
 
 def kind_probes(actions: LayerActions) -> Iterator[Choices]:
-    """Each kind of group pruned alone, and the least sensitive sites of each kind removed."""
-    groups = actions.profile.groups
+    """Each kind of group pruned in the early blocks and in the late ones, and two of its sites removed."""
+    groups, is_late = actions.profile.groups, actions.positions > 0
     for kind in GROUP_KINDS:
         own = sorted(
             (i for i, group in enumerate(groups) if group.kind == kind), key=lambda i: groups[i].errors[-1]
         )
-        for chosen, level in ((own, PROBED_LEVELS[kind]), (own[:PROBED_SITES], REMOVED)):
+        halves = [([i for i in own if is_late[i] == late], PROBED_LEVELS[kind]) for late in (False, True)]
+        for chosen, level in (*halves, (own[:PROBED_SITES], REMOVED)):
             levels = np.zeros(len(actions), dtype=int)
             levels[actions.owners[chosen]] = level
             choices = actions.legal(action(levels, 0))
@@ -36,11 +37,18 @@ def kind_probes(actions: LayerActions) -> Iterator[Choices]:
                 yield choices
 
 
+def site_probes(actions: LayerActions) -> Iterator[Choices]:
+    """Each site removed alone. The order strides over the blocks, so that the first few show the trend."""
+    sites = [(each.block, i) for i, each in enumerate(actions.profile.groups) if each.block is not None]
+    for _, group in sorted(sites, key=lambda site: site[0] % SITE_STRIDE):
+        if actions.levels(choices := _alone(actions, group, REMOVED))[group] == REMOVED:
+            yield choices
+
+
 def group_probes(actions: LayerActions) -> Iterator[Choices]:
     """Each group alone, heavily pruned. The greatest estimates come first, as they can be most wrong."""
     for group in np.argsort([-each.errors[LONE_LEVEL] for each in actions.profile.groups]):
-        choices = actions.legal(action(LONE_LEVEL * (np.arange(len(actions)) == actions.owners[group]), 0))
-        if choices.any():
+        if (choices := _alone(actions, group, LONE_LEVEL)).any():
             yield choices
 
 
@@ -52,3 +60,7 @@ def whole_probes(actions: LayerActions, seed: int) -> Iterator[Choices]:
         mixed = random_choices(actions, rng)
         yield mixed
         yield from (actions.legal(action(mixed // len(PRECISIONS), precision)) for precision in (0, 1))
+
+
+def _alone(actions: LayerActions, group: int, level: int) -> Choices:
+    return actions.legal(action(level * (np.arange(len(actions)) == actions.owners[group]), 0))

@@ -85,7 +85,8 @@ class JointProfile:
     `layers` are in the order in which they run, under the `setting` that every searched plan shares.
     `between_ms` is the time outside their kernels. The other figures are the dense model's.
     `levers` are those that it was measured for, and `timed_on` the machine of a `--latency-table`.
-    With `fits_collapse`, errors are fitted as `ranked_error` gives them.
+    With `fits_collapse`, errors are fitted as `ranked_error` gives them. With `fits_trend`, the estimates'
+    corrections have a trend over the blocks.
     """
 
     model: str
@@ -108,6 +109,7 @@ class JointProfile:
     timed_on: str | None = None
     env: Literal["JointCompress-v0"] = "JointCompress-v0"
     fits_collapse: bool = False
+    fits_trend: bool = False
 
     def __post_init__(self) -> None:
         groups, layers = {each.name for each in self.groups}, {each.name for each in self.layers}

@@ -57,6 +57,7 @@ def measure_tables(evaluator: Evaluator, importance: Importance, levers: tuple[s
         input_shape=workload.card.input_shape,
         levers=levers,
         fits_collapse=True,
+        fits_trend=True,
     )
 
 

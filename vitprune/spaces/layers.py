@@ -1,7 +1,7 @@
 """The search space of JointCompress-v0: a width and a precision for each layer, after HAD-MC 2.0."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -12,13 +12,13 @@ from vitprune.core.errors import InputError
 from vitprune.core.joint import JointProfile, Trial
 from vitprune.core.plan import PRECISIONS, Floats, Plan
 from vitprune.core.profile import Sample
-from vitprune.core.progress import SILENT, Deadline, Progress
+from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline, Progress
 from vitprune.core.result import OnTarget, Result
 from vitprune.core.target import Target
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.outputs import figures
 from vitprune.predictor.layers import probes
-from vitprune.predictor.layers.actions import LayerActions
+from vitprune.predictor.layers.actions import Choices, LayerActions
 from vitprune.predictor.layers.problem import LayerProblem, Reward
 from vitprune.run import Run
 from vitprune.spaces.base import SearchSpace
@@ -29,6 +29,8 @@ from vitprune.workload import Workload
 # Of the time left, so that finetuning gets over two thirds of a run of 30 minutes.
 PROFILE_SHARE, SEARCH_SHARE = 0.1, 0.08
 PROFILE_SHARE_ALONE = 0.5
+# Of the profile's time. A site's estimate can be wrong tenfold, and its probe is the quickest.
+SITES_SHARE = 0.25
 # Of what is left of the profile's time.
 GROUPS_SHARE, SETTINGS_SHARE = 0.2, 0.8
 # Of the dense accuracy. A trial below this is not worth building as a finalist.
@@ -142,22 +144,29 @@ class LayerSpace(SearchSpace[JointProfile]):
         self, evaluator: Evaluator, run: Run, check: Callable[[JointProfile], None]
     ) -> JointProfile:
         deadline = run.deadline.share(PROFILE_SHARE_ALONE if self.config.stop_after else PROFILE_SHARE)
+        sites_seconds = SITES_SHARE * deadline.seconds_left
         profile = self.stored or measure_tables(evaluator, self.config.importance, self.levers)
         profile = self.with_table(profile) if self.table else profile
         if self.stored:
             return profile
         run.open_folder()
         actions = LayerActions(profile, self.levers)
-        for choices in self.progress.track("Probing each kind of group", list(probes.kind_probes(actions))):
-            profile = self.with_sample(profile, self.evaluate(actions.plan(choices), evaluator))
+
+        def probed(profile: JointProfile, title: str, rows: Iterable[Choices], by: Deadline) -> JointProfile:
+            for choices in self.progress.track(title, list(rows)):
+                if not by.passed:
+                    profile = self.with_sample(profile, self.evaluate(actions.plan(choices), evaluator))
+            return profile
+
+        profile = probed(profile, "Probing each kind of group", probes.kind_probes(actions), NO_DEADLINE)
         for plan in self._whole_plans(profile):
             if not (plan.widths or plan.attention or plan.gelu):
                 profile = profile.with_trials(self._tried(plan, evaluator))
         check(profile)
-        probed_by = deadline.share(GROUPS_SHARE)
-        for choices in self.progress.track("Probing each group", list(probes.group_probes(actions))):
-            if not probed_by.passed:
-                profile = self.with_sample(profile, self.evaluate(actions.plan(choices), evaluator))
+        sites_by = Deadline.after(sites_seconds)
+        profile = probed(profile, "Probing each site", probes.site_probes(actions), sites_by)
+        groups_by = deadline.share(GROUPS_SHARE)
+        profile = probed(profile, "Probing each group", probes.group_probes(actions), groups_by)
         if self.varies_setting and self.table:
             self.progress.note(
                 "The latency table has costs at one image size, so tokens and resolution stay."
