@@ -22,6 +22,7 @@ from vitprune.core.verdict import with_verdict
 from vitprune.descent import Outcome
 from vitprune.pruning.sizes import count_macs
 from vitprune.runtimes import RUNTIMES
+from vitprune.spaces import layers
 
 BRIEF = {"algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 0, "num_threads": 1}
 FLAGS = [word for name, value in BRIEF.items() for word in (f"--{name.replace('_', '-')}", str(value))]
@@ -118,6 +119,21 @@ def test_a_slow_runtime_is_profiled_on_its_sibling_and_judged_on_its_own_timing(
     assert 1.5 <= result.speedup_over_best.measured <= 1.9
     winner = next(each for each in result.searchers if each.name == result.found_by)
     assert winner.measured_speedup == pytest.approx(result.speedup.measured)
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.slow
+def test_out_of_time_only_plans_that_can_win_are_built_on_the_slow_runtime(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "SEARCH_SHARE", 1e-9)
+    options = {"compare": "uniform", "levers": "width,bits", "speedup": 1.5, "relative_to": "best"}
+    options |= {"max_drop": 100, "time_limit": 30, "out": tmp_path}
+    # Its logits vary enough for the plans' divergences to differ.
+    dense = tiny_vit(depth=2, global_pool="avg")
+    result = vitprune.optimize(dense, TensorDataset(IMAGES), **BRIEF | options)
+    first, second = result.searchers
+    assert (result.found_by, result.target_met) == (first.name, True)
+    assert first.measured_speedup == pytest.approx(result.speedup.measured)
+    assert (second.measured_speedup, second.selection_accuracy) == (None, None)
 
 
 def test_a_smaller_image_size_is_a_resize_inside_the_model(tmp_path):

@@ -6,14 +6,13 @@ import pytest
 from tests.joint_models import chain_profile
 from vitprune.core.joint import Trial
 from vitprune.core.profile import BlockShape, Layout
-from vitprune.core.progress import NO_DEADLINE
+from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.spaces import layer_settings
 
 LAYOUT = Layout((BlockShape(257, 8, 32, 1, 1),) * 2, 100, patch_size=14, image_size=224)
 
 
-@pytest.mark.parametrize("best_size", [None, 154, 182])
-def test_the_size_of_least_error_wins_even_where_the_dense_one_leads_at_first(monkeypatch, best_size):
+def search_for(best_size, monkeypatch):
     def measure(plan):
         error = 1 if plan.image_size == best_size else 3 if plan.image_size else 2
         return Trial(plan, speedup=2, accuracy=90, logit_error=error)
@@ -22,5 +21,15 @@ def test_the_size_of_least_error_wins_even_where_the_dense_one_leads_at_first(mo
         layer_settings, "under_setting", lambda own, setting, _: replace(own, setting=setting)
     )
     workload, problem = SimpleNamespace(layout=LAYOUT), SimpleNamespace(greatest_speedup=10)
-    search = layer_settings.SettingSearch(chain_profile(), 2, workload, lambda _: problem, measure, None)
-    assert search.best(True, False, NO_DEADLINE).setting.image_size == best_size
+    return layer_settings.SettingSearch(chain_profile(), 2, workload, lambda _: problem, measure, None)
+
+
+@pytest.mark.parametrize("best_size", [None, 154, 182])
+def test_the_size_of_least_error_wins_even_where_the_dense_one_leads_at_first(monkeypatch, best_size):
+    assert search_for(best_size, monkeypatch).best(True, False, NO_DEADLINE).setting.image_size == best_size
+
+
+@pytest.mark.parametrize(("latest", "sizes"), [(NO_DEADLINE, {154, None}), (Deadline(0), {154})])
+def test_after_the_deadline_each_lever_is_still_tried_unless_it_is_too_late(monkeypatch, latest, sizes):
+    profile = search_for(None, monkeypatch).best(True, False, Deadline(0), latest)
+    assert {each.plan.image_size for each in profile.trials} == sizes

@@ -11,7 +11,7 @@ from vitprune.agents.greedy import Greedy
 from vitprune.core.joint import JointProfile, Trial
 from vitprune.core.plan import Plan
 from vitprune.core.profile import ranked_error
-from vitprune.core.progress import Deadline
+from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.predictor.layers.problem import LayerProblem
 from vitprune.predictor.sites.settings import image_sizes
 from vitprune.predictor.sites.token_counts import LIKELIEST_KIND, MergeModel
@@ -66,14 +66,20 @@ class SettingSearch:
         self._rest = max(wanted / (self._bits.speedup or 1), 1)
         self._tried: dict[tuple[int | None, float], SettingTrial] = {}
 
-    def best(self, resizes: bool, merges: bool, deadline: Deadline) -> JointProfile:
-        """The profile under the best setting, with the trials of them all."""
+    def best(
+        self, resizes: bool, merges: bool, deadline: Deadline, latest: Deadline = NO_DEADLINE
+    ) -> JointProfile:
+        """The profile under the best setting, with the trials of them all.
+
+        Each lever gets a trial even after the `deadline`, but not after the `latest`.
+        """
         smaller, tried = image_sizes(self._layout) if resizes else [], self._tried
         ideals = [(self._layout.image_size or 0) / self._rest ** (power / 2) for power in TOKEN_POWERS]
         sizes = [smaller[int(np.abs(np.subtract(smaller, each)).argmin())] for each in ideals if smaller]
         step = MERGE_STEP * merges
         for size, power in [*((each, 0.0) for each in sizes[:1]), (None, 0.0), (None, 2 * step)]:
-            self._attempt(size, power)
+            if not (tried and latest.passed):
+                self._attempt(size, power)
         # A hill climb from the best so far: toward more merging and less, or toward other sizes.
         while not deadline.passed:
             size, power = min(tried, key=tried.__getitem__)

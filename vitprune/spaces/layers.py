@@ -29,6 +29,8 @@ from vitprune.workload import Workload
 # Of the time left, so that finetuning gets over two thirds of a run of 30 minutes.
 PROFILE_SHARE, SEARCH_SHARE = 0.1, 0.08
 PROFILE_SHARE_ALONE = 0.5
+# Past this, finetuning gains more from the time than the trial of another setting does.
+MOST_PROFILE_SHARE = 0.25
 # Of the profile's time. A site's estimate can be wrong tenfold, and its probe is the quickest.
 SITES_SHARE = 0.25
 # Of what is left of the profile's time.
@@ -144,6 +146,7 @@ class LayerSpace(SearchSpace[JointProfile]):
         self, evaluator: Evaluator, run: Run, check: Callable[[JointProfile], None]
     ) -> JointProfile:
         deadline = run.deadline.share(PROFILE_SHARE_ALONE if self.config.stop_after else PROFILE_SHARE)
+        latest = run.deadline.share(1 if self.config.stop_after else MOST_PROFILE_SHARE)
         sites_seconds = SITES_SHARE * deadline.seconds_left
         profile = self.stored or measure_tables(evaluator, self.config.importance, self.levers)
         profile = self.with_table(profile) if self.table else profile
@@ -171,7 +174,7 @@ class LayerSpace(SearchSpace[JointProfile]):
             self.progress.note(
                 "The latency table has costs at one image size, so tokens and resolution stay."
             )
-        profile = self.aimed_at(profile, self.aim.target, evaluator, deadline.share(SETTINGS_SHARE))
+        profile = self.aimed_at(profile, self.aim.target, evaluator, deadline.share(SETTINGS_SHARE), latest)
         for plan in self.progress.track(
             "Trying whole models", self._seeds(profile) + self._whole_plans(profile)
         ):
@@ -180,7 +183,12 @@ class LayerSpace(SearchSpace[JointProfile]):
         return profile
 
     def aimed_at(
-        self, profile: JointProfile, target: Target, evaluator: Evaluator, deadline: Deadline
+        self,
+        profile: JointProfile,
+        target: Target,
+        evaluator: Evaluator,
+        deadline: Deadline,
+        latest: Deadline = NO_DEADLINE,
     ) -> JointProfile:
         if self.table or not (self.varies_setting and target.speedup):
             return profile
@@ -194,7 +202,7 @@ class LayerSpace(SearchSpace[JointProfile]):
             lambda plan: evaluator.sample(plan).logit_error or 0,
         )
         with self.progress.task("Trying settings", 1):
-            return search.best("resolution" in self.levers, "tokens" in self.levers, deadline)
+            return search.best("resolution" in self.levers, "tokens" in self.levers, deadline, latest)
 
     def setting(self, profile: JointProfile) -> Plan:
         return profile.setting

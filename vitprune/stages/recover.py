@@ -85,7 +85,9 @@ def recover(
         run.best_model = model, evaluator.workload.card.pruned(plan)
     with run.stage("compress"):
         cut = _unrepaired_accuracy(plan, evaluator)
-        before = teacher.score(model, plan.image_size) if earlier_epochs else repaired.score
+        # The trainer validates in float, and compares its checkpoints with this score.
+        is_stale = earlier_epochs or (plan.is_quantized and config.most_epochs)
+        before = teacher.score(model, plan.image_size) if is_stale else repaired.score
         validations = 1 if is_step else TrainOptions.validations
         options = TrainOptions(
             config.most_epochs,
@@ -97,7 +99,9 @@ def recover(
         )
         score, epochs = evaluator.train(model, plan, before, options, FINETUNING)
         epochs += earlier_epochs
-        if plan.is_quantized and epochs and not is_step:
+        if not epochs:
+            score = repaired.score
+        elif plan.is_quantized and not is_step:
             score = evaluator.deployed_score(model, plan)
     finetuned = score.accuracy if epochs else None
     recovery = Recovery(teacher.dense_score.accuracy, cut, repaired.score.accuracy, finetuned, epochs)

@@ -17,7 +17,7 @@ from vitprune.agents.registry import SEARCHERS
 from vitprune.core.joint import Trial
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Sample
-from vitprune.core.progress import Deadline
+from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.core.result import FrontPoint, SearcherResult
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.evaluator.evaluator import Evaluator
@@ -60,7 +60,7 @@ def search(
     searched_by = chosen_by.share(SEARCHERS_SHARE)
     with run.stage("search"):
         _log_hyperparameters(space, run)
-        findings = Search(space, profile, target, evaluator, run).findings(searched_by)
+        findings = Search(space, profile, target, evaluator, run, chosen_by).findings(searched_by)
         space.record_samples(profile, [sample for each in findings for sample in each.samples], run)
         for policy in filter(None, (each.policy for each in findings)):
             write_policy(run.open_folder(), policy)
@@ -82,11 +82,20 @@ def _log_hyperparameters(space: SearchSpace, run: Run) -> None:
 
 
 class Search:
+    """The searchers' turns. After `chosen_by`, only the leading plan will get its full repair."""
+
     def __init__(
-        self, space: SearchSpace, profile: Any, target: Target, evaluator: Evaluator | None, run: Run
+        self,
+        space: SearchSpace,
+        profile: Any,
+        target: Target,
+        evaluator: Evaluator | None,
+        run: Run,
+        chosen_by: Deadline = NO_DEADLINE,
     ) -> None:
         self._space, self._profile, self._target = space, profile, target
-        self._evaluator, self._run = evaluator, run
+        self._evaluator, self._run, self._chosen_by = evaluator, run, chosen_by
+        self._leading_divergence, self._deployed = math.inf, set[Plan]()
         self._least_error, self._has_met = math.inf, False
         self._on_sibling = bool(evaluator and evaluator.has_sibling and not space.table)
         # A step of a descent need only come near its speed-up, which saves builds and rounds.
@@ -102,16 +111,17 @@ class Search:
                 self._measured(grid.study, grid.search, deadline.share(GRID_SHARE if space.searchers else 1))
             ]
             setting = grid.setting_for_depth(last[0].result.plan, not last[0].shortfall)
-        elif self._evaluator and (others := space.other_settings(self._profile, self._target)):
-            study = Study(GRID, partial(space.evaluate, evaluator=self._evaluator), self._run.log)
-            last = [self._measured(study, lambda *_: others[:1], deadline)]
         elif space.varies_setting and not self._target.speedup:
             self._run.log.note(
                 "Tokens and resolution are tried only toward a --speedup, so they stay as they are."
             )
         # Fixed beforehand, so that one searcher's overrun takes no time from another.
         seconds = deadline.seconds_left / max(len(space.searchers), 1)
-        return [self.find(name, setting, Deadline.after(seconds)) for name in space.searchers] + last
+        findings = [self.find(name, setting, Deadline.after(seconds)) for name in space.searchers]
+        if self._evaluator and (others := space.other_settings(self._profile, self._target)):
+            study = Study(GRID, partial(space.evaluate, evaluator=self._evaluator), self._run.log)
+            last = [self._measured(study, lambda *_: others[:1], deadline)]
+        return findings + last
 
     def find(self, name: str, setting: Plan, deadline: Deadline) -> Finding:
         config, started = self._run.config, time.monotonic()
@@ -183,7 +193,7 @@ class Search:
             plans, known = propose(aim, deadline), len(trials)
             timed = 1 if self._builds_finalists else None if space.times_every_plan else PLANS_TIMED
             for plan in plans[:timed]:
-                trials[plan] = self._trial(space.deployed(plan, self._profile), evaluator)
+                trials[plan] = self._trial(plan, study, evaluator)
                 if not (self._miss(trials[plan]) or space.times_every_plan):
                     break
             plan = min(trials, key=lambda each: (self._miss(trials[each]), trials[each].speedup))
@@ -209,9 +219,12 @@ class Search:
             study.record(study.evaluate(plan))
         samples = tuple(study.samples.values())
         findings = {plan: self._finding(study.name, plan, samples, trials[plan], started) for plan in plans}
-        return findings[
+        best = findings[
             min(plans, key=lambda p: (findings[p].shortfall, -findings[p].priority, study.samples[p].error))
         ]
+        if not (best.shortfall or best.priority):
+            self._leading_divergence = min(self._leading_divergence, best.divergence)
+        return best
 
     def _overshoots(self, trial: Trial) -> bool:
         wanted = self._target.speedup
@@ -227,13 +240,20 @@ class Search:
         problem = self._problem(self._target, plan.setting, study.samples.values())
         return space.aim_margin * float(problem.predict(problem.encode(plan)).speedup) / trial.speedup
 
-    def _trial(self, plan: Plan, evaluator: Evaluator) -> Trial:
-        trial = self._space.measure(plan, evaluator)
-        if not self._builds_finalists:
+    def _trial(self, plan: Plan, study: Study, evaluator: Evaluator) -> Trial:
+        """A plan that can still win is timed on the deployed runtime too, which is slow to build."""
+        deployed = self._space.deployed(plan, self._profile)
+        trial = self._space.measure(deployed, evaluator)
+        if not self._builds_finalists or (plan not in self._deployed and self._cannot_win(plan, study)):
             return trial
-        return replace(
-            trial, speedup=evaluator.deployed_speedup(plan).measured * self._space.aim.sibling_ratio
-        )
+        self._deployed.add(plan)
+        speedup = evaluator.deployed_speedup(deployed).measured
+        return replace(trial, speedup=speedup * self._space.aim.sibling_ratio)
+
+    def _cannot_win(self, plan: Plan, study: Study) -> bool:
+        if not self._chosen_by.passed:
+            return False
+        return ((study.samples.get(plan) or study.evaluate(plan)).divergence or 0) > self._leading_divergence
 
     def _miss(self, trial: Trial) -> float:
         """The measured shortfall in speed and size, as a share of the dense model's or of the limit."""
@@ -261,7 +281,7 @@ class Search:
         )
         fitted, shown = (each.predict(each.encode(plan)) for each in (problem, unseen))
         ratio = self._space.aim.sibling_ratio
-        is_timed = not (self._space.table or (self._on_sibling and self._is_step))
+        is_timed = plan in self._deployed if self._on_sibling else not self._space.table
         measured = trial.speedup / ratio if trial and trial.speedup and is_timed else None
         deployed, accuracy = self._space.deployed(plan, self._profile), float(shown.accuracy)
         return Finding(
