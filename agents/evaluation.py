@@ -15,7 +15,7 @@ from vitprune.predictor.sites.problem import SiteProblem
 
 POINTS = 10
 # With more sites, the optimum takes longer than PPO's training.
-MOST_EXACT_SITES = 24
+MAX_EXACT_SITES = 24
 TAGS = {name: f"eval/{name}_predicted" for name in ("ppo", "greedy", "map", "exact")}
 
 
@@ -47,7 +47,7 @@ def reference_returns(problem: Problem) -> dict[str, float]:
     searchers: list[Searcher] = [Greedy("greedy")]
     if isinstance(problem, SiteProblem):
         problem = replace(problem, learn_scores=None)
-        searchers += [MapEnumeration("map"), Exact("exact")][: 1 + (problem.steps <= MOST_EXACT_SITES)]
+        searchers += [MapEnumeration("map"), Exact("exact")][: 1 + (problem.steps <= MAX_EXACT_SITES)]
     return {
         each.name: float(problem.predict(problem.encode(each.propose(problem)[0])).objective)
         for each in searchers

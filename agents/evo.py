@@ -8,7 +8,7 @@ from vitprune.core.progress import Deadline
 
 OFFSPRING, DRAWS = 32, 512
 # Each offspring has the lesser of two draws up to this, and so most have few.
-MOST_MUTATIONS = 5
+MAX_MUTATIONS = 4
 
 
 class Evolution(Greedy):
@@ -25,7 +25,7 @@ class Evolution(Greedy):
             return
         problem, rng = self.problem, np.random.default_rng(self.seed)
         rows = np.tile(problem.encode(self.incumbent), (DRAWS, 1))
-        for row, count in zip(rows, rng.integers(2, MOST_MUTATIONS, (DRAWS, 2)).min(axis=1), strict=True):
+        for row, count in zip(rows, rng.integers(2, MAX_MUTATIONS + 1, (DRAWS, 2)).min(axis=1), strict=True):
             for step in rng.integers(problem.steps, size=count):
                 row[step] = rng.choice(problem.options(step))
         rows = rng.permutation(distinct(problem.canonical(rows)))

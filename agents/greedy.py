@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from vitprune.agents.base import Searcher
-from vitprune.core.plan import PRECISIONS, Masks
+from vitprune.core.plan import Masks, Plan
 from vitprune.core.progress import Deadline
+from vitprune.predictor.base import Problem
 from vitprune.predictor.layers.actions import Choices
 from vitprune.predictor.layers.problem import LayerProblem
 from vitprune.predictor.sites.greedy_order import greedy_prefixes, one_more
@@ -20,6 +21,10 @@ class Greedy(Searcher):
             self.add(rows)
 
 
+def greedy_plan(problem: Problem) -> Plan:
+    return Greedy("greedy").propose(problem)[0]
+
+
 def _site_steps(problem: SiteProblem) -> Iterator[Masks]:
     """Every plan on the way is a candidate, so that the last step need not overshoot."""
     prefixes = greedy_prefixes(problem)
@@ -29,7 +34,7 @@ def _site_steps(problem: SiteProblem) -> Iterator[Masks]:
 
 def _layer_optima(problem: LayerProblem) -> Iterator[Choices]:
     """From each precision: steps until the target is met, and then any that gain. Yields their neighbours."""
-    for choices in np.unique(problem.actions.effective[:, : len(PRECISIONS)].T, axis=0):
+    for choices in problem.actions.at_each_precision:
         while True:
             steps, now = problem.actions.neighbours(choices), problem.outcome(choices)
             after = problem.outcome(steps)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from vitprune.agents import exact
-from vitprune.agents.greedy import Greedy
+from vitprune.agents.greedy import greedy_plan
 from vitprune.agents.imitation import clone, demonstrations
 from vitprune.agents.pareto import pareto_set
 from vitprune.agents.policy import LogitsPolicy, MaskedPolicy, ScoringPolicy, stored
@@ -38,7 +38,7 @@ SITE_TARGETS = 64
 PARAMS_SHARE, SIZE_SHARE = 0.15, 0.15
 LEARNING_RATE = 1e-3
 # A missed target would otherwise outweigh all else in its batch.
-MOST_ADVANTAGE_POINTS = 10.0
+MAX_ADVANTAGE_POINTS = 10.0
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _solved(profile: Profile | JointProfile, rng: np.random.Generator) -> Solved
         return SolvedProblem(sites, limits, plans[best])
     layers = LayerProblem.of(profile, Target())
     layers = replace(layers, target=_layer_target(layers, rng))
-    return SolvedProblem(layers, None, layers.encode(Greedy("greedy").propose(layers)[0])[None])
+    return SolvedProblem(layers, None, layers.encode(greedy_plan(layers))[None])
 
 
 def _layer_target(problem: LayerProblem, rng: np.random.Generator) -> Target:
@@ -127,7 +127,7 @@ def _reinforce(
             )
             returns = returns.view(schedule.targets, schedule.rollouts)
             advantages = returns - returns.mean(dim=1, keepdim=True)
-            clipped = advantages.ravel().clip(-MOST_ADVANTAGE_POINTS, MOST_ADVANTAGE_POINTS)
+            clipped = advantages.ravel().clip(-MAX_ADVANTAGE_POINTS, MAX_ADVANTAGE_POINTS)
             (-clipped * log_probabilities).mean().backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimiser.step()

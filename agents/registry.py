@@ -3,6 +3,7 @@
 from vitprune.agents import amc, decore, dqn, evo, exact, greedy, haq, ppo, random, tpe, uniform
 from vitprune.agents import map as map_enumeration
 from vitprune.agents.base import Searcher
+from vitprune.predictor.base import Problem
 
 SEARCHERS: dict[str, type[Searcher]] = {
     "ppo": ppo.Ppo,
@@ -18,3 +19,7 @@ SEARCHERS: dict[str, type[Searcher]] = {
     "haq": haq.Haq,
     "decore": decore.Decore,
 }
+
+
+def searchers_for(problem_type: type[Problem]) -> dict[str, type[Searcher]]:
+    return {name: kind for name, kind in SEARCHERS.items() if issubclass(problem_type, kind.problem_type)}

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from vitprune.core.plan import Plan
-from vitprune.core.profile import Profile
+from vitprune.core.plan import MergeKind, Plan
+from vitprune.core.profile import Layout, Profile
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.predictor.sites.costs import plan_speedup
-from vitprune.predictor.sites.settings import SCHEDULES, least_merging
+from vitprune.predictor.sites.settings import SCHEDULES, Schedule, Speedup, merging
 from vitprune.pruning.batches import first, run_over
 from vitprune.pruning.families import adapt
 from vitprune.pruning.head import fit_heads
@@ -26,7 +26,7 @@ from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.repair.residual import correct_head
 from vitprune.spaces.sites import SiteSpace
 
-WIDTH_STEPS = 16
+WIDTH_STEPS, STRENGTH_STEPS = 16, 400
 IMPORTANCE_IMAGES = 128
 
 
@@ -84,6 +84,26 @@ def tome(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
         )
     fast_enough = [draft for draft in drafts if _speedup(evaluator, draft) >= speedup]
     return max(fast_enough or drafts[:1], key=lambda draft: evaluator.teacher.score(draft.model).rank)
+
+
+def least_merging(
+    layout: Layout,
+    predict: Speedup,
+    image_size: int | None,
+    kind: MergeKind,
+    schedule: Schedule,
+    speedup: float,
+) -> Plan:
+    """The weakest setting that is predicted to give the speed-up, or else the strongest."""
+
+    def setting(step: int) -> Plan:
+        return merging(layout, image_size, kind, schedule, step / STRENGTH_STEPS)
+
+    # A light merge costs more time than it saves, so the bisection could pass over no merge at all.
+    if predict(setting(0)) >= speedup:
+        return setting(0)
+    steps = range(STRENGTH_STEPS)
+    return setting(bisect_left(steps, speedup, key=lambda step: predict(setting(step))))
 
 
 def width(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:

@@ -13,7 +13,7 @@ from stable_baselines3.common.policies import BasePolicy
 
 from benchmarks import workloads
 from vitprune.agents import exact
-from vitprune.agents.greedy import Greedy
+from vitprune.agents.greedy import greedy_plan
 from vitprune.agents.pareto import pareto_set
 from vitprune.agents.policy import restored, roll_out
 from vitprune.agents.pretraining import SCHEDULES, pretrain
@@ -77,7 +77,7 @@ def answers(network: BasePolicy, env: PlanEnv) -> np.ndarray:
         started = time.monotonic()
         own = problem.predict(roll_out(network, problem, 1)[0])
         seconds = time.monotonic() - started
-        greedy = problem.predict(problem.encode(Greedy("greedy").propose(problem)[0])).objective
+        greedy = problem.predict(problem.encode(greedy_plan(problem))).objective
         best = greedy if front is None else problem.predict(front).objective.max()
         figures.append((own.shortfall == 0, best - own.objective, best - greedy, seconds))
     return np.array(figures, dtype=float)

@@ -15,7 +15,7 @@ from vitprune.inputs.sources import list_images
 from vitprune.pruning.sizes import serialised
 
 MODEL = "resnet18.a1_in1k"
-EPOCHS, BATCH_SIZE, RATE = 3, 16, 1e-3
+EPOCHS, BATCH_SIZE, LEARNING_RATE = 3, 16, 1e-3
 
 
 def train(data: Path, checkpoint: Path, progress: Progress) -> None:
@@ -26,7 +26,7 @@ def train(data: Path, checkpoint: Path, progress: Progress) -> None:
     loader = DataLoader(ImageSet(splits.calibration, preprocessing, splits.class_ids), BATCH_SIZE, True)
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimiser, RATE, epochs=EPOCHS, steps_per_epoch=len(loader)
+        optimiser, LEARNING_RATE, epochs=EPOCHS, steps_per_epoch=len(loader)
     )
     for _ in progress.track("Finetuning ResNet-18", range(EPOCHS)):
         for images, labels in loader:

@@ -25,7 +25,7 @@ REMOVE = 1
 # Where the entries that a policy reads by name begin. Each group of gaps has one entry for each limit.
 PLACE, LIMITS_SET, GAPS_NOW, GAPS_IF_KEPT = 0, 13, 17, 25
 
-GREATEST_DRAWN_SPEEDUP, GREATEST_DRAWN_DROP, GREATEST_DRAWN_SHARE = 2.5, 20, 0.5
+MAX_DRAWN_SPEEDUP, MAX_DRAWN_DROP, MAX_DRAWN_SHARE = 2.5, 20, 0.5
 # Speed-ups need the finest decisions, since a budget or a size only counts sites.
 LIMIT_PROBABILITIES = {SPEEDUP: 0.7, DROP: 0.1, BUDGET: 0.1, SIZE: 0.1}
 
@@ -135,16 +135,16 @@ class SiteEpisodes(Episodes):
 
 
 def speedup_range(problem: SiteProblem) -> tuple[float, float]:
-    return 1.0, min(max(problem.greatest_speedup, 1.0), GREATEST_DRAWN_SPEEDUP)
+    return 1.0, min(max(problem.greatest_speedup, 1.0), MAX_DRAWN_SPEEDUP)
 
 
 def draw_limits(problem: SiteProblem, rng: np.random.Generator, count: int) -> Floats:
     """Rows of `Target.limits`, each with one limit of any kind."""
     drawn = np.empty((count, len(LIMIT_PROBABILITIES)))
     drawn[:, SPEEDUP] = rng.uniform(*speedup_range(problem), count)
-    drawn[:, DROP] = problem.setting_points + rng.uniform(0, GREATEST_DRAWN_DROP, count)
-    drawn[:, BUDGET] = rng.integers(0, int(GREATEST_DRAWN_SHARE * problem.steps) + 1, count)
-    drawn[:, SIZE] = problem.dense_size_mb * rng.uniform(1 - GREATEST_DRAWN_SHARE, 1, count)
+    drawn[:, DROP] = problem.setting_points + rng.uniform(0, MAX_DRAWN_DROP, count)
+    drawn[:, BUDGET] = rng.integers(0, int(MAX_DRAWN_SHARE * problem.steps) + 1, count)
+    drawn[:, SIZE] = problem.dense_size_mb * rng.uniform(1 - MAX_DRAWN_SHARE, 1, count)
     kinds = rng.choice(list(LIMIT_PROBABILITIES), count, p=list(LIMIT_PROBABILITIES.values()))
     return np.where(kinds[:, None] == np.arange(len(LIMIT_PROBABILITIES)), drawn, np.nan)
 

@@ -16,9 +16,9 @@ from vitprune.predictor.sites.error_curve import fit_error_curve
 from vitprune.predictor.sites.fit import build_problem
 
 # Standard deviations of logarithms: of all errors together, of those of one kind, and of an operation's cost.
-MODEL_SPREAD, KIND_SPREAD, COST_SPREAD = 0.8, 0.5, 0.3
+MODEL_STD, KIND_STD, COST_STD = 0.8, 0.5, 0.3
 # Of the mean error. A regression can give a harmless site a weight below 0.
-LEAST_ERROR_SHARE = 0.02
+MIN_ERROR_SHARE = 0.02
 
 P = TypeVar("P", Profile, JointProfile)
 
@@ -45,7 +45,7 @@ def _site_profile(source: Profile, rng: np.random.Generator) -> Profile:
         accuracy = float(curve.accuracy(distance).clip(0, 100))
         samples.append(replace(sample, accuracy=accuracy, divergence=None, logit_error=float(distance**0.5)))
     operations = sorted({cost.layer.operation for cost in source.latency.costs})
-    factors = {operation: rng.lognormal(sigma=COST_SPREAD) for operation in operations}
+    factors = {operation: rng.lognormal(sigma=COST_STD) for operation in operations}
     factors["class_attention"] = factors["attention"]
     costs = tuple(
         replace(cost, latency_ms=factors[cost.layer.operation] * cost.latency_ms)
@@ -78,7 +78,7 @@ def _joint_profile(source: JointProfile, rng: np.random.Generator) -> JointProfi
 
 
 def _floored(errors: Floats) -> Floats:
-    return errors.clip(min=LEAST_ERROR_SHARE * np.abs(errors).mean() + 1e-12)
+    return errors.clip(min=MIN_ERROR_SHARE * np.abs(errors).mean() + 1e-12)
 
 
 def _resampled(errors: Floats, kinds: np.ndarray, rng: np.random.Generator) -> Floats:
@@ -88,5 +88,5 @@ def _resampled(errors: Floats, kinds: np.ndarray, rng: np.random.Generator) -> F
         own = logs[kinds == kind]
         bandwidth = 1.06 * len(own) ** -0.2
         deviations = rng.choice(own - own.mean(), len(own)) + rng.normal(0, bandwidth * own.std(), len(own))
-        logs[kinds == kind] = rng.normal(own.mean(), KIND_SPREAD) + deviations / np.hypot(1, bandwidth)
-    return np.exp(logs + rng.normal(0, MODEL_SPREAD))
+        logs[kinds == kind] = rng.normal(own.mean(), KIND_STD) + deviations / np.hypot(1, bandwidth)
+    return np.exp(logs + rng.normal(0, MODEL_STD))

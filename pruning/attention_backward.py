@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from vitprune.pruning.autocast import without_autocast
 
 # Beyond this, the attention matrices would take more memory than all other activations.
-MOST_UNFUSED_TOKENS = 300
+MAX_UNFUSED_TOKENS = 300
 
 
 def trainable_attention(device: torch.device, bfloat16: bool) -> AbstractContextManager[object]:
@@ -40,7 +40,7 @@ def _attention(
 ) -> Tensor:
     """Plain products where they serve, and else the fused kernel in float32."""
     is_additive = attn_mask is None or attn_mask.is_floating_point()
-    if is_additive and not (dropout_p or is_causal or enable_gqa) and key.shape[-2] <= MOST_UNFUSED_TOKENS:
+    if is_additive and not (dropout_p or is_causal or enable_gqa) and key.shape[-2] <= MAX_UNFUSED_TOKENS:
         scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
         return (scores if attn_mask is None else scores + attn_mask).softmax(dim=-1) @ value
     mask = attn_mask.float() if attn_mask is not None and is_additive else attn_mask

@@ -16,9 +16,9 @@ from vitprune.core.progress import SILENT, Progress
 from vitprune.pruning.micro_batches import MicroBatches
 
 IMAGES_PER_BATCH, IMAGES_PER_READ = 16, 64
-MOST_READERS = 8
+MAX_READERS = 8
 # Fewer images are read sooner than the readers start.
-LEAST_IMAGES = 512
+MIN_IMAGES = 512
 
 Images = Dataset[tuple[Tensor, int]]
 Key = TypeVar("Key")
@@ -100,12 +100,12 @@ def reader_count(count: int | None) -> Iterator[None]:
 
 def readers(device: torch.device, images: int) -> int:
     """The number of workers; none on the CPU. They are forked, since a Dataset may hold closures."""
-    if images < LEAST_IMAGES or "fork" not in multiprocessing.get_all_start_methods():
+    if images < MIN_IMAGES or "fork" not in multiprocessing.get_all_start_methods():
         return 0
     if (count := _reader_count.get()) is not None or device.type == "cpu":
         return count or 0
     cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, min(MOST_READERS, cores - 1))
+    return max(1, min(MAX_READERS, cores - 1))
 
 
 class _Reading(Dataset[tuple[Any, ...]], Generic[Key]):

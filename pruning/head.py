@@ -18,8 +18,8 @@ DEFAULT_INVERSE_STRENGTH = 0.3
 HELD_OUT_SHARE = 0.2
 ABSENT_CLASS_LOGIT = -30.0
 # Each of a regression's iterations costs the images times the classes, and the images grow with the classes.
-MOST_REGRESSED_CLASSES = 200
-SCALES, MOST_HELD_OUT = np.geomspace(0.01, 2, 12), 500
+MAX_REGRESSED_CLASSES = 200
+SCALES, MAX_HELD_OUT = np.geomspace(0.01, 2, 12), 500
 
 
 class Classifier(NamedTuple):
@@ -40,9 +40,7 @@ def fit_heads(heads: Sequence[nn.Linear], features: Tensor, labels: Tensor) -> N
     inputs, classes = ((features - mean) / spread).double().numpy(), labels.numpy()
     # It warns of slow convergence, and takes many classes for a sign of a regression.
     with warnings.catch_warnings(action="ignore"):
-        fit = (
-            _logistic_regression if len(labels.unique()) <= MOST_REGRESSED_CLASSES else _scaled_discriminants
-        )
+        fit = _logistic_regression if len(labels.unique()) <= MAX_REGRESSED_CLASSES else _scaled_discriminants
         fitted = fit(inputs, classes)
     weight, bias = torch.tensor(fitted.weight).float() / spread, torch.tensor(fitted.bias).float()
     for head in heads:
@@ -63,7 +61,7 @@ def _logistic_regression(inputs: np.ndarray, classes: np.ndarray) -> Classifier:
 def _scaled_discriminants(inputs: np.ndarray, classes: np.ndarray) -> Classifier:
     """Its probabilities are far too confident, so held-out images choose a temperature."""
     cut, held_out = _split(classes)
-    rows, early = np.flatnonzero(held_out)[:MOST_HELD_OUT], _discriminants(inputs[:cut], classes[:cut])
+    rows, early = np.flatnonzero(held_out)[:MAX_HELD_OUT], _discriminants(inputs[:cut], classes[:cut])
     logits, is_own = inputs[rows] @ early.weight.T + early.bias, classes[rows, None] == early.classes
     scale = max(SCALES, key=lambda each: log_softmax(each * logits, axis=1)[is_own].sum()) if len(rows) else 1
     fitted = _discriminants(inputs, classes)

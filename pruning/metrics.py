@@ -100,15 +100,15 @@ class Reference:
     def score(self, logits: Tensor) -> Score:
         logits, dense = logits.cpu(), self.dense_logits
         task = self.task.scaled_to(dense)
-        marks = task.marks(logits, self.answers)
-        correct = (marks.double() if marks.is_floating_point() else marks).numpy()
+        scores = task.image_scores(logits, self.answers)
+        correct = (scores.double() if scores.is_floating_point() else scores).numpy()
         is_classifier = isinstance(task, Classification) and bool(self.answers.min() >= 0)
         recalls = self._recalls(correct) if is_classifier else None
         return Score(
             correct=np.array([self._metric_of(self.answers.numpy(), _probabilities(logits))])
             if self.metric
             else correct,
-            agreement=100 * float(task.marks(logits, task.predictions(dense)).double().mean()),
+            agreement=100 * float(task.image_scores(logits, task.predictions(dense)).double().mean()),
             divergences=task.divergences(logits, dense).clamp(min=0).double().numpy(),
             logit_errors=task.errors(logits, dense),
             has_labels=has_labels(self.labels),
@@ -117,7 +117,9 @@ class Reference:
 
     def _recalls(self, correct: Masks | Floats) -> Recalls:
         answers = self.answers
-        return Recalls.of(answers.numpy(), self.task.marks(self.dense_logits, answers).numpy(), correct)
+        return Recalls.of(
+            answers.numpy(), self.task.image_scores(self.dense_logits, answers).numpy(), correct
+        )
 
     def metric_drop(self, logits: Tensor) -> Estimate:
         """The points of the metric lost. Its paired bootstrap is within each class, so none is left out."""
@@ -170,6 +172,12 @@ def balanced_accuracy(labels: np.ndarray, probabilities: np.ndarray) -> float:
 
 
 METRICS: dict[str, Metric] = {"f1": f1, "balanced-accuracy": balanced_accuracy}
+
+
+def accuracy_of(outputs: Tensor, labels: Tensor, task: Task) -> float:
+    """The task's metric of a model's outputs, where there is no dense model to compare with."""
+    outputs = task.canonical(outputs)
+    return Reference(outputs, labels, task=task).score(outputs).accuracy
 
 
 def _probabilities(logits: Tensor) -> np.ndarray:

@@ -1,13 +1,12 @@
 """A model's size, multiply-accumulates, fingerprint and layout."""
 
-import hashlib
-
 import torch
 from safetensors.torch import save
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from vitprune.core.digest import digest
 from vitprune.core.profile import BlockShape, Layout
 from vitprune.pruning.families import adapt, has_family
 from vitprune.pruning.families.layers import ffn_output
@@ -33,7 +32,7 @@ def serialised(model: nn.Module) -> bytes:
 
 
 def fingerprint(model: nn.Module) -> str:
-    return hashlib.sha256(serialised(model)).hexdigest()[:16]
+    return digest(serialised(model))
 
 
 def structure(model: nn.Module) -> str:
@@ -42,7 +41,7 @@ def structure(model: nn.Module) -> str:
     classifier = {parameter for head in last for parameter in head.parameters()}
     shapes = [tuple(each.shape) for each in model.parameters() if each not in classifier]
     heads = [module.num_heads for module in model.modules() if hasattr(module, "num_heads")]
-    return hashlib.sha256(ascii((sorted(shapes), heads)).encode()).hexdigest()[:16]
+    return digest(ascii((sorted(shapes), heads)).encode())
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from vitprune.pruning.families import adapt, has_family
 from vitprune.pruning.layers import BATCH_NORMS, as_rows, hooked, marked
 
 # With fewer, a batch's statistics are worse than the running ones.
-LEAST_BATCH_FOR_STATISTICS = 8
+MIN_BATCH_FOR_STATISTICS = 8
 
 
 class Student(Protocol):
@@ -40,7 +40,7 @@ class TappedModel:
             features[name] = rows.reshape(len(images), -1, rows.shape[2]).mean(dim=1)
 
         try:
-            self._train_norms(torch.is_grad_enabled() and len(images) >= LEAST_BATCH_FOR_STATISTICS)
+            self._train_norms(torch.is_grad_enabled() and len(images) >= MIN_BATCH_FOR_STATISTICS)
             with hooked({name: layers[name] for name in self._taps}, tap):
                 outputs = self._model(images)
         finally:

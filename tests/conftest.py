@@ -20,7 +20,7 @@ COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}
 def brief_timings():
     """No test asserts a real speed, so none needs a steady one. Nor does any need a fine bootstrap."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(budget, "MOST_TIMING_SECONDS", 0.05)
+        patch.setattr(budget, "MAX_TIMING_SECONDS", 0.05)
         patch.setattr(metrics, "RESAMPLES", 20)
         yield
 

@@ -75,10 +75,10 @@ class FakeEager(FakeRuntime):
 
 
 class FakeCompiler(FakeRuntime):
-    """Its float model is the fastest, and gains less from int8 than its sibling's."""
+    """Its float model is the fastest, and gains less from int8 than its proxy's."""
 
     seconds_per_mac, int8_share = 0.4 * SECONDS_PER_MAC, 0.8
 
     @property
-    def sibling(self):
+    def proxy(self):
         return FakeRuntime(replace(self.deployment, runtime="fake"))

@@ -49,7 +49,7 @@ if __name__ == "__main__":
         return profile(space, evaluator, run)
 
     ImageSet.__getitem__ = lambda images, index: (reads.append(index), read(images, index))[1]
-    budget.MOST_TIMING_SECONDS, paper.IMAGES_PER_PART, quick.BATCH_SIZE = 0.1, PART, BATCH_SIZE
+    budget.MAX_TIMING_SECONDS, paper.IMAGES_PER_PART, quick.BATCH_SIZE = 0.1, PART, BATCH_SIZE
     pipeline.measure_profile = with_jobs
     status = main([*sys.argv[2:], "--out", str(out / "run")])
     (out / f"reads-{os.environ['RANK']}").write_text(str(len(reads)))

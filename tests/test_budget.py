@@ -11,6 +11,6 @@ def test_precision_follows_the_width_and_not_a_timing(images, monkeypatch, least
     workload = open_evaluator(images).workload
     monkeypatch.setattr(budget, "has_bfloat16", lambda _: True)
     monkeypatch.setattr(budget, "bfloat16_holds", lambda *_: True)
-    monkeypatch.setattr(budget, "LEAST_BFLOAT16_WIDTH", least_width)
+    monkeypatch.setattr(budget, "MIN_BFLOAT16_WIDTH", least_width)
     monkeypatch.setattr(budget, "_seconds_per_image", lambda _, bfloat16: 1e-3 / (gain if bfloat16 else 1))
     assert budget.choose_budget(workload, Config(), ["depth"]).bfloat16 == (least_width == 8)

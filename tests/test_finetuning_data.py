@@ -66,7 +66,7 @@ def test_unlabelled_images_are_trained_on_but_no_copy_of_a_test_image(images, tm
 
 
 def test_a_large_test_split_is_read_whole_to_find_its_copies(images, monkeypatch):
-    monkeypatch.setattr("vitprune.inputs.listing.MOST_CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr("vitprune.inputs.listing.MAX_CHECKED_AT_ONCE", 0)
     monkeypatch.setattr("vitprune.inputs.listing.CHECKED_AHEAD", 2)
     config = Config.of({"data": images, "unlabelled": images / "test"})
     assert not with_unlabelled(open_splits(config, Notes(), LabelFormat()), config, Notes()).unlabelled

@@ -13,13 +13,14 @@ import vitprune
 from tests import fake_runtime
 from tests.fake_runtime import SECONDS_PER_MAC, FakeEngine
 from tests.helpers import random_images, slow, tiny_vit
-from vitprune import InputError, Plan, Progress, pipeline
+from vitprune import InputError, Plan, Progress, descent, pipeline
 from vitprune.cli import build_parser, main
 from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV, Config
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.verdict import with_verdict
 from vitprune.descent import Outcome
+from vitprune.inputs.datasets import read_dataset
 from vitprune.pruning.sizes import count_macs
 from vitprune.runtimes import RUNTIMES
 from vitprune.spaces import layers
@@ -112,7 +113,7 @@ def test_the_search_aims_just_above_the_speed_that_is_asked(target, env, tmp_pat
 
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize("env", ENVIRONMENTS)
-def test_a_slow_runtime_is_profiled_on_its_sibling_and_judged_on_its_own_timing(env, tmp_path):
+def test_a_slow_runtime_is_profiled_on_its_proxy_and_judged_on_its_own_timing(env, tmp_path):
     result = optimize(tmp_path, max_drop=100, env=env, speedup=1.5, relative_to="best")
     assert (result.best_baseline, result.deployment.runtime) == ("compile-int8", "compile")
     assert json.loads((tmp_path / "profile.json").read_text())["deployment"]["runtime"] == "fake"
@@ -156,6 +157,26 @@ def test_a_pruned_model_that_a_baseline_beats_is_not_delivered(tmp_path, monkeyp
     pooling = tiny_vit(depth=2, global_pool="avg")
     result = vitprune.optimize(pooling, TensorDataset(IMAGES), out=tmp_path, max_drop=50, **BRIEF)
     assert (result.found_by, result.plan.gelu) == (result.best_baseline, ())
+
+
+def test_where_no_step_passes_the_best_baseline_is_delivered_though_it_loses_a_little(tmp_path, monkeypatch):
+    def with_one_error(self, images):
+        is_spoiled = self._plan.is_quantized and torch.equal(images, first)
+        return call(self, images).roll(int(is_spoiled), 1)
+
+    call, first = FakeEngine.__call__, read_dataset(TensorDataset(IMAGES)).selection[0].read()[None]
+    monkeypatch.setattr(FakeEngine, "__call__", with_one_error)
+    monkeypatch.setattr(descent, "too_few_images", lambda *_: "Too few.")
+    result = optimize(tmp_path, max_drop=50)
+    assert result.found_by == result.best_baseline and result.best_baseline.endswith("int8")
+    assert next(each for each in result.baselines if each.name == result.found_by).accuracy < 100
+
+
+@pytest.mark.parametrize("flags", [{"recipe": "paper"}, {"sample_epochs": 1, "algo": "map"}], ids=str)
+def test_a_schedule_in_epochs_takes_the_place_of_the_default_time_limit(flags):
+    config = Config.of({"optimize": True, "env": DEPTH_ENV, **flags})
+    config.check_search()
+    assert config.time_limit is None
 
 
 @pytest.mark.slow

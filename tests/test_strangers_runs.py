@@ -105,7 +105,7 @@ def test_any_card_gives_our_own_error_or_a_model_that_runs(name, tmp_path):
 
 
 def test_a_regnet_has_an_outline_and_any_word_may_name_a_class():
-    regnet = architecture.outline(Architecture("regnet_y_400mf", {}, library="torchvision"), 1000)
+    regnet = architecture.build_on_meta(Architecture("regnet_y_400mf", {}, library="torchvision"), 1000)
     assert sum(each.numel() for each in regnet.parameters()) == 4_344_144
     check_arguments(Architecture("ResNet", {"label2id": {"cat": 0, "device": 1}}, library="transformers"))
 

@@ -79,7 +79,7 @@ def assert_same_run(out, expected):
 
 
 def run_until_killed(flags, step):
-    budget.MOST_TIMING_SECONDS = 0.3
+    budget.MAX_TIMING_SECONDS = 0.3
     counting(pytest.MonkeyPatch(), step, lambda: os.kill(os.getpid(), signal.SIGKILL))
     main(flags)
 

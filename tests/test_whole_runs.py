@@ -58,7 +58,7 @@ def brief_evaluation(monkeypatch):
 
 def interrupt_at_a_new_write(flags, log, how):
     """Runs until a write that no earlier attempt was interrupted at, and stops before its rename."""
-    budget.MOST_TIMING_SECONDS, real, counts = 0.1, Path.replace, Counter()
+    budget.MAX_TIMING_SECONDS, real, counts = 0.1, Path.replace, Counter()
 
     def replace(source, target):
         counts[target.name] += 1
@@ -84,7 +84,7 @@ def test_a_run_that_is_interrupted_at_every_write_ends_whole(finished, how, tmp_
     flags, verified = [*flags, "--out", str(out)], None
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["vitprune.pipeline", __name__])
-    monkeypatch.setattr(budget, "MOST_TIMING_SECONDS", 0.1)
+    monkeypatch.setattr(budget, "MAX_TIMING_SECONDS", 0.1)
     log.touch()
     while True:
         if how == "kill":

@@ -17,11 +17,11 @@ from vitprune.pruning.layers import trace_calls
 from vitprune.runtimes.eager import TorchEngine
 from vitprune.workload import Workload
 
-PACE_IMAGES, PACE_CALLS = 8, 4
+TIMED_IMAGES, TIMED_CALLS = 8, 4
 # In a narrower model the casts cost what the products gain. A timing would decide differently in each run.
-LEAST_BFLOAT16_WIDTH = 128
+MIN_BFLOAT16_WIDTH = 128
 GRID_EVALUATIONS = 10
-MOST_TIMING_SECONDS = 12.0
+MAX_TIMING_SECONDS = 12.0
 EXPORT_SECONDS_PER_LAYER = 0.2
 # The verdict's least timing, in calls of the dense model.
 VERDICT_CALLS = 50
@@ -53,7 +53,7 @@ def choose_budget(
     image_seconds = _seconds_per_image(workload, bfloat16=False)
     bfloat16 = _gains_from_autocast(workload)
     # Figures that are reported come from float32 passes; all other passes may use autocast.
-    pace = min(_seconds_per_image(workload, bfloat16=True) / image_seconds, 1) if bfloat16 else 1.0
+    time_ratio = min(_seconds_per_image(workload, bfloat16=True) / image_seconds, 1) if bfloat16 else 1.0
     attempts = EXPECTED_STEPS if config.target.wants_fastest else 1
     has_grid = bool({"tokens", "resolution"} & set(levers))
     finalists = attempts * (len(config.searchers) + has_grid)
@@ -78,25 +78,27 @@ def choose_budget(
         # Every token of these images is kept.
         most_selected, most_trained = np.clip(50e6 / stream, 64, 2_000), np.clip(250e6 / stream, 256, 50_000)
 
-    quick_images = images(most_quick, 16, time_share=0.2, passes=1.5 * pace * evaluations)
+    quick_images = images(most_quick, 16, time_share=0.2, passes=1.5 * time_ratio * evaluations)
     selection_images = images(most_selected, 64, time_share=0.12, passes=1 + 3 * attempts + 0.7 * finalists)
     scored_images = int(min(math.ceil(1.5 * quick_images), most_scored))
     if workload.metric:
         # A metric needs every class, however rare.
         firsts = np.unique(workload.selection.labels[:selection_images], return_index=True)[1]
         scored_images = max(scored_images, int(firsts.max()) + 1)
-    timing_seconds = min(MOST_TIMING_SECONDS, 0.025 * seconds)
+    timing_seconds = min(MAX_TIMING_SECONDS, 0.025 * seconds)
     verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * image_seconds)
     test_seconds = 1.7 * len(workload.test) * image_seconds
     return SampleBudget(
         bfloat16=bfloat16,
         quick_repair_images=quick_images,
         quick_selection_images=scored_images,
-        replacement_images=images(np.clip(12e6 / stream, 64, 1_024), 16, time_share=0.03, passes=0.5 + pace),
-        repair_images=images(most_repaired, 16, time_share=0.15, passes=(1 + 2 * pace) * finalists),
+        replacement_images=images(
+            np.clip(12e6 / stream, 64, 1_024), 16, time_share=0.03, passes=0.5 + time_ratio
+        ),
+        repair_images=images(most_repaired, 16, time_share=0.15, passes=(1 + 2 * time_ratio) * finalists),
         selection_images=selection_images,
         training_images=images(
-            most_trained, max(64, 4 * len(workload.card.class_ids)), time_share=0.1, passes=pace
+            most_trained, max(64, 4 * len(workload.card.class_ids)), time_share=0.1, passes=time_ratio
         ),
         timing_seconds=timing_seconds,
         selection_seconds=0.7 * min(selection_images, len(workload.selection)) * image_seconds,
@@ -108,15 +110,15 @@ def choose_budget(
 
 def _gains_from_autocast(workload: Workload) -> bool:
     width = max(block.width for block in workload.layout.blocks) if workload.layout else 0
-    if width < LEAST_BFLOAT16_WIDTH or not has_bfloat16(workload.pruner.device):
+    if width < MIN_BFLOAT16_WIDTH or not has_bfloat16(workload.pruner.device):
         return False
     family = workload.pruner.family
-    return bfloat16_holds(lambda images: family.features_and_logits(images)[0], workload.batch(PACE_IMAGES))
+    return bfloat16_holds(lambda images: family.features_and_logits(images)[0], workload.batch(TIMED_IMAGES))
 
 
 def _seconds_per_image(workload: Workload, bfloat16: bool) -> float:
     engine, batch = TorchEngine(workload.dense), workload.calibration.batch
     with autocast(workload.pruner.device, bfloat16):
-        seconds = timeit.repeat(lambda: engine(batch(PACE_IMAGES)), number=1, repeat=PACE_CALLS)
+        seconds = timeit.repeat(lambda: engine(batch(TIMED_IMAGES)), number=1, repeat=TIMED_CALLS)
     # The first call is cold, and any may meet a slowdown of the machine.
-    return statistics.median_low(seconds) / PACE_IMAGES
+    return statistics.median_low(seconds) / TIMED_IMAGES

@@ -57,7 +57,7 @@ def analyze(
     layers: int | None = None,
     **flags: Any,
 ) -> int:
-    config = coerce(Config, flags)
+    config = coerce(Config, {"groups_copies": True} | flags)
     from vitprune.analysis.command import Request, analyze
     from vitprune.analysis.text import study_lines
     from vitprune.outputs.terminal import TerminalProgress

@@ -46,7 +46,7 @@ def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, le
     best: Outcome | None = None
     update, epochs, overhead = None, 0.0, 0.0
     for speedup in speedups:
-        if steps and steps[-1].speedup * space.aim.sibling_ratio >= speedup:
+        if steps and steps[-1].speedup * space.aim.proxy_ratio >= speedup:
             continue
         # A step that gets no finetuning would fail for that alone.
         if steps and run.deadline.seconds_left <= 2 * overhead:
@@ -82,14 +82,14 @@ def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, le
 
 def _inherit(candidate: Candidate, update: Update, evaluator: Evaluator) -> bool:
     """Adds the last step's update in place, if that lowers the logit error."""
-    heir, plan = copy.deepcopy(candidate.model), candidate.plan
-    update.add_to(heir, evaluator.kept(plan))
+    updated, plan = copy.deepcopy(candidate.model), candidate.plan
+    update.add_to(updated, evaluator.kept(plan))
     before, after = (
         evaluator.teacher.score(each, plan.image_size, HALVING_IMAGES).logit_error
-        for each in (candidate.model, heir)
+        for each in (candidate.model, updated)
     )
     if after < before:
-        candidate.model.load_state_dict(heir.state_dict())
+        candidate.model.load_state_dict(updated.state_dict())
     return after < before
 
 

@@ -24,10 +24,10 @@ from vitprune.core.storage import atomic_path, read_json, to_json, write_json
 from vitprune.inference import check_classes, choose_images, label_format_of
 from vitprune.inputs.images import Example, ImageSet
 from vitprune.loading.data import open_splits
-from vitprune.outputs.run_folder import CONFIG, RESULT, check_writable
+from vitprune.outputs.run_folder import CONFIG, RESULT, check_empty, check_writable
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.layers import mark_layers
-from vitprune.pruning.metrics import Reference
+from vitprune.pruning.metrics import accuracy_of
 from vitprune.pruning.tasks import TASKS
 from vitprune.pruning.tasks.base import has_labels
 from vitprune.runtimes.onnx import OnnxEngine, OnnxRuntime
@@ -122,8 +122,8 @@ class _Exporter:
             self._run, self.verified_file = run / step_prefix(options.pick), None
             card = read_any_card(self._run)
         self._in_float = options.in_float or options.format == "pt2"
-        is_copied = not self._in_float and (options.format == "onnx" or self.verified_file == OPENVINO)
-        source = WEIGHTS if not is_copied else ONNX if options.format == "onnx" else OPENVINO
+        self._is_copied = not self._in_float and (options.format == "onnx" or self.verified_file == OPENVINO)
+        source = WEIGHTS if not self._is_copied else ONNX if options.format == "onnx" else OPENVINO
         check_files(run, (CARD, source), "" if options.pick is None else step_prefix(options.pick))
         self.card = replace(card, plan=card.plan.in_float) if self._in_float else card
         self._deployment = replace(self._result.deployment, device="cpu", tf32=None, dtype=None)
@@ -210,8 +210,7 @@ class _Exporter:
             labels = default_collate(images.labels)
         else:
             outputs, labels = run_over(model, images, "cpu", self._progress, title, batch)
-        outputs = task.canonical(outputs)
-        return Reference(outputs, labels, task=task).score(outputs).accuracy
+        return accuracy_of(outputs, labels, task)
 
     @property
     def _has_images(self) -> bool:
@@ -245,14 +244,12 @@ class _Exporter:
             raise InputError(
                 "--with-preprocessing needs --format onnx, and a run with no transform of yours."
             )
-        is_copied = options.format == "onnx" or self.verified_file == OPENVINO
-        if self.card.custom_class and (self._in_float or not is_copied):
+        if self.card.custom_class and not self._is_copied:
             raise InputError(
                 f"Only your code can make a {self.card.custom_class}, so only the run's own files can be "
                 "exported. Give --format onnx, without --float."
             )
-        if not is_copied and self.card.plan.is_quantized and not self._has_images:
+        if not self._is_copied and self.card.plan.is_quantized and not self._has_images:
             raise InputError("OpenVINO's int8 is calibrated on images. Give --data, or --float.")
         check_writable("--out", out)
-        if out.exists() and any(out.iterdir()):
-            raise InputError(f"--out {out} is not empty. Choose a new folder.")
+        check_empty(out)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vitprune import budget
-from vitprune.artifacts.card_check import blamed_on_card, check_against_weights, check_outputs, stored_shapes
+from vitprune.artifacts.card_check import as_card_error, check_against_weights, check_outputs, stored_shapes
 from vitprune.artifacts.integrity import advice, check_files, faults
 from vitprune.artifacts.model_files import read_card, read_model, with_task
 from vitprune.core.card import CARD, OPENVINO, ModelCard
@@ -33,7 +33,7 @@ from vitprune.loading.data import read_splits
 from vitprune.outputs.predict_script import prediction
 from vitprune.outputs.run_folder import CONFIG, RESULT
 from vitprune.pruning.batches import run_over
-from vitprune.pruning.metrics import Reference
+from vitprune.pruning.metrics import accuracy_of
 from vitprune.pruning.tasks import TASKS
 from vitprune.pruning.tasks.base import has_labels
 from vitprune.runtimes.base import Engine, Runtime, open_runtime
@@ -104,15 +104,14 @@ def evaluate_run(
         accuracy = None
         if len(images) and has_labels(torch.as_tensor(images.labels[0])):
             outputs, labels = run_over(engine, images, "cpu", progress, "Scoring", deployment.batch_size)
-            outputs = task.canonical(outputs)
-            accuracy = Reference(outputs, labels, task=task).score(outputs).accuracy
+            accuracy = accuracy_of(outputs, labels, task)
         size = deployment.batch_size
         batch = images.batch(size) if len(images) else torch.randn(size, *card.preprocessing.input_size)
         if not on_target:
             latency_ms = float(np.median(time_side_by_side([engine.timer(batch)], EVAL_REPEATS)))
             return Evaluation(accuracy, len(images), split, latency_ms, deployment, metric)
         if not card.custom_class:
-            with blamed_on_card(run):
+            with as_card_error(run):
                 check_against_weights(card, stored_shapes(run))
         dense_ms, pruned_ms = _time_beside_dense(engine, batch, card, runtime, progress).T
     speedup = replace(speedup_interval(dense_ms, pruned_ms), predicted=on_target.predicted_speedup)
@@ -128,7 +127,7 @@ def evaluate_run(
 def _open(runtime: Runtime, run: Path, card: ModelCard) -> Engine:
     check_files(run, (CARD, runtime.file))
     engine = runtime.open(run, partial(read_model, run))
-    with blamed_on_card(run):
+    with as_card_error(run):
         check_outputs(engine, card)
     return engine
 
@@ -144,7 +143,7 @@ def _time_beside_dense(
     dense = runtime.build(with_task(model, card).to(runtime.deployment.device), input_size, not card.is_stock)
     timers = dense.timer(resize(batch, input_size[1:])), pruned.timer(batch)
     return time_pair(
-        *timers, Repeats(budget.MOST_TIMING_SECONDS, VERDICT_MIN_ROUNDS), VERDICT_WINDOWS, progress
+        *timers, Repeats(budget.MAX_TIMING_SECONDS, VERDICT_MIN_ROUNDS), VERDICT_WINDOWS, progress
     )
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from vitprune import migrations
-from vitprune.aiming import check_hopeful, speedup_in_reach, take_aim
+from vitprune.aiming import check_recoverable, speedup_in_reach, take_aim
 from vitprune.baselines.table import Baselines, Row
 from vitprune.core.config import Config
 from vitprune.core.errors import OutOfReachError
@@ -72,15 +72,17 @@ def _optimize(
     if row := baselines.meeting(target):
         return deliver(row, "The target needs no pruning")
     space.aim = take_aim(space, evaluator, baselines)
-    free = baselines.best.over(baselines.in_float(baselines.runtime)).measured * space.aim.sibling_ratio
+    free = baselines.best.over(baselines.in_float(baselines.runtime)).measured * space.aim.proxy_ratio
     try:
-        profile = measure_profile(space, evaluator, run, partial(check_hopeful, space, evaluator, free))
+        profile = measure_profile(space, evaluator, run, partial(check_recoverable, space, evaluator, free))
     except OutOfReachError as error:
         reach = max(speedup_in_reach(space, error.profile, target.max_drop or 0), free)
         run.log.note(f"{error} In reach, as predicted, is a model that is {space.aim.in_words(reach)}.")
         return deliver(baselines.best, "Nothing is searched", speedup_in_reach=space.aim.as_asked(reach))
     outcome = _meet_target(space, profile, evaluator, run, least_speedup=free)
     candidate = outcome.candidate
+    if target.wants_fastest and candidate.plan == Plan():
+        return deliver(baselines.best, "No pruned model is left", steps=outcome.steps)
     limits_size = target.max_size_mb or target.fewer_params or target.budget
     speedup = evaluator.deployed_speedup(candidate.plan).measured
     if not limits_size and (row := baselines.beating(speedup, candidate.score)):

@@ -41,8 +41,8 @@ def reopen(result: Result, space: SearchSpace, workload: Workload, run: Run) -> 
     else:
         model = read_model(folder, workload.dense).to(workload.pruner.device)
         candidate = Candidate(plan, model, evaluator.teacher.dense_score, result.recovery)
-    sound = [name for name in PARTS if name not in damaged and (folder / name).exists()]
-    again = verify(replace(result, next_command=None), candidate, evaluator, baselines, run, sound)
+    intact = [name for name in PARTS if name not in damaged and (folder / name).exists()]
+    again = verify(replace(result, next_command=None), candidate, evaluator, baselines, run, intact)
     of_steps = {name: each for name, each in (result.files or {}).items() if name.startswith(f"{STEPS}/")}
     again = replace(
         again,

@@ -105,8 +105,10 @@ class Run:
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         started = time.monotonic()
-        yield
-        self._seconds[name] += time.monotonic() - started
+        try:
+            yield
+        finally:
+            self._seconds[name] += time.monotonic() - started
 
     def open_folder(self) -> Path:
         if self._folder is None:

@@ -14,12 +14,12 @@ from vitprune.predictor.layers.actions import REMOVED, Choices, LayerActions, Sh
 # The kinds of cut: pruning each kind of group, and then removing an attention layer or a GELU.
 ATTENTION, GELU = len(GROUP_KINDS), len(GROUP_KINDS) + 1
 # The prior standard deviations of the corrections, and that of a plan's residual in the logarithm.
-KIND_SPREAD, GROUP_SPREAD, EXPONENT_SPREAD, RESIDUAL_SPREAD = 1.5, 0.7, 0.3, 0.1
+KIND_STD, GROUP_STD, EXPONENT_STD, RESIDUAL_STD = 1.5, 0.7, 0.3, 0.1
 # Of the trend from the first block to the last: the one that all cuts share, and pruning's own.
-TREND_SPREADS = (2.0, 1.0)
+TREND_STDS = (2.0, 1.0)
 # Between the errors of two removed sites: a factor for each block between them, and one for unlike kinds.
 CORRELATION, CROSS_CORRELATION = 0.6, 0.4
-LEAST_ERROR = 1e-6
+MIN_ERROR = 1e-6
 
 
 class _Errors(NamedTuple):
@@ -78,7 +78,7 @@ class LayerAccuracy:
         levels, shapes = actions.levels(choices), actions.shapes(choices)
         has_setting = np.array([each.plan.setting != Plan() for each in trials])
         sizes = (GELU + 1, len(PRECISIONS), 1, len(self._kinds), len(self._kinds), 1, 1, 1)
-        spreads = np.repeat([*[KIND_SPREAD] * 3, *[GROUP_SPREAD] * 2, EXPONENT_SPREAD, *TREND_SPREADS], sizes)
+        stds = np.repeat([*[KIND_STD] * 3, *[GROUP_STD] * 2, EXPONENT_STD, *TREND_STDS], sizes)
         positions = actions.profile.fits_trend * actions.positions
         depths = estimates.groups / (estimates.groups[:, -1:] + 1e-30) + 1e-12
         if actions.profile.fits_trend:
@@ -99,12 +99,10 @@ class LayerAccuracy:
 
         def residuals(terms: Floats) -> Floats:
             fitted = corrected(terms)
-            predicted = np.sqrt(fitted.total(levels, shapes) + has_setting * fitted.setting) + LEAST_ERROR
-            return np.concatenate(
-                [np.log(predicted / (errors + LEAST_ERROR)) / RESIDUAL_SPREAD, terms / spreads]
-            )
+            predicted = np.sqrt(fitted.total(levels, shapes) + has_setting * fitted.setting) + MIN_ERROR
+            return np.concatenate([np.log(predicted / (errors + MIN_ERROR)) / RESIDUAL_STD, terms / stds])
 
-        return corrected(least_squares(residuals, np.zeros(len(spreads)), bounds=(-20, 20)).x)
+        return corrected(least_squares(residuals, np.zeros(len(stds)), bounds=(-20, 20)).x)
 
     def _fit_halving(self, errors: Floats, accuracies: Floats) -> float:
         if not len(errors):

@@ -64,6 +64,11 @@ class LayerActions:
         return self.effective[:, 0].copy()
 
     @property
+    def at_each_precision(self) -> Choices:
+        """The unpruned model at each precision that has a kernel."""
+        return np.unique(self.effective[:, : len(PRECISIONS)].T, axis=0)
+
+    @property
     def positions(self) -> Floats:
         """For each group, its block's place from -0.5 to 0.5. A group outside the blocks has 0."""
         blocks = [group.block for group in self.profile.groups]

@@ -55,7 +55,7 @@ def group_probes(actions: LayerActions) -> Iterator[Choices]:
 def whole_probes(actions: LayerActions, seed: int) -> Iterator[Choices]:
     """Full widths at each precision, and then random widths at several."""
     rng = np.random.default_rng(seed)
-    yield from np.unique(actions.effective[:, : len(PRECISIONS)].T, axis=0)
+    yield from actions.at_each_precision
     for _ in range(RANDOM_WIDTHS):
         mixed = random_choices(actions, rng)
         yield mixed

@@ -16,7 +16,7 @@ from vitprune.core.profile import Sample
 # Small errors flip only the images near a class boundary, so the loss may grow faster than the distance.
 POWERS = (1.0, 1.25, 1.5, 1.75, 2.0)
 # Should no drop show at all, plans must still be ranked by their distance.
-LEAST_MEAN_LOSS_POINTS = 0.1
+MIN_MEAN_LOSS_POINTS = 0.1
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ def fit_error_curve(samples: Sequence[Sample]) -> ErrorCurve:
     lost = dense_accuracy - np.array([sample.accuracy for sample in samples])
     if np.array_equal(distance, lost):
         return ErrorCurve(dense_accuracy)
-    if distance[sound := ~are_collapsed(samples)].any():
-        distance, lost = distance[sound], lost[sound]
-    total = max(lost.sum(), LEAST_MEAN_LOSS_POINTS * len(lost))
+    if distance[intact := ~are_collapsed(samples)].any():
+        distance, lost = distance[intact], lost[intact]
+    total = max(lost.sum(), MIN_MEAN_LOSS_POINTS * len(lost))
     fits = [ErrorCurve(dense_accuracy, total / (distance**power).sum(), power) for power in POWERS]
     return min(fits, key=lambda fit: np.square(dense_accuracy - lost - fit.accuracy(distance)).sum())
 

@@ -12,7 +12,7 @@ from vitprune.predictor.sites.surface import as_percentage
 # In typical distances of one site. Past a few of those, a sample's noise grows in step with its distance.
 NOISE, STEADY_DISTANCE = 0.3, 3.0
 # A related model's weights are trusted to about this share of their size.
-BORROWED_SPREAD = 0.5
+BORROWED_STD = 0.5
 
 
 class Observations(NamedTuple):
@@ -76,7 +76,7 @@ def correct_sites(borrowed: Gaussian, observations: Observations) -> Gaussian:
     weights = borrowed.weights * (measured / expected if min(measured, expected) > 0 else 1)
     unit = _typical(weights)
     return _update(
-        Gaussian(weights, np.diag((BORROWED_SPREAD * np.abs(weights).clip(min=unit)) ** 2)),
+        Gaussian(weights, np.diag((BORROWED_STD * np.abs(weights).clip(min=unit)) ** 2)),
         observations,
         unit,
     )

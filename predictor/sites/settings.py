@@ -1,7 +1,6 @@
 """The image sizes and token schedules that are worth a trial."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Literal, get_args
@@ -15,7 +14,6 @@ from vitprune.predictor.sites.costs import smallest_mask
 # They serve to time models and to run the peers. A search takes its counts from a `MergeModel`.
 Schedule = Literal["alternate", "late", "staged", "even"]
 SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
-STRENGTH_STEPS = 400
 EASED_SHARE = 0.85
 
 # From a plan to its predicted speed-up.
@@ -49,26 +47,6 @@ def merging(
         counts.append(min(left - round(unrounded), left // 2))
         left -= counts[-1]
     return Plan(image_size=image_size, merge=tuple(counts), merge_kind=kind)
-
-
-def least_merging(
-    layout: Layout,
-    predict: Speedup,
-    image_size: int | None,
-    kind: MergeKind,
-    schedule: Schedule,
-    speedup: float,
-) -> Plan:
-    """The weakest setting that is predicted to give the speed-up, or else the strongest."""
-
-    def setting(step: int) -> Plan:
-        return merging(layout, image_size, kind, schedule, step / STRENGTH_STEPS)
-
-    # A light merge costs more time than it saves, so the bisection could pass over no merge at all.
-    if predict(setting(0)) >= speedup:
-        return setting(0)
-    steps = range(STRENGTH_STEPS)
-    return setting(bisect_left(steps, speedup, key=lambda step: predict(setting(step))))
 
 
 def eased(layout: Layout, setting: Plan) -> Plan:

@@ -8,7 +8,7 @@ from vitprune.core.analysis import BorrowedSplit, DegreeStudy, MapSamples, Stabi
 from vitprune.predictor.sites.polynomial import fit_map, fit_maps
 
 # As published: points of noise, their bound, and the number of refits.
-NOISE_POINTS, GREATEST_NOISE_POINTS, REFITS = 0.1, 0.5, 500
+NOISE_POINTS, MAX_NOISE_POINTS, REFITS = 0.1, 0.5, 500
 
 
 def degree_study(samples: MapSamples) -> DegreeStudy:
@@ -20,7 +20,7 @@ def stability_study(samples: MapSamples, budget: int, seed: int) -> StabilityStu
     """Each refit chooses its degree anew."""
     clean = fit_map(*samples).best_split(budget)
     noise = np.random.default_rng(seed).normal(0, NOISE_POINTS, (REFITS, len(samples.accuracy)))
-    noisy = samples.accuracy + noise.clip(-GREATEST_NOISE_POINTS, GREATEST_NOISE_POINTS)
+    noisy = samples.accuracy + noise.clip(-MAX_NOISE_POINTS, MAX_NOISE_POINTS)
     refits = fit_maps(samples.attention_removed, samples.gelu_removed, noisy, samples.depth)
     moves = [abs(refit.best_split(budget).attention - clean.attention) for refit in refits]
     shares = 100 * np.bincount(moves, minlength=3) / REFITS

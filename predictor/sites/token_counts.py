@@ -14,7 +14,7 @@ from vitprune.core.profile import Layout
 
 LIKELIEST_KIND: MergeKind = "ward"
 PROBED_BLOCKS, TIMED_MERGES = 6, 4
-LEAST_TOKEN_SHARE = 0.3
+MIN_TOKEN_SHARE = 0.3
 # Halving the tokens was measured to give about six times the squared error of merging a quarter.
 DISTORTION_POWER = 1.6
 # Of a block's time. That part comes before its merge.
@@ -70,7 +70,7 @@ class MergeModel:
         timed = [halving(0), halving(len(blocks) // 2), spread]
         terms = [[-_saved(layout, plan), 1, np.count_nonzero(plan.merges(layout.depth))] for plan in timed]
         added = [1 / speedup(plan) - 1 for plan in timed]
-        bounds = (LEAST_TOKEN_SHARE, 0, 0), (1, np.inf, np.inf)
+        bounds = (MIN_TOKEN_SHARE, 0, 0), (1, np.inf, np.inf)
         token_share, first, each = lsq_linear(terms, added, bounds, "bvls").x.tolist()
         return cls(sensitivities, each * layout.depth / token_share, token_share, first)
 

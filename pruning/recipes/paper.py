@@ -22,8 +22,8 @@ from vitprune.pruning.trainer import Batch, Recipe, TrainOptions
 
 # A step's images are read and mixed a part at a time, so memory does not grow with the batch or the data.
 IMAGES_PER_STEP, IMAGES_PER_PART = 1024, 64
-RATE_PER_IMAGE, LEAST_RATE_SHARE, WEIGHT_DECAY = 5e-4 / 512, 0.01, 0.05
-WARM_UP_EPOCHS, MOST_WARM_UP_SHARE = 5, 0.1
+RATE_PER_IMAGE, MIN_RATE_SHARE, WEIGHT_DECAY = 5e-4 / 512, 0.01, 0.05
+WARM_UP_EPOCHS, MAX_WARM_UP_SHARE = 5, 0.1
 LABEL_SHARE = 0.5
 
 
@@ -91,10 +91,10 @@ class PaperRecipe(Recipe):
         return (1 - LABEL_SHARE) * soft + LABEL_SHARE * functional.cross_entropy(logits, targets.to(logits))
 
     def rate_share(self, before: float, after: float) -> float:
-        warm_up = int(min(WARM_UP_EPOCHS * self._epoch_steps, MOST_WARM_UP_SHARE * self._steps)) / self._steps
+        warm_up = int(min(WARM_UP_EPOCHS * self._epoch_steps, MAX_WARM_UP_SHARE * self._steps)) / self._steps
         if before < warm_up:
             return before / warm_up
-        return LEAST_RATE_SHARE + (1 - LEAST_RATE_SHARE) * (1 + math.cos(math.pi * before)) / 2
+        return MIN_RATE_SHARE + (1 - MIN_RATE_SHARE) * (1 + math.cos(math.pi * before)) / 2
 
     def _keys(self, steps: range, starts: range) -> Iterator[tuple[list[int], int]]:
         """Each part's images and seed, which depend on neither a resumption nor the number of processes."""

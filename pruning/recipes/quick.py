@@ -21,15 +21,15 @@ from vitprune.pruning.trainer import Batch, Recipe
 FEATURE_WEIGHT, LABEL_WEIGHT = 5.0, 2.0
 WARM_UP_SHARE = 0.1
 # A tensor's step over its magnitude. One rate for all would ruin the layers with a small LayerScale in them.
-TRANSFORMER_RATE = 1e-3
+TRANSFORMER_LEARNING_RATE = 1e-3
 # A channel-pruned CNN has far more to relearn, and its BatchNorm makes long steps safe.
-OTHER_RATE = 1e-2
+OTHER_LEARNING_RATE = 1e-2
 BATCH_SIZE, TABLE_BATCH_SIZE = 16, 128
 # A transformer trains a third faster at twice the batch size, which pays once an epoch has steps enough.
-LEAST_IMAGES_FOR_DOUBLE_BATCH = 1_024
+MIN_IMAGES_FOR_DOUBLE_BATCH = 1_024
 # Until then, the teacher's passes cost more than new views gain.
 PLAIN_EPOCHS = 5
-MOST_CACHED_BYTES = 2**29
+MAX_CACHED_BYTES = 2**29
 # In place of an image's index: the teacher has yet to see this view.
 CROPPED = -1
 
@@ -89,9 +89,9 @@ class QuickRecipe(Recipe):
         self._device = next(model.parameters()).device
         self._variance = float(targets.features.var(dim=0, correction=0).mean()) + 1e-12
         self.epoch_images = size(images)
-        is_doubled = has_family(model) and self.epoch_images >= LEAST_IMAGES_FOR_DOUBLE_BATCH
+        is_doubled = has_family(model) and self.epoch_images >= MIN_IMAGES_FOR_DOUBLE_BATCH
         self._batch_size = TABLE_BATCH_SIZE if images[0][0].ndim == 1 else BATCH_SIZE * (1 + is_doubled)
-        rate = TRANSFORMER_RATE if has_family(model) else OTHER_RATE
+        rate = TRANSFORMER_LEARNING_RATE if has_family(model) else OTHER_LEARNING_RATE
         groups = [
             {"params": [each], "lr": rate * _magnitude(each)} for each in self._student.trainable_parameters()
         ]
@@ -100,7 +100,7 @@ class QuickRecipe(Recipe):
     def batches(self, first_step: int) -> Iterator[Batch]:
         group, live = current_group(), self._live
         epoch_bytes = self.epoch_images * (live.images if live else self._images)[0][0].nbytes
-        is_cached = epoch_bytes <= MOST_CACHED_BYTES and not readers(self._device, self.epoch_images)
+        is_cached = epoch_bytes <= MAX_CACHED_BYTES and not readers(self._device, self.epoch_images)
 
         def decode(images: Images, index: int) -> Tensor:
             return images[index][0]

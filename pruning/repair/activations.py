@@ -18,7 +18,7 @@ from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.repair.residual import dense_trace, in_batches, repair_stream
 from vitprune.pruning.width.channels import Kept
 
-SCREENED_SHARE, LEAST_SCREENED = 0.25, 16
+SCREENED_SHARE, MIN_SCREENED = 0.25, 16
 REJECTION_STANDARD_ERRORS = 2.5
 
 
@@ -103,7 +103,7 @@ class ActivationCache:
 
 
 def screened_images(selection_images: int) -> int:
-    return min(max(int(SCREENED_SHARE * selection_images), LEAST_SCREENED), selection_images)
+    return min(max(int(SCREENED_SHARE * selection_images), MIN_SCREENED), selection_images)
 
 
 def embed(pruner: Pruner, images: Images, image_size: int | None = None) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from vitprune.pruning.width.channels import Kept
 
 STRENGTHS = (0.001, 0.01, 0.1, 1.0)
 # More rows than this for each unknown add time and no accuracy.
-ROWS_PER_INPUT, LEAST_ROWS = 16, 4_096
+ROWS_PER_INPUT, MIN_ROWS = 16, 4_096
 IMAGES_AT_ONCE = 16
 
 
@@ -59,7 +59,7 @@ def _is_fittable(layer: Any) -> bool:
 
 
 def _some_positions(layer: Any, rows: Tensor) -> Tensor:
-    wanted = max(ROWS_PER_INPUT * layer.weight[0].numel(), LEAST_ROWS) // len(rows)
+    wanted = max(ROWS_PER_INPUT * layer.weight[0].numel(), MIN_ROWS) // len(rows)
     others = torch.randperm(rows.shape[1] - 1, generator=torch.Generator().manual_seed(0))[:wanted] + 1
     # The first position is a ViT's class token.
     return functional.pad(others, (1, 0))

@@ -20,7 +20,7 @@ class Task(ABC):
     metric_names: ClassVar[tuple[str, str]]
 
     @abstractmethod
-    def marks(self, outputs: Tensor, answers: Tensor) -> Tensor:
+    def image_scores(self, outputs: Tensor, answers: Tensor) -> Tensor:
         """Each image's score, which is 1 at best. Their mean is the metric."""
 
     @abstractmethod

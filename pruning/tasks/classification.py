@@ -11,7 +11,7 @@ TEMPERATURE = 2.0
 class Classification(Task):
     metric_names = ("agreement", "top1")
 
-    def marks(self, outputs: Tensor, answers: Tensor) -> Tensor:
+    def image_scores(self, outputs: Tensor, answers: Tensor) -> Tensor:
         return self.predictions(outputs) == answers
 
     def divergences(self, outputs: Tensor, dense_outputs: Tensor) -> Tensor:

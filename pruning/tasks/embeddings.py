@@ -12,13 +12,13 @@ DISTILLATION_WEIGHT = 10.0
 class Embeddings(Task):
     metric_names = ("similarity", "similarity")
 
-    def marks(self, outputs: Tensor, answers: Tensor) -> Tensor:
+    def image_scores(self, outputs: Tensor, answers: Tensor) -> Tensor:
         """The cosine, or its mean over an image's tokens."""
         cosines = functional.cosine_similarity(outputs, answers, dim=-1).clamp(max=1)
         return cosines.reshape(len(cosines), -1).mean(dim=1)
 
     def divergences(self, outputs: Tensor, dense_outputs: Tensor) -> Tensor:
-        return 1 - self.marks(outputs, dense_outputs)
+        return 1 - self.image_scores(outputs, dense_outputs)
 
     def loss(self, outputs: Tensor, answers: Tensor) -> Tensor:
         return self.divergences(outputs, answers).mean()

@@ -11,7 +11,7 @@ from vitprune.pruning.tasks.classification import TEMPERATURE, kl_divergences
 class MultiLabel(Task):
     metric_names = ("sample_f1_agreement", "sample_f1")
 
-    def marks(self, outputs: Tensor, answers: Tensor) -> Tensor:
+    def image_scores(self, outputs: Tensor, answers: Tensor) -> Tensor:
         """The F1 score of each image's labels; 1 where it has none and none is predicted."""
         predicted = self.predictions(outputs)
         total = (predicted + answers).sum(dim=1)

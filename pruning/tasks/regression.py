@@ -15,7 +15,7 @@ class Regression(Task):
 
     metric_names = ("r2_agreement", "r2")
 
-    def marks(self, outputs: Tensor, answers: Tensor) -> Tensor:
+    def image_scores(self, outputs: Tensor, answers: Tensor) -> Tensor:
         """Each image's term of the coefficient of determination, averaged over the outputs."""
         return 1 - self.scaled_to(answers).divergences(outputs, answers).double()
 

@@ -12,7 +12,7 @@ from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.pruning.width.groups import Group
 
 # The published agents start at 6.9 and train for 260 epochs. These start lower, and learn faster.
-FIRST_WEIGHT, RATE = 2.0, 0.1
+FIRST_WEIGHT, LEARNING_RATE = 2.0, 0.1
 WRONG_ANSWER_PENALTY = 5.0
 
 
@@ -25,7 +25,7 @@ def train_agents(
 ) -> list[Tensor]:
     """Each agent's weight, greater for a channel that should stay. A batch is images and classes."""
     weights = [torch.full((group.units,), FIRST_WEIGHT, requires_grad=True) for group in groups]
-    optimiser, generator = torch.optim.Adam(weights, RATE), torch.Generator().manual_seed(seed)
+    optimiser, generator = torch.optim.Adam(weights, LEARNING_RATE), torch.Generator().manual_seed(seed)
     for images, answers in progress.track("Training DECORE's agents", batches):
         kept = [
             torch.bernoulli(each.detach().sigmoid().expand(len(images), -1), generator=generator)

@@ -22,7 +22,7 @@ AHEAD = 3
 
 @pytest.fixture
 def large(tmp_path, monkeypatch):
-    monkeypatch.setattr(listing, "MOST_CHECKED_AT_ONCE", 10)
+    monkeypatch.setattr(listing, "MAX_CHECKED_AT_ONCE", 10)
     monkeypatch.setattr(listing, "CHECKED_AHEAD", AHEAD)
     return write_folder(tmp_path / "large")
 
@@ -110,7 +110,7 @@ from tests.inputs.trained import open_evaluator
 from vitprune.inputs import listing
 from vitprune.pruning import batches
 
-listing.MOST_CHECKED_AT_ONCE, listing.CHECKED_AHEAD, batches.LEAST_IMAGES = 10, int(sys.argv[2]), 1
+listing.MAX_CHECKED_AT_ONCE, listing.CHECKED_AHEAD, batches.MIN_IMAGES = 10, int(sys.argv[2]), 1
 workload = open_evaluator(Path(sys.argv[1])).workload
 read, keys = partial(batches.read_batch, workload.calibration), [range(len(workload.calibration))] * 2
 print(len(workload.splits.skipped))

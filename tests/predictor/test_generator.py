@@ -13,8 +13,8 @@ from vitprune.predictor.sites.fit import build_problem
 
 
 def test_drawn_errors_have_the_mean_and_the_variance_of_the_real_ones_of_their_kind(monkeypatch):
-    monkeypatch.setattr(generator, "MODEL_SPREAD", 0)
-    monkeypatch.setattr(generator, "KIND_SPREAD", 0)
+    monkeypatch.setattr(generator, "MODEL_STD", 0)
+    monkeypatch.setattr(generator, "KIND_STD", 0)
     source, rng = chain_profile(errors=(np.e**2, 1.0)), np.random.default_rng(0)
     drawn = [generator.generate([source], rng) for _ in range(500)]
     logs = np.log([group.errors[-1] for each in drawn for group in each.groups])

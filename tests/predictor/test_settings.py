@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.peers import least_merging
 from vitprune import Plan
 from vitprune.core.plan import MERGE_KINDS
 from vitprune.core.profile import BlockShape, Cost, LatencyTable, Layer, Layout
@@ -15,7 +16,6 @@ from vitprune.predictor.sites.settings import (
     eased,
     fastest_plan,
     image_sizes,
-    least_merging,
     merging,
 )
 

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional
 
 from vitprune import Plan
-from vitprune.pruning.attention_backward import MOST_UNFUSED_TOKENS, trainable_attention
+from vitprune.pruning.attention_backward import MAX_UNFUSED_TOKENS, trainable_attention
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.recipes.crops import cropped, draw_crops
 from vitprune.pruning.width import elimination
@@ -43,7 +43,7 @@ def test_only_elimination_sees_that_one_of_two_equal_neurons_is_spare(importance
     assert kept["0", "out"][:2].sum() == twins_kept
 
 
-@pytest.mark.parametrize("tokens", [7, MOST_UNFUSED_TOKENS + 1])
+@pytest.mark.parametrize("tokens", [7, MAX_UNFUSED_TOKENS + 1])
 @pytest.mark.parametrize("mask", [None, torch.float32, torch.bool])
 def test_trainable_attention_has_the_outputs_and_gradients_of_the_fused_one(tokens, mask):
     torch.manual_seed(0)

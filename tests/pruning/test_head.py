@@ -17,7 +17,7 @@ def test_discriminants_are_as_accurate_and_as_calibrated_as_the_regression(monke
     labels, means, mixing = torch.arange(3000) % 30, torch.randn(30, 16), torch.randn(16, 16)
     features, figures = (means[labels] + 1.2 * torch.randn(3000, 16)) @ mixing + 5, []
     for most in (30, 29):
-        monkeypatch.setattr(head, "MOST_REGRESSED_CLASSES", most)
+        monkeypatch.setattr(head, "MAX_REGRESSED_CLASSES", most)
         head.fit_heads([layer := nn.Linear(16, 31)], features[:600], labels[:600])
         logits = layer(features[600:]).detach()
         figures.append(
@@ -33,7 +33,7 @@ def test_discriminants_are_as_accurate_and_as_calibrated_as_the_regression(monke
 def test_logits_on_demand_are_the_stored_ones(classes, monkeypatch):
     data, found = TensorDataset(random_images(50), torch.arange(50) % 5), []
     for most in (5, 4):
-        monkeypatch.setattr(teacher, "MOST_STORED_CLASSES", most)
+        monkeypatch.setattr(teacher, "MAX_STORED_CLASSES", most)
         logits = open_evaluator(tiny_vit(num_classes=classes), data).teacher.targets({}).logits
         assert torch.is_tensor(logits) == (most == 5)
         found.append(logits[torch.arange(30)])
@@ -44,7 +44,7 @@ def test_a_test_in_parts_gives_the_figures_of_a_whole_one(monkeypatch):
     workload = open_evaluator(tiny_vit(), TensorDataset(random_images(200), torch.arange(200) % 5)).workload
     models = [testing.Model(TorchEngine(tiny_vit(seed=seed)), "", None, 16) for seed in range(3)]
     whole = testing.compare(*models, workload, SILENT)
-    monkeypatch.setattr(testing, "MOST_OUTPUTS", 1)
+    monkeypatch.setattr(testing, "MAX_OUTPUTS", 1)
     parts = testing.compare(*models, workload, SILENT)
     assert (parts.drop_points, parts.changes, parts.baseline_accuracy) == (
         whole.drop_points,

@@ -227,7 +227,7 @@ def finetune(monkeypatch):
 def test_finetuning_brings_the_student_nearer_its_teacher(finetune):
     dense, run = finetune
     before, (best, epochs), after = run(
-        vitprune.apply(dense, PLAN), TrainOptions(epochs=4), TRANSFORMER_RATE=0.02
+        vitprune.apply(dense, PLAN), TrainOptions(epochs=4), TRANSFORMER_LEARNING_RATE=0.02
     )
     assert after.divergence < 0.5 * before.divergence
     assert (best.rank, epochs) == (after.rank, 4)
@@ -236,7 +236,7 @@ def test_finetuning_brings_the_student_nearer_its_teacher(finetune):
 @pytest.mark.parametrize(
     ("options", "constants"),
     [
-        (TrainOptions(epochs=1), {"TRANSFORMER_RATE": 30}),
+        (TrainOptions(epochs=1), {"TRANSFORMER_LEARNING_RATE": 30}),
         (TrainOptions(epochs=1), {"FEATURE_WEIGHT": float("nan")}),
         (TrainOptions(epochs=5, deadline=Deadline.after(0)), {}),
     ],

@@ -59,7 +59,7 @@ def test_saved_file_stands_alone_with_its_metadata_and_no_path(can_trace, tmp_pa
 
 
 def test_model_past_the_inline_limit_keeps_its_weights_in_a_second_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("vitprune.runtimes.onnx.MOST_INLINE_BYTES", 1000)
+    monkeypatch.setattr("vitprune.runtimes.onnx.MAX_INLINE_BYTES", 1000)
     engine = RUNTIME.build(tiny_vit(), SHAPE, traceable=True)
     engine.save(tmp_path / "model.onnx", {})
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) == engine.size_bytes

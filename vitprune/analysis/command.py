@@ -28,7 +28,7 @@ from vitprune.envs.bundled import open_profile
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.evaluator.label_check import check_labels
 from vitprune.inputs.map_table import read_map_table
-from vitprune.outputs.run_folder import ANALYSIS, PROFILE, check_destination, create_folder
+from vitprune.outputs.run_folder import ANALYSIS, PROFILE, check_destination, check_empty, create_folder
 from vitprune.predictor.sites.fit import map_samples
 from vitprune.predictor.sites.polynomial import check_enough, fit_map
 from vitprune.predictor.sites.studies import degree_study, stability_study, transfer_study
@@ -89,8 +89,8 @@ class Request:
 def analyze(request: Request, progress: Progress) -> tuple[Analysis, Path]:
     """Writes `analysis.json` and the plots after every study, and returns them with their folder."""
     config = request.config
-    if config.out and config.out.is_dir() and any(config.out.iterdir()):
-        raise InputError(f"--out {config.out} is not empty. Choose a new folder.")
+    if config.out:
+        check_empty(config.out)
     check_destination(config)
     deployment = open_runtime(config).deployment
     profile = _with_own_walks(config.profile) if config.profile else None

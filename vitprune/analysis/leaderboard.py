@@ -11,7 +11,7 @@ import optuna
 
 from vitprune.agents.base import Searcher, SearchOptions
 from vitprune.agents.loop import Screening, Study, search_loop
-from vitprune.agents.registry import SEARCHERS
+from vitprune.agents.registry import searchers_for
 from vitprune.analysis.figures import leaderboard_figure
 from vitprune.core.config import DEPTH_ENV
 from vitprune.core.errors import InputError, first_line
@@ -70,7 +70,7 @@ def run_leaderboard(flags: LeaderboardFlags, out: Path, progress: Progress) -> L
 
 
 def searcher_class(name: str) -> type[Searcher]:
-    offered = {each: kind for each, kind in SEARCHERS.items() if issubclass(SiteProblem, kind.problem_type)}
+    offered = searchers_for(SiteProblem)
     advice = f"--searchers takes {', '.join(offered)}, or your Searcher as module:Class"
     try:
         kind = pkgutil.resolve_name(name) if ":" in name else offered.get(name)

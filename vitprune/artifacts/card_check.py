@@ -14,7 +14,7 @@ from vitprune.core.card import CARD, WEIGHTS, Card, ModelCard
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.limits import MAX_SIDE, MAX_TOKENS
 from vitprune.core.scratch import utf8_path
-from vitprune.inputs.architecture import outline
+from vitprune.inputs.architecture import build_on_meta
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -24,7 +24,7 @@ MODULES_PER_TENSOR, SPARE_MODULES = 12, 200
 
 
 @contextmanager
-def blamed_on_card(run: Path) -> Iterator[None]:
+def as_card_error(run: Path) -> Iterator[None]:
     """A context in which any failure is the card's. An edited one can make a library raise anything."""
     try:
         yield
@@ -54,7 +54,10 @@ def check_sizes(card: ModelCard) -> None:
 
 def check_against_weights(card: ModelCard, stored: Shapes) -> None:
     """Refuses a model that is larger than these weights call for. Nothing is allocated."""
-    model, plan = outline(card.architecture, MODULES_PER_TENSOR * len(stored) + SPARE_MODULES), card.plan
+    model, plan = (
+        build_on_meta(card.architecture, MODULES_PER_TENSOR * len(stored) + SPARE_MODULES),
+        card.plan,
+    )
     for name, tensor in model.state_dict().items():
         own, its = tuple(tensor.shape), stored.get(name)
         may_differ = plan.widths or (plan.image_size and name.endswith("pos_embed"))

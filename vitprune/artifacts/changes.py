@@ -19,7 +19,7 @@ from vitprune.pruning.metrics import Score
 from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.runtimes.base import Engine
 
-MOST_CLASSES, MOST_IMAGES = 10, 12
+MAX_CLASSES, MAX_IMAGES = 10, 12
 THUMBNAIL_SIZE = (128, 128)
 # The split, the class and the file. The rest would give away the layout of the user's disk.
 NAME_PARTS = 3
@@ -37,7 +37,7 @@ class Tested:
 def find_changes(dense: Tested, pruned: Tested, classes: Sequence[int], labels: tuple[str, ...]) -> Changes:
     """The greatest changes. `classes` has each image's class; other tasks have neither those nor `labels`."""
     divergences = np.nan_to_num(pruned.score.divergences)
-    indices = np.argsort(-divergences, kind="stable")[:MOST_IMAGES].tolist()
+    indices = np.argsort(-divergences, kind="stable")[:MAX_IMAGES].tolist()
     images = [_image_change(dense.images, index, float(divergences[index]), labels) for index in indices]
     if not labels:
         return Changes((), tuple(images))
@@ -54,7 +54,7 @@ def _class_changes(
     """The classes by images gained or lost, since a class of one image changes by 100 points or by none."""
     recalls = Recalls.of(classes, dense.correct, pruned.correct)
     gains = recalls.gained - recalls.lost
-    order = np.lexsort((gains, -abs(gains)))[:MOST_CLASSES]
+    order = np.lexsort((gains, -abs(gains)))[:MAX_CLASSES]
     return tuple(recalls.change(index, labels) for index in order if gains[index])
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from vitprune.artifacts.card_check import (
-    blamed_on_card,
+    as_card_error,
     check_against_weights,
     check_outputs,
     check_sizes,
@@ -47,7 +47,7 @@ def read_any_card(run: Path) -> Card:
     if "module" in read_object(run / CARD):
         return read_json(run / CARD, ModuleCard)
     card = read_json(run / CARD, ModelCard)
-    with blamed_on_card(run):
+    with as_card_error(run):
         check_sizes(card)
     return card
 
@@ -62,12 +62,12 @@ def read_model(run: Path, dense: nn.Module | None = None) -> nn.Module:
     """The delivered model. One that takes images carries its labels and preprocessing, as timm's do."""
     card, shapes = read_any_card(run), stored_shapes(run)
     if isinstance(card, ModelCard) and not card.custom_class:
-        with blamed_on_card(run):
+        with as_card_error(run):
             check_against_weights(card, shapes)
             model = _with_weights(with_task(build(card.architecture), card), card, run)
             check_outputs(model, card)
     elif isinstance(dense, nn.Module):
-        model = models.thawed(dense := models.unwrapped(dense)).cpu().float()
+        model = models.unfrozen_copy(dense := models.unwrapped(dense)).cpu().float()
         if not (card.is_stock or models.is_library_model(dense)):
             mark_custom(model, card.input_shape)
         models.refreeze(model := _with_weights(model, card, run), dense)

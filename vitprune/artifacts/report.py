@@ -5,18 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from safetensors import SafetensorError, safe_open
-
+from vitprune.artifacts.card_check import stored_shapes
 from vitprune.artifacts.integrity import advice, faults
 from vitprune.artifacts.model_files import read_any_card
 from vitprune.core.card import CARD, WEIGHTS
 from vitprune.core.changes import Changes
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config
-from vitprune.core.errors import InputError, first_line
+from vitprune.core.errors import InputError
 from vitprune.core.joint import JointProfile
 from vitprune.core.profile import Profile
 from vitprune.core.result import Result
-from vitprune.core.scratch import utf8_path
 from vitprune.core.storage import atomic_path, read_json
 from vitprune.outputs.report.page import page, sections_of
 from vitprune.outputs.report.run import RunRecord
@@ -71,15 +69,10 @@ def read_run(folder: Path) -> RunRecord:
     elif result.env == DEPTH_ENV and (profile := optional(PROFILE, Profile)):
         map_accuracy = map_surface(profile)
         return replace(run, profile=profile, depth=profile.layout.depth, map_accuracy=map_accuracy)
-    return replace(run, depth=_saved_blocks(folder / WEIGHTS) or None)
+    return replace(run, depth=_saved_blocks(folder) or None)
 
 
-def _saved_blocks(weights: Path) -> int:
+def _saved_blocks(folder: Path) -> int:
     """The number of blocks, for a run without a profile. Every block keeps some weight."""
-    if not weights.exists():
-        return 0
-    try:
-        with utf8_path(weights) as opened, safe_open(opened, "numpy") as file:
-            return len({block[0] for name in file.offset_keys() if (block := BLOCK.match(name))})
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read {weights}: {first_line(error)}. Copy the run again.") from error
+    names = stored_shapes(folder) if (folder / WEIGHTS).exists() else ()
+    return len({block[0] for name in names if (block := BLOCK.match(name))})

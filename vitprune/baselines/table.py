@@ -26,7 +26,7 @@ from vitprune.runtimes.timing import Repeats, time_side_by_side, warmed
 USUAL_DROP_POINTS = 1.0
 # A float32 export that is this near the dense model on so many images takes the dense score.
 EXACT_NATS, COMPARED_IMAGES = 1e-6, 64
-LEAST_ROUNDS = 25
+MIN_ROUNDS = 25
 # Every conversion is scored on this many images, and only one that may be chosen on all.
 TABLE_IMAGES = 320
 # A baseline that passes a limit on speed by this factor also passes the verdict's own timing.
@@ -171,7 +171,7 @@ class Baselines:
 
         def time() -> Tensors:
             timers = [warmed(self._evaluator.timer(self._built(each)[0])) for each in scores]
-            repeats = Repeats(self._evaluator.budget.timing_seconds / 3, LEAST_ROUNDS)
+            repeats = Repeats(self._evaluator.budget.timing_seconds / 3, MIN_ROUNDS)
             return {"ms": torch.from_numpy(time_side_by_side(timers, repeats, log, "Timing the baselines"))}
 
         times_ms = journal.once(f"baselines {[each.name for each in scores]}", time)["ms"].numpy()

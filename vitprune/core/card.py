@@ -16,7 +16,7 @@ Library = Literal["timm", "torchvision", "transformers", "custom"]
 # In the order of Pillow's numbers for them.
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 # Above 1, an image is padded.
-LEAST_CROP, GREATEST_CROP = 0.1, 2
+MIN_CROP, MAX_CROP = 0.1, 2
 
 
 @dataclass(frozen=True)
@@ -83,10 +83,8 @@ class Preprocessing:
             or not 1 <= min(self.input_size) <= max(self.input_size) <= MAX_PIXELS**0.5
         ):
             raise InputError(f"Images cannot be resized to {self.input_size} by {self.interpolation!r}.")
-        if not LEAST_CROP <= self.crop_pct <= GREATEST_CROP:
-            raise InputError(
-                f"--crop-pct is a share, from {LEAST_CROP} to {GREATEST_CROP}, not {self.crop_pct}."
-            )
+        if not MIN_CROP <= self.crop_pct <= MAX_CROP:
+            raise InputError(f"--crop-pct is a share, from {MIN_CROP} to {MAX_CROP}, not {self.crop_pct}.")
 
     def at(self, image_size: int | None) -> "Preprocessing":
         return replace(self, input_size=(self.input_size[0], image_size, image_size)) if image_size else self

@@ -62,7 +62,7 @@ CHOICES = {
     "stop_after": get_args(Stage),
     "importance": IMPORTANCES,
 }
-LEAST = {
+MINIMA = {
     "img_size": 1,
     "batch_size": 1,
     "num_threads": 1,
@@ -158,7 +158,9 @@ class Config:
         """The configuration with the defaults of the command and the environment that the flags name."""
         if flags.get("optimize"):
             criterion = {"importance": "obs"} if flags.get("env", JOINT_ENV) == JOINT_ENV else {}
-            flags = OPTIMIZE_DEFAULTS | criterion | dict(flags)
+            counts_epochs = flags.get("recipe") == "paper" or flags.get("sample_epochs")
+            limit = {"time_limit": None} if counts_epochs else {}
+            flags = OPTIMIZE_DEFAULTS | criterion | limit | dict(flags)
         defaults = JOINT_DEFAULTS if flags.get("env") == JOINT_ENV else {}
         if defaults and flags.get("runtime") in ("torch", "compile"):
             defaults = defaults | {"levers": ("depth", "width")}
@@ -168,7 +170,7 @@ class Config:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 raise InputError(f"{flag(name)} is one of {', '.join(choices)}, not {getattr(self, name)}.")
-        for name, least in LEAST.items():
+        for name, least in MINIMA.items():
             if getattr(self, name) is not None and not least <= getattr(self, name) < math.inf:
                 raise InputError(f"{flag(name)} must be {least} or more, not {getattr(self, name)}.")
         if self.seed >= 2**31:

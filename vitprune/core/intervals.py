@@ -10,7 +10,7 @@ from vitprune.core.plan import Floats, Masks
 from vitprune.core.result import Estimate
 
 CONFIDENCE = 0.95
-MOST_IMAGES = 10**7
+MAX_IMAGES = 10**7
 
 
 def speedup_interval(dense_ms: Floats, pruned_ms: Floats) -> Estimate:
@@ -23,7 +23,7 @@ def speedup_interval(dense_ms: Floats, pruned_ms: Floats) -> Estimate:
 def drop_interval(
     dense_correct: Masks | Floats, pruned_correct: Masks | Floats, confidence: float = CONFIDENCE
 ) -> Estimate:
-    """The points lost on the same images. Marks that are shares, and not right or wrong, get Student's."""
+    """The points lost on the same images. Real-valued scores get a t interval."""
     if dense_correct.dtype == bool:
         return paired_interval(*discordant(dense_correct, pruned_correct), len(dense_correct), confidence)
     points = 100 * np.subtract(dense_correct, pruned_correct, dtype=float)
@@ -73,13 +73,13 @@ def images_to_tell(
         end = drop.high if drop.measured <= limit else drop.low
         return abs(end - drop.measured) * math.sqrt(images / more) <= abs(limit - drop.measured)
 
-    needed = bisect_left(range(MOST_IMAGES), True, lo=images, key=tells)
+    needed = bisect_left(range(MAX_IMAGES), True, lo=images, key=tells)
     step = 10 ** max(len(str(needed)) - 2, 0)
-    return math.ceil(needed / step) * step if needed < MOST_IMAGES else None
+    return math.ceil(needed / step) * step if needed < MAX_IMAGES else None
 
 
 def mean_interval(points: Floats, confidence: float = CONFIDENCE) -> Estimate:
-    """Student's."""
+    """The Student's t interval of the mean."""
     mean, count = float(points.mean()), len(points)
     margin = float(stats.t.ppf((1 + confidence) / 2, count - 1) * stats.sem(points)) if count > 1 else 100
     return Estimate(mean, mean - margin, mean + margin)

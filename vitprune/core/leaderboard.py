@@ -6,7 +6,7 @@ from vitprune.core.errors import InputError
 from vitprune.core.profile import ImagePasses
 from vitprune.core.result import Estimate
 
-MOST_EVALUATIONS = 256
+MAX_EVALUATIONS = 256
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class LeaderboardFlags:
             raise InputError("--searchers needs one name at least.")
         if self.seeds < 2:
             raise InputError(f"--seeds must be 2 or more for an interval, not {self.seeds}.")
-        if not all(1 <= each <= MOST_EVALUATIONS for each in self.evaluations):
-            raise InputError(f"--evaluations are from 1 to {MOST_EVALUATIONS}.")
+        if not all(1 <= each <= MAX_EVALUATIONS for each in self.evaluations):
+            raise InputError(f"--evaluations are from 1 to {MAX_EVALUATIONS}.")
         if min(self.n_timesteps, self.n_trials) < 1:
             raise InputError("--n-timesteps and --n-trials must be 1 or more.")
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Progress:
-    """Ignores everything. Subclass it and override what you want to see."""
+    """A receiver of a run's notes, curves and progress. It ignores them; override what you want to see."""
 
     def note(self, text: str) -> None:
         """Something that the user should know."""

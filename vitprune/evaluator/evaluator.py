@@ -56,7 +56,7 @@ class Evaluator:
     """The real measurements of one workload's plans.
 
     Attributes:
-        runtime: The runtime that the model is delivered on. The workload's may be a quicker sibling.
+        runtime: The runtime that the model is delivered on. The workload's may be a quicker proxy.
         repair_name: The quick repair's description. Samples compare only if they have the same one.
         known: Samples from an earlier run or from another worker, which are not measured again.
         reference: A quantized engine on `runtime` to time plans beside, with its speed-up over the dense
@@ -120,14 +120,14 @@ class Evaluator:
         return digest.hexdigest()[:16]
 
     @property
-    def has_sibling(self) -> bool:
+    def has_proxy(self) -> bool:
         return self.runtime.deployment != self.workload.deployment
 
     def deploy_on(self, runtime: Runtime, dense: Engine | None = None) -> None:
         """Changes the runtime, before any plan is measured. `dense` is the float model's engine on it."""
         self.runtime, self._deployed_dense = runtime, dense
-        if runtime.sibling.deployment != self.workload.deployment:
-            self.workload = replace(self.workload, runtime=runtime.sibling)
+        if runtime.proxy.deployment != self.workload.deployment:
+            self.workload = replace(self.workload, runtime=runtime.proxy)
 
     def deployed_dense(self) -> Engine:
         """The dense float model on `runtime`, with its fitted head."""
@@ -173,10 +173,12 @@ class Evaluator:
 
     def screen(self, plan: Plan) -> float:
         """The logit error of a plan without widths, with no repair and on a few images."""
-        if self._recall(key := f"screening {plan_key(plan)}") is None:
+
+        def measure() -> Tensors:
             error = self.teacher.worker.screen(self.workload.pruner.view(plan, self.replacements), plan)
-            self._keep(key, {"error": torch.tensor(error, dtype=torch.float64)})
-        return float(self._results[key]["error"])
+            return {"error": torch.tensor(error, dtype=torch.float64)}
+
+        return float(self._once(f"screening {plan_key(plan)}", measure)["error"])
 
     @property
     def image_passes(self) -> ImagePasses:
@@ -199,7 +201,7 @@ class Evaluator:
 
         def time() -> Estimate:
             engine = self._engine_to_measure(plan)
-            if self.has_sibling or not self.reference:
+            if self.has_proxy or not self.reference:
                 return self.speedup_of(engine, plan.image_size, windows=windows)
             return self._speedup_by_reference(engine, plan, windows)
 
@@ -207,7 +209,7 @@ class Evaluator:
 
     def deployed_speedup(self, plan: Plan) -> Estimate:
         """The speed-up on `runtime`, which may take a minute to build the plan."""
-        if not self.has_sibling:
+        if not self.has_proxy:
             return self.speedup(plan)
 
         def time() -> Estimate:
@@ -238,10 +240,12 @@ class Evaluator:
 
     def size(self, plan: Plan) -> tuple[int, int]:
         """The bytes of the plan's engine, and its number of parameters."""
-        if self._recall(key := f"size {plan_key(plan)}") is None:
+
+        def measure() -> Tensors:
             sizes = self._engine_to_measure(plan).size_bytes, count_parameters(self.build(plan, None))
-            self._keep(key, {"sizes": torch.tensor(sizes)})
-        size_bytes, params = self._results[key]["sizes"].tolist()
+            return {"sizes": torch.tensor(sizes)}
+
+        size_bytes, params = self._once(f"size {plan_key(plan)}", measure)["sizes"].tolist()
         return size_bytes, params
 
     def site_scores(
@@ -317,9 +321,13 @@ class Evaluator:
         return self.quantize(self._trial_export(plan.in_float, repair), plan, images)
 
     def _timed_once(self, key: str, time: Callable[[], Estimate]) -> Estimate:
+        timed = self._once(key, lambda: {"ratios": torch.tensor(astuple(time())[:3], dtype=torch.float64)})
+        return Estimate(*timed["ratios"].tolist())
+
+    def _once(self, key: str, compute: Callable[[], Tensors]) -> Tensors:
         if self._recall(key) is None:
-            self._keep(key, {"ratios": torch.tensor(astuple(time())[:3], dtype=torch.float64)})
-        return Estimate(*self._results[key]["ratios"].tolist())
+            self._keep(key, compute())
+        return self._results[key]
 
     def _recall(self, key: str) -> Tensors | None:
         if key not in self._results and (tensors := self.journal.recall(key)) is not None:

@@ -27,7 +27,7 @@ TRIAL_IMAGES = 96
 # To stop a run that is not near chance takes strong evidence.
 CONFIDENCE = 0.99
 # Above chance by as much again, but by no fewer and no more points than these.
-LEAST_LEAD, GREATEST_LEAD = 3, 10
+MIN_LEAD, MAX_LEAD = 3, 10
 CLASSES_NAMED = 200
 
 
@@ -43,7 +43,7 @@ class _Remedy:
 
 def is_near_chance(accuracy: float, classes: int) -> bool:
     chance = 100 / classes
-    return accuracy < chance + min(max(chance, LEAST_LEAD), GREATEST_LEAD)
+    return accuracy < chance + min(max(chance, MIN_LEAD), MAX_LEAD)
 
 
 def check_labels(workload: Workload, selection: Reference) -> None:
@@ -94,7 +94,7 @@ def _check_vectors(workload: Workload, selection: Reference) -> None:
     order = np.random.default_rng(0).permutation(len(selection.labels))
     outputs = selection.dense_logits
     accuracy, chance = (selection.score(each).accuracy for each in (outputs, outputs[order]))
-    if accuracy < max(chance, 0) + LEAST_LEAD:
+    if accuracy < max(chance, 0) + MIN_LEAD:
         raise InputError(
             f"As a {workload.card.task} model, the dense one has a {workload.metric_name} of "
             f"{accuracy:.1f}%, which is near chance, measured on {len(outputs)} selection images. "

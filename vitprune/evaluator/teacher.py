@@ -23,7 +23,7 @@ from vitprune.runtimes.base import Engine
 
 # The relative depths of the layers whose inputs are distilled. A transformer has only the last.
 TAP_DEPTHS = (0.5, 0.75, 1.0)
-MOST_STORED_CLASSES = 200
+MAX_STORED_CLASSES = 200
 # A descent tests few models, so each test can afford this many times the images that rank the finalists.
 EXTENSION = 8
 LABELS_TRAIN_ALL = (
@@ -136,7 +136,7 @@ class Teacher:
     def _wide_head(self) -> nn.Linear | None:
         """A classifier's head, if it has many classes, and alone gives the logits from the last tap."""
         workload = self._workload
-        if workload.card.task != "classify" or len(workload.card.class_ids) <= MOST_STORED_CLASSES:
+        if workload.card.task != "classify" or len(workload.card.class_ids) <= MAX_STORED_CLASSES:
             return None
         head = workload.heads[0]
         if not isinstance(head, nn.Linear) or getattr(head, "dense_name", "") != list(self._taps)[-1]:

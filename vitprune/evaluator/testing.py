@@ -20,7 +20,7 @@ from vitprune.runtimes.base import Engine
 from vitprune.workload import Workload
 
 # The outputs of a backbone, or of a classifier with many classes, are scored a part at a time.
-BACKBONE_PART, MOST_OUTPUTS = 64, 4_000_000
+BACKBONE_PART, MAX_OUTPUTS = 64, 4_000_000
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _part_size(workload: Workload) -> int:
     if workload.metric or workload.card.task != "classify":
         return len(workload.test)
     batch = workload.scoring_batch(False)
-    return batch * max(MOST_OUTPUTS // max(len(workload.card.class_ids), 1) // batch, 1)
+    return batch * max(MAX_OUTPUTS // max(len(workload.card.class_ids), 1) // batch, 1)
 
 
 def _changes(

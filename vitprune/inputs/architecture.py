@@ -36,7 +36,7 @@ def build(architecture: Architecture) -> Any:
     return model
 
 
-def outline(architecture: Architecture, most_modules: int) -> Any:
+def build_on_meta(architecture: Architecture, most_modules: int) -> Any:
     """The model on the meta device, where it takes no memory."""
     _check(architecture)
     registered = itertools.count(1)
@@ -129,7 +129,7 @@ def has_fixed_size(model: Any) -> bool:
 
 
 def mlp_ratio(hidden: int, width: int) -> float:
-    """timm rounds `width * ratio` down, so a quotient that falls a hair short would lose a channel."""
+    """timm rounds `width * ratio` down, so a quotient that is one ulp too small would lose a channel."""
     ratio = hidden / width
     return ratio if int(width * ratio) == hidden else math.nextafter(ratio, math.inf)
 

@@ -22,7 +22,7 @@ UNDECLARED = frozenset(
     {"img_size", "in_chans", "num_classes", "global_pool", "bn_eps", "bn_momentum", "init_weights"}
     | {"scriptable", "exportable", "no_jit", "out_indices", "pool_type"}
 )
-GREATEST_NUMBER = 1_000_000
+MAX_NUMBER = 1_000_000
 # These are keyed by the user's class names.
 LABEL_MAPS = frozenset({"label2id", "id2label"})
 
@@ -32,7 +32,7 @@ def check_arguments(architecture: Architecture) -> None:
     name, library = architecture.name, architecture.library
     for key, value in _nested(architecture.arguments):
         numbers = value if isinstance(value, list | tuple) else [value]
-        is_huge = not sum(abs(each) for each in numbers if isinstance(each, int | float)) <= GREATEST_NUMBER
+        is_huge = not sum(abs(each) for each in numbers if isinstance(each, int | float)) <= MAX_NUMBER
         if (key in REFUSED and value) or is_huge:
             raise InputError(f"The model {name} cannot be built with {key}={value!r:.40}. Leave that out.")
     if library != "transformers":

@@ -59,7 +59,7 @@ class SkippedFiles(Sequence[str]):
 
 
 class Inspector:
-    """Remembers a digest of each image that it has decoded, and why each other file could not be."""
+    """A cache of each decoded image's digest, and of each other file's read error."""
 
     def __init__(self, source: Path, progress: Progress, flag: str = "--data") -> None:
         self._source, self._progress = f"{flag} {source}", progress
@@ -74,7 +74,7 @@ class Inspector:
         return Example(read, file.class_id, storable(file.path), digest, signature)
 
     def read(self, file: ImageFile) -> Image.Image | None:
-        """None for a damaged file. One that was sound before and is so no longer is an error."""
+        """None for a damaged file. One that was readable before and is so no longer is an error."""
         if file in self._digests:
             return read_image(Path(file.path), file.member) if self._digests[file] else None
         try:
@@ -86,33 +86,33 @@ class Inspector:
         self._digests[file] = hashlib.sha1(image.tobytes(), usedforsecurity=False).hexdigest()
         return image
 
-    def is_sound(self, file: ImageFile) -> bool:
+    def is_readable(self, file: ImageFile) -> bool:
         """Only a file that is checked gets a signature, so that a long training does not fill the memory."""
         if file not in self._digests and (image := self.read(file)) is not None:
             self._signatures[file] = Signature.of(image)
         return bool(self._digests[file])
 
-    def sift(self, files: Sequence[ImageFile], enough: int | None = None) -> list[ImageFile]:
-        """The files, less the damaged ones that come before `enough` sound ones."""
+    def filter_readable(self, files: Sequence[ImageFile], enough: int | None = None) -> list[ImageFile]:
+        """The files, less the damaged ones that come before `enough` readable ones."""
         wanted = len(files) if enough is None else min(enough, len(files))
-        sound: list[ImageFile] = []
+        readable: list[ImageFile] = []
         checked = 0
         with self._progress.task(TITLE, wanted) as advance:
-            while len(sound) < wanted and checked < min(len(files), 2 * wanted + 1):
-                if self.is_sound(files[checked]):
-                    sound.append(files[checked])
+            while len(readable) < wanted and checked < min(len(files), 2 * wanted + 1):
+                if self.is_readable(files[checked]):
+                    readable.append(files[checked])
                     advance(1)
                 checked += 1
-        if 2 * len(sound) < checked:
+        if 2 * len(readable) < checked:
             among = "the" if checked == len(files) else "the first"
             raise InputError(
-                f"{checked - len(sound)} of {among} {checked} images of {self._source} "
+                f"{checked - len(readable)} of {among} {checked} images of {self._source} "
                 f"cannot be read. {self.skipped[0]}"
             )
-        return [*sound, *files[checked:]]
+        return [*readable, *files[checked:]]
 
     def forget(self, files: Sequence[ImageFile]) -> None:
-        """Has those that were sound checked again, for one may have vanished since."""
+        """Has those that were readable checked again, for one may have vanished since."""
         for file in files:
             if self._digests.get(file):
                 del self._digests[file]
@@ -150,9 +150,9 @@ class Stream(Sequence[Example]):
 
     def readable_places(self) -> list[int]:
         self._inspector.forget(self._files)
-        sound = set(self._inspector.sift(self._files))
+        readable = set(self._inspector.filter_readable(self._files))
         self._inspector.note_skipped()
-        return [place for place, file in enumerate(self._files) if file in sound]
+        return [place for place, file in enumerate(self._files) if file in readable]
 
     def _read(self, index: int) -> Image.Image:
         file = self._files[index]

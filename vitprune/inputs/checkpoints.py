@@ -14,7 +14,7 @@ from vitprune.inputs.weight_files import how_to_convert, read_file
 Weights = dict[str, Tensor]
 
 # The names, or the pattern of a name, that show where a model's weights begin.
-Landmarks = Sequence[str] | re.Pattern[str]
+AnchorKeys = Sequence[str] | re.Pattern[str]
 # A frozen BatchNorm has none, and no output depends on it.
 STEP_COUNT = "num_batches_tracked"
 WRAPPER_KEYS = ("state_dict", "model", "model_state_dict")
@@ -86,14 +86,14 @@ def read_weights(
     return taken.weights
 
 
-def _prefixes(names: Collection[str], landmarks: Landmarks) -> set[str]:
+def _prefixes(names: Collection[str], landmarks: AnchorKeys) -> set[str]:
     if isinstance(landmarks, re.Pattern):
         return {match[1] for match in map(landmarks.match, names) if match}
     before = (name.removesuffix(landmarks[0]) for name in names if f".{name}".endswith(f".{landmarks[0]}"))
     return {prefix for prefix in before if all(prefix + each in names for each in landmarks)}
 
 
-def _copies(stored: Any, landmarks: Landmarks, keys: tuple[str, ...] = ()) -> Iterator[_Copy]:
+def _copies(stored: Any, landmarks: AnchorKeys, keys: tuple[str, ...] = ()) -> Iterator[_Copy]:
     """Layers that are no model's give a copy without weights."""
     if not isinstance(stored, Mapping) or len(keys) > DEEPEST_NESTING:
         return
@@ -103,7 +103,7 @@ def _copies(stored: Any, landmarks: Landmarks, keys: tuple[str, ...] = ()) -> It
     }
     prefixes = sorted(_prefixes(tensors, landmarks), key=len, reverse=True)
     owner = {name: next((each for each in prefixes if name.startswith(each)), None) for name in tensors}
-    strays = {
+    unmatched = {
         name: tensors[name]
         for name in tensors
         if owner[name] is None and (tensors[name].ndim > 1 or not BOOKKEEPING.search(name))
@@ -111,7 +111,7 @@ def _copies(stored: Any, landmarks: Landmarks, keys: tuple[str, ...] = ()) -> It
     for prefix in prefixes:
         own = {name.removeprefix(prefix): tensors[name] for name in tensors if owner[name] == prefix}
         outside = {
-            f"{name} (outside {prefix})" if name in own else name: each for name, each in strays.items()
+            f"{name} (outside {prefix})" if name in own else name: each for name, each in unmatched.items()
         }
         yield _Copy(keys, prefix, own | outside, tuple(outside))
     if not prefixes and any(name.endswith("weight") and each.ndim > 1 for name, each in tensors.items()):

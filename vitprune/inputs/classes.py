@@ -18,7 +18,7 @@ from vitprune.inputs.tables import tidy
 # The similarity, by difflib, of two spellings of one class.
 ALIKE = 0.8
 # Each is compared with all of the model's classes.
-MOST_COMPARED = 40
+MAX_COMPARED = 40
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _check_other_classes(data_ids: Sequence[str], label_names: Sequence[str]) ->
     if not are_names(label_names) or len(label_names) > 2 * len(data_ids):
         return
     known = list(map(spelling, label_names))
-    compared, spellings = data_ids[:: math.ceil(len(data_ids) / MOST_COMPARED)], set(known)
+    compared, spellings = data_ids[:: math.ceil(len(data_ids) / MAX_COMPARED)], set(known)
     alike = [name for name in compared if difflib.get_close_matches(spelling(name), known, 1, ALIKE)]
     if 2 * len(alike) > len(compared):
         unknown = next((name for name in data_ids if spelling(name) not in spellings), data_ids[0])
@@ -107,16 +107,16 @@ def _check_other_classes(data_ids: Sequence[str], label_names: Sequence[str]) ->
 
 def _check_learnable(splits: Splits, note: Callable[[str], None]) -> None:
     """A fitted head knows only the calibration images' classes, and both models would miss all others."""
-    taught = {example.class_id for example in splits.calibration}
+    seen = {example.class_id for example in splits.calibration}
     for name, examples in (("selection", splits.selection), ("test", splits.test)):
-        untaught = [str(example.class_id) for example in examples if example.class_id not in taught]
-        if not untaught:
+        unseen = [str(example.class_id) for example in examples if example.class_id not in seen]
+        if not unseen:
             continue
         fault = (
-            f"{len(untaught)} of the {len(examples)} {name} images are of classes that have no "
-            f"calibration image to fit a head to, such as {untaught[0]}."
+            f"{len(unseen)} of the {len(examples)} {name} images are of classes that have no "
+            f"calibration image to fit a head to, such as {unseen[0]}."
         )
-        if 2 * len(untaught) > len(examples):
+        if 2 * len(unseen) > len(examples):
             raise InputError(f"In --data, {fault} Give every split the same classes, or move that one away.")
         note(f"{fault} They count as wrong for both models.")
 

@@ -12,15 +12,15 @@ import numpy as np
 from PIL import Image
 
 SIDE = 32
-MOST_DIFFERENT_BITS = 10
+MAX_DIFFERENT_BITS = 10
 # The thumbnails' root mean square difference, over their contrast.
-MOST_DIFFERENCE = 0.08
+MAX_DIFFERENCE = 0.08
 # A difference of the mean colours, in levels of 255.
-MOST_TINT = 3
+MAX_TINT = 3
 # A hash near those of more images than this tells nothing, and only the nearest of them are compared.
-MOST_COMPARED = 16
+MAX_COMPARED = 16
 # More different versions than this are no saved copies of one picture, but frames of a fixed camera.
-MOST_VERSIONS = 8
+MAX_VERSIONS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +40,8 @@ class Signature:
 
     def matches(self, other: "Signature") -> bool:
         own, others = (np.frombuffer(each.thumbnail, np.uint8).astype(np.float32) for each in (self, other))
-        is_tinted = np.abs(np.subtract(self.colour, other.colour)).max() > MOST_TINT
-        return bool(not is_tinted and (own - others).std() < MOST_DIFFERENCE * own.std())
+        is_tinted = np.abs(np.subtract(self.colour, other.colour)).max() > MAX_TINT
+        return bool(not is_tinted and (own - others).std() < MAX_DIFFERENCE * own.std())
 
 
 def originals(signatures: Sequence[Signature | None], class_ids: Sequence[str | None]) -> list[int]:
@@ -56,8 +56,8 @@ def originals(signatures: Sequence[Signature | None], class_ids: Sequence[str | 
         if signature is None:
             continue
         distances = np.bitwise_count(hashes[: len(firsts)] ^ np.uint64(signature.phash))
-        near = np.flatnonzero(distances <= MOST_DIFFERENT_BITS)
-        for place in near[distances[near].argsort(kind="stable")[:MOST_COMPARED]]:
+        near = np.flatnonzero(distances <= MAX_DIFFERENT_BITS)
+        for place in near[distances[near].argsort(kind="stable")[:MAX_COMPARED]]:
             first, other = firsts[place]
             if len({class_ids[index], class_ids[first]} - {None}) < 2 and signature.matches(other):
                 found[index] = first
@@ -66,4 +66,4 @@ def originals(signatures: Sequence[Signature | None], class_ids: Sequence[str | 
             hashes[len(firsts)] = signature.phash
             firsts.append((index, signature))
     versions = Counter(first for first, _ in set(zip(found, signatures, strict=True)))
-    return [first if versions[first] <= MOST_VERSIONS else index for index, first in enumerate(found)]
+    return [first if versions[first] <= MAX_VERSIONS else index for index, first in enumerate(found)]

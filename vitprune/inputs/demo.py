@@ -15,7 +15,7 @@ from vitprune.inputs.source_model import SourceModel
 from vitprune.inputs.splits import Splits
 
 EPOCHS, FINETUNING_EPOCHS = 20, 3
-HEAD_RATE, FINETUNING_RATE = 1e-3, 5e-5
+HEAD_LEARNING_RATE, FINETUNING_LEARNING_RATE = 1e-3, 5e-5
 ARGUMENTS = {"img_size": 16, "patch_size": 4, "embed_dim": 96, "depth": 8, "num_heads": 3}
 
 
@@ -25,7 +25,14 @@ def finetune(backbone: SourceModel, digits: Splits, progress: Progress) -> Sourc
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         source = replace(with_new_head(backbone, len(digits.class_ids)), has_head=True, original=None)
-        _train(source, digits, FINETUNING_EPOCHS, FINETUNING_RATE, "Finetuning the dense model", progress)
+        _train(
+            source,
+            digits,
+            FINETUNING_EPOCHS,
+            FINETUNING_LEARNING_RATE,
+            "Finetuning the dense model",
+            progress,
+        )
     return source
 
 
@@ -34,7 +41,7 @@ def train_small_vit(digits: Splits, progress: Progress) -> SourceModel:
     model = build(Architecture(PLAIN_VIT, {**ARGUMENTS, "num_classes": len(digits.class_ids)}))
     side = ARGUMENTS["img_size"]
     source = SourceModel(model, Preprocessing((3, side, side), mean=(0.3,) * 3, std=(0.35,) * 3))
-    _train(source, digits, EPOCHS, HEAD_RATE, "Training a small ViT", progress)
+    _train(source, digits, EPOCHS, HEAD_LEARNING_RATE, "Training a small ViT", progress)
     return source
 
 
@@ -49,7 +56,9 @@ def _train(
         {"params": [each for each in model.parameters() if (each in head) == own]} for own in (False, True)
     ]
     optimiser = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, [rate, HEAD_RATE], epochs * len(loader))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimiser, [rate, HEAD_LEARNING_RATE], epochs * len(loader)
+    )
     with progress.task(title, epochs * len(loader)) as advance:
         for pixels, labels in (batch for _ in range(epochs) for batch in loader):
             functional.cross_entropy(model(pixels), labels, label_smoothing=0.1).backward()

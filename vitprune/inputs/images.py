@@ -1,7 +1,6 @@
 """From image files to the tensors that a model takes."""
 
 import copy
-import hashlib
 import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from torch.utils.data import Dataset
 from torchvision.transforms import CenterCrop, InterpolationMode, functional
 
 from vitprune.core.card import ModelCard, Preprocessing, TaskName
+from vitprune.core.digest import digest
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.limits import MAX_ASPECT, MAX_PIXELS
 from vitprune.inputs.copies import Signature
@@ -57,7 +57,7 @@ class Example:
 def names_digest(examples: Sequence[Example]) -> str:
     """A hash of the files' names and classes, which stay the same on another machine."""
     listed = sorted(ascii((Path(each.name).name, each.class_id)) for each in examples)
-    return hashlib.sha256("".join(listed).encode()).hexdigest()[:16]
+    return digest("".join(listed).encode())
 
 
 class ImageSet(Dataset[tuple[Tensor, Any]]):

@@ -22,8 +22,8 @@ SPLIT_NAMES = {
     "test": "test",
 }
 # Up to this many files, every one is decoded before the work starts.
-MOST_CHECKED_AT_ONCE = 10_000
-# Of more, this many in each split. A run takes no more selection images, so it chooses on sound ones alone.
+MAX_CHECKED_AT_ONCE = 10_000
+# Of more, this many in each split. A run takes no more selection images, so all of those are readable.
 CHECKED_AHEAD = 2_000
 
 
@@ -46,15 +46,17 @@ class Listing:
         self.source = source
         in_order = sorted(spelling.values(), key=lambda name: (natural_key(name), name))
         self.class_ids = tuple(class_ids if is_ordered else in_order)
-        self._inspector, self._is_large = Inspector(source, progress), len(files) > MOST_CHECKED_AT_ONCE
+        self._inspector, self._is_large = Inspector(source, progress), len(files) > MAX_CHECKED_AT_ONCE
         self._files: dict[str, list[ImageFile]] = {"train": [], "val": [], "test": []}
         for file in files:
             class_id = None if file.class_id is None else spelling[_composed(file.class_id)]
             spelled = file if class_id == file.class_id else replace(file, class_id=class_id)
             self._files[file.split].append(spelled)
         if not self._is_large:
-            sound = self._inspector.sift([file for part in self._files.values() for file in part])
-            self._files = {split: [file for file in sound if file.split == split] for split in self._files}
+            readable = self._inspector.filter_readable(
+                [file for part in self._files.values() for file in part]
+            )
+            self._files = {split: [file for file in readable if file.split == split] for split in self._files}
             self._inspector.note_skipped()
         self.examples: Mapping[str, list[Example]] = _Readable(self._files, self._inspector)
 
@@ -68,7 +70,7 @@ class Listing:
 
         parts = make_splits(str(self.source), **self._files, groups=groups)
         calibration, selection, test = (
-            Stream(inspector.sift(part, CHECKED_AHEAD), inspector)
+            Stream(inspector.filter_readable(part, CHECKED_AHEAD), inspector)
             if self._is_large
             else list(map(inspector.example, part))
             for part in parts
@@ -85,9 +87,9 @@ class _Readable(Mapping[str, list[Example]]):
         self._files, self._inspector = files, inspector
 
     def __getitem__(self, split: str) -> list[Example]:
-        sound = self._inspector.sift(self._files[split])
+        readable = self._inspector.filter_readable(self._files[split])
         self._inspector.note_skipped()
-        return list(map(self._inspector.example, sound))
+        return list(map(self._inspector.example, readable))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)

@@ -57,12 +57,12 @@ def adopt(module: Any, request: ModelRequest, note: Note) -> SourceModel:
 
         return transformers_models.adopt(module, request, note)
     if not isinstance(module, torchvision_vit.Model):
-        return timm_models.as_source(thawed(module).cpu().float(), ALL_ASSUMED - {"size"})
+        return timm_models.as_source(unfrozen_copy(module).cpu().float(), ALL_ASSUMED - {"size"})
     model = torchvision_vit.from_module(module).cpu().float()
     return replace(
         timm_models.as_source(model, ALL_ASSUMED - {"size"}),
         preprocessing=torchvision_models.preprocessing("vit_b_16", input_size(model)),
-        original=thawed(module).cpu().float(),
+        original=unfrozen_copy(module).cpu().float(),
     )
 
 
@@ -81,7 +81,7 @@ def adopt_custom(module: nn.Module, image_size: int | None, has_normalisation: b
             "Give a Dataset of those, pass transform, or give img_size, mean and std."
         )
     return SourceModel(
-        module=thawed(module).cpu().float(),
+        module=unfrozen_copy(module).cpu().float(),
         preprocessing=preprocessing.at(image_size),
         stock=Architecture(type(module).__name__, {}, library="custom"),
         assumed=ALL_ASSUMED,
@@ -107,11 +107,11 @@ def as_prunable(module: nn.Module) -> nn.Module:
     """A copy in eval mode, on the same device. The vision transformers of other libraries are converted."""
     module = unwrapped(module)
     if _library(module) == "timm" or not is_library_model(module):
-        return thawed(module)
+        return unfrozen_copy(module)
     return adopt(module, ModelRequest("The model"), lambda _: None).module.to(next(module.parameters()))
 
 
-def thawed(module: nn.Module) -> Any:
+def unfrozen_copy(module: nn.Module) -> Any:
     """A copy in eval mode, with a plain BatchNorm for each frozen one, whose channels cannot be pruned."""
     model = copy.deepcopy(module)
     for norm in frozen_norms(model).values():

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from vitprune.core.card import INTERPOLATIONS, LEAST_CROP, Preprocessing
+from vitprune.core.card import INTERPOLATIONS, MIN_CROP, Preprocessing
 from vitprune.inputs.images import evaluation_transform
 
 TEST_SIZES = ((403, 300), (300, 397))
@@ -70,7 +70,7 @@ def _candidates(plain: Preprocessing, processor: Any) -> Iterator[Preprocessing]
         share = side / resized
         # timm rounds `side / share` down.
         share = share if int(side / share) == resized else math.nextafter(share, 0)
-        if LEAST_CROP <= share <= 1:
+        if MIN_CROP <= share <= 1:
             yield replace(plain, crop_pct=share, crop_mode=mode)
 
 

@@ -132,12 +132,12 @@ def _samples(archive: tarfile.TarFile) -> list[Sample]:
         folder, _, name = member.name.rpartition("/")
         if member.isfile() and not name.startswith(HIDDEN):
             key, _, extension = name.partition(".")
-            namesakes = samples[folder, key]
+            same_key = samples[folder, key]
             # Shards that were joined may use a name twice.
-            if extension.lower() in namesakes[-1]:
-                namesakes.append({})
-            namesakes[-1][extension.lower()] = member
-    return [sample for namesakes in samples.values() for sample in namesakes]
+            if extension.lower() in same_key[-1]:
+                same_key.append({})
+            same_key[-1][extension.lower()] = member
+    return [sample for same_key in samples.values() for sample in same_key]
 
 
 def _image(sample: Sample, shard: Path) -> tarfile.TarInfo | None:

@@ -1,6 +1,5 @@
 """Three disjoint splits: calibration to fit on, selection to choose on, and test to report on."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from vitprune.core.digest import digest
 from vitprune.core.errors import InputError
 from vitprune.inputs.copies import originals
 from vitprune.inputs.images import Example
@@ -49,7 +49,7 @@ class Splits:
         """Of the labels and the pixels decoded so far; of a Dataset, which may augment, the labels alone."""
         listed = [[(each.digest, each.class_id) for each in part] for part in self.parts]
         listed += [[(each.digest, None) for each in self.unlabelled]] if self.unlabelled else []
-        return hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]
+        return digest(ascii(listed).encode())
 
     def repeats(self) -> list[tuple[Example, Example]]:
         """Each image that has a copy in an earlier split, after that one."""

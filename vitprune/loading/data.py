@@ -1,6 +1,5 @@
 """The three splits of a run."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -21,7 +20,7 @@ from vitprune.inputs.tensors import TensorSet
 from vitprune.workload import Workload
 
 DIGESTED_IMAGES = 16
-MOST_UNLABELLED = 50_000
+MAX_UNLABELLED = 50_000
 
 
 def open_splits(config: Config, progress: Progress, label_format: LabelFormat, dataset: Any = None) -> Splits:
@@ -49,10 +48,10 @@ def with_unlabelled(splits: Splits, config: Config, progress: Progress) -> Split
     if not (folder := config.unlabelled):
         return splits
     paths = files_under(folder, LISTED_EXTENSIONS) if folder.is_dir() else ()
-    if not (files := [ImageFile(path, "train", None) for path in islice(paths, MOST_UNLABELLED)]):
+    if not (files := [ImageFile(path, "train", None) for path in islice(paths, MAX_UNLABELLED)]):
         raise InputError(f"--unlabelled {folder} is no folder with images in it. Check the path.")
     inspector = Inspector(folder, progress, "--unlabelled")
-    examples = list(map(inspector.example, inspector.sift(files)))
+    examples = list(map(inspector.example, inspector.filter_readable(files)))
     inspector.note_skipped()
     if isinstance(splits.test, Stream):
         splits.test.readable_places()
@@ -142,7 +141,3 @@ def steady_pixels(images: ImageSet | TensorSet) -> bytes:
     """The first few images as the model gets them; none if they are augmented at random."""
     once, again = (images.batch(DIGESTED_IMAGES).detach().cpu().numpy().tobytes() for _ in range(2))
     return once if once == again else b""
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]

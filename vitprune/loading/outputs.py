@@ -16,7 +16,7 @@ from vitprune.inputs.task_choice import infer_task
 from vitprune.inputs.timm_models import has_projection
 from vitprune.pruning.families import adapt, has_family
 
-TRIAL_IMAGES, LEAST_TRIAL_ACCURACY = 32, 0.7
+TRIAL_IMAGES, MIN_TRIAL_ACCURACY = 32, 0.7
 
 
 def stated_format(config: Config, source: SourceModel | None) -> LabelFormat:
@@ -101,7 +101,7 @@ def _by_index(source: SourceModel, size: int, names: tuple[str, ...], splits: Sp
     if len(ids) < size:
         images = ImageSet(splits.calibration[:TRIAL_IMAGES], source.preprocessing, indices)
         picks = source.module(images.batch(len(images))).argmax(dim=1)
-        if (picks == torch.tensor(images.labels)).double().mean() < LEAST_TRIAL_ACCURACY:
+        if (picks == torch.tensor(images.labels)).double().mean() < MIN_TRIAL_ACCURACY:
             return None
     is_named = names and not names[0].startswith("LABEL_")
     return Classes(indices, names if is_named else indices, order_is_assumed=len(ids) == size)

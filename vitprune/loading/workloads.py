@@ -7,6 +7,7 @@ from torch import nn
 from vitprune.artifacts.model_files import with_task
 from vitprune.core.card import Architecture, ModelCard, ModuleCard
 from vitprune.core.config import Config
+from vitprune.core.digest import digest
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.progress import Progress
@@ -17,7 +18,7 @@ from vitprune.inputs.labels import LabelFormat
 from vitprune.inputs.source_model import SourceModel, check_same_outputs
 from vitprune.inputs.splits import Splits
 from vitprune.inputs.tensors import TensorSet, check_module, read_tensor
-from vitprune.loading.data import digest, steady_pixels
+from vitprune.loading.data import steady_pixels
 from vitprune.loading.model import check_prunable, preprocessing_note
 from vitprune.loading.outputs import choose_task, name_outputs, task_note
 from vitprune.pruning.families import has_family, mark_custom
@@ -86,7 +87,7 @@ def image_workload(
         inputs_digest=digest(ascii((weights_digest, data_digest, card.class_ids)).encode()),
         pruner=pruner,
         card=card,
-        runtime=open_runtime(config).sibling,
+        runtime=open_runtime(config).proxy,
         splits=as_read,
         calibration=calibration,
         selection=selection,
@@ -114,7 +115,7 @@ def tensor_workload(
     transform, task, class_name = given.transform, label_format.task, type(module).__name__
     mapped = splits.mapped(lambda example: example.transformed(transform, 3)) if transform else splits
     shape = tuple(read_tensor(mapped.calibration[0]).shape)
-    dense = models.thawed(module).to(config.device).float().requires_grad_(False)
+    dense = models.unfrozen_copy(module).to(config.device).float().requires_grad_(False)
     example = TensorSet(mapped.calibration, shape, LabelFormat()).batch(CHECKED_IMAGES).to(config.device)
     trace_calls(dense, example)
     size = check_module(dense, example, task)
@@ -140,7 +141,7 @@ def tensor_workload(
         inputs_digest=digest((weights_digest + splits.digest).encode() + steady_pixels(selection)),
         pruner=pruner,
         card=ModuleCard(class_name, shape, Plan(), classes.ids, task, is_stock=not pruner.blocks),
-        runtime=open_runtime(config).sibling,
+        runtime=open_runtime(config).proxy,
         splits=splits,
         calibration=calibration,
         selection=selection,

@@ -4,7 +4,6 @@ A resumed run starts from the top with the same seed, and finds each expensive r
 computing it. So no stage needs to know where the run was stopped.
 """
 
-import hashlib
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from vitprune.core.digest import digest
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.scratch import utf8_path
@@ -94,4 +94,4 @@ class Journal:
 
     def _path(self, key: str) -> Path:
         assert self.folder
-        return self.folder / f"{key.split()[0]}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.safetensors"
+        return self.folder / f"{key.split()[0]}-{digest(key.encode())}.safetensors"

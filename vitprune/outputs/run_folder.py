@@ -117,6 +117,11 @@ def check_writable(flag_name: str, path: Path) -> None:
         raise InputError(f"{flag_name} {path} cannot be written, for {existing} is not a writable folder.")
 
 
+def check_empty(out: Path) -> None:
+    if out.is_dir() and any(out.iterdir()):
+        raise InputError(f"--out {out} is not empty. Choose a new folder.")
+
+
 def _new_folder(config: Config) -> Path:
     stem = f"{config.env}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in itertools.count(1):

@@ -4,7 +4,6 @@ import io
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from rich import box
@@ -29,7 +28,7 @@ def print_result(result: Result) -> None:
     if result.dense and result.pruned:
         parts.append(_model_table(result, result.dense, result.pruned))
     if result.steps:
-        parts.append(_table(wording.steps_title(result), wording.STEP_HEADERS, wording.step_rows(result), 1))
+        parts.append(_table(wording.steps_title(result), wording.STEP_HEADERS, wording.step_rows(result)))
     if result.searchers:
         parts.append(_searcher_table(result))
     for part in (*parts, *_search_lines(result), f"Run folder: {result.folder}"):
@@ -81,7 +80,7 @@ def _baseline_table(baselines: Sequence[Baseline], best: str | None, metric: str
     ]
     title = f"What you get for free, measured on {baselines[0].images:,} validation images"
     return _table(
-        title, ("conversion", "latency", "speed-up", wording.metric_name(metric), "points lost"), rows, 1
+        title, ("conversion", "latency", "speed-up", wording.metric_name(metric), "points lost"), rows
     )
 
 
@@ -108,7 +107,7 @@ def _searcher_table(result: Result) -> Table:
     )
     images = f"{result.scored_images:,}" if result.scored_images else "the"
     title = f"Searchers, before finetuning: on {images} validation images, and over the dense float model"
-    table = _table(title, (*headers, "plans\ntried", "seconds", "plan"), rows, 1)
+    table = _table(title, (*headers, "plans\ntried", "seconds", "plan"), rows)
     table.columns[-1].justify = "left"
     return table
 
@@ -128,8 +127,8 @@ def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> T
     ]
     images = f"{result.images.test:,}" if result.images else "the"
     title = f"Measured on {images} test images ({result.deployment})"
-    metric = "accuracy" if result.metric in ("top1", "agreement") else result.metric
-    return _table(title, ("model", metric, "agreement", "latency", "parameters", "MACs", "size"), rows, 1)
+    metric = "accuracy" if result.metric in ("top1", "agreement") else wording.metric_name(result.metric)
+    return _table(title, ("model", metric, "agreement", "latency", "parameters", "MACs", "size"), rows)
 
 
 def _search_lines(result: Result) -> Iterator[str]:
@@ -152,10 +151,8 @@ def _search_lines(result: Result) -> Iterator[str]:
             f"Measured on {wording.validation_images(result)}: dense {recovery.dense:.1f}%, {cut}"
             f"repaired {recovery.repaired:.1f}%{finetuned}"
         )
-    if result.lever_shares:
-        shares = asdict(result.lever_shares).items()
-        listed = ", ".join(f"{lever.replace('_', ' ')} {share:.0%}" for lever, share in shares if share)
-        yield f"Predicted shares of the time saved (below 0 costs time): {listed or 'none'}"
+    if shares := wording.lever_shares(result):
+        yield shares
 
 
 def _front_line(result: Result) -> str:
@@ -180,12 +177,12 @@ def _scaled(value: float, unit: str, scale: float = 1) -> str:
     return _number(value / scale, unit, max(2, 1 - math.floor(math.log10(value / scale or 1))))
 
 
-def _table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> Table:
+def _table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     table = Table(
         title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
     )
     for index, header in enumerate(headers):
-        table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
+        table.add_column(header, justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(printable, row))
     return table

@@ -1,6 +1,7 @@
 """The verdict and the baselines in words, for the terminal, the report and the model card."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from vitprune.core.profile import PRECISION_HINTS, Deployment
 from vitprune.core.result import Baseline, Estimate, Result
@@ -37,6 +38,12 @@ STEP_HEADERS = ("step", "speed-up", "points lost", "with margin", "limit", "plan
 
 def metric_name(metric: str) -> str:
     return METRIC_NAMES.get(metric, metric)
+
+
+def lever_shares(result: Result) -> str | None:
+    shares = asdict(result.lever_shares) if result.lever_shares else {}
+    listed = ", ".join(f"{lever.replace('_', ' ')} {share:.0%}" for lever, share in shares.items() if share)
+    return f"Predicted shares of the time saved (below 0 costs time): {listed}" if listed else None
 
 
 def conversion_name(baseline: Baseline) -> str:

@@ -82,7 +82,7 @@ class Runtime(ABC):
         self.linear_precisions: tuple[Precision, ...] = ()
 
     @property
-    def sibling(self) -> "Runtime":
+    def proxy(self) -> "Runtime":
         """The runtime that a search profiles and tries its plans on: a quicker one like it, or itself."""
         return self
 

@@ -23,7 +23,7 @@ COMPILERS = {
 }
 USUAL_COMPILER = ("g++", "sudo apt install g++")
 # All models of one class count as one function's recompilations, of which Dynamo allows eight.
-MOST_COMPILATIONS = 256
+MAX_COMPILATIONS = 256
 
 
 class CompiledRuntime(TorchRuntime):
@@ -38,7 +38,7 @@ class CompiledRuntime(TorchRuntime):
             raise InputError("--runtime compile needs Triton on a GPU. Run: pip install triton")
 
     @property
-    def sibling(self) -> Runtime:
+    def proxy(self) -> Runtime:
         return TorchRuntime(replace(self.deployment, runtime="torch"))
 
     def build(self, model: nn.Module, input_shape: tuple[int, ...], traceable: bool = False) -> Engine:
@@ -66,7 +66,7 @@ class CompiledEngine(TorchEngine):
         if self._is_compiled:
             return self._compiled(images)
         try:
-            with quiet(), torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS):
+            with quiet(), torch._dynamo.config.patch(recompile_limit=MAX_COMPILATIONS):
                 outputs = self._compiled(images)
         except torch._dynamo.exc.TorchDynamoException as error:
             raise InputError(

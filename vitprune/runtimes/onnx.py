@@ -20,7 +20,7 @@ from vitprune.core.profile import Deployment
 from vitprune.core.scratch import ScratchFolder, utf8_path
 from vitprune.core.storage import atomic_path
 from vitprune.runtimes.base import Engine, Kernel, Runtime
-from vitprune.runtimes.onnx_export import INPUT, MOST_INLINE_BYTES, export, quiet, weighted_operators
+from vitprune.runtimes.onnx_export import INPUT, MAX_INLINE_BYTES, export, quiet, weighted_operators
 from vitprune.runtimes.onnx_kernels import clock_kernels, profile_kernels
 from vitprune.runtimes.onnx_quantization import Feed, plain_int8, quantized, to_float16
 from vitprune.runtimes.timing import Timer, wall_clock
@@ -143,7 +143,7 @@ class OnnxEngine(Engine):
         self._scratch = ScratchFolder()
         self._path = source if isinstance(source, Path) else Path(self._scratch.name, ONNX)
         if isinstance(source, ModelProto):
-            is_large = sum(len(each.raw_data) for each in source.graph.initializer) > MOST_INLINE_BYTES
+            is_large = sum(len(each.raw_data) for each in source.graph.initializer) > MAX_INLINE_BYTES
             onnx.save(source, self._path, save_as_external_data=is_large, location=f"{ONNX}.data")
 
     def __call__(self, images: Tensor) -> Tensor:

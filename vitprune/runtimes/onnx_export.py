@@ -21,7 +21,7 @@ from vitprune.runtimes.onnx_attention import fused_attention
 
 INPUT = "images"
 # Protocol buffers end at 2 GB, so a larger model keeps its weights in a second file.
-MOST_INLINE_BYTES = 1536 * 2**20
+MAX_INLINE_BYTES = 1536 * 2**20
 
 _shared: ContextVar[dict[tuple[nn.Module, bool], ModelProto] | None] = ContextVar("exports", default=None)
 
@@ -55,7 +55,7 @@ def _export(model: nn.Module, input_shape: tuple[int, ...], traceable: bool, fus
         model = copy.deepcopy(model).cpu()
     # Given one image, the exporter would take the batch size for a constant.
     example = next(model.parameters()).new_zeros(2, *input_shape)
-    is_small = sum(each.nbytes for each in model.parameters()) < MOST_INLINE_BYTES
+    is_small = sum(each.nbytes for each in model.parameters()) < MAX_INLINE_BYTES
     graph = None
     # An attention bias that requires gradients sends the exporter down a path that fails.
     with quiet(), torch.no_grad():

@@ -48,7 +48,7 @@ class OpenVinoRuntime(Runtime):
         self.linear_precisions = KERNELS["MatMul"]
 
     @property
-    def sibling(self) -> Runtime:
+    def proxy(self) -> Runtime:
         return OnnxRuntime(replace(self.deployment, runtime="onnx", dtype=None), KERNELS, fuses=True)
 
     @property
@@ -71,7 +71,7 @@ class OpenVinoRuntime(Runtime):
             return OpenVinoEngine(self, self._read(opened, folder / OPENVINO), {})
 
     def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:
-        return self.sibling.time_kernels(kernels)
+        return self.proxy.time_kernels(kernels)
 
     def _read(self, path: Path, name: object) -> Any:
         try:

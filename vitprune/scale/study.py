@@ -4,7 +4,6 @@ A worker adds a running trial, and then reads the study: of two claims, the lowe
 That needs no lock beyond the one that numbers the trials.
 """
 
-import hashlib
 import itertools
 import json
 import threading
@@ -19,6 +18,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from vitprune.agents.loop import Status, Study
+from vitprune.core.digest import digest
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Sample
@@ -29,7 +29,7 @@ from vitprune.scale.storage import open_storage, reported
 # A worker counts as dead when its heartbeat stands still for this long on the observer's clock.
 BEAT_SECONDS, DEAD_AFTER_SECONDS = 5.0, 60.0
 # A plan may itself be what kills its workers.
-MOST_TRIES = 3
+MAX_TRIES = 3
 TERMS_PREFIX = "vitprune "
 HOLDING = (TrialState.RUNNING, TrialState.COMPLETE)
 
@@ -50,7 +50,7 @@ class SharedStudy:
         """Scores compare only if all workers measure alike. The first worker sets the terms."""
         stated = {"format_version": FORMAT_VERSION, **terms}
         # Under a key of their own, the terms of two workers that begin together cannot overwrite each other.
-        key = TERMS_PREFIX + hashlib.sha256(json.dumps(stated).encode()).hexdigest()[:16]
+        key = TERMS_PREFIX + digest(json.dumps(stated).encode())
         with reported(self._location, InputError):
             if not (self._trials() or self._terms()):
                 self._study.set_user_attr(key, stated)
@@ -76,7 +76,7 @@ class SharedStudy:
         failures = Counter(_plan(each) for each in trials if each.state == TrialState.FAIL)
         status = Status(
             claimed=tuple(dict.fromkeys(map(_plan, trials))),
-            abandoned=[plan for plan, count in failures.items() if plan not in held and count < MOST_TRIES],
+            abandoned=[plan for plan, count in failures.items() if plan not in held and count < MAX_TRIES],
             is_busy=any(each.state == TrialState.RUNNING for each in trials),
         )
         return status, [_sample(each) for each in trials if each.state == TrialState.COMPLETE]

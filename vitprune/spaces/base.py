@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 from vitprune.agents.loop import Screening
 from vitprune.agents.policy import LAYER_NETWORKS, restored
 from vitprune.agents.ppo import check_hyperparams
-from vitprune.agents.registry import SEARCHERS
+from vitprune.agents.registry import searchers_for
 from vitprune.core.aim import Aim
 from vitprune.core.config import ALL_LEVERS, JOINT_ENV, Config, flag
 from vitprune.core.device_table import DeviceTable
@@ -286,9 +286,7 @@ class SearchSpace(ABC, Generic[P]):
 
     def _check_searchers(self) -> None:
         config = self.config
-        offered = [
-            name for name, kind in SEARCHERS.items() if issubclass(self.problem_type, kind.problem_type)
-        ]
+        offered = searchers_for(self.problem_type)
         for name in config.searchers:
             if name not in offered:
                 raise InputError(

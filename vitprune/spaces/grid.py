@@ -18,7 +18,7 @@ from vitprune.predictor.sites.settings import eased, fastest_plan, image_sizes
 from vitprune.predictor.sites.token_counts import LIKELIEST_KIND, MergeModel
 
 NAME = "grid"
-MOST_SIZES = 3
+MAX_SIZES = 3
 CURVES_TUNED, TUNING_STEPS = 3, 3
 # A measured speed-up between these shares of the aim needs no more tuning.
 NEAR_ENOUGH = (0.99, 1.02)
@@ -119,7 +119,7 @@ class Grid:
         for size in image_sizes(self._layout) if "resolution" in self._levers else ():
             if self._speedup(Plan(image_size=sizes[-1] if sizes else None)) < wanted:
                 sizes.append(size)
-        step = -(-len(sizes) // MOST_SIZES) or 1
+        step = -(-len(sizes) // MAX_SIZES) or 1
         return [None, *reversed(sizes[::-step])]
 
     def _merged(self, size: int | None, kind: MergeKind, share: float, wanted: float) -> Plan:

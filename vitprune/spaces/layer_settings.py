@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from vitprune.agents.greedy import Greedy
+from vitprune.agents.greedy import greedy_plan
 from vitprune.core.joint import JointProfile, Trial
 from vitprune.core.plan import Plan
 from vitprune.core.profile import ranked_error
@@ -119,7 +119,7 @@ class SettingSearch:
         trial = self._record(self._with_bits(setting))
         own = under_setting(self._profile, setting, self._workload)
         if (trial.speedup or 0) < self._wanted:
-            trial = self._record(Greedy("greedy").propose(self._problem(own))[0])
+            trial = self._record(greedy_plan(self._problem(own)))
             own = own.with_trials(trial)
         assert trial.speedup
         # A setting that is too fast by itself has no milder form to credit it with.

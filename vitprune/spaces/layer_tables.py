@@ -24,7 +24,7 @@ from vitprune.workload import Workload
 
 # Of `KEPT_SHARES`: all, half and an eighth.
 TIMED_LEVELS = (0, 4, 7)
-LEAST_SHARE_BETWEEN_KERNELS = 0.05
+MIN_SHARE_BETWEEN_KERNELS = 0.05
 
 
 def measure_tables(evaluator: Evaluator, importance: Importance, levers: tuple[str, ...]) -> JointProfile:
@@ -49,7 +49,7 @@ def measure_tables(evaluator: Evaluator, importance: Importance, levers: tuple[s
         importance=importance,
         accuracy=evaluator.teacher.dense_score.accuracy,
         latency_ms=latency_ms,
-        between_ms=max(between_ms, LEAST_SHARE_BETWEEN_KERNELS * latency_ms),
+        between_ms=max(between_ms, MIN_SHARE_BETWEEN_KERNELS * latency_ms),
         params=count_parameters(workload.dense),
         size_bytes=evaluator.dense_engine.size_bytes,
         groups=tuple(_group(each, evaluator.channels.unit_errors(importance, each)) for each in groups),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from vitprune import migrations
-from vitprune.agents.greedy import Greedy
+from vitprune.agents.greedy import greedy_plan
 from vitprune.core.config import DEPTH_ENV, Config
 from vitprune.core.errors import InputError
 from vitprune.core.joint import JointProfile, Trial
@@ -30,7 +30,7 @@ from vitprune.workload import Workload
 PROFILE_SHARE, SEARCH_SHARE = 0.1, 0.08
 PROFILE_SHARE_ALONE = 0.5
 # Past this, finetuning gains more from the time than the trial of another setting does.
-MOST_PROFILE_SHARE = 0.25
+MAX_PROFILE_SHARE = 0.25
 # Of the profile's time. A site's estimate can be wrong tenfold, and its probe is the quickest.
 SITES_SHARE = 0.25
 # Of what is left of the profile's time.
@@ -146,7 +146,7 @@ class LayerSpace(SearchSpace[JointProfile]):
         self, evaluator: Evaluator, run: Run, check: Callable[[JointProfile], None]
     ) -> JointProfile:
         deadline = run.deadline.share(PROFILE_SHARE_ALONE if self.config.stop_after else PROFILE_SHARE)
-        latest = run.deadline.share(1 if self.config.stop_after else MOST_PROFILE_SHARE)
+        latest = run.deadline.share(1 if self.config.stop_after else MAX_PROFILE_SHARE)
         sites_seconds = SITES_SHARE * deadline.seconds_left
         profile = self.stored or measure_tables(evaluator, self.config.importance, self.levers)
         profile = self.with_table(profile) if self.table else profile
@@ -176,7 +176,7 @@ class LayerSpace(SearchSpace[JointProfile]):
             )
         profile = self.aimed_at(profile, self.aim.target, evaluator, deadline.share(SETTINGS_SHARE), latest)
         for plan in self.progress.track(
-            "Trying whole models", self._seeds(profile) + self._whole_plans(profile)
+            "Trying whole models", self._initial_plans(profile) + self._whole_plans(profile)
         ):
             if not deadline.passed:
                 profile = profile.with_trials(self._tried(plan, evaluator))
@@ -289,11 +289,11 @@ class LayerSpace(SearchSpace[JointProfile]):
             without_slow_int4(profile) if is_for_speed else profile, target, self.levers, self._reward
         )
 
-    def _seeds(self, profile: JointProfile) -> list[Plan]:
+    def _initial_plans(self, profile: JointProfile) -> list[Plan]:
         """Depth alone and width alone, toward the target, to fit the predictor where it is used."""
         target = replace(self.aim.target, max_drop=None)
         if target == Target() or not {"depth", "width"} <= set(self.levers):
             return []
         problem = self._problem(profile, target)
         alone = (problem.actions.restricted([lever, "bits"]) for lever in ("depth", "width"))
-        return [Greedy("greedy").propose(replace(problem, actions=each))[0] for each in alone]
+        return [greedy_plan(replace(problem, actions=each)) for each in alone]

@@ -23,7 +23,7 @@ SHALLOW_DEPTH = 4
 # A timing window is for this many models, and grows with more.
 MODELS_PER_WINDOW = 10
 # An exported engine holds its own weights, so only this much of them is open at a time.
-OPEN_BYTES, LEAST_OPEN_MODELS = 3e9, 4
+OPEN_BYTES, MIN_OPEN_MODELS = 3e9, 4
 # Every figure is a ratio to the dense model's, so that is timed more often than the others.
 DENSE_TIMERS = 3
 
@@ -88,7 +88,7 @@ def time_all(
     """The dense model's milliseconds, then each other's. Groups are scaled to agree on the dense one."""
     workload, progress, at_once = evaluator.workload, evaluator.progress, len(builders)
     if workload.runtime.exports and workload.layout:
-        at_once = max(int(OPEN_BYTES / workload.layout.size_bytes), LEAST_OPEN_MODELS)
+        at_once = max(int(OPEN_BYTES / workload.layout.size_bytes), MIN_OPEN_MODELS)
     dense_ms, shares = [], [1.0]
     for start in range(0, len(builders), at_once):
         timers = [evaluator.timer(evaluator.dense_engine)] * DENSE_TIMERS

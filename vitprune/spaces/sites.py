@@ -42,7 +42,7 @@ from vitprune.workload import Workload
 PROFILE_SHARE, PROFILE_SHARE_WITH_SETTINGS = 0.45, 0.14
 SEARCH_SHARE_WITH_SETTINGS = 0.3
 INT8 = Plan(linear_precision="int8")
-LEAST_INT8_SPEEDUP, MOST_INT8_DROP_POINTS = 1.03, 5
+MIN_INT8_SPEEDUP, MAX_INT8_DROP_POINTS = 1.03, 5
 
 
 class SiteSpace(SearchSpace[Profile]):
@@ -211,8 +211,8 @@ class SiteSpace(SearchSpace[Profile]):
             for each in profile.samples
             if each.plan == INT8
         )
-        is_useful = in_int8 >= LEAST_INT8_SPEEDUP * in_float or self.config.max_size_mb
-        return "int8" if is_useful and next(drops, 0) <= MOST_INT8_DROP_POINTS else None
+        is_useful = in_int8 >= MIN_INT8_SPEEDUP * in_float or self.config.max_size_mb
+        return "int8" if is_useful and next(drops, 0) <= MAX_INT8_DROP_POINTS else None
 
     def _fastest(self, profile: Profile) -> Plan:
         precision = self._precision(profile)

@@ -39,7 +39,7 @@ SIZE_MARGIN, STEP_MARGIN = 0.99, 0.95
 # A plan that is this much faster than the aim wastes accuracy, so the searcher aims lower.
 OVERSHOOT = 1.06
 # A smaller change of the aim gives the same plans, unless the costs have been refitted.
-LEAST_AIM_CHANGE = 0.02
+MIN_AIM_CHANGE = 0.02
 LOGGED_FLAGS = ("env", "algo", "seed", "n_timesteps", "n_trials", "evaluations", "search_space")
 
 # From an aim to plans, best first.
@@ -97,10 +97,10 @@ class Search:
         self._evaluator, self._run, self._chosen_by = evaluator, run, chosen_by
         self._leading_divergence, self._deployed = math.inf, set[Plan]()
         self._least_error, self._has_met = math.inf, False
-        self._on_sibling = bool(evaluator and evaluator.has_sibling and not space.table)
+        self._on_proxy = bool(evaluator and evaluator.has_proxy and not space.table)
         # A step of a descent need only come near its speed-up, which saves builds and rounds.
         self._is_step = space.aim.target.wants_fastest and bool(target.speedup)
-        self._builds_finalists = self._on_sibling and not self._is_step
+        self._builds_finalists = self._on_proxy and not self._is_step
         self._trial_margin = STEP_MARGIN if self._is_step else space.trial_margin
 
     def findings(self, deadline: Deadline) -> list[Finding]:
@@ -203,7 +203,7 @@ class Search:
                 (target.max_size_mb or math.inf) * BYTES_PER_MB * SIZE_MARGIN / (nearest.size_bytes or 1), 1
             )
             if not self._miss(nearest):
-                has_changed = space.times_every_plan or speed < (1 - LEAST_AIM_CHANGE) * last[0]
+                has_changed = space.times_every_plan or speed < (1 - MIN_AIM_CHANGE) * last[0]
                 if self._is_step or not (self._overshoots(nearest) and has_changed and len(trials) > known):
                     break
                 size = last[1]
@@ -248,7 +248,7 @@ class Search:
             return trial
         self._deployed.add(plan)
         speedup = evaluator.deployed_speedup(deployed).measured
-        return replace(trial, speedup=speedup * self._space.aim.sibling_ratio)
+        return replace(trial, speedup=speedup * self._space.aim.proxy_ratio)
 
     def _cannot_win(self, plan: Plan, study: Study) -> bool:
         if not self._chosen_by.passed:
@@ -280,8 +280,8 @@ class Search:
             else problem
         )
         fitted, shown = (each.predict(each.encode(plan)) for each in (problem, unseen))
-        ratio = self._space.aim.sibling_ratio
-        is_timed = plan in self._deployed if self._on_sibling else not self._space.table
+        ratio = self._space.aim.proxy_ratio
+        is_timed = plan in self._deployed if self._on_proxy else not self._space.table
         measured = trial.speedup / ratio if trial and trial.speedup and is_timed else None
         deployed, accuracy = self._space.deployed(plan, self._profile), float(shown.accuracy)
         return Finding(
@@ -305,7 +305,7 @@ class Search:
         masks = speed_front(problem, np.array(list(map(problem.encode, searcher.front))))
         plans = (self._space.deployed(problem.decode(mask), self._profile) for mask in masks)
         prediction = problem.predict(masks)
-        speedups = prediction.speedup / self._space.aim.sibling_ratio
+        speedups = prediction.speedup / self._space.aim.proxy_ratio
         return tuple(map(FrontPoint, plans, speedups.tolist(), prediction.accuracy.tolist()))
 
     def _problem(self, target: Target, setting: Plan, samples: Collection[Sample]) -> Any:

@@ -43,15 +43,15 @@ def verify(
     evaluator: Evaluator,
     baselines: Baselines | None,
     run: Run,
-    sound: Collection[str] = (),
+    intact: Collection[str] = (),
 ) -> Result:
-    """`result`, with the measurements and the verdict filled in. The files in `sound` stay as they are."""
+    """`result`, with the measurements and the verdict filled in. The files in `intact` stay as they are."""
     with run.stage("verify"):
         workload = with_checked_test(evaluator.workload, run.config, run.log)
         plan, folder = candidate.plan, run.open_folder()
         runtime = candidate.conversion[0] if candidate.conversion else evaluator.runtime
         card = workload.card.converted(plan) if candidate.conversion else workload.card.pruned(plan)
-        model = write_model(folder, candidate, card, evaluator, runtime, sound)
+        model = write_model(folder, candidate, card, evaluator, runtime, intact)
         # From here on, Ctrl-C has nothing better to save than these files.
         run.best_model = run.best_plan = None
         dense = baselines.engine(baselines.in_float(runtime)) if baselines else evaluator.deployed_dense()
@@ -109,17 +109,17 @@ def write_model(
     card: Card,
     evaluator: Evaluator,
     runtime: Runtime | None = None,
-    sound: Collection[str] = (),
+    intact: Collection[str] = (),
 ) -> nn.Module:
     """Writes the weights, `model.onnx` and any runtime's own file. Returns the model as it loads again."""
     workload, plan, metadata = evaluator.workload, card.plan, {CARD: to_json(card)}
-    if WEIGHTS not in sound:
+    if WEIGHTS not in intact:
         write_weights(folder, candidate.model, card)
     model = read_model(folder, workload.dense).to(workload.pruner.device)
     images = workload.selection.at(plan.image_size).batch(EXPORT_IMAGES)
     portable = OnnxRuntime(replace(workload.deployment, device="cpu", runtime="onnx", dtype=None))
     for file, writer in {each.file: each for each in (portable, runtime or portable)}.items():
-        if file == WEIGHTS or file in sound:
+        if file == WEIGHTS or file in intact:
             continue
         if candidate.conversion and writer is runtime:
             engine = candidate.conversion[1]
@@ -167,7 +167,7 @@ def _with_baselines(result: Result, baselines: Baselines, accuracy: float | None
 def _check_export(loaded: Engine, exported: Engine, images: Tensor, plan: Plan, path: Path) -> None:
     expected = loaded(images).cpu()
     errors = (exported(images) - expected).abs().reshape(len(images), -1).amax(dim=1)
-    # A rounding error can tip a near tie between two merges on the odd image.
+    # A rounding error can change which tokens merge on a few images.
     if not (errors.median() if plan.merge else errors.max()) <= EXPORT_TOLERANCE * expected.abs().max():
         raise VitpruneError(f"{path} would not compute what {WEIGHTS} does. Use that file instead.")
 

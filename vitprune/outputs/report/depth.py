@@ -1,11 +1,10 @@
 """The sections on a transformer's depth: its blocks, and MAP."""
 
-from dataclasses import asdict
-
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
+from vitprune.outputs import wording
 from vitprune.outputs.report.markup import Html, Section, badge, remark, tag
 from vitprune.outputs.report.run import RunRecord
 
@@ -45,11 +44,8 @@ def blocks(run: RunRecord) -> Section | None:
     if plan.linear_precision:
         words += f" The linear layers are quantized to {plan.linear_precision}."
     body = [tag("p", words), tag("ol", *drawn, class_="blocks")]
-    shares = asdict(run.result.lever_shares) if run.result.lever_shares else {}
-    if listed := ", ".join(
-        f"{lever.replace('_', ' ')} {share:.0%}" for lever, share in shares.items() if share
-    ):
-        body.append(remark(f"Predicted shares of the time saved (below 0 costs time): {listed}."))
+    if shares := wording.lever_shares(run.result):
+        body.append(remark(f"{shares}."))
     return Section("blocks", "What was removed", body)
 
 
@@ -64,8 +60,8 @@ def map_surface(run: RunRecord) -> Section | None:
 
     def cell(*counts: int) -> Html:
         marks = ["sampled"] * (counts in sampled) + ["chosen"] * (counts == chosen)
-        ink, ground = "#000" if shades[counts] > LIGHT_FROM else "#fff", colormaps["viridis"](shades[counts])
-        style = f"color:{ink};background:{to_hex(ground)}"
+        colour = "#000" if shades[counts] > LIGHT_FROM else "#fff"
+        style = f"color:{colour};background:{to_hex(colormaps['viridis'](shades[counts]))}"
         return tag("td", f"{accuracy[counts]:.0f}", class_=" ".join(marks) or None, style=style)
 
     side = range(len(accuracy))

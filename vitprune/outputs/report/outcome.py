@@ -57,7 +57,7 @@ def _tiles(run: RunRecord) -> Iterator[Html]:
         yield tile("On the target", "predicted", number(there.predicted_speedup, "x"), str(there.deployment))
     if result.speedup and result.drop_points and result.dense and result.pruned:
         drop, speedups = result.drop_points, list(wording.speedups(result).items())
-        # A manager needs the target's and the best baseline's, and not all three.
+        # Two tiles are enough: the target's speed-up, and the next.
         for name, speedup in speedups[:2]:
             yield tile(
                 "Speed-up",
