@@ -53,8 +53,10 @@ CASES = {
     "max-drop": Case(FINETUNED, {"optimize": True}),
     # `optimize` would deliver the int8 baseline, which meets this target.
     "depth": Case(FINETUNED, {"speedup": 1.5, "batch_size": 1, "time_limit": 30}),
+    # Without labels the drop is the disagreement. A limit of 1 would rule int8 out as the best baseline.
     "vit-base": Case(
-        "vit-base-imagenet", OVER_BEST | {"speedup": 1.5, "time_limit": 60, "data": Path("imagenet.csv")}
+        "vit-base-imagenet",
+        OVER_BEST | {"speedup": 1.5, "max_drop": 5, "time_limit": 60, "data": Path("imagenet.csv")},
     ),
 }
 for seed in SEEDS:

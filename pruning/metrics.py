@@ -94,6 +94,11 @@ class Reference:
     def answers(self) -> Tensor:
         return self.task.answers(self.dense_logits, self.labels)
 
+    @property
+    def logit_std(self) -> float:
+        """The logit error of a model that gives the mean output for every image."""
+        return float(self.task.normalised(self.dense_logits).var(dim=0, correction=0).mean().sqrt())
+
     def first(self, count: int | None) -> "Reference":
         return replace(self, dense_logits=self.dense_logits[:count], labels=self.labels[:count])
 

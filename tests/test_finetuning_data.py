@@ -1,12 +1,16 @@
 """What a finetuning trains on beyond the calibration images: crops, and unlabelled images."""
 
+import copy
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.helpers import tiny_vit, write_images
-from tests.inputs.trained import Notes, open_evaluator
+from tests.inputs.trained import Notes, open_evaluator, write_folder
 from tests.joint_models import tiny_resnet
 from vitprune import InputError, Plan
 from vitprune.budget import choose_budget
@@ -75,3 +79,23 @@ def test_a_large_test_split_is_read_whole_to_find_its_copies(images, monkeypatch
 def test_a_folder_without_images_is_named(images, tmp_path):
     with pytest.raises(InputError, match=r"--unlabelled .* no folder with images"):
         open_evaluator(images, unlabelled=tmp_path)
+
+
+@pytest.mark.parametrize(("relative_error", "share"), [(0, 0.05), (0.1, 0.2), (0.5, 1), (3, 1)])
+def test_adams_first_step_follows_the_models_error(relative_error, share, tmp_path):
+    evaluator = open_evaluator(write_folder(tmp_path))
+    candidate = evaluator.candidate(plan := Plan(gelu=(1,)))
+    dense = evaluator.teacher.selection.dense_logits
+    constant = evaluator.teacher.selection.score(dense.mean(dim=0).expand_as(dense))
+    error_of_constant = (constant.logit_errors**2).mean() ** 0.5
+
+    def first_step(error):
+        model, steps = copy.deepcopy(candidate.model), []
+        weight = model.blocks[0].mlp.fc1.weight
+        start = weight.detach().clone()
+        before = replace(candidate.score, logit_errors=np.full(len(dense), error * error_of_constant))
+        with register_optimizer_step_post_hook(lambda *_: steps.append((weight - start).abs().max().item())):
+            evaluator.train(model, plan, before, TrainOptions(1))
+        return steps[0]
+
+    assert first_step(relative_error) == pytest.approx(share * first_step(100), rel=0.02)

@@ -179,6 +179,12 @@ def test_a_schedule_in_epochs_takes_the_place_of_the_default_time_limit(flags):
     assert config.time_limit is None
 
 
+def test_a_plan_that_only_quantizes_does_not_fill_the_time_limit(tmp_path):
+    write_json(plan := tmp_path / "plan.json", Plan(linear_precision="int8"))
+    result = optimize(tmp_path / "run", plan=plan, epochs=None, time_limit=2, runtime="onnx")
+    assert result.recovery.epochs == 0
+
+
 @pytest.mark.slow
 def test_the_fastest_model_within_a_limit_is_no_slower_than_the_best_baseline(tmp_path):
     result = optimize(tmp_path, max_drop=90)

@@ -24,6 +24,8 @@ WARM_UP_SHARE = 0.1
 TRANSFORMER_LEARNING_RATE = 1e-3
 # A channel-pruned CNN has far more to relearn, and its BatchNorm makes long steps safe.
 OTHER_LEARNING_RATE = 1e-2
+# Adam's steps do not shrink with the loss. Below this relative error, a transformer's rate falls with it.
+FULL_RATE_ERROR, MIN_RATE_SHARE = 0.5, 0.05
 BATCH_SIZE, TABLE_BATCH_SIZE = 16, 128
 # A transformer trains a third faster at twice the batch size, which pays once an epoch has steps enough.
 MIN_IMAGES_FOR_DOUBLE_BATCH = 1_024
@@ -74,7 +76,10 @@ class LiveTeacher:
 
 
 class QuickRecipe(Recipe):
-    """The model stays in eval mode: in so few steps, dropout only pulls it away from the teacher."""
+    """The model stays in eval mode: in so few steps, dropout only pulls it away from the teacher.
+
+    `relative_error` is the model's logit error at the start, over the dense logits' standard deviation.
+    """
 
     def __init__(
         self,
@@ -83,6 +88,7 @@ class QuickRecipe(Recipe):
         targets: TeacherOutputs,
         seed: int,
         live: LiveTeacher | None = None,
+        relative_error: float = math.inf,
     ) -> None:
         self._student = as_student(model, targets.taps, targets.scales)
         self._images, self._targets, self._seed, self._live = images, targets, seed, live
@@ -91,7 +97,8 @@ class QuickRecipe(Recipe):
         self.epoch_images = size(images)
         is_doubled = has_family(model) and self.epoch_images >= MIN_IMAGES_FOR_DOUBLE_BATCH
         self._batch_size = TABLE_BATCH_SIZE if images[0][0].ndim == 1 else BATCH_SIZE * (1 + is_doubled)
-        rate = TRANSFORMER_LEARNING_RATE if has_family(model) else OTHER_LEARNING_RATE
+        share = max(MIN_RATE_SHARE, min(1.0, relative_error / FULL_RATE_ERROR))
+        rate = share * TRANSFORMER_LEARNING_RATE if has_family(model) else OTHER_LEARNING_RATE
         groups = [
             {"params": [each], "lr": rate * _magnitude(each)} for each in self._student.trainable_parameters()
         ]

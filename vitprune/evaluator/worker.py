@@ -1,5 +1,6 @@
 """The jobs that run a model over many images. Under `torchrun`, each process takes its share of them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -118,22 +119,32 @@ class Worker(Replica):
         share = len(selection.labels) / min(len(self.workload.selection), self.budget.selection_images)
         deadline = options.deadline.less(share * self.budget.selection_seconds)
         options = replace(options, deadline=deadline, bfloat16=self.budget.bfloat16)
+        # Under a fitted head the blocks have the labels to learn, however near the teacher they are.
+        error = math.inf if self.workload.needs_head else before.logit_error / (selection.logit_std or 1)
         recipe = (
-            self._quick_recipe(model, image_size, targets, options)
+            self._quick_recipe(model, image_size, targets, options, error)
             if targets
             else self._paper_recipe(model, image_size, options)
         )
         return Trainer(model, before, recipe, options, self.progress).train(validate, checkpoint)
 
     def _quick_recipe(
-        self, model: nn.Module, image_size: int | None, targets: TeacherOutputs, options: TrainOptions
+        self,
+        model: nn.Module,
+        image_size: int | None,
+        targets: TeacherOutputs,
+        options: TrainOptions,
+        relative_error: float,
     ) -> Recipe:
         card = self.workload.card
         dense_sized: Images = ConcatDataset(self._training_parts(None))
         is_resized = image_size and card.pruned(Plan(image_size=image_size)).input_shape != card.input_shape
         images: Images = ConcatDataset(self._training_parts(image_size)) if is_resized else dense_sized
         live = LiveTeacher(self._pruner.dense, dense_sized, options.earlier_epochs)
-        return QuickRecipe(model, images, targets, options.seed, live if len(card.input_shape) == 3 else None)
+        takes_crops = len(card.input_shape) == 3
+        return QuickRecipe(
+            model, images, targets, options.seed, live if takes_crops else None, relative_error
+        )
 
     def _paper_recipe(self, model: nn.Module, image_size: int | None, options: TrainOptions) -> Recipe:
         images, card = self.workload.calibration, self.workload.card

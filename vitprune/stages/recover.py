@@ -81,16 +81,18 @@ def recover(
     A step of a descent is validated once and in float, and Ctrl-C saves it only after it has passed its test.
     """
     config, plan, model, teacher = run.config, repaired.plan, repaired.model, evaluator.teacher
+    # Without a cut, the float model is its own teacher, so a time limit is not worth filling.
+    most_epochs = 0 if plan.in_float == Plan() and config.most_epochs == math.inf else config.most_epochs
     if not is_step:
         run.best_model = model, evaluator.workload.card.pruned(plan)
     with run.stage("compress"):
         cut = _unrepaired_accuracy(plan, evaluator)
         # The trainer validates in float, and compares its checkpoints with this score.
-        is_stale = earlier_epochs or (plan.is_quantized and config.most_epochs)
+        is_stale = earlier_epochs or (plan.is_quantized and most_epochs)
         before = teacher.score(model, plan.image_size) if is_stale else repaired.score
         validations = 1 if is_step else TrainOptions.validations
         options = TrainOptions(
-            config.most_epochs,
+            most_epochs,
             deadline,
             validations,
             config.seed,
