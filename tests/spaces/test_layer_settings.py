@@ -5,6 +5,7 @@ import pytest
 
 from tests.joint_models import chain_profile
 from vitprune.core.joint import Trial
+from vitprune.core.plan import Plan
 from vitprune.core.profile import BlockShape, Layout
 from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.spaces import layer_settings
@@ -33,3 +34,15 @@ def test_the_size_of_least_error_wins_even_where_the_dense_one_leads_at_first(mo
 def test_after_the_deadline_each_lever_is_still_tried_unless_it_is_too_late(monkeypatch, latest, sizes):
     profile = search_for(None, monkeypatch).best(True, False, Deadline(0), latest)
     assert {each.plan.image_size for each in profile.trials} == sizes
+
+
+@pytest.mark.parametrize(("best_power", "last_power"), [(0, 0.5), (0.5, 1), (1, 1.25), (1.25, 1.25)])
+def test_after_the_deadline_merging_grows_for_as_long_as_the_error_falls(monkeypatch, best_power, last_power):
+    def measure(plan):
+        return Trial(plan, speedup=2, accuracy=90, logit_error=1 + abs(sum(plan.merges(2)) / 4 - best_power))
+
+    search = search_for(None, monkeypatch)
+    search._measure, search._setting = measure, lambda _, power: Plan(merge=(int(4 * power),))
+    profile = search.best(False, True, Deadline(0))
+    assert profile.setting == Plan(merge=(int(4 * best_power),))
+    assert max(sum(each.plan.merges(2)) for each in profile.trials) == 4 * last_power

@@ -80,6 +80,12 @@ class SettingSearch:
         for size, power in [*((each, 0.0) for each in sizes[:1]), (None, 0.0), (None, 2 * step)]:
             if not (tried and latest.passed):
                 self._attempt(size, power)
+        # While more merging lowers the error, it goes on to the whole speed-up. Width can cost far more.
+        powers = (0.0, 2 * step, 1.0, 1 + step)
+        for less, last, more in zip(powers, powers[1:], powers[2:], strict=False):
+            if latest.passed or not tried[None, last] < tried[None, less]:
+                break
+            self._attempt(None, more)
         # A hill climb from the best so far: toward more merging and less, or toward other sizes.
         while not deadline.passed:
             size, power = min(tried, key=tried.__getitem__)
