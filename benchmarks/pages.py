@@ -25,6 +25,7 @@ HEADLINES = {
     "fixed-size": "Asked for 1.5x, with the image size fixed",
     "max-drop": "`optimize --max-drop 1` alone",
     "depth": "`ViTPrune-v0`, by depth alone",
+    "vit-base": "ViT-B on ImageNet, asked for 1.5x, from 800 images without labels",
     "digits": "`make run`, on the digits",
 }
 
@@ -54,7 +55,10 @@ def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
         result = runs[name].result
         speedup = result.speedup_over_best or result.speedup
         assert speedup and result.dense and result.pruned
-        over = "Tuned int8" if (result.best_baseline or "").endswith("int8-tuned") else result.best_baseline
+        best = result.best_baseline or ""
+        over = (
+            "Tuned int8" if best.endswith("int8-tuned") else "Plain int8" if best.endswith("int8") else best
+        )
         figures = (
             f"{result.dense.accuracy:.1f}%, {result.pruned.accuracy:.1f}% | {result.seconds.total / 60:.0f}"
         )
@@ -100,7 +104,8 @@ def plot(runs: Mapping[str, Record]) -> Figure:
             axes.axvline(best / each.speedup, ymax=0.05, color="C1")
     for name in filter(runs.__contains__, HEADLINES):
         result = runs[name].result
-        if result.speedup_over_best and result.pruned and (drop := result.drop_points):
+        is_same_model = beyond_int8.CASES[name].workload == beyond_int8.CASES[SHOWN].workload
+        if is_same_model and result.speedup_over_best and result.pruned and (drop := result.drop_points):
             point = 1 / result.speedup_over_best.measured, result.pruned.accuracy
             errors = [[drop.high - drop.measured], [drop.measured - drop.low]]
             axes.errorbar(*point, errors, fmt="o", color="C0", elinewidth=0.4)

@@ -13,6 +13,7 @@ import vitprune
 from tests import fake_runtime
 from tests.fake_runtime import SECONDS_PER_MAC, FakeEngine
 from tests.helpers import random_images, slow, tiny_vit
+from tests.inputs.trained import open_evaluator, write_folder
 from vitprune import InputError, Plan, Progress, descent, pipeline
 from vitprune.cli import build_parser, main
 from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV, Config
@@ -120,6 +121,16 @@ def test_a_slow_runtime_is_profiled_on_its_proxy_and_judged_on_its_own_timing(en
     assert 1.5 <= result.speedup_over_best.measured <= 1.9
     winner = next(each for each in result.searchers if each.name == result.found_by)
     assert winner.measured_speedup == pytest.approx(result.speedup.measured)
+
+
+@pytest.mark.usefixtures("compiler")
+def test_a_load_that_slows_int8_alone_leaves_trials_on_the_proxy_comparable(tmp_path, monkeypatch):
+    evaluator = open_evaluator(write_folder(tmp_path), runtime="fake")
+    evaluator.deploy_on(fake_runtime.FakeCompiler(replace(evaluator.workload.deployment, runtime="compile")))
+    evaluator.use_as_proxy_reference(int8 := Plan(linear_precision="int8"))
+    monkeypatch.setattr(fake_runtime.FakeRuntime, "int8_share", 0.9)
+    same = Plan(precisions=dict.fromkeys(evaluator.dense_engine.precisions(), "int8"))
+    assert evaluator.speedup(same).measured == pytest.approx(evaluator.speedup(int8).measured)
 
 
 @pytest.mark.usefixtures("compiler")

@@ -29,6 +29,7 @@ def take_aim(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselin
     if evaluator and evaluator.has_proxy and not space.table and "bits" in space.levers:
         # The runtimes differ most in what int8 gains.
         plan = evaluator.workload.int8_plan(evaluator.dense_engine)
+        evaluator.use_as_proxy_reference(plan)
         proxy_ratio = evaluator.speedup(plan).measured / evaluator.deployed_speedup(plan).measured
     if baselines:
         reference = baselines.reference(target, baselines.runtime)

@@ -80,6 +80,7 @@ class Evaluator:
         self.repair_name = "quick repair on {} images, scored on {}".format(*map(size, self._quick_images))
         self.known: dict[Plan, Sample] = {}
         self.reference: tuple[Engine, float] | None = None
+        self._proxy_reference: tuple[Engine, float] | None = None
         self._results: dict[str, Tensors] = {}
         self._last_scored: Plan | None = None
         # Plans that differ only in their precisions share a model and an export, as do a score and a timing.
@@ -200,12 +201,16 @@ class Evaluator:
         """The speed-up in a short timing. It does not depend on the weights, so it needs no recovery."""
 
         def time() -> Estimate:
-            engine = self._engine_to_measure(plan)
-            if self.has_proxy or not self.reference:
-                return self.speedup_of(engine, plan.image_size, windows=windows)
-            return self._speedup_by_reference(engine, plan, windows)
+            on_proxy = self._proxy_reference if plan.is_quantized else None
+            reference = (on_proxy if self.has_proxy else self.reference) or (self.dense_engine, 1.0)
+            return self._speedup_by(reference, self._engine_to_measure(plan), plan, windows)
 
         return self._timed_once(f"timing {plan_key(plan)}", time)
+
+    def use_as_proxy_reference(self, plan: Plan) -> None:
+        """Makes a quantized plan on the proxy what `reference` is on the runtime."""
+        ratio = self.speedup(plan).measured
+        self._proxy_reference = self._engine_to_measure(plan), ratio
 
     def deployed_speedup(self, plan: Plan) -> Estimate:
         """The speed-up on `runtime`, which may take a minute to build the plan."""
@@ -216,7 +221,7 @@ class Evaluator:
             # Calibrated, since the images decide whether SmoothQuant's products are added.
             engine = self.workload.float_engine(self._trial_model(plan, "quick"), plan, self.runtime)
             engine = self.quantize(engine, plan, self.budget.quick_repair_images)
-            return self._speedup_by_reference(engine, plan)
+            return self._speedup_by(self.reference or (self.deployed_dense(), 1.0), engine, plan)
 
         return self._timed_once(f"deployed {plan_key(plan)}", time)
 
@@ -298,9 +303,11 @@ class Evaluator:
             model, plan.image_size, targets, selection, before, options, checkpoint=checkpoint
         )
 
-    def _speedup_by_reference(self, engine: Engine, plan: Plan, windows: int = TRIAL_WINDOWS) -> Estimate:
-        reference, ratio = self.reference or (self.deployed_dense(), 1.0)
-        over = self.speedup_of(engine, plan.image_size, reference, windows)
+    def _speedup_by(
+        self, reference: tuple[Engine, float], engine: Engine, plan: Plan, windows: int = TRIAL_WINDOWS
+    ) -> Estimate:
+        beside, ratio = reference
+        over = self.speedup_of(engine, plan.image_size, beside, windows)
         return Estimate(ratio * over.measured, ratio * over.low, ratio * over.high)
 
     def _score(self, plan: Plan, rival: Score | None) -> Score | None:
