@@ -128,7 +128,13 @@ def test_a_load_that_slows_int8_alone_leaves_trials_on_the_proxy_comparable(tmp_
     evaluator = open_evaluator(write_folder(tmp_path), runtime="fake")
     evaluator.deploy_on(fake_runtime.FakeCompiler(replace(evaluator.workload.deployment, runtime="compile")))
     evaluator.use_as_proxy_reference(int8 := Plan(linear_precision="int8"))
-    monkeypatch.setattr(fake_runtime.FakeRuntime, "int8_share", 0.9)
+    unloaded = FakeEngine.timer
+
+    def loaded(self, images):
+        timer = unloaded(self, images)
+        return lambda: timer() * (2 if self._plan.is_quantized else 1)
+
+    monkeypatch.setattr(FakeEngine, "timer", loaded)
     same = Plan(precisions=dict.fromkeys(evaluator.dense_engine.precisions(), "int8"))
     assert evaluator.speedup(same).measured == pytest.approx(evaluator.speedup(int8).measured)
 
