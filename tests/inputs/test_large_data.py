@@ -1,14 +1,12 @@
 """Data too large to decode before the work starts. The limits are lowered, so that a small folder is such."""
 
 import shutil
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.helpers import ROOT
 from tests.inputs.trained import ACCURACY, Notes, dense_accuracy, open_evaluator, write_folder
 from vitprune import InputError
 from vitprune.core.config import Config
@@ -16,6 +14,7 @@ from vitprune.core.progress import SILENT
 from vitprune.inputs import checking, listing
 from vitprune.inputs.sources import list_images
 from vitprune.loading.data import read_splits, with_checked_test
+from vitprune.pruning import batches
 
 AHEAD = 3
 
@@ -102,27 +101,13 @@ def test_mostly_damaged_split_is_refused_without_reading_it_all(large):
         list_images(large, SILENT).split()
 
 
-READERS = """
-import sys, torch
-from functools import partial
-from pathlib import Path
-from tests.inputs.trained import open_evaluator
-from vitprune.inputs import listing
-from vitprune.pruning import batches
-
-listing.MAX_CHECKED_AT_ONCE, listing.CHECKED_AHEAD, batches.MIN_IMAGES = 10, int(sys.argv[2]), 1
-workload = open_evaluator(Path(sys.argv[1])).workload
-read, keys = partial(batches.read_batch, workload.calibration), [range(len(workload.calibration))] * 2
-print(len(workload.splits.skipped))
-with batches.reader_count(2):
-    print(*(pixels.is_shared() for pixels, _ in batches.feed(read, keys, torch.device("cpu"), 1)))
-print(len(workload.splits.skipped))
-"""
-
-
-@pytest.mark.slow
-def test_readers_use_no_shared_memory_and_count_the_damaged_files_that_they_meet(large):
-    """In a process of its own: a pytest-xdist worker that has run the export tests dies at this fork."""
+def test_readers_use_no_shared_memory_and_count_the_damaged_files_that_they_meet(large, monkeypatch):
     paths(large)[0][-1].write_bytes(b"")
-    printed = subprocess.check_output([sys.executable, "-c", READERS, large, str(AHEAD)], cwd=ROOT, text=True)
-    assert printed.split() == ["0", "False", "False", "1"]
+    monkeypatch.setattr(batches, "MIN_IMAGES", 1)
+    workload = open_evaluator(large).workload
+    read, keys = partial(batches.read_batch, workload.calibration), [range(len(workload.calibration))] * 2
+    assert not workload.splits.skipped
+    with batches.reader_count(2):
+        shared = [pixels.is_shared() for pixels, _ in batches.feed(read, keys, torch.device("cpu"), 1)]
+    assert shared == [False, False]
+    assert len(workload.splits.skipped) == 1

@@ -66,3 +66,21 @@ print(counts[-1])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert int(done.stdout) < 100
+
+
+SIGNAL_AFTER_OPENVINO = """
+import signal
+from vitprune.core.profile import Deployment
+from vitprune.runtimes.openvino import OpenVinoRuntime
+
+first, second = (OpenVinoRuntime(Deployment("cpu", "openvino", 1, 1)) for _ in range(2))
+del first, second
+try:
+    signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_ctrl_c_is_handled_after_two_openvino_runtimes_are_freed():
+    assert subprocess.check_output([sys.executable, "-c", SIGNAL_AFTER_OPENVINO]).strip() == b"interrupted"

@@ -22,7 +22,7 @@ from vitprune.runtimes import openvino_quantization as quantization
 from vitprune.runtimes.base import Engine, Kernel, Runtime, in_fixed_batches
 from vitprune.runtimes.onnx import Kernels, OnnxRuntime, layer_precisions
 from vitprune.runtimes.onnx_export import export, weighted_operators
-from vitprune.runtimes.openvino_imports import import_openvino
+from vitprune.runtimes.openvino_imports import import_openvino, shared_core
 
 KERNELS: Kernels = {"Conv": ("int8",), "MatMul": ("int8",)}
 CAPABILITIES: dict[Any, str] = {"bfloat16": "BF16", "float16": "FP16"}
@@ -39,7 +39,7 @@ class OpenVinoRuntime(Runtime):
         super().__init__(deployment)
         if deployment.device != "cpu":
             raise InputError(f"--runtime openvino runs on --device cpu, not {deployment.device}.")
-        self.core = import_openvino().Core()
+        self.core = shared_core(import_openvino())
         self._capabilities = self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         if deployment.dtype and CAPABILITIES[deployment.dtype] not in self._capabilities:
             raise InputError(

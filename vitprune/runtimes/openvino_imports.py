@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -23,3 +24,13 @@ def import_openvino(package: str = "openvino") -> Any:
     finally:
         if modules[TELEMETRY] is None:
             del modules[TELEMETRY]
+
+
+@cache
+def shared_core(openvino: Any) -> Any:
+    """The process's one `Core`, which is never freed.
+
+    On Linux each installs an alternate signal stack, and restores the previous one when it is freed.
+    Two freed in the order of their creation leave an unmapped stack, and the next signal is a segfault.
+    """
+    return openvino.Core()
