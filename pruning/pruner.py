@@ -59,6 +59,7 @@ class Pruner:
         replacements: Sequence[Replacement] = (),
         kept: Kept | None = None,
         images: Tensor | None = None,
+        bfloat16: bool = False,
     ) -> nn.Module:
         """The pruned model, which shares its weights with other views and must not be changed.
 
@@ -67,7 +68,7 @@ class Pruner:
         """
         self.check(plan)
         inputs = LeverInputs(
-            self.blocks, self.live_tokens, replacements or self._arbitrary, kept or {}, images
+            self.blocks, self.live_tokens, replacements or self._arbitrary, kept or {}, images, bfloat16
         )
         model = self.dense
         for lever in LEVERS.values():
@@ -80,9 +81,10 @@ class Pruner:
         replacements: Sequence[Replacement] = (),
         kept: Kept | None = None,
         images: Tensor | None = None,
+        bfloat16: bool = False,
     ) -> nn.Module:
         """A trainable copy of the `view`."""
-        return copy.deepcopy(self.view(plan, replacements, kept, images)).requires_grad_()
+        return copy.deepcopy(self.view(plan, replacements, kept, images, bfloat16)).requires_grad_()
 
     def first_change(self, plan: Plan) -> int:
         """The number of leading blocks that compute just what the dense model's do."""

@@ -27,11 +27,13 @@ EXPORT_SECONDS_PER_LAYER = 0.2
 VERDICT_CALLS = 50
 # On a noisy machine the verdict takes up to five timing windows, and on a quiet one a single window.
 EXPECTED_WINDOWS = 3
+# The teacher's pass and about two epochs, in dense passes. They gain more than any further search does.
+LEAST_FINETUNING_PASSES = 5
 
 
 @dataclass(frozen=True)
 class SampleBudget:
-    """Upper bounds on the images of each step. The last two fields are forecasts for the deadlines."""
+    """Upper bounds on the images of each step. The last three fields are forecasts for the deadlines."""
 
     bfloat16: bool
     quick_repair_images: int
@@ -42,6 +44,7 @@ class SampleBudget:
     training_images: int
     timing_seconds: float
     selection_seconds: float
+    least_finetuning_seconds: float
     verify_seconds: float
 
 
@@ -85,6 +88,9 @@ def choose_budget(
         # A metric needs every class, however rare.
         firsts = np.unique(workload.selection.labels[:selection_images], return_index=True)[1]
         scored_images = max(scored_images, int(firsts.max()) + 1)
+    least_trained = max(64, 4 * len(workload.card.class_ids))
+    training_images = images(most_trained, least_trained, time_share=0.1, passes=time_ratio)
+    training_pass_seconds = min(training_images, len(workload.calibration)) * time_ratio * image_seconds
     timing_seconds = min(MAX_TIMING_SECONDS, 0.025 * seconds)
     verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * image_seconds)
     test_seconds = 1.7 * len(workload.test) * image_seconds
@@ -97,11 +103,10 @@ def choose_budget(
         ),
         repair_images=images(most_repaired, 16, time_share=0.15, passes=(1 + 2 * time_ratio) * finalists),
         selection_images=selection_images,
-        training_images=images(
-            most_trained, max(64, 4 * len(workload.card.class_ids)), time_share=0.1, passes=time_ratio
-        ),
+        training_images=training_images,
         timing_seconds=timing_seconds,
         selection_seconds=0.7 * min(selection_images, len(workload.selection)) * image_seconds,
+        least_finetuning_seconds=LEAST_FINETUNING_PASSES * training_pass_seconds,
         verify_seconds=EXPORT_SECONDS_PER_LAYER * len(calls)
         + test_seconds
         + EXPECTED_WINDOWS * verdict_seconds,

@@ -23,7 +23,7 @@ from vitprune.core.card import CARD, Card
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.plan import Plan
-from vitprune.core.progress import Deadline, Progress
+from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
 from vitprune.core.result import Result, Seconds
 from vitprune.core.storage import read_json, write_failure, write_json
 from vitprune.outputs.journal import Journal, Tensors
@@ -51,6 +51,7 @@ class Run:
 
     Attributes:
         deadline: The end of `--time-limit`, less the forecast time of the verification.
+        cutoff: After it, the profile and the search take only the steps that a plan needs.
         best_plan: The plan that Ctrl-C saves, while there is no `best_model`.
         best_model: The model that Ctrl-C saves, with its card. Finetuning may still be changing it.
     """
@@ -64,6 +65,7 @@ class Run:
         self.log = RunLog(progress)
         self.journal = Journal()
         self.deadline = Deadline.after(60 * config.minutes_allowed)
+        self.cutoff = NO_DEADLINE
         self.best_plan: Plan | None = None
         self.best_model: tuple[nn.Module, Card] | None = None
         self._folder: Path | None = None
@@ -134,6 +136,8 @@ class Run:
         self._settled = {"inputs": inputs, "effort": fields}
         if not self.config.stop_after:
             self.deadline = self.deadline.less(budget.verify_seconds)
+            if self.config.most_epochs:
+                self.cutoff = self.deadline.less(budget.least_finetuning_seconds)
         return budget
 
     def finished_result(self, plan: Plan | None, inputs_digest: str) -> Result | None:

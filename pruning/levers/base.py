@@ -21,6 +21,7 @@ class LeverInputs:
         replacements: For each block, the layers that replace its sites.
         kept: The masks of the channels that stay.
         images: The calibration images that channel-pruned layers are refitted on, if any.
+        bfloat16: Whether the passes of that refit may use autocast.
     """
 
     blocks: Sequence[PrunedBlock]
@@ -28,6 +29,7 @@ class LeverInputs:
     replacements: Sequence[Replacement]
     kept: Kept
     images: Tensor | None
+    bfloat16: bool
 
 
 class Lever(ABC):

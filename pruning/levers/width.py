@@ -3,6 +3,7 @@
 from torch import nn
 
 from vitprune.core.plan import Plan
+from vitprune.pruning.autocast import autocast
 from vitprune.pruning.levers.base import Lever, LeverInputs
 from vitprune.pruning.repair.channels import repair_channels
 from vitprune.pruning.width.channels import without_channels
@@ -18,5 +19,6 @@ class Width(Lever):
         pruned = without_channels(model, inputs.kept)
         # The refit pairs each layer with the dense model's, which later levers would no longer allow.
         if inputs.images is not None:
-            repair_channels(pruned, model, inputs.kept, inputs.images)
+            with autocast(inputs.images.device, inputs.bfloat16):
+                repair_channels(pruned, model, inputs.kept, inputs.images)
         return pruned

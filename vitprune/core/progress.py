@@ -36,7 +36,7 @@ class Progress:
 SILENT = Progress()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Deadline:
     """A moment on the monotonic clock. The default never comes."""
 

@@ -150,7 +150,8 @@ class Evaluator:
         worker, has_sites = self.teacher.worker, plan.attention or plan.gelu
         count = budget.quick_repair_images if repair == "quick" else budget.repair_images
         images = workload.batch(count) if kept else None
-        model = workload.pruner.prune(plan, self.replacements if has_sites else (), kept, images)
+        replacements = self.replacements if has_sites else ()
+        model = workload.pruner.prune(plan, replacements, kept, images, budget.bfloat16)
         if has_sites or plan.image_size or plan.merge or (workload.layout and plan.importance == "obs"):
             worker.repair(model, plan, kept, repair == "quick")
         return model

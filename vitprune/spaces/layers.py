@@ -146,8 +146,8 @@ class LayerSpace(SearchSpace[JointProfile]):
         self, evaluator: Evaluator, run: Run, check: Callable[[JointProfile], None]
     ) -> JointProfile:
         deadline = run.deadline.share(PROFILE_SHARE_ALONE if self.config.stop_after else PROFILE_SHARE)
-        latest = run.deadline.share(1 if self.config.stop_after else MAX_PROFILE_SHARE)
-        sites_seconds = SITES_SHARE * deadline.seconds_left
+        latest = min(run.deadline.share(1 if self.config.stop_after else MAX_PROFILE_SHARE), run.cutoff)
+        sites_seconds, deadline = SITES_SHARE * deadline.seconds_left, min(deadline, run.cutoff)
         profile = self.stored or measure_tables(evaluator, self.config.importance, self.levers)
         profile = self.with_table(profile) if self.table else profile
         if self.stored:
@@ -161,12 +161,13 @@ class LayerSpace(SearchSpace[JointProfile]):
                     profile = self.with_sample(profile, self.evaluate(actions.plan(choices), evaluator))
             return profile
 
-        profile = probed(profile, "Probing each kind of group", probes.kind_probes(actions), NO_DEADLINE)
+        profile = probed(profile, "Probing each kind of group", probes.kind_probes(actions), run.cutoff)
         for plan in self._whole_plans(profile):
-            if not (plan.widths or plan.attention or plan.gelu):
+            is_due = "int8" in (plan.precisions or {}).values() or not run.cutoff.passed
+            if is_due and not (plan.widths or plan.attention or plan.gelu):
                 profile = profile.with_trials(self._tried(plan, evaluator))
         check(profile)
-        sites_by = Deadline.after(sites_seconds)
+        sites_by = min(Deadline.after(sites_seconds), run.cutoff)
         profile = probed(profile, "Probing each site", probes.site_probes(actions), sites_by)
         groups_by = deadline.share(GROUPS_SHARE)
         profile = probed(profile, "Probing each group", probes.group_probes(actions), groups_by)

@@ -209,7 +209,7 @@ class Search:
                 size = last[1]
             elif (speed, size) == last or (speedup == greatest and size == last[1]):
                 break
-            if self._is_step and deadline.passed and self._has_met:
+            if self._has_met and (self._run.cutoff.passed or (self._is_step and deadline.passed)):
                 break
             deadline = Deadline.after(NEW_AIM_SHARE * seconds)
         least_miss = min(map(self._miss, trials.values()))
