@@ -27,8 +27,8 @@ USUAL_DROP_POINTS = 1.0
 # A float32 export that is this near the dense model on so many images takes the dense score.
 EXACT_NATS, COMPARED_IMAGES = 1e-6, 64
 MIN_ROUNDS = 25
-# Every conversion is scored on this many images, and only one that may be chosen on all.
-TABLE_IMAGES = 320
+# Every conversion is scored on a share of the budget's images, and only one that may be chosen on all.
+TABLE_SHARE, MAX_TABLE_IMAGES = 1 / 3, 320
 # A baseline that passes a limit on speed by this factor also passes the verdict's own timing.
 SAFE_MARGIN = 1.1
 
@@ -61,8 +61,9 @@ class Baselines:
     def __init__(self, evaluator: Evaluator, run: Run) -> None:
         self._evaluator, self._run, config = evaluator, run, run.config
         count = len(evaluator.teacher.selection.labels)
+        most = np.clip(TABLE_SHARE * evaluator.budget.selection_images, COMPARED_IMAGES, MAX_TABLE_IMAGES)
         # A metric needs every class, however rare.
-        self.images = count if evaluator.workload.metric else min(count, TABLE_IMAGES)
+        self.images = count if evaluator.workload.metric else min(count, int(most))
         self._built = cache(partial(Conversion.build, workload=evaluator.teacher.worker.workload))
         self._whole_score = cache(partial(self._recalled_score, count=None))
         with shared_exports():

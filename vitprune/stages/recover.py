@@ -90,7 +90,7 @@ def recover(
         # The trainer validates in float, and compares its checkpoints with this score.
         is_stale = earlier_epochs or (plan.is_quantized and most_epochs)
         before = teacher.score(model, plan.image_size) if is_stale else repaired.score
-        validations = 1 if is_step else TrainOptions.validations
+        validations = 1 if is_step or run.cutoff.passed else TrainOptions.validations
         options = TrainOptions(
             most_epochs,
             deadline,

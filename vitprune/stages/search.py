@@ -117,7 +117,16 @@ class Search:
             )
         # Fixed beforehand, so that one searcher's overrun takes no time from another.
         seconds = deadline.seconds_left / max(len(space.searchers), 1)
-        findings = [self.find(name, setting, Deadline.after(seconds)) for name in space.searchers]
+        findings: list[Finding] = []
+        for name in space.searchers:
+            if findings and self._has_met and self._run.cutoff.passed:
+                left_out = ", ".join(space.searchers[len(findings) :])
+                self._run.log.note(
+                    f"These searchers are left out, to leave time for finetuning: {left_out}. "
+                    "Give a longer --time-limit to compare them."
+                )
+                break
+            findings.append(self.find(name, setting, Deadline.after(seconds)))
         if self._evaluator and (others := space.other_settings(self._profile, self._target)):
             study = Study(GRID, partial(space.evaluate, evaluator=self._evaluator), self._run.log)
             last = [self._measured(study, lambda *_: others[:1], deadline)]
