@@ -60,7 +60,8 @@ CASES = {
     ),
 }
 for seed in SEEDS:
-    timed = OVER_BEST | {"seed": seed, "time_limit": SEED_MINUTES}
+    # On so few selection images, a limit of 1 can rule out the fastest baseline in one run of a pair.
+    timed = OVER_BEST | {"seed": seed, "time_limit": SEED_MINUTES, "max_drop": 5}
     CASES[f"written-{seed}"] = Case(FINETUNED, timed, plan=WRITTEN)
     CASES[f"searched-{seed}"] = Case(FINETUNED, timed, as_fast_as=f"written-{seed}")
 

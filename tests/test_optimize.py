@@ -14,9 +14,10 @@ from tests import fake_runtime
 from tests.fake_runtime import SECONDS_PER_MAC, FakeEngine
 from tests.helpers import random_images, slow, tiny_vit
 from tests.inputs.trained import open_evaluator, write_folder
-from vitprune import InputError, Plan, Progress, descent, pipeline
+from vitprune import InputError, Plan, Progress, budget, descent, pipeline
 from vitprune.cli import build_parser, main
 from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV, Config
+from vitprune.core.joint import JointProfile
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.verdict import with_verdict
@@ -152,6 +153,22 @@ def test_out_of_time_only_plans_that_can_win_are_built_on_the_slow_runtime(tmp_p
     assert (result.found_by, result.target_met) == (first.name, True)
     assert first.measured_speedup == pytest.approx(result.speedup.measured)
     assert (second.measured_speedup, second.selection_accuracy) == (None, None)
+
+
+@pytest.mark.parametrize("is_short", [slow(False), True])
+def test_a_time_limit_that_finetuning_needs_leaves_out_the_probes_and_the_compared_searchers(
+    tmp_path, monkeypatch, is_short
+):
+    monkeypatch.setattr(budget, "LEAST_FINETUNING_PASSES", 1e12 * is_short)
+    options = {"compare": "amc,uniform", "levers": "width,bits", "speedup": 1.2, "relative_to": "best"}
+    result = optimize(tmp_path, **options, max_drop=100, epochs=0.2)
+    assert [each.name for each in result.searchers] == ["greedy", "amc", "uniform"][: 3 - is_short]
+    assert any("left out, to leave time for finetuning: uniform" in each for each in result.notes) == is_short
+    assert (
+        any(each.plan.widths for each in read_json(tmp_path / "profile.json", JointProfile).trials)
+        != is_short
+    )
+    assert result.target_met and result.recovery.epochs
 
 
 def test_a_smaller_image_size_is_a_resize_inside_the_model(tmp_path):

@@ -102,7 +102,12 @@ class LayerAccuracy:
             predicted = np.sqrt(fitted.total(levels, shapes) + has_setting * fitted.setting) + MIN_ERROR
             return np.concatenate([np.log(predicted / (errors + MIN_ERROR)) / RESIDUAL_STD, terms / stds])
 
-        return corrected(least_squares(residuals, np.zeros(len(stds)), bounds=(-20, 20)).x)
+        terms = least_squares(residuals, np.zeros(len(stds)), bounds=(-20, 20)).x
+        cut = np.unique(self._kinds[np.arange(len(self._kinds)), levels][levels > 0])
+        if actions.profile.fits_trend and len(cut):
+            # Or the search would favour a kind that no trial has cut, since most estimates are too low.
+            terms[np.setdiff1d(np.arange(GELU + 1), cut)] = KIND_STD + max(terms[cut].max(), 0)
+        return corrected(terms)
 
     def _fit_halving(self, errors: Floats, accuracies: Floats) -> float:
         if not len(errors):

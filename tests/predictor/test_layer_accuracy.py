@@ -57,6 +57,16 @@ def test_a_few_sites_show_the_trend_of_the_widths_in_other_blocks(last_over_firs
     assert late_over_early(replace(probed, fits_trend=False)) == pytest.approx(late_over_early(PROFILE))
 
 
+@pytest.mark.parametrize("uncut", [Plan(gelu=(8,)), Plan(widths={"patch_embed.proj": 288})], ids=str)
+def test_a_kind_that_no_trial_has_cut_gains_nothing_on_one_whose_estimate_was_too_low(uncut):
+    def over_halved(profile):
+        return squared_error(profile, uncut) / squared_error(profile, halved(5))
+
+    error = (5 * squared_error(PROFILE, halved(5))) ** 0.5
+    tried = PROFILE.with_trials(Trial(halved(5), accuracy=PROFILE.accuracy, logit_error=error))
+    assert over_halved(tried) > over_halved(PROFILE) > over_halved(replace(tried, fits_trend=False))
+
+
 @pytest.mark.parametrize(
     ("one", "other", "correlation"),
     [

@@ -26,6 +26,7 @@ from vitprune.pruning.repair.ridge import Ridge
 from vitprune.pruning.site_scores import learn_site_scores
 from vitprune.pruning.sizes import serialised
 from vitprune.pruning.trainer import Checkpoint, Trainer, TrainOptions
+from vitprune.pruning.width.selection import ChannelSelector
 
 CPU = torch.device("cpu")
 PLAN = Plan(attention=(1,), gelu=(0, 2))
@@ -270,6 +271,16 @@ def test_repair_in_bfloat16_is_as_good_and_leaves_float32_weights(plan):
     assert {parameter.dtype for parameter in rounded.parameters()} == {torch.float32}
     errors = [float((model(images) - dense(HELD_OUT)).square().mean()) for model in (rounded, exact)]
     assert errors[0] == pytest.approx(errors[1], rel=0.1)
+
+
+def test_the_refit_of_channels_in_bfloat16_is_as_good_and_leaves_float32_weights():
+    pruner, plan = Pruner(tiny_vit()), Plan(widths={"blocks.0.mlp.fc1": 48, "blocks.1.mlp.fc1": 48})
+    kept = ChannelSelector(pruner, lambda: CALIBRATION).kept(plan)
+    rounded, exact = (pruner.prune(plan, (), kept, CALIBRATION, bfloat16) for bfloat16 in (True, False))
+    assert {parameter.dtype for parameter in rounded.parameters()} == {torch.float32}
+    errors = [error(model, pruner.dense) for model in (rounded, exact, pruner.prune(plan, (), kept))]
+    assert errors[2] > errors[0] == pytest.approx(errors[1], rel=0.1)
+    assert errors[0] != errors[1]
 
 
 @pytest.mark.parametrize(("offset", "holds"), [(0, True), (1000, False)])

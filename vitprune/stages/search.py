@@ -35,6 +35,8 @@ SEARCHERS_SHARE = 0.7
 # Of the searchers' time.
 GRID_SHARE, NEW_AIM_SHARE = 0.6, 0.7
 AIMS, PLANS_TIMED = 3, 3
+# However short the time, the lead searcher has one to be compared with.
+LEAST_SEARCHERS = 2
 SIZE_MARGIN, STEP_MARGIN = 0.99, 0.95
 # A plan that is this much faster than the aim wastes accuracy, so the searcher aims lower.
 OVERSHOOT = 1.06
@@ -119,7 +121,7 @@ class Search:
         seconds = deadline.seconds_left / max(len(space.searchers), 1)
         findings: list[Finding] = []
         for name in space.searchers:
-            if findings and self._has_met and self._run.cutoff.passed:
+            if len(findings) >= LEAST_SEARCHERS and self._has_met and self._run.cutoff.passed:
                 left_out = ", ".join(space.searchers[len(findings) :])
                 self._run.log.note(
                     f"These searchers are left out, to leave time for finetuning: {left_out}. "
