@@ -31,6 +31,7 @@ from vitprune.stages.search import Search
 
 DEPTH_ONLY, PUBLISHED, INT8 = "ours, depth only", "published", "int8"
 METHODS = (OURS, DEPTH_ONLY, PUBLISHED, *peers.PEERS, INT8)
+FLOAT_LEVERS = ("depth", "tokens", "resolution")
 REPEATS = Repeats(seconds=10, min_rounds=25)
 
 
@@ -64,7 +65,7 @@ class Bench:
         """With the seconds of repair that it has had already."""
         if method in peers.PEERS:
             return peers.PEERS[method](self._evaluator, profile, speedup), 0.0
-        levers, target = workloads.FLOAT_LEVERS if method == OURS else ("depth",), Target(speedup)
+        levers, target = FLOAT_LEVERS if method == OURS else ("depth",), Target(speedup)
         config = replace(self._config, levers=levers, speedup=speedup)
         if method == PUBLISHED:
             config = replace(config, algo="map", compare=())

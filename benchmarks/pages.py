@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import beyond_int8, policy, workloads
+from benchmarks import beyond_int8, joint_record, policy, predictor, workloads
 from benchmarks.beyond_int8 import Record
 from benchmarks.workloads import RESULTS, ROOT
 from vitprune.core.leaderboard import Leaderboard
@@ -37,13 +37,16 @@ def stored_runs() -> dict[str, Record]:
 
 def filled(page: Path) -> str:
     """The page's text, with each marked table as the result files give it."""
-    runs = stored_runs()
+    runs, steel = stored_runs(), read_json(RESULTS / "joint-resnet18-steel.json", joint_record.Comparison)
+    held_out = read_json(RESULTS / "predictor-dinov2-caltech101-1.5x.json", predictor.HeldOut)
     tables = {
         "runs": beyond_int8.table(runs),
         "headlines": _headlines(runs),
         "baselines": _baselines(runs[SHOWN].result),
         "leaderboard": _standings(read_json(RESULTS / "leaderboard.json", Leaderboard)),
         "policies": policy.table(read_json(RESULTS / "policy.json", policy.Record)),
+        "predictor": predictor.table(held_out),
+        "steel": joint_record.table(steel, steel.rows[0].target).splitlines(),
     }
     text = page.read_text(encoding="utf-8")
     return TABLE.sub(lambda match: "\n".join([f"{match[1]} -->", *tables[match[1]], ""]), text)

@@ -1,5 +1,6 @@
 """How well the predictor, and MAP alone, rank unseen plans of one latency. Run it again to continue."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -8,11 +9,16 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from benchmarks import workloads
+from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile, Sample
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.target import Target
 from vitprune.evaluator.evaluator import Evaluator
+from vitprune.predictor.sites.costs import PlanCosts
 from vitprune.predictor.sites.fit import build_problem
+from vitprune.predictor.sites.probes import random_plans
+
+BAND = 0.025
 
 
 @dataclass(frozen=True)
@@ -24,28 +30,31 @@ class HeldOut:
     samples: tuple[Sample, ...] = ()
 
 
-def report(held_out: HeldOut) -> str:
+def table(held_out: HeldOut) -> Iterator[str]:
     problem, samples = build_problem(held_out.profile, Target()), held_out.samples
     masks = np.array([sample.plan.mask(problem.costs.depth) for sample in samples])
     measures = {
-        "logit error": [-sample.error for sample in samples],
-        "divergence": [-(sample.divergence or 0) for sample in samples],
-        "accuracy": [sample.accuracy for sample in samples],
+        "Logit error": [-sample.error for sample in samples],
+        "Divergence": [-(sample.divergence or 0) for sample in samples],
+        "Accuracy": [sample.accuracy for sample in samples],
     }
-    lines = [f"Spearman over {len(samples)} unseen plans near a predicted {held_out.speedup:g}x:"]
-    for name, measured in measures.items():
-        ours, alone = (
-            spearmanr(each.accuracy(masks), measured).statistic
-            for each in (problem.predictor, problem.count_predictor)
-        )
-        lines.append(f"  with the measured {name}: {ours:.2f}, and MAP alone {alone:.2f}")
-    return "\n".join(lines)
+    yield from (f"| Spearman on {len(samples)} plans | {' | '.join(measures)} |", "|---" * 4 + "|")
+    for name, predictor in {"The predictor": problem.predictor, "MAP alone": problem.count_predictor}.items():
+        cells = (f"{spearmanr(predictor.accuracy(masks), each).statistic:.2f}" for each in measures.values())
+        yield f"| {name} | {' | '.join(cells)} |"
+
+
+def plans_near(profile: Profile, speedup: float) -> list[Plan]:
+    """Random plans that are all predicted to lie within 5% of each other's latency."""
+    costs = PlanCosts(profile.layout, profile.latency)
+    plans = dict.fromkeys(random_plans(costs.depth, 2_000, np.random.default_rng(0)))
+    return [plan for plan in plans if abs(costs.speedup(plan.mask(costs.depth)) / speedup - 1) <= BAND]
 
 
 def main() -> None:
     parser = workloads.parser(__doc__)
     parser.add_argument("--speedup", type=float, default=1.5)
-    parser.add_argument("--plans", type=int, default=40)
+    parser.add_argument("--plans", type=int, default=90)
     parser.add_argument("--work-threads", type=int, help="once the profile is measured, to share the cores")
     parser.add_argument("--out", type=Path, default=workloads.ROOT / "benchmarks" / "results")
     flags = parser.parse_args()
@@ -61,11 +70,11 @@ def main() -> None:
     held_out = read_json(path, HeldOut)
     profile = held_out.profile
     seen = {sample.plan for sample in profile.samples}
-    unseen = [plan for plan in workloads.plans_near(profile, flags.speedup) if plan not in seen]
+    unseen = [plan for plan in plans_near(profile, flags.speedup) if plan not in seen]
     for plan in workloads.PROGRESS.track("Measuring plans", unseen[len(held_out.samples) : flags.plans]):
         held_out = HeldOut(flags.speedup, profile, (*held_out.samples, evaluator().sample(plan, "search")))
         write_json(path, held_out)
-    print(report(held_out))
+    print(*table(held_out), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,31 +1,25 @@
 """The reference workloads, and the flags that every benchmark shares."""
 
 import argparse
-import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from vitprune.budget import choose_budget
 from vitprune.core.config import Config
 from vitprune.core.errors import VitpruneError
-from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.inputs.images import Example
 from vitprune.inputs.splits import Splits
 from vitprune.loading.data import read_splits
 from vitprune.outputs.terminal import TerminalProgress
-from vitprune.predictor.sites.costs import PlanCosts
-from vitprune.predictor.sites.probes import random_plans
 from vitprune.spaces.site_latency import measure_table
 from vitprune.spaces.site_samples import reuse_samples, sample_plans, start_profile
 from vitprune.spaces.sites import SiteSpace
@@ -35,8 +29,6 @@ from vitprune.workload import Objects
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 PROGRESS = TerminalProgress()
-BAND = 0.025
-FLOAT_LEVERS = ("depth", "tokens", "resolution")
 
 
 class ImageBudget(NamedTuple):
@@ -117,21 +109,15 @@ def under(data_root: Path, config: Config) -> Config:
     return replace(config, data=data_root / str(config.data), checkpoint=checkpoint)
 
 
-def splits(name: str, config: Config, share: float = 1.0) -> Splits:
-    """The first `share` of each split."""
+def splits(name: str, config: Config) -> Splits:
     whole = read_splits(config, PROGRESS)
-
-    def part(examples: Sequence[Example], keep_labels: bool) -> list[Example]:
-        kept = examples[: math.ceil(share * len(examples))]
-        return [each if keep_labels else replace(each, class_id=None) for each in kept]
-
-    uses_labels = WORKLOADS[name].uses_labels
-    return replace(
-        whole,
-        calibration=part(whole.calibration, uses_labels),
-        selection=part(whole.selection, uses_labels),
-        test=part(whole.test, keep_labels=True),
+    if WORKLOADS[name].uses_labels:
+        return whole
+    calibration, selection = (
+        [replace(each, class_id=None) for each in examples]
+        for examples in (whole.calibration, whole.selection)
     )
+    return replace(whole, calibration=calibration, selection=selection)
 
 
 def open_evaluator(name: str, config: Config, work_threads: int | None = None) -> Evaluator:
@@ -160,13 +146,6 @@ def cached_profile(name: str, evaluator: Evaluator) -> Profile:
 
 def _profile_path(name: str) -> Path:
     return ROOT / "runs" / f"{name}-profile.json"
-
-
-def plans_near(profile: Profile, speedup: float) -> list[Plan]:
-    """Random plans that are all predicted to lie within 5% of each other's latency."""
-    costs = PlanCosts(profile.layout, profile.latency)
-    plans = dict.fromkeys(random_plans(costs.depth, 2_000, np.random.default_rng(0)))
-    return [plan for plan in plans if abs(costs.speedup(plan.mask(costs.depth)) / speedup - 1) <= BAND]
 
 
 def machine(device: str) -> str:

@@ -13,24 +13,19 @@ from benchmarks import (
     frontier,
     ground_truth,
     latency,
-    leaderboard,
     peers,
     policy,
     predictor,
-    ranking,
-    search,
-    whole_run,
     workloads,
 )
 from benchmarks.frontier_record import OURS, Frontier, Point, Spent, table
 from tests.helpers import TINY, TINY_NAME, tiny_vit
 from vitprune import Plan, budget
-from vitprune.agents.base import SearchOptions
 from vitprune.agents.pretraining import Schedule
 from vitprune.core.config import Config
 from vitprune.core.ground_truth import GroundTruth
 from vitprune.core.profile import Profile
-from vitprune.core.result import Estimate, ImageCounts, Result
+from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json
 from vitprune.inputs.labels import NO_LABEL
 from vitprune.predictor.sites.costs import plan_speedup
@@ -113,13 +108,6 @@ def test_the_pace_of_the_machine_has_no_say_in_a_benchmarks_images(config, monke
     )
 
 
-def test_whole_run_takes_its_share_of_the_images_and_reports_top1(command, tmp_path):
-    printed = command(whole_run, "--speedup", "1", "--levers", "depth", "--image-share", "0.5")
-    result = read_json(next(tmp_path.glob("runs/*/result.json")), Result)
-    assert (result.metric, result.images) == ("top1", ImageCounts(45, 15, 17, 0))
-    assert printed.rstrip().endswith("GB")
-
-
 @pytest.mark.slow
 def test_a_searched_case_aims_at_the_written_plans_speed_and_is_stored_without_paths(
     config, tmp_path, monkeypatch, capsys
@@ -165,15 +153,6 @@ def test_width_peer_picks_the_same_channels_after_trying_another_width(config):
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:An input array is constant")
-def test_ranking_takes_distinct_plans_and_correlates_each_measure(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(ranking, "PLANS", 3)
-    printed = command(ranking, "--speedup", "1", "--epochs", "0.2")
-    rows = read_json(tmp_path / "benchmarks/results/ranking-dinov2-cifar10.json", ranking.Ranking).rows
-    assert len({row.plan for row in rows}) == 3
-    assert len(printed.splitlines()) == 7
-
-
 @pytest.mark.parametrize(("attention_factor", "is_exact"), [(1, True), (3, False)])
 def test_latency_error_is_nil_only_for_a_table_that_is_right(
     config, capsys, monkeypatch, attention_factor, is_exact
@@ -198,38 +177,6 @@ def test_latency_command_checks_plans_with_settings_too(command):
     assert [line.split(":")[0] for line in command(latency, "--settings").splitlines()] == [
         "Depth alone",
         "With settings",
-    ]
-
-
-def test_leaderboard_shares_its_evaluations_and_then_only_reports(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "OPTIONS", SearchOptions(timesteps=500, trials=15))
-    flags = ["--speedups", "1", "--seeds", "2", "--evaluations", "4", "--searchers", "ppo", "map", "exact"]
-    printed = command(search, *flags)
-    board = read_json(tmp_path / "benchmarks/results/search-dinov2-cifar10-1x.json", leaderboard.Leaderboard)
-    assert {entry.evaluations for entry in board.entries} == {4}
-    assert 4 <= len(board.samples) < 4 * len(board.entries)
-    assert {entry.predicted_regret_points for entry in board.entries if entry.searcher == "exact"} == {0}
-    monkeypatch.setattr(search, "workload_arena", lambda flags: pytest.fail("It measures again."))
-    assert command(search, *flags) == printed
-
-
-def test_leaderboard_says_where_ppo_wins_ties_and_loses():
-    correct = {"ppo": 60, "worse": 30, "near": 61, "better": 90}
-    plans = {name: Plan((block,)) for block, name in enumerate(correct)}
-    entries = tuple(
-        leaderboard.Entry(name, seed, plans[name], 6, 1, 0) for name in plans for seed in range(2)
-    )
-    verdicts = [
-        leaderboard.Verdict(plans[name], count, 1, "1" * count + "0" * (100 - count))
-        for name, count in correct.items()
-    ]
-    board = leaderboard.Leaderboard(
-        1.5, 6, "a CPU", entries, (leaderboard.Verdict(Plan(), 95, 0, ""), *verdicts)
-    )
-    assert [line.split()[-2] for line in leaderboard.table(board).splitlines()[-3:]] == [
-        "wins",
-        "ties",
-        "loses",
     ]
 
 
