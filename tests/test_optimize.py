@@ -160,6 +160,7 @@ def test_a_time_limit_that_finetuning_needs_leaves_out_the_probes_and_the_compar
     tmp_path, monkeypatch, is_short
 ):
     monkeypatch.setattr(budget, "LEAST_FINETUNING_PASSES", 1e12 * is_short)
+    monkeypatch.setattr(budget, "MAX_RESERVED_SHARE", 1)
     options = {"compare": "amc,uniform", "levers": "width,bits", "speedup": 1.2, "relative_to": "best"}
     result = optimize(tmp_path, **options, max_drop=100, epochs=0.2)
     assert [each.name for each in result.searchers] == ["greedy", "amc", "uniform"][: 3 - is_short]

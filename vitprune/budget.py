@@ -27,8 +27,8 @@ EXPORT_SECONDS_PER_LAYER = 0.2
 VERDICT_CALLS = 50
 # On a noisy machine the verdict takes up to five timing windows, and on a quiet one a single window.
 EXPECTED_WINDOWS = 3
-# The teacher's pass and about two epochs, in dense passes. They gain more than any further search does.
-LEAST_FINETUNING_PASSES = 5
+# The full repair, the teacher's pass and about two epochs, in dense passes. No further search gains as much.
+LEAST_FINETUNING_PASSES, MAX_RESERVED_SHARE = 10, 0.5
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,9 @@ def choose_budget(
         training_images=training_images,
         timing_seconds=timing_seconds,
         selection_seconds=0.7 * min(selection_images, len(workload.selection)) * image_seconds,
-        least_finetuning_seconds=LEAST_FINETUNING_PASSES * training_pass_seconds,
+        least_finetuning_seconds=min(
+            LEAST_FINETUNING_PASSES * training_pass_seconds, MAX_RESERVED_SHARE * seconds
+        ),
         verify_seconds=EXPORT_SECONDS_PER_LAYER * len(calls)
         + test_seconds
         + EXPECTED_WINDOWS * verdict_seconds,
