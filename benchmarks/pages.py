@@ -18,10 +18,11 @@ PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "
 TABLE = re.compile(r"(?<=<!-- table: )([\w-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 # The run whose baselines are shown.
 SHOWN = "2x"
-TICKS = (0.5, 0.7, 1, 1.5, 2, 3)
+TICKS = (0.3, 0.5, 0.7, 1, 1.5, 2, 3)
 HEADLINES = {
     "1.5x": "`optimize`, asked for 1.5x over the best free conversion",
     "2x": "The same, asked for 2x",
+    "3x": "The same, asked for 3x",
     "fixed-size": "Asked for 1.5x, with the image size fixed",
     "max-drop": "`optimize --max-drop 1` alone",
     "depth": "`ViTPrune-v0`, by depth alone",
