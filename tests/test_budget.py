@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.inputs.trained import open_evaluator
 from vitprune import budget
 from vitprune.core.config import Config
+from vitprune.core.progress import Deadline
 
 
 @pytest.mark.parametrize("least_width", [8, 128])
@@ -14,3 +17,13 @@ def test_precision_follows_the_width_and_not_a_timing(images, monkeypatch, least
     monkeypatch.setattr(budget, "MIN_BFLOAT16_WIDTH", least_width)
     monkeypatch.setattr(budget, "_seconds_per_image", lambda _, bfloat16: 1e-3 / (gain if bfloat16 else 1))
     assert budget.choose_budget(workload, Config(), ["depth"]).bfloat16 == (least_width == 8)
+
+
+def test_a_given_plan_gets_as_many_images_as_a_searched_one(images, monkeypatch, tmp_path):
+    workload = open_evaluator(images).workload
+    monkeypatch.setattr(budget, "_seconds_per_image", lambda *_, **__: 0.01)
+    monkeypatch.setattr(Deadline, "seconds_left", 480)
+    descent = Config.of({"optimize": True})
+    configs = descent, replace(descent, plan=tmp_path / "plan.json"), replace(descent, speedup=2)
+    shared, given, searched = (budget.choose_budget(workload, each, ["depth"]) for each in configs)
+    assert given == searched and given.repair_images > shared.repair_images

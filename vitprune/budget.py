@@ -57,7 +57,7 @@ def choose_budget(
     bfloat16 = _gains_from_autocast(workload)
     # Figures that are reported come from float32 passes; all other passes may use autocast.
     time_ratio = min(_seconds_per_image(workload, bfloat16=True) / image_seconds, 1) if bfloat16 else 1.0
-    attempts = EXPECTED_STEPS if config.target.wants_fastest else 1
+    attempts = EXPECTED_STEPS if config.target.wants_fastest and not config.plan else 1
     has_grid = bool({"tokens", "resolution"} & set(levers))
     finalists = attempts * (len(config.searchers) + has_grid)
     evaluations = 4 * (layout.depth if layout else 12) + finalists * config.evaluations
