@@ -3,6 +3,7 @@
 import copy
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,12 +62,20 @@ def test_unlabelled_images_are_trained_on_but_no_copy_of_a_test_image(images, tm
     write_images(tmp_path / "more", 7, (120, 120, 120))
     shutil.copy(next((images / "test" / "red").iterdir()), tmp_path / "more" / "leak.png")
     evaluator = open_evaluator(images, notes := Notes(), unlabelled=tmp_path / "more")
-    assert "takes 7 unlabelled images. 1 more are left out" in notes.text
+    assert "takes up to 7 unlabelled images. 1 more are left out" in notes.text
     candidate, batches = evaluator.candidate(plan := Plan(gelu=(1,))), seen_by(monkeypatch)
     evaluator.train(candidate.model, plan, candidate.score, TrainOptions(1))
     assert sorted(torch.cat([indices for _, indices, _ in batches]).tolist()) == list(range(90 + 7))
     for pixels, _, (_, logits) in batches:
         torch.testing.assert_close(logits, evaluator.workload.dense(pixels), atol=1e-3, rtol=1e-3)
+
+
+def test_the_first_unlabelled_images_come_from_every_subfolder(images, tmp_path):
+    for name in ("early", "late"):
+        write_images(tmp_path / name, 20, (120, 120, 120) if name == "early" else (60, 60, 60))
+    config = Config.of({"data": images, "unlabelled": tmp_path})
+    kept = with_unlabelled(open_splits(config, Notes(), LabelFormat()), config, Notes()).unlabelled
+    assert {Path(each.name).parent.name for each in kept[:10]} == {"early", "late"}
 
 
 def test_a_large_test_split_is_read_whole_to_find_its_copies(images, monkeypatch):

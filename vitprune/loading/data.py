@@ -1,5 +1,6 @@
 """The three splits of a run."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -58,12 +59,14 @@ def with_unlabelled(splits: Splits, config: Config, progress: Progress) -> Split
     scored = [each for part in (splits.selection, splits.test) for each in part if each.digest]
     firsts = copy_groups([*scored, *examples])[len(scored) :]
     kept = [each for each, first in zip(examples, firsts, strict=True) if first >= len(scored)]
+    # A time limit takes only the first, which would else come from a few subfolders.
+    random.Random(0).shuffle(kept)
     copies = (
         f"{len(examples) - len(kept):,} more are left out, as copies of selection or test images."
         if scored
         else "They were not compared with the selection and test images: make sure that none is among them."
     )
-    progress.note(f"Finetuning also takes {len(kept):,} unlabelled images. {copies}")
+    progress.note(f"Finetuning also takes up to {len(kept):,} unlabelled images. {copies}")
     return replace(splits, unlabelled=kept)
 
 
