@@ -25,6 +25,7 @@ from vitprune.evaluator import worker
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.outputs.journal import Journal
 from vitprune.pruning.trainer import Trainer
+from vitprune.stages.search import Search
 
 # Each takes a whole run. After a change to what is journalled, set it to 20.
 KILLS = int(os.environ.get("VITPRUNE_KILLS", 2))
@@ -122,6 +123,17 @@ def test_ctrl_c_keeps_the_best_so_far_and_resuming_repeats_one_epoch_at_most(fla
     assert needed["batch"] == EPOCHS * STEPS_PER_EPOCH
     assert spent - needed == {"batch": 2}
     assert_same_run(tmp_path, expected)
+
+
+def test_a_run_that_was_finetuning_does_not_search_again(flags, alone, tmp_path, monkeypatch):
+    flags = [*flags, "--out", str(tmp_path)]
+    with pytest.MonkeyPatch.context() as patch:
+        counting(patch, ("batch", 1))
+        assert main(flags) == 130
+    monkeypatch.delattr(Search, "findings")
+    assert main(flags) == 0
+    assert_same_run(tmp_path, alone[0])
+    assert stored(tmp_path)["comparison"] == stored(alone[0])["comparison"]
 
 
 def test_full_disk_is_named_and_the_run_goes_on_once_there_is_room(flags, alone, tmp_path, capsys):

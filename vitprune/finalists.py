@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Plan
-from vitprune.core.policy import Policy
 from vitprune.core.profile import Sample
 from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.core.result import FrontPoint, Result, SearcherResult
@@ -36,7 +35,6 @@ class Finding:
     divergence: float = 0.0
     samples: tuple[Sample, ...] = ()
     front: tuple[FrontPoint, ...] = ()
-    policy: Policy | None = None
 
 
 @dataclass(frozen=True)

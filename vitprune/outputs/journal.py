@@ -4,10 +4,13 @@ A resumed run starts from the top with the same seed, and finds each expensive r
 computing it. So no stage needs to know where the run was stopped.
 """
 
+import json
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
+import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -17,9 +20,18 @@ from vitprune.core.digest import digest
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.scratch import utf8_path
-from vitprune.core.storage import FORMAT_VERSION, SCRATCH_PREFIX, atomic_path, check_version, to_json
+from vitprune.core.storage import (
+    FORMAT_VERSION,
+    SCRATCH_PREFIX,
+    as_fields,
+    atomic_path,
+    check_version,
+    coerce,
+    to_json,
+)
 from vitprune.outputs.run_folder import UNFINISHED
 
+T = TypeVar("T")
 Tensors = dict[str, Tensor]
 
 
@@ -91,6 +103,14 @@ class Journal:
         if tensors is None:
             self.keep(key, tensors := compute())
         return tensors
+
+    def record_once(self, key: str, kind: type[T], compute: Callable[[], T]) -> T:
+        """`once` for a dataclass, which is kept as the bytes of its JSON."""
+        if stored := self.recall(key):
+            return coerce(kind, json.loads(stored["json"].numpy().tobytes()))
+        text = json.dumps(as_fields(record := compute()))
+        self.keep(key, {"json": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)})
+        return record
 
     def _path(self, key: str) -> Path:
         assert self.folder

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from vitprune.agents.pareto import speed_front
 from vitprune.agents.registry import SEARCHERS
 from vitprune.core.joint import Trial
 from vitprune.core.plan import Plan
+from vitprune.core.policy import Policy
 from vitprune.core.profile import Sample
 from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.core.result import FrontPoint, SearcherResult
@@ -38,14 +39,21 @@ AIMS, PLANS_TIMED = 3, 3
 # However short the time, the lead searcher has one to be compared with.
 LEAST_SEARCHERS = 2
 SIZE_MARGIN, STEP_MARGIN = 0.99, 0.95
-# A plan that is this much faster than the aim wastes accuracy, so the searcher aims lower.
-OVERSHOOT = 1.06
+# A plan that is this much faster than the aim, or than the target, wastes accuracy. The searcher aims lower.
+OVER_AIM, OVER_TARGET = 1.06, 1.125
 # A smaller change of the aim gives the same plans, unless the costs have been refitted.
 MIN_AIM_CHANGE = 0.02
 LOGGED_FLAGS = ("env", "algo", "seed", "n_timesteps", "n_trials", "evaluations", "search_space")
 
 # From an aim to plans, best first.
 Propose = Callable[[Target, Deadline], list[Plan]]
+
+
+@dataclass(frozen=True)
+class Searched:
+    """A finished search, as the journal keeps it."""
+
+    findings: tuple[Finding, ...]
 
 
 def search(
@@ -60,12 +68,22 @@ def search(
     # A run that stops here has no finetuning to leave time for.
     chosen_by = deadline if run.config.stop_after else deadline.share(space.search_share)
     searched_by = chosen_by.share(SEARCHERS_SHARE)
+
+    def find() -> Searched:
+        turns = Search(space, profile, target, evaluator, run, chosen_by)
+        searched = Searched(tuple(turns.findings(searched_by)))
+        if turns.policy:
+            write_policy(run.open_folder(), turns.policy)
+        return searched
+
     with run.stage("search"):
         _log_hyperparameters(space, run)
-        findings = Search(space, profile, target, evaluator, run, chosen_by).findings(searched_by)
+        # A resumed search would get further in its time, and its new plan would lose the finetuning so far.
+        searched = (
+            find() if run.config.stop_after else run.journal.record_once(f"search {target}", Searched, find)
+        )
+        findings = searched.findings
         space.record_samples(profile, [sample for each in findings for sample in each.samples], run)
-        for policy in filter(None, (each.policy for each in findings)):
-            write_policy(run.open_folder(), policy)
         if front := findings[0].front:
             run.log.picture("search/front", figures.front(front, [each.result for each in findings]))
         return choose(findings, target, evaluator, chosen_by)
@@ -84,7 +102,11 @@ def _log_hyperparameters(space: SearchSpace, run: Run) -> None:
 
 
 class Search:
-    """The searchers' turns. After `chosen_by`, only the leading plan will get its full repair."""
+    """The searchers' turns. After `chosen_by`, only the leading plan will get its full repair.
+
+    Attributes:
+        policy: That of the last searcher that has one.
+    """
 
     def __init__(
         self,
@@ -95,6 +117,7 @@ class Search:
         run: Run,
         chosen_by: Deadline = NO_DEADLINE,
     ) -> None:
+        self.policy: Policy | None = None
         self._space, self._profile, self._target = space, profile, target
         self._evaluator, self._run, self._chosen_by = evaluator, run, chosen_by
         self._leading_divergence, self._deployed = math.inf, set[Plan]()
@@ -156,7 +179,8 @@ class Search:
         else:
             plan = searcher.propose(self._problem(self._target, setting, ()), (), deadline)[0]
             finding = self._finding(name, plan, (), None, started)
-        return replace(finding, policy=searcher.policy, front=self._front(searcher, setting, finding.samples))
+        self.policy = searcher.policy or self.policy
+        return replace(finding, front=self._front(searcher, setting, finding.samples))
 
     def _study(self, name: str, setting: Plan, evaluator: Evaluator) -> Study:
         def evaluate(plan: Plan) -> Sample:
@@ -238,8 +262,8 @@ class Search:
         return best
 
     def _overshoots(self, trial: Trial) -> bool:
-        wanted = self._target.speedup
-        return bool(wanted and trial.speedup and trial.speedup > OVERSHOOT * self._space.aim_margin * wanted)
+        wanted, most = self._target.speedup, min(OVER_AIM * self._space.aim_margin, OVER_TARGET)
+        return bool(wanted and trial.speedup and trial.speedup > most * wanted)
 
     def _corrected_margin(self, plan: Plan, trial: Trial, study: Study) -> float | None:
         """The margin, times the error that the refitted costs still make on a plan that is off the aim."""
