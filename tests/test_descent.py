@@ -10,15 +10,21 @@ from torch.utils.data import TensorDataset
 
 import vitprune
 from tests.helpers import random_images, slow, tiny_vit
+from tests.inputs import trained
 from tests.joint_models import open_evaluator, rows_for, tiny_mlp
 from vitprune import Plan, descent
 from vitprune.cli import main
-from vitprune.core.config import DEPTH_ENV, JOINT_ENV
-from vitprune.core.progress import Deadline
+from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config
+from vitprune.core.progress import SILENT, Deadline
+from vitprune.core.result import Result, SearcherResult, Step
 from vitprune.core.sequence import RISK, too_few_images, worst_case_drop
+from vitprune.finalists import Choice, Finding
 from vitprune.halving import halve
+from vitprune.outputs.wording import step_rows
 from vitprune.pruning.inheritance import Update
+from vitprune.run import Run
 from vitprune.stages import load
+from vitprune.stages.recover import recover_choice
 
 BRIEF = {"runtime": "fake", "algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 1}
 
@@ -52,6 +58,26 @@ def test_the_descent_ends_at_its_first_failure_and_any_step_can_be_exported(env,
     exported = json.loads((tmp_path / "third/model.json").read_text())["plan"]
     assert Plan(**exported) == result.steps[2].plan
     assert main(["export", str(run), "--pick", "4", "--out", str(tmp_path / "fourth")]) == 2
+
+
+@pytest.mark.slow
+def test_the_descent_goes_on_through_smaller_image_sizes(tmp_path, monkeypatch):
+    monkeypatch.setattr(descent, "worst_case_drop", lambda *_: 0)
+    monkeypatch.setattr(descent, "too_few_images", lambda *_: None)
+    options = BRIEF | {"env": JOINT_ENV, "levers": "resolution,bits", "max_drop": 1, "epochs": 0}
+    result = vitprune.compress(tiny_vit(depth=2), TensorDataset(random_images(60)), out=tmp_path, **options)
+    # On the fake runtime int8 alone gives under 2x, and the fourth step aims at 2.5x.
+    assert len(result.steps) == 4 and result.plan.image_size and result.speedup.measured > 2.3
+
+
+@pytest.mark.parametrize(
+    ("drop", "bound", "passes", "verdict"),
+    [(0, 0.9, True, "kept"), (0.9, 1.5, False, "not sure"), (15, 17, False, "over"), (0, 0.9, False, "over")],
+)
+def test_only_a_step_that_fails_by_its_margin_alone_is_not_sure(drop, bound, passes, verdict):
+    step = Step(1, Plan(), 2, drop, bound, passes, 1000)
+    (row,) = step_rows(Result(DEPTH_ENV, "top1", vitprune.Target(max_drop=1), None, steps=(step,)))
+    assert verdict in row
 
 
 def test_steps_are_tested_on_more_images_than_a_short_time_limit_ranks_on(tmp_path, monkeypatch):
@@ -90,3 +116,17 @@ def test_halving_follows_the_error_after_training_and_drops_the_worse_half():
 
     assert halve("abc", train, Deadline.after(600)) == "b"
     assert calls == [("a", 100), ("b", 100), ("c", 100), ("a", 300), ("b", 300)]
+
+
+def test_a_rival_that_is_better_after_a_short_finetuning_is_delivered_with_its_weights(tmp_path):
+    evaluator, plan = trained.open_evaluator(trained.write_folder(tmp_path)), Plan(gelu=(1,))
+    leader, rival = evaluator.candidate(Plan(gelu=(0,))), evaluator.candidate(plan)
+    for parameter in leader.model.parameters():
+        parameter.data.zero_()
+    first, second = (
+        Finding(SearcherResult(name, each.plan, 0, None, 2, 1, 0), 0)
+        for name, each in (("ppo", leader), ("greedy", rival))
+    )
+    choice = Choice(first, (), None, leader, (), ((second, rival),))
+    candidate, choice = recover_choice(choice, evaluator, Run(Config(time_limit=0.02), SILENT))
+    assert (choice.winner, candidate.plan, candidate.model) == (second, plan, rival.model)

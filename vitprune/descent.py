@@ -38,7 +38,8 @@ def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, le
     """The fastest model that passes. `least` is the speed-up that needs no pruning."""
     max_drop, reference = space.aim.target.max_drop or 0, evaluator.teacher.extended
     dense = reference.score(reference.dense_logits).correct
-    speedups, steps = step_speedups(least, space.greatest_speedup(profile)), list[Step]()
+    speedups = step_speedups(least, space.speedup_ceiling(profile, evaluator.workload))
+    steps: list[Step] = []
     if reason := too_few_images(max_drop, dense):
         run.log.note(reason)
         speedups = []

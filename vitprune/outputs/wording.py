@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from vitprune.core.profile import PRECISION_HINTS, Deployment
-from vitprune.core.result import Baseline, Estimate, Result
+from vitprune.core.result import Baseline, Estimate, Result, Step
 from vitprune.core.target import REFERENCES, Target
 from vitprune.core.verdict import measured_figures
 
@@ -108,11 +108,18 @@ def step_rows(result: Result) -> list[tuple[str, ...]]:
             f"{step.speedup:.2f}x",
             f"{step.drop_points:z.2f}",
             f"{step.bound_points:z.2f}",
-            "kept" if step.passes else "not sure",
+            _step_verdict(step, result.target.max_drop or 0),
             str(step.plan),
         )
         for step in result.steps
     ]
+
+
+def _step_verdict(step: Step, max_drop: float) -> str:
+    """A step that fails with its bound within the limit has failed `--max-class-drop`."""
+    if step.passes:
+        return "kept"
+    return "not sure" if step.drop_points <= max_drop < step.bound_points else "over"
 
 
 def openvino_lines(path: str, deployment: Deployment) -> str:

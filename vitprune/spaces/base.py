@@ -202,6 +202,10 @@ class SearchSpace(ABC, Generic[P]):
         """The profile under the setting that suits the target, where the profile holds the setting."""
         return profile
 
+    def speedup_ceiling(self, profile: P, workload: Workload) -> float:
+        """The greatest speed-up under any setting, and not only under the one that the profile holds."""
+        return self.greatest_speedup(profile)
+
     def setting(self, profile: P) -> Plan:
         """The setting that the profile holds."""
         return Plan()

@@ -20,13 +20,14 @@ from vitprune.outputs import figures
 from vitprune.predictor.layers import probes
 from vitprune.predictor.layers.actions import Choices, LayerActions
 from vitprune.predictor.layers.problem import LayerProblem, Reward
+from vitprune.predictor.sites.settings import fastest_plan
 from vitprune.run import Run
-from vitprune.spaces.base import SearchSpace
+from vitprune.spaces.base import SETTING_LEVERS, SearchSpace
 from vitprune.spaces.layer_settings import SettingSearch, trial_error
 from vitprune.spaces.layer_tables import measure_tables, under_setting, without_slow_int4
 from vitprune.workload import Workload
 
-# Of the time left, so that finetuning gets over two thirds of a run of 30 minutes.
+# Of the time left, so that finetuning gets most of a run.
 PROFILE_SHARE, SEARCH_SHARE = 0.1, 0.08
 PROFILE_SHARE_ALONE = 0.5
 # Past this, finetuning gains more from the time than the trial of another setting does.
@@ -157,18 +158,19 @@ class LayerSpace(SearchSpace[JointProfile]):
 
         def probed(profile: JointProfile, title: str, rows: Iterable[Choices], by: Deadline) -> JointProfile:
             for choices in self.progress.track(title, list(rows)):
-                if not by.passed:
+                if not (by.passed or run.cutoff.passed):
                     profile = self.with_sample(profile, self.evaluate(actions.plan(choices), evaluator))
             return profile
 
-        profile = probed(profile, "Probing each kind of group", probes.kind_probes(actions), run.cutoff)
+        profile = probed(profile, "Probing each kind of group", probes.kind_probes(actions), NO_DEADLINE)
         for plan in self._whole_plans(profile):
             is_due = "int8" in (plan.precisions or {}).values() or not run.cutoff.passed
             if is_due and not (plan.widths or plan.attention or plan.gelu):
                 profile = profile.with_trials(self._tried(plan, evaluator))
         check(profile)
-        sites_by = min(Deadline.after(sites_seconds), run.cutoff)
-        profile = probed(profile, "Probing each site", probes.site_probes(actions), sites_by)
+        profile = probed(
+            profile, "Probing each site", probes.site_probes(actions), Deadline.after(sites_seconds)
+        )
         groups_by = deadline.share(GROUPS_SHARE)
         profile = probed(profile, "Probing each group", probes.group_probes(actions), groups_by)
         if self.varies_setting and self.table:
@@ -204,6 +206,15 @@ class LayerSpace(SearchSpace[JointProfile]):
         )
         with self.progress.task("Trying settings", 1):
             return search.best("resolution" in self.levers, "tokens" in self.levers, deadline, latest)
+
+    def speedup_ceiling(self, profile: JointProfile, workload: Workload) -> float:
+        if self.table or not (self.varies_setting and workload.layout):
+            return self.greatest_speedup(profile)
+
+        def greatest(setting: Plan) -> float:
+            return self.greatest_speedup(under_setting(profile, setting, workload))
+
+        return greatest(fastest_plan(workload.layout, greatest, set(self.levers) & set(SETTING_LEVERS)))
 
     def setting(self, profile: JointProfile) -> Plan:
         return profile.setting
