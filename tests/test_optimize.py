@@ -23,6 +23,7 @@ from vitprune.core.storage import read_json, write_json
 from vitprune.core.verdict import with_verdict
 from vitprune.descent import Outcome
 from vitprune.inputs.datasets import read_dataset
+from vitprune.outputs.summary import print_result
 from vitprune.pruning.sizes import count_macs
 from vitprune.runtimes import RUNTIMES
 from vitprune.spaces import layers
@@ -161,15 +162,26 @@ def test_a_time_limit_that_finetuning_needs_leaves_out_the_probes_and_the_compar
 ):
     monkeypatch.setattr(budget, "LEAST_FINETUNING_PASSES", 1e12 * is_short)
     monkeypatch.setattr(budget, "MAX_RESERVED_SHARE", 1)
-    options = {"compare": "amc,uniform", "levers": "width,bits", "speedup": 1.2, "relative_to": "best"}
+    options = {"compare": "random,uniform", "levers": "width,bits", "speedup": 1.2, "relative_to": "best"}
     result = optimize(tmp_path, **options, max_drop=100, epochs=0.2)
-    assert [each.name for each in result.searchers] == ["greedy", "amc", "uniform"][: 3 - is_short]
+    assert [each.name for each in result.searchers] == ["greedy", "random", "uniform"][: 3 - is_short]
     assert any("left out, to leave time for finetuning: uniform" in each for each in result.notes) == is_short
     assert (
         any(each.plan.widths for each in read_json(tmp_path / "profile.json", JointProfile).trials)
         != is_short
     )
     assert result.target_met and result.recovery.epochs
+
+
+def test_baselines_are_headed_agreement_where_only_the_test_images_have_labels(tmp_path, capsys):
+    splits = read_dataset(TensorDataset(IMAGES, model()(IMAGES).argmax(dim=1)))
+    calibration, selection = (
+        [replace(each, class_id=None) for each in part] for part in (splits.calibration, splits.selection)
+    )
+    splits = replace(splits, calibration=calibration, selection=selection)
+    print_result(result := vitprune.optimize(model(), splits, out=tmp_path, speedup=3, **BRIEF))
+    header = next(line for line in capsys.readouterr().out.splitlines() if line.startswith(" conversion"))
+    assert result.metric == "top1" and "agreement" in header
 
 
 def test_a_smaller_image_size_is_a_resize_inside_the_model(tmp_path):

@@ -82,6 +82,9 @@ class Baselines:
         self.runtime: Runtime = self.best.conversion.runtime.tuned() if chooses else run.runtime
 
     def figures(self) -> tuple[Baseline, ...]:
+        workload = self._evaluator.workload
+        # The test split may have labels where the selection split has none.
+        metric = workload.metric_name if self.given.score.has_labels else workload.task.metric_names[0]
         return tuple(
             Baseline(
                 name=row.conversion.name,
@@ -92,6 +95,7 @@ class Baselines:
                 speedup=self._speed(row),
                 images=self.images,
                 dtype=row.conversion.runtime.deployment.dtype if row.conversion.is_int8 else None,
+                metric=None if metric == workload.metric_name else metric,
             )
             for row in self.rows
         )

@@ -57,6 +57,7 @@ class Baseline:
         accuracy: On the first `images` of the selection split.
         speedup: Over the model as given, as the median ratio within rounds.
         test_accuracy: On the test images. Only the best baseline has one.
+        metric: What `accuracy` measures, where that is not the run's metric.
     """
 
     name: str
@@ -68,6 +69,7 @@ class Baseline:
     images: int
     dtype: str | None = None
     test_accuracy: float | None = None
+    metric: str | None = None
 
 
 @dataclass(frozen=True)

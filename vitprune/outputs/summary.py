@@ -79,9 +79,8 @@ def _baseline_table(baselines: Sequence[Baseline], best: str | None, metric: str
         for each in baselines
     ]
     title = f"What you get for free, measured on {baselines[0].images:,} validation images"
-    return _table(
-        title, ("conversion", "latency", "speed-up", wording.metric_name(metric), "points lost"), rows
-    )
+    metric = wording.metric_name(baselines[0].metric or metric)
+    return _table(title, ("conversion", "latency", "speed-up", metric, "points lost"), rows)
 
 
 def _searcher_table(result: Result) -> Table:
