@@ -153,6 +153,7 @@ def test_links_lead_to_a_file_and_to_a_heading_of_it(page):
 def test_python_samples_run(page, images, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(images, "photos")
+    Image.new("RGB", (20, 30), "teal").save("cat.jpg")
     code = samples(page, "python")
     for run in set(RUNS_READ.findall("".join(code))):
         shutil.copytree(ROOT / "tests" / "fixtures" / "run-v1", run)

@@ -23,7 +23,7 @@ SPLIT_NAMES = {
 }
 # Up to this many files, every one is decoded before the work starts.
 MAX_CHECKED_AT_ONCE = 10_000
-# Of more, this many in each split. A run takes no more selection images, so all of those are readable.
+# Of more, this many in each split. The rest are checked when they are first read.
 CHECKED_AHEAD = 2_000
 
 
