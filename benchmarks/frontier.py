@@ -146,6 +146,7 @@ def main() -> None:
     flags.out.mkdir(parents=True, exist_ok=True)
     for method, target in wanted:
         if not frontier.find(method, target):
+            workloads.check_same_machine(path, (each.machine for each in frontier.points), flags.device)
             points, test = bench().measure(method, target), bench().test
             dense_correct = encode(test.score(test.dense_logits).correct)
             frontier = replace(frontier, dense_correct=dense_correct, points=(*frontier.points, *points))

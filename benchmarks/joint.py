@@ -201,6 +201,7 @@ def main() -> None:
     flags.out.mkdir(parents=True, exist_ok=True)
     for method in dict.fromkeys((OURS, *flags.methods)):
         if not record.find(method, target):
+            workloads.check_same_machine(path, (each.machine for each in record.rows), flags.device)
             rows = bench().measure(method, target, record.find(OURS, target))
             write_json(path, record := replace(record, rows=(*record.rows, *rows)))
     print(table(record, target))

@@ -19,10 +19,13 @@ TABLE = re.compile(r"(?<=<!-- table: )([\w-]+) -->\n.*?(?=<!-- end -->)", re.DOT
 # The run whose baselines are shown.
 SHOWN = "2x"
 TICKS = (0.3, 0.5, 0.7, 1, 1.5, 2, 3)
+# By the baseline's name after its runtime.
+REFERENCES = {"": "The float model", "int8": "Plain int8", "int8-tuned": "Tuned int8"}
 HEADLINES = {
     "1.5x": "`optimize`, asked for 1.5x over the best free conversion",
     "2x": "The same, asked for 2x",
-    "3x": "The same, asked for 3x",
+    "2x-long": "The same, with `--time-limit 120`",
+    "3x": "Asked for 3x",
     "fixed-size": "Asked for 1.5x, with the image size fixed",
     "max-drop": "`optimize --max-drop 1` alone",
     "depth": "`ViTPrune-v0`, by depth alone",
@@ -59,14 +62,12 @@ def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
         result = runs[name].result
         speedup = result.speedup_over_best or result.speedup
         assert speedup and result.dense and result.pruned
-        best = result.best_baseline or ""
-        over = (
-            "Tuned int8" if best.endswith("int8-tuned") else "Plain int8" if best.endswith("int8") else best
-        )
+        conversion = (result.best_baseline or "").partition("-")[2]
+        over = REFERENCES.get(conversion, result.best_baseline)
         figures = (
             f"{result.dense.accuracy:.1f}%, {result.pruned.accuracy:.1f}% | {result.seconds.total / 60:.0f}"
         )
-        yield f"| {HEADLINES[name]} | {speedup.measured:.2f}x | {over or 'The float model'} | {figures} |"
+        yield f"| {HEADLINES[name]} | {speedup.measured:.2f}x | {over} | {figures} |"
 
 
 def _baselines(result: Result) -> Iterator[str]:

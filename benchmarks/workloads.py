@@ -12,7 +12,7 @@ import torch
 
 from vitprune.budget import choose_budget
 from vitprune.core.config import Config
-from vitprune.core.errors import VitpruneError
+from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
@@ -153,6 +153,12 @@ def machine(device: str) -> str:
         return torch.cuda.get_device_name(device)
     capabilities = torch.cpu.get_capabilities()
     return f"{capabilities['cpu_name']} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def check_same_machine(path: Path, stored: Iterable[str], device: str) -> None:
+    """Refuses to add a row to those of another machine, where equal minutes were not equal work."""
+    if others := sorted(set(stored) - {machine(device)}):
+        raise InputError(f"{path} has rows from {others[0]}. Delete it, or choose another --out.")
 
 
 def speedup_text(speedup: Estimate) -> str:

@@ -20,13 +20,13 @@ from benchmarks import (
 )
 from benchmarks.frontier_record import OURS, Frontier, Point, Spent, table
 from tests.helpers import TINY, TINY_NAME, tiny_vit
-from vitprune import Plan, budget
+from vitprune import InputError, Plan, budget
 from vitprune.agents.pretraining import Schedule
 from vitprune.core.config import Config
 from vitprune.core.ground_truth import GroundTruth
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate
-from vitprune.core.storage import read_json
+from vitprune.core.storage import read_json, write_json
 from vitprune.inputs.labels import NO_LABEL
 from vitprune.predictor.sites.costs import plan_speedup
 from vitprune.runtimes import eager
@@ -74,6 +74,13 @@ def test_frontier_measures_every_method_once_and_then_only_reports(command, tmp_
     assert command(frontier, "--speedups", "1") == printed
     with pytest.raises(SystemExit, match="2"):
         command(frontier, "--recovery-minutes", "1")
+
+
+def test_frontier_adds_no_point_to_those_of_another_machine(command, tmp_path):
+    ours = Point(OURS, "plan", "torch", Estimate(2, 2, 2), "1100", 75, Spent(0, 0, 0), "another CPU", 2.0)
+    write_json(tmp_path / "frontier-dinov2-cifar10.json", Frontier("dinov2-cifar10", 0.005, "1111", (ours,)))
+    with pytest.raises(InputError, match="rows from another CPU"):
+        command(frontier, "--speedups", "2", "--out", str(tmp_path))
 
 
 def test_frontier_table_pairs_a_peer_with_ours_and_owns_up_to_mixed_machines():
