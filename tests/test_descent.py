@@ -127,6 +127,7 @@ def test_a_rival_that_is_better_after_a_short_finetuning_is_delivered_with_its_w
         Finding(SearcherResult(name, each.plan, 0, None, 2, 1, 0), 0)
         for name, each in (("ppo", leader), ("greedy", rival))
     )
-    choice = Choice(first, (), None, leader, (), ((second, rival),))
+    choice = Choice(first, (), "PPO beat GREEDY.", leader, (), ((second, rival),))
     candidate, choice = recover_choice(choice, evaluator, Run(Config(time_limit=0.02), SILENT))
     assert (choice.winner, candidate.plan, candidate.model) == (second, plan, rival.model)
+    assert "GREEDY was ahead" in choice.comparison

@@ -162,7 +162,7 @@ class Run:
         )
         if limit and seconds.total > 60 * limit:
             self.log.note(
-                f"The run took a measured {seconds.total / 60:.3g} minutes, which is over its --time-limit "
+                f"The run ended a measured {seconds.total - 60 * limit:.1f} seconds over its --time-limit "
                 f"of {limit:g}. Loading, the least search and the verification cannot be cut short."
             )
         return self.store(replace(result, seconds=seconds, notes=tuple(self.log.notes)))

@@ -65,7 +65,12 @@ def recover_choice(choice: Choice, evaluator: Evaluator, run: Run) -> tuple[Cand
             f"{len(finalists)} finalists, measured on {count} selection images."
         )
     recovered = recover(candidate, evaluator, run, run.deadline, epochs[candidate.plan])
-    return recovered, replace(choice, winner=winner)
+    if winner is not choice.winner:
+        reversal = (
+            f"After a short finetuning {winner.result.name.upper()} was ahead, so its plan is delivered."
+        )
+        choice = replace(choice, winner=winner, comparison=f"{choice.comparison} {reversal}")
+    return recovered, choice
 
 
 def recover(
