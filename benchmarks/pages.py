@@ -19,6 +19,8 @@ TABLE = re.compile(r"(?<=<!-- table: )([\w-]+) -->\n.*?(?=<!-- end -->)", re.DOT
 # The run whose baselines are shown.
 SHOWN = "2x"
 TICKS = (0.3, 0.5, 0.7, 1, 1.5, 2, 3)
+# These points have a close neighbour.
+LEFT_LABELS = ("1.5x", "2x")
 # By the baseline's name after its runtime.
 REFERENCES = {"": "The float model", "int8": "Plain int8", "int8-tuned": "Tuned int8"}
 HEADLINES = {
@@ -96,7 +98,10 @@ def plot(runs: Mapping[str, Record]) -> Figure:
     axes = figure.subplots()
 
     def label(name: str, point: tuple[float, float]) -> None:
-        axes.annotate(name, point, (6, 0), textcoords="offset points", va="center", fontsize="small")
+        offset, side = (-6, "right") if name in LEFT_LABELS else (6, "left")
+        axes.annotate(
+            name, point, (offset, 0), textcoords="offset points", ha=side, va="center", size="small"
+        )
 
     assert shown.dense and shown.baselines
     best = next(each.speedup for each in shown.baselines if each.name == shown.best_baseline)
