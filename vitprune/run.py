@@ -26,7 +26,7 @@ from vitprune.core.plan import Plan
 from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
 from vitprune.core.result import Result, Seconds
 from vitprune.core.storage import read_json, write_failure, write_json
-from vitprune.outputs.journal import Journal, Tensors
+from vitprune.outputs.journal import Journal, Tensors, tensor_text, text_tensor
 from vitprune.outputs.run_folder import (
     CONFIG,
     PLAN,
@@ -126,10 +126,8 @@ class Run:
 
     def settle_budget(self, inputs_digest: str, choose: Callable[[], SampleBudget]) -> SampleBudget:
         """The budget that the run began with. A new one follows the machine's speed, and so would differ."""
-        inputs = self.journal.recall("inputs") or {
-            "digest": torch.tensor(list(inputs_digest.encode())).byte()
-        }
-        _check_same_inputs(bytes(inputs["digest"].tolist()).decode(), inputs_digest)
+        inputs = self.journal.recall("inputs") or {"digest": text_tensor(inputs_digest)}
+        _check_same_inputs(tensor_text(inputs["digest"]), inputs_digest)
         stored = {name: each.item() for name, each in (self.journal.recall("effort") or {}).items()}
         budget = replace(choose(), **migrations.budget_fields(stored))
         fields = {name: torch.from_numpy(np.array(each)) for name, each in asdict(budget).items()}

@@ -40,6 +40,14 @@ def plan_key(plan: Plan) -> str:
     return to_json(plan) if plan.is_joint else str(plan)
 
 
+def text_tensor(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+def tensor_text(tensor: Tensor) -> str:
+    return tensor.numpy().tobytes().decode()
+
+
 class Journal:
     """A cache of tensors in a run's `unfinished/` folder. Until it is opened, it keeps nothing."""
 
@@ -107,9 +115,8 @@ class Journal:
     def record_once(self, key: str, kind: type[T], compute: Callable[[], T]) -> T:
         """`once` for a dataclass, which is kept as the bytes of its JSON."""
         if stored := self.recall(key):
-            return coerce(kind, json.loads(stored["json"].numpy().tobytes()))
-        text = json.dumps(as_fields(record := compute()))
-        self.keep(key, {"json": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)})
+            return coerce(kind, json.loads(tensor_text(stored["json"])))
+        self.keep(key, {"json": text_tensor(json.dumps(as_fields(record := compute())))})
         return record
 
     def _path(self, key: str) -> Path:
