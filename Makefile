@@ -25,7 +25,10 @@ docs: $(INSTALLED)
 
 # Each step skips what benchmarks/results has. To measure a figure again, delete its file.
 benchmarks: $(INSTALLED)
-	$(BIN)/python -m benchmarks.beyond_int8 $(ARGS) --cases digits 1.5x 2x fixed-size max-drop depth vit-base
+	$(BIN)/python -m benchmarks.beyond_int8 $(ARGS)
+	$(BIN)/python -m benchmarks.frontier $(ARGS) --workload dinov2-caltech101 --speedups 2
+	$(BIN)/python -m benchmarks.frontier $(ARGS) --workload vit-base-imagenet --speedups 1.6 --methods ours resolution tome int8
+	$(BIN)/python -m benchmarks.joint $(ARGS) --workload resnet18-steel --speedup 7 --fewer-params 90 --recovery-minutes 1.25
 	$(BIN)/python -m benchmarks.predictor $(ARGS) --workload dinov2-caltech101
 	test -f $(RESULTS)/policy.json || $(BIN)/python -m benchmarks.policy
 	test -f $(RESULTS)/leaderboard.json || $(BIN)/vitprune leaderboard --out $(RESULTS)

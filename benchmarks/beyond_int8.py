@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks import steel, workloads
 from vitprune import pipeline
 from vitprune.core.config import Config
 from vitprune.core.plan import Plan
@@ -16,54 +16,24 @@ from vitprune.workload import Objects
 
 MODEL_FLAGS = ("model", "checkpoint", "model_kwargs", "img_size", "crop_pct", "data", "num_threads")
 OVER_BEST: dict[str, Any] = {"optimize": True, "relative_to": "best"}
-FINETUNED = "dinov2-caltech101"
 RESULTS = workloads.RESULTS / "beyond-int8"
-SEEDS, SEED_MINUTES = range(3), 8
-# A plan that needs no search: a smaller image, half of each FFN but the last, and int8.
-WRITTEN = Plan(
-    image_size=98,
-    widths={f"blocks.{block}.mlp.fc1": 768 for block in range(11)},
-    importance="obs",
-    linear_precision="int8",
-)
 
 
 @dataclass(frozen=True)
 class Case:
-    """A run's flags and its workload, without which it is the demo.
-
-    It may take a `plan`, or aim at the speed of the case `as_fast_as`.
-    """
+    """A run's flags and its workload, without which it is the demo."""
 
     workload: str | None
     flags: dict[str, Any]
-    plan: Plan | None = None
-    as_fast_as: str | None = None
 
 
 CASES = {
     "digits": Case(None, {}),
-    "1.5x": Case(FINETUNED, OVER_BEST | {"speedup": 1.5}),
-    "2x": Case(FINETUNED, OVER_BEST | {"speedup": 2}),
-    "3x": Case(FINETUNED, OVER_BEST | {"speedup": 3}),
-    "2x-long": Case(FINETUNED, OVER_BEST | {"speedup": 2, "time_limit": 120}),
-    "fixed-size": Case(
-        FINETUNED, OVER_BEST | {"speedup": 1.5, "levers": ("depth", "width", "bits", "tokens")}
-    ),
-    "max-drop": Case(FINETUNED, {"optimize": True}),
-    # `optimize` would deliver the int8 baseline, which meets this target.
-    "depth": Case(FINETUNED, {"speedup": 1.5, "batch_size": 1, "time_limit": 30}),
+    "2x": Case("dinov2-caltech101", OVER_BEST | {"speedup": 2}),
+    "steel": Case(steel.NAME, OVER_BEST | {"speedup": 3, "time_limit": 10}),
     # Without labels the drop is the disagreement. A limit of 1 would rule int8 out as the best baseline.
-    "vit-base": Case(
-        "vit-base-imagenet",
-        OVER_BEST | {"speedup": 1.5, "max_drop": 5, "time_limit": 60, "data": Path("imagenet.csv")},
-    ),
+    "vit-base": Case("vit-base-imagenet", OVER_BEST | {"speedup": 1.5, "max_drop": 5}),
 }
-for seed in SEEDS:
-    # On so few selection images, a limit of 1 can rule out the fastest baseline in one run of a pair.
-    timed = OVER_BEST | {"seed": seed, "time_limit": SEED_MINUTES, "max_drop": 5}
-    CASES[f"written-{seed}"] = Case(FINETUNED, timed, plan=WRITTEN)
-    CASES[f"searched-{seed}"] = Case(FINETUNED, timed, as_fast_as=f"written-{seed}")
 
 
 @dataclass(frozen=True)
@@ -85,23 +55,20 @@ def measure(name: str, data_root: Path, results: Path) -> Record:
         return read_json(path, Record)
     out = workloads.ROOT / "runs" / f"beyond-{name}"
     flags: dict[str, Any] = case.flags | {"out": out, "resume": out.exists()}
-    if case.as_fast_as:
-        speedup = measure(case.as_fast_as, data_root, results).result.speedup_over_best
-        assert speedup
-        flags["speedup"] = speedup.measured
-    if case.plan:
-        out.parent.mkdir(exist_ok=True)
-        flags["plan"] = out.with_name(f"{out.name}.json")
-        write_json(flags["plan"], case.plan)
-    if case.workload:
-        reference = workloads.WORKLOADS[case.workload].config
-        flags = {each: getattr(reference, each) for each in MODEL_FLAGS} | flags
-        config = workloads.under(data_root, Config.of(flags))
-        given = Objects(dataset=workloads.splits(case.workload, config))
-    else:
-        config, given = Config.of(flags), Objects()
+    config, given = _inputs(case.workload, flags, data_root)
     write_json(path, record := Record.of(pipeline.run(config, workloads.PROGRESS, given)))
     return record
+
+
+def _inputs(workload: str | None, flags: dict[str, Any], data_root: Path) -> tuple[Config, Objects]:
+    if workload is None:
+        return Config.of(flags), Objects()
+    reference = steel.CONFIG if workload == steel.NAME else workloads.WORKLOADS[workload].config
+    model_flags = {each: getattr(reference, each) for each in MODEL_FLAGS}
+    config = workloads.under(data_root, Config.of(model_flags | flags))
+    if workload == steel.NAME:
+        return steel.with_checkpoint(config), Objects()
+    return config, Objects(dataset=workloads.splits(workload, config))
 
 
 def table(records: Mapping[str, Record]) -> Iterator[str]:

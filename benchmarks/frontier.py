@@ -3,18 +3,18 @@
 import math
 import time
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
 from benchmarks import peers, workloads
-from benchmarks.frontier_record import OURS, Frontier, Point, Spent, encode, plot, table
+from benchmarks.frontier_record import OURS, Frontier, Point, Spent, encode, table
 from benchmarks.peers import Draft
 from benchmarks.workloads import PROGRESS, machine
 from vitprune.core.config import Config
 from vitprune.core.intervals import speedup_interval
-from vitprune.core.plan import Plan, Precision
+from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
-from vitprune.core.progress import NO_DEADLINE, Deadline
+from vitprune.core.progress import Deadline
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.target import Target
 from vitprune.finalists import choose
@@ -27,12 +27,14 @@ from vitprune.runtimes.eager import TorchEngine
 from vitprune.runtimes.onnx import OnnxRuntime
 from vitprune.runtimes.timing import Repeats, time_side_by_side
 from vitprune.spaces.sites import SiteSpace
-from vitprune.stages.search import Search
+from vitprune.stages.search import SEARCHERS_SHARE, Search
 
-DEPTH_ONLY, PUBLISHED, INT8 = "ours, depth only", "published", "int8"
-METHODS = (OURS, DEPTH_ONLY, PUBLISHED, *peers.PEERS, INT8)
+PUBLISHED, INT8 = "published", "int8"
+METHODS = (OURS, PUBLISHED, *peers.PEERS, INT8)
 FLOAT_LEVERS = ("depth", "tokens", "resolution")
 REPEATS = Repeats(seconds=10, min_rounds=25)
+# About what a run of 30 minutes gives the search.
+SEARCH_SECONDS = 600
 
 
 class Bench:
@@ -65,17 +67,17 @@ class Bench:
         """With the seconds of repair that it has had already."""
         if method in peers.PEERS:
             return peers.PEERS[method](self._evaluator, profile, speedup), 0.0
-        levers, target = FLOAT_LEVERS if method == OURS else ("depth",), Target(speedup)
+        levers, target = ("depth",) if method == PUBLISHED else FLOAT_LEVERS, Target(speedup)
         config = replace(self._config, levers=levers, speedup=speedup)
         if method == PUBLISHED:
             config = replace(config, algo="map", compare=())
-        findings = Search(
-            SiteSpace(config), profile, target, self._evaluator, Run(config, PROGRESS)
-        ).findings(NO_DEADLINE)
+        deadline = Deadline.after(SEARCH_SECONDS)
+        search = Search(SiteSpace(config), profile, target, self._evaluator, Run(config, PROGRESS), deadline)
+        findings = search.findings(deadline.share(SEARCHERS_SHARE))
         if method == PUBLISHED:
             plan, pruner = findings[0].result.plan, self._evaluator.workload.pruner
             return Draft(str(plan), pruner.prune(plan, pruner.identity_replacements())), 0.0
-        plan = choose(findings, target, self._evaluator).winner.result.plan
+        plan = choose(findings, target, self._evaluator, deadline).winner.result.plan
         # The winner is repaired again, so that its repair alone counts toward its recovery.
         started = time.monotonic()
         return Draft(
@@ -97,12 +99,11 @@ class Bench:
         self, method: str, target: float | None, draft: Draft, spent: Spent, quantized: bool = False
     ) -> Point:
         workload, timer = self._evaluator.workload, self._evaluator.timer
-        dense = self._dense_on_onnx if quantized else self._dense
-        engine = self._on_onnx(draft, "int8") if quantized else TorchEngine(draft.model)
+        engine = self._in_int8(draft) if quantized else TorchEngine(draft.model)
         # Dynamic int8 scales each batch by its own range, so accuracy is measured at the deployed size.
         images, batch_size = workload.test.at(draft.image_size), workload.deployment.batch_size
         score = self.test.score(run_over(engine, images, "cpu", PROGRESS, f"Testing {method}", batch_size)[0])
-        calls = [timer(dense), timer(engine, draft.image_size)]
+        calls = [timer(self._dense), timer(engine, draft.image_size)]
         speedup = speedup_interval(*time_side_by_side(calls, REPEATS).T)
         runtime, correct = "onnx" if quantized else "torch", encode(score.correct)
         where = machine(workload.deployment.device)
@@ -110,25 +111,18 @@ class Bench:
             method, draft.description, runtime, speedup, correct, score.agreement, spent, where, target
         )
 
-    @cached_property
-    def _dense_on_onnx(self) -> Engine:
-        return self._on_onnx(Draft("dense", self._evaluator.workload.dense), None)
-
-    def _on_onnx(self, draft: Draft, precision: Precision | None) -> Engine:
-        workload, plan = (
-            self._evaluator.workload,
-            Plan(image_size=draft.image_size, linear_precision=precision),
-        )
+    def _in_int8(self, draft: Draft) -> Engine:
+        workload, plan = self._evaluator.workload, Plan(image_size=draft.image_size, linear_precision="int8")
         runtime = OnnxRuntime(replace(workload.deployment, runtime="onnx"))
         return self._evaluator.quantize(workload.float_engine(draft.model, plan, runtime), plan, 1)
 
 
 def main() -> None:
     parser = workloads.parser(__doc__)
-    parser.add_argument("--speedups", type=float, nargs="+", default=[1.3, 1.6, 2.0])
+    parser.add_argument("--speedups", type=float, nargs="+", required=True)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--recovery-minutes", type=float, help="default: 10, and none without labels")
-    parser.add_argument("--out", type=Path, default=workloads.ROOT / "benchmarks" / "results")
+    parser.add_argument("--recovery-minutes", type=float, help="default: the workload's")
+    parser.add_argument("--out", type=Path, default=workloads.RESULTS)
     flags = parser.parse_args()
     name, minutes = flags.workload, flags.recovery_minutes
     minutes = workloads.WORKLOADS[name].recovery_minutes if minutes is None else minutes
@@ -151,8 +145,7 @@ def main() -> None:
             dense_correct = encode(test.score(test.dense_logits).correct)
             frontier = replace(frontier, dense_correct=dense_correct, points=(*frontier.points, *points))
             write_json(path, frontier)
-    plot(frontier, path.with_suffix(".png"))
-    print(table(frontier))
+    print(*table(frontier), sep="\n")
 
 
 if __name__ == "__main__":

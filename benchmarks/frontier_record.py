@@ -1,17 +1,16 @@
-"""The frontier's results: their file, their table and their plot."""
+"""The frontier's results: their file and their table."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Floats, Masks
 from vitprune.core.result import Estimate
 
 OURS = "ours"
-CLOSE_UP_POINTS = 12
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Point:
 
     @property
     def accuracy(self) -> float:
-        return 100 * float(decode(self.correct).mean())
+        return _top1(self.correct)
 
 
 @dataclass(frozen=True)
@@ -60,55 +59,40 @@ def decode(correct: str) -> Masks:
 
 
 def signed(points: Estimate) -> str:
-    return f"{points.measured:+.1f} ({points.low:+.1f} to {points.high:+.1f})"
+    return f"{points.measured:+z.1f} ({points.low:+z.1f} to {points.high:+z.1f})"
 
 
-def table(frontier: Frontier) -> str:
-    lines = [
-        "| Target | Method | Model | Speed-up | Top-1 | Agreement | Points lost | Above ours | Epochs |",
-        "|---|---|---|---|---|---|---|---|---|",
-    ]
-    for point in sorted(frontier.points, key=lambda each: (each.target or 0, each.runtime, -each.accuracy)):
+def table(frontier: Frontier) -> Iterator[str]:
+    yield "| Method | Model | Speed-up | Top-1 | Points lost | Above ours | Search minutes | Epochs |"
+    yield "|---" * 8 + "|"
+    for point in sorted(frontier.points, key=_place):
         ours = frontier.find(OURS, point.target)
-        missed = " ✗" if point.target and point.speedup.measured < point.target else ""
+        is_slow = point.target and point.speedup.measured < point.target
         cells = (
-            f"{point.target:g}x" if point.target else "none",
             point.method,
             point.description,
-            f"{point.speedup.measured:.2f}x ({point.runtime}){missed}",
+            f"{point.speedup.measured:.2f}x" + " ✗" * bool(is_slow),
             f"{point.accuracy:.1f}",
-            f"{point.agreement:.1f}",
             _paired(frontier.dense_correct, point.correct),
             _paired(point.correct, ours.correct) if ours and ours != point else "",
+            f"{point.spent.search_seconds / 60:.1f}",
             f"{point.spent.epochs:.1f}",
         )
-        lines.append(f"| {' | '.join(cells)} |")
-    machines = sorted({point.machine for point in frontier.points})
-    caveat = " Equal minutes were thus not equal work." if len(machines) > 1 else ""
-    return "\n".join([*lines, "", f"All measured, on {' and on '.join(machines)}.{caveat}"])
+        yield f"| {' | '.join(cells)} |"
+    targets = sorted({each.target for each in frontier.points if each.target})
+    machine, dense = frontier.points[0].machine, _top1(frontier.dense_correct)
+    yield f"\nMeasured on {machine}. The dense model's top-1 is {dense:.1f}."
+    if targets:
+        yield f"The target is {' or '.join(f'{each:g}x' for each in targets)}; ✗ misses it."
 
 
-def plot(frontier: Frontier, path: Path) -> None:
-    """A method that collapses would flatten the others, so the second panel is a close-up."""
-    figure = Figure(figsize=(11, 4.5), layout="constrained")
-    whole, close_up = figure.subplots(1, 2)
-    dense = 100 * float(decode(frontier.dense_correct).mean())
-    for axes in (whole, close_up):
-        axes.axhline(dense, c="grey", ls=":", label="dense")
-        for method in dict.fromkeys(point.method for point in frontier.points):
-            own = sorted(
-                (each.speedup.measured, each.accuracy) for each in frontier.points if each.method == method
-            )
-            axes.plot(*np.transpose(own), "s--" if "int8" in method else "o-", label=method)
-    best = max(dense, *(point.accuracy for point in frontier.points))
-    close_up.set(title="close-up", ylim=(best - CLOSE_UP_POINTS, best + 1))
-    whole.set(
-        title=f"{frontier.workload}, {frontier.recovery_minutes:g} minutes of finetuning a point",
-        ylabel="measured top-1 on the test images (%)",
-    )
-    figure.supxlabel("measured speed-up (dashed: on onnxruntime)", fontsize="medium")
-    figure.legend(*whole.get_legend_handles_labels(), loc="outside right upper")
-    figure.savefig(path, dpi=100)
+def _place(point: Point) -> tuple[float, bool, float]:
+    """By target, float before int8, and the most accurate first."""
+    return point.target or math.inf, point.runtime != "torch", -point.accuracy
+
+
+def _top1(correct: str) -> float:
+    return 100 * float(decode(correct).mean())
 
 
 def _paired(first: str, second: str) -> str:

@@ -169,7 +169,7 @@ def main() -> None:
     parser.add_argument(
         "--profile", type=Path, metavar="FILE", help="default: measured once, and kept in runs/"
     )
-    parser.add_argument("--out", type=Path, default=workloads.ROOT / "benchmarks" / "results")
+    parser.add_argument("--out", type=Path, default=workloads.RESULTS)
     flags = parser.parse_args()
     name, minutes = flags.workload, flags.recovery_minutes
     target, path = Target(flags.speedup, fewer_params=flags.fewer_params), flags.out / f"joint-{name}.json"
@@ -204,7 +204,7 @@ def main() -> None:
             workloads.check_same_machine(path, (each.machine for each in record.rows), flags.device)
             rows = bench().measure(method, target, record.find(OURS, target))
             write_json(path, record := replace(record, rows=(*record.rows, *rows)))
-    print(table(record, target))
+    print(*table(record, target), sep="\n")
 
 
 if __name__ == "__main__":

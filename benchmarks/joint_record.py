@@ -1,5 +1,6 @@
 """The joint benchmark's results: their file and their table."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchmarks.frontier_record import Spent, signed
@@ -38,12 +39,10 @@ class Comparison:
         return next((row for row in self.rows if (row.method, row.target) == (method, target)), None)
 
 
-def table(comparison: Comparison, target: Target) -> str:
+def table(comparison: Comparison, target: Target) -> Iterator[str]:
     rows = [row for row in comparison.rows if row.target == target]
-    lines = [
-        "| Method | Speed-up | Fewer parameters | Score | Agreement | Points lost | Above ours | Epochs |",
-        "|---|---|---|---|---|---|---|---|",
-    ]
+    yield "| Method | Speed-up | Fewer parameters | Score | Points lost | Above ours | Epochs |"
+    yield "|---" * 7 + "|"
     for row in rows:
         misses = (row.speedup.measured < (target.speedup or 0), row.fewer_params < (target.fewer_params or 0))
         cells = (
@@ -51,11 +50,9 @@ def table(comparison: Comparison, target: Target) -> str:
             f"{row.speedup.measured:.2f}x" + " ✗" * misses[0],
             f"{row.fewer_params:.1f}%" + " ✗" * misses[1],
             f"{row.accuracy:.1f}",
-            f"{row.agreement:.1f}",
             signed(row.lost),
             signed(row.above_ours) if row.above_ours else "",
             f"{row.spent.epochs:.1f}",
         )
-        lines.append(f"| {' | '.join(cells)} |")
-    machines = " and on ".join(sorted({row.machine for row in rows}))
-    return "\n".join([*lines, "", f"All measured, on {machines}. ✗ misses the target: {target}."])
+        yield f"| {' | '.join(cells)} |"
+    yield f"\nMeasured on {rows[0].machine}. The target is {target}; ✗ misses it."

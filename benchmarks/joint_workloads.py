@@ -22,7 +22,7 @@ from vitprune.workload import Objects
 
 CONFIGS = {
     "dinov2-cifar10": workloads.WORKLOADS["dinov2-cifar10"].config,
-    "resnet18-steel": Config(steel.MODEL, data=Path("neu-det"), batch_size=1, num_threads=2),
+    steel.NAME: steel.CONFIG,
     "fraud": Config(in_memory_model=True, in_memory_data=True, batch_size=256, num_threads=2),
 }
 
@@ -34,12 +34,8 @@ def configure(flags: argparse.Namespace) -> tuple[Config, Objects]:
     if config.data is None:
         training, others = fraud.payments()
         return replace(config, metric="f1"), Objects(fraud.trained(training), others)
-    data, checkpoint = flags.data_root / config.data, None
-    if flags.workload == "resnet18-steel":
-        checkpoint = workloads.ROOT / "runs" / "resnet18-steel.safetensors"
-        if not checkpoint.exists():
-            steel.train(data, checkpoint, PROGRESS)
-    return replace(config, data=data, checkpoint=checkpoint), Objects()
+    config = workloads.under(flags.data_root, config)
+    return steel.with_checkpoint(config) if flags.workload == steel.NAME else config, Objects()
 
 
 def open_evaluator(config: Config, given: Objects) -> Evaluator:

@@ -5,71 +5,83 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks import beyond_int8, joint_record, policy, predictor, workloads
+from benchmarks import beyond_int8, frontier_record, joint_record, policy, predictor, workloads
 from benchmarks.beyond_int8 import Record
 from benchmarks.workloads import RESULTS, ROOT
+from vitprune.core.errors import InputError
 from vitprune.core.leaderboard import Leaderboard
 from vitprune.core.result import Estimate, Result
 from vitprune.core.storage import read_json
 
 PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "beyond-int8.png"
-TABLE = re.compile(r"(?<=<!-- table: )([\w-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
+TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 # The run whose baselines are shown.
 SHOWN = "2x"
-TICKS = (0.3, 0.5, 0.7, 1, 1.5, 2, 3)
-# These points have a close neighbour.
-LEFT_LABELS = ("1.5x", "2x")
+TICKS = (0.25, 0.5, 1, 2, 4, 8)
+PANELS = {
+    "2x": "DINOv2-small, Caltech-101",
+    "steel": "ResNet-18, steel defects",
+    "vit-base": "ViT-B, ImageNet",
+}
 # By the baseline's name after its runtime.
-REFERENCES = {"": "The float model", "int8": "Plain int8", "int8-tuned": "Tuned int8"}
+CONVERSIONS = {"": "The float model", "int8": "Plain int8", "int8-tuned": "Tuned int8"}
 HEADLINES = {
-    "1.5x": "`optimize`, asked for 1.5x over the best free conversion",
-    "2x": "The same, asked for 2x",
-    "2x-long": "The same, with `--time-limit 120`",
-    "3x": "Asked for 3x",
-    "fixed-size": "Asked for 1.5x, with the image size fixed",
-    "max-drop": "`optimize --max-drop 1` alone",
-    "depth": "`ViTPrune-v0`, by depth alone",
+    "2x": "DINOv2-small on Caltech-101, asked for 2x",
+    "steel": "ResNet-18 on steel defects, asked for 3x",
     "vit-base": "ViT-B on ImageNet, asked for 1.5x, from 800 images without labels",
     "digits": "`make run`, on the digits",
 }
 
 
 def stored_runs() -> dict[str, Record]:
-    paths = {name: beyond_int8.RESULTS / f"{name}.json" for name in beyond_int8.CASES}
-    return {name: read_json(path, Record) for name, path in paths.items() if path.exists()}
+    return {name: read_json(beyond_int8.RESULTS / f"{name}.json", Record) for name in beyond_int8.CASES}
 
 
 def filled(page: Path) -> str:
     """The page's text, with each marked table as the result files give it."""
-    runs, steel = stored_runs(), read_json(RESULTS / "joint-resnet18-steel.json", joint_record.Comparison)
-    held_out = read_json(RESULTS / "predictor-dinov2-caltech101-1.5x.json", predictor.HeldOut)
-    tables = {
-        "runs": beyond_int8.table(runs),
-        "headlines": _headlines(runs),
-        "baselines": _baselines(runs[SHOWN].result),
-        "leaderboard": _standings(read_json(RESULTS / "leaderboard.json", Leaderboard)),
-        "policies": policy.table(read_json(RESULTS / "policy.json", policy.Record)),
-        "predictor": predictor.table(held_out),
-        "steel": joint_record.table(steel, steel.rows[0].target).splitlines(),
-    }
     text = page.read_text(encoding="utf-8")
-    return TABLE.sub(lambda match: "\n".join([f"{match[1]} -->", *tables[match[1]], ""]), text)
+    return TABLE.sub(lambda match: "\n".join([f"{match[1]} -->", *_table(match[1]), ""]), text)
+
+
+def _table(name: str) -> Iterator[str]:
+    """A table has the name of its result file, unless it is of the whole runs."""
+    path = RESULTS / f"{name}.json"
+    match name.partition("-")[0]:
+        case "runs":
+            return beyond_int8.table(stored_runs())
+        case "headlines":
+            return _headlines(stored_runs())
+        case "baselines":
+            return _baselines(stored_runs()[SHOWN].result)
+        case "frontier":
+            return frontier_record.table(read_json(path, frontier_record.Frontier))
+        case "joint":
+            comparison = read_json(path, joint_record.Comparison)
+            return joint_record.table(comparison, comparison.rows[0].target)
+        case "leaderboard":
+            return _standings(read_json(path, Leaderboard))
+        case "policy":
+            return policy.table(read_json(path, policy.Record))
+        case "predictor":
+            return predictor.table(read_json(path, predictor.HeldOut))
+    raise InputError(f"A page has the table {name}, which benchmarks/pages.py does not know.")
 
 
 def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
     yield from ("| Run | Speed-up | Over | Top-1, dense and pruned | Minutes |", "|---" * 5 + "|")
-    for name in filter(runs.__contains__, HEADLINES):
+    for name, headline in HEADLINES.items():
         result = runs[name].result
         speedup = result.speedup_over_best or result.speedup
         assert speedup and result.dense and result.pruned
         conversion = (result.best_baseline or "").partition("-")[2]
-        over = REFERENCES.get(conversion, result.best_baseline)
+        over = CONVERSIONS.get(conversion, result.best_baseline)
         figures = (
             f"{result.dense.accuracy:.1f}%, {result.pruned.accuracy:.1f}% | {result.seconds.total / 60:.0f}"
         )
-        yield f"| {HEADLINES[name]} | {speedup.measured:.2f}x | {over} | {figures} |"
+        yield f"| {headline} | {speedup.measured:.2f}x | {over} | {figures} |"
 
 
 def _baselines(result: Result) -> Iterator[str]:
@@ -93,42 +105,37 @@ def _regret(mean: Estimate, above_lead: Estimate) -> str:
 
 
 def plot(runs: Mapping[str, Record]) -> Figure:
-    """Each latency is a multiple of the best baseline's in the same run, so that CPUs can share the axis."""
-    figure, shown = Figure(figsize=(6.4, 3.4), layout="constrained"), runs[SHOWN].result
-    axes = figure.subplots()
+    """A panel for each run of `optimize`, whose points were all timed on one machine."""
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    for axes, (name, title) in zip(figure.subplots(1, len(PANELS), sharex=True), PANELS.items(), strict=True):
+        _draw(axes, runs[name].result)
+        axes.set_title(title, fontsize="medium")
+    figure.supxlabel("measured latency, over the best free conversion's", fontsize="medium")
+    figure.supylabel("top-1 (%)", fontsize="medium")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    return figure
 
-    def label(name: str, point: tuple[float, float]) -> None:
-        offset, side = (-6, "right") if name in LEFT_LABELS else (6, "left")
-        axes.annotate(
-            name, point, (offset, 0), textcoords="offset points", ha=side, va="center", size="small"
-        )
 
-    assert shown.dense and shown.baselines
-    best = next(each.speedup for each in shown.baselines if each.name == shown.best_baseline)
-    for each in shown.baselines:
-        # Only two are scored on the test images, so the others get a mark on the axis.
-        if accuracy := shown.dense.accuracy if each.name == "given" else each.test_accuracy:
-            axes.plot(best / each.speedup, accuracy, "s", color="C1")
-            label(each.name, (best / each.speedup, accuracy))
-        else:
-            axes.axvline(best / each.speedup, ymax=0.05, color="C1")
-    for name in filter(runs.__contains__, HEADLINES):
-        result = runs[name].result
-        is_same_model = beyond_int8.CASES[name].workload == beyond_int8.CASES[SHOWN].workload
-        if is_same_model and result.speedup_over_best and result.pruned and (drop := result.drop_points):
-            point = 1 / result.speedup_over_best.measured, result.pruned.accuracy
-            errors = [[drop.high - drop.measured], [drop.measured - drop.low]]
-            axes.errorbar(*point, errors, fmt="o", color="C0", elinewidth=0.4)
-            label(name, point)
-    axes.plot([], "o", color="C0", label="vitprune optimize, with 95% intervals")
-    axes.plot([], "s", color="C1", label="free conversions; the others are on the axis")
-    axes.set(xscale="log", xlabel="latency over the best free conversion's", ylabel="top-1 (%)")
+def _draw(axes: Axes, result: Result) -> None:
+    speedup, drop, baselines = result.speedup_over_best, result.drop_points, result.baselines
+    assert speedup and drop and baselines and result.dense and result.pruned
+    best = next(each for each in baselines if each.name == result.best_baseline)
+    assert best.test_accuracy
+    axes.plot(best.speedup, result.dense.accuracy, "D", color="C7", label="as given, in PyTorch")
+    axes.plot(1, best.test_accuracy, "s", color="C1", label="best free conversion")
+    # The others are not scored on the test images.
+    others = [best.speedup / each.speedup for each in baselines if each.name not in ("given", best.name)]
+    on_axis = axes.get_xaxis_transform()
+    axes.plot(others, [0.03] * len(others), "|", color="C1", transform=on_axis, label="other conversions")
+    errors = [[drop.high - drop.measured], [drop.measured - drop.low]]
+    point = 1 / speedup.measured, result.pruned.accuracy
+    axes.errorbar(
+        *point, errors, fmt="o", color="C0", elinewidth=0.6, label="vitprune, with its 95% interval"
+    )
+    axes.set_xscale("log")
     axes.set_xticks(TICKS, [f"{each:g}" for each in TICKS])
     axes.minorticks_off()
-    axes.margins(0.1, 0.12)
-    axes.set_title("DINOv2-small, finetuned on Caltech-101: measured on 2 cores", fontsize="medium")
-    axes.legend(loc="center right", fontsize="small")
-    return figure
+    axes.margins(0.1, 0.15)
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ WORKLOADS = {
         images=ImageBudget(105, 158, 480, 800, 1_000),
     ),
     "vit-base-imagenet": Reference(
-        Config("google/vit-base-patch16-224", data=Path("imagenet-sample"), batch_size=1, num_threads=2),
+        Config("google/vit-base-patch16-224", data=Path("imagenet.csv"), batch_size=1, num_threads=2),
         uses_labels=False,
         recovery_minutes=0,
         images=ImageBudget(16, 24, 80, 64, 90),
@@ -75,7 +75,7 @@ WORKLOADS = {
             num_threads=2,
         ),
         uses_labels=True,
-        recovery_minutes=10,
+        recovery_minutes=3,
         images=ImageBudget(160, 240, 480, 800, 1_000),
     ),
 }

@@ -49,6 +49,7 @@ def config(images, tmp_path, monkeypatch):
     reference = workloads.Reference(config, False, 0.005, workloads.ImageBudget(20, 25, 64, 64, 30))
     monkeypatch.setitem(workloads.WORKLOADS, "dinov2-cifar10", reference)
     monkeypatch.setattr(workloads, "ROOT", tmp_path)
+    monkeypatch.setattr(workloads, "RESULTS", tmp_path / "benchmarks" / "results")
     monkeypatch.setattr(eager, "device_timer", lambda launch, device: lambda: 1.0)
     return config
 
@@ -73,7 +74,7 @@ def test_frontier_measures_every_method_once_and_then_only_reports(command, tmp_
     monkeypatch.setattr(frontier, "Bench", None)
     assert command(frontier, "--speedups", "1") == printed
     with pytest.raises(SystemExit, match="2"):
-        command(frontier, "--recovery-minutes", "1")
+        command(frontier, "--speedups", "1", "--recovery-minutes", "1")
 
 
 def test_frontier_adds_no_point_to_those_of_another_machine(command, tmp_path):
@@ -83,20 +84,19 @@ def test_frontier_adds_no_point_to_those_of_another_machine(command, tmp_path):
         command(frontier, "--speedups", "2", "--out", str(tmp_path))
 
 
-def test_frontier_table_pairs_a_peer_with_ours_and_owns_up_to_mixed_machines():
+def test_frontier_table_pairs_a_peer_with_ours():
     ours = Point(OURS, "plan", "torch", Estimate(2, 2, 2), "1100", 75, Spent(0, 0, 0), "one CPU", 2.0)
-    peer = replace(ours, method="peer", correct="1110", machine="another")
-    printed = table(Frontier("dinov2-cifar10", 10, "1111", (ours, peer)))
-    cells = next(line for line in printed.splitlines() if "peer" in line).split(" | ")
-    assert (cells[4], cells[6][:5], cells[7][:5]) == ("75.0", "+25.0", "+25.0")
-    assert "not equal work" in printed
-    assert "not equal work" not in table(Frontier("dinov2-cifar10", 10, "1111", (ours,)))
+    peer = replace(ours, method="peer", correct="1110")
+    lines = table(Frontier("dinov2-cifar10", 10, "1111", (ours, peer)))
+    cells = next(line for line in lines if "peer" in line).split(" | ")
+    assert (cells[3], cells[4][:5], cells[5][:5]) == ("75.0", "+25.0", "+25.0")
 
 
 @pytest.mark.parametrize(("speedup", "is_marked"), [(1.9, True), (2.0, False)])
 def test_frontier_table_marks_a_point_that_missed_its_target(speedup, is_marked):
     point = Point("peer", "plan", "torch", Estimate(speedup, 1.8, 2.1), "10", 50, Spent(0, 0, 0), "CPU", 2.0)
-    assert ("✗" in table(Frontier("dinov2-cifar10", 10, "11", (point,)))) == is_marked
+    _, _, row, *_ = table(Frontier("dinov2-cifar10", 10, "11", (point,)))
+    assert ("✗" in row) == is_marked
 
 
 def test_a_workload_without_labels_keeps_only_those_of_the_test_images(config):
@@ -116,32 +116,15 @@ def test_the_pace_of_the_machine_has_no_say_in_a_benchmarks_images(config, monke
 
 
 @pytest.mark.slow
-def test_a_searched_case_aims_at_the_written_plans_speed_and_is_stored_without_paths(
-    config, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.setitem(workloads.WORKLOADS, "dinov2-caltech101", workloads.WORKLOADS["dinov2-cifar10"])
-    flags = beyond_int8.OVER_BEST | {
-        "runtime": "fake",
-        "epochs": 0,
-        "max_drop": 99,
-        "skip_accuracy_check": True,
-    }
-    cases = {
-        "written": beyond_int8.Case(
-            "dinov2-caltech101", flags, plan=Plan(gelu=(0, 1, 2), linear_precision="int8")
-        ),
-        "searched": beyond_int8.Case(
-            "dinov2-caltech101", flags | {"algo": "greedy", "compare": (), "evaluations": 1}, None, "written"
-        ),
-    }
-    monkeypatch.setattr(beyond_int8, "CASES", cases)
-    monkeypatch.setattr(sys, "argv", ["benchmark", "--cases", "searched", "--out", str(tmp_path / "out")])
+def test_a_whole_run_is_measured_once_and_stored_without_paths(config, tmp_path, monkeypatch, capsys):
+    flags = beyond_int8.OVER_BEST | {"runtime": "fake", "speedup": 1.1, "max_drop": 99, "epochs": 0}
+    flags |= {"algo": "greedy", "compare": (), "evaluations": 1, "skip_accuracy_check": True}
+    monkeypatch.setattr(beyond_int8, "CASES", {"tiny": beyond_int8.Case("dinov2-cifar10", flags)})
+    monkeypatch.setattr(sys, "argv", ["benchmark", "--out", str(tmp_path / "out")])
     beyond_int8.main()
-    written, searched = (
-        read_json(tmp_path / f"out/{name}.json", beyond_int8.Record).result for name in cases
-    )
-    assert searched.target.speedup == written.speedup_over_best.measured
-    assert str(tmp_path.parent) not in (tmp_path / "out/searched.json").read_text()
+    stored = tmp_path / "out/tiny.json"
+    assert read_json(stored, beyond_int8.Record).result.target.speedup == 1.1
+    assert str(tmp_path.parent) not in stored.read_text()
 
     printed = capsys.readouterr().out
     monkeypatch.setattr(beyond_int8, "pipeline", None)

@@ -20,6 +20,7 @@ def test_each_method_is_measured_once_and_paired_with_ours(tmp_path, monkeypatch
         joint_workloads, "configure", lambda _: (config, Objects(tiny_mlp(), rows_for(tiny_mlp())))
     )
     monkeypatch.setattr(workloads, "ROOT", tmp_path)
+    monkeypatch.setattr(workloads, "RESULTS", tmp_path / "benchmarks" / "results")
     monkeypatch.setattr(probes, "RANDOM_WIDTHS", 0)
     monkeypatch.setattr(joint, "REPEATS", Repeats(0.01))
     monkeypatch.setattr(joint, "LATENCY_PLANS", 1)
