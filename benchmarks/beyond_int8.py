@@ -32,7 +32,7 @@ CASES = {
     "2x": Case("dinov2-caltech101", OVER_BEST | {"speedup": 2}),
     "steel": Case(steel.NAME, OVER_BEST | {"speedup": 3, "time_limit": 10}),
     # Without labels the drop is the disagreement. A limit of 1 would rule int8 out as the best baseline.
-    "vit-base": Case("vit-base-imagenet", OVER_BEST | {"speedup": 1.5, "max_drop": 5}),
+    "vit-base": Case("vit-base-imagenet", OVER_BEST | {"speedup": 1.5, "max_drop": 5, "time_limit": 60}),
 }
 
 
