@@ -135,7 +135,8 @@ def refit_head(evaluator: Evaluator, draft: Draft) -> None:
         fit_heads(family.heads, features, targets.labels)
     else:
         assert targets.logits is not None
-        correct_head(draft.model, features, targets.logits - family.heads[0](features))
+        dense_logits = targets.logits[torch.arange(len(features))]
+        correct_head(draft.model, features, dense_logits - family.heads[0](features))
 
 
 def _mildest(

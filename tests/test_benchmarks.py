@@ -27,8 +27,10 @@ from vitprune.core.ground_truth import GroundTruth
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
+from vitprune.evaluator import teacher
 from vitprune.inputs.labels import NO_LABEL
 from vitprune.predictor.sites.costs import plan_speedup
+from vitprune.pruning.recipes.quick import HeadLogits
 from vitprune.runtimes import eager
 from vitprune.spaces import site_latency
 
@@ -130,6 +132,18 @@ def test_a_whole_run_is_measured_once_and_stored_without_paths(config, tmp_path,
     monkeypatch.setattr(beyond_int8, "pipeline", None)
     beyond_int8.main()
     assert capsys.readouterr().out == printed
+
+
+def test_a_peers_head_is_refitted_alike_whether_the_dense_logits_are_stored_or_not(config, monkeypatch):
+    def refitted(stored_classes, kind):
+        monkeypatch.setattr(teacher, "MAX_STORED_CLASSES", stored_classes)
+        evaluator = workloads.open_evaluator("dinov2-cifar10", config)
+        assert isinstance(evaluator.teacher.targets({}).logits, kind)
+        draft = peers.Draft("smaller", evaluator.workload.pruner.prune(Plan(image_size=8)), 8)
+        peers.refit_head(evaluator, draft)
+        return draft.model.state_dict()
+
+    torch.testing.assert_close(refitted(0, HeadLogits), refitted(3, torch.Tensor), rtol=0, atol=1e-3)
 
 
 def test_width_peer_really_prunes_attention_and_ffn(config):
