@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import steel, workloads
+from benchmarks import workloads
 from vitprune import pipeline
 from vitprune.core.config import Config
 from vitprune.core.plan import Plan
@@ -30,9 +30,9 @@ class Case:
 CASES = {
     "digits": Case(None, {}),
     "2x": Case("dinov2-caltech101", OVER_BEST | {"speedup": 2}),
-    "steel": Case(steel.NAME, OVER_BEST | {"speedup": 3, "time_limit": 10}),
+    "steel": Case("resnet18-steel", OVER_BEST | {"speedup": 3, "time_limit": 10}),
     # Without labels the drop is the disagreement. A limit of 1 would rule int8 out as the best baseline.
-    "vit-base": Case("vit-base-imagenet", OVER_BEST | {"speedup": 1.5, "max_drop": 5, "time_limit": 60}),
+    "vit-base": Case("vit-base-imagenet", OVER_BEST | {"speedup": 1.5, "max_drop": 5}),
 }
 
 
@@ -63,11 +63,8 @@ def measure(name: str, data_root: Path, results: Path) -> Record:
 def _inputs(workload: str | None, flags: dict[str, Any], data_root: Path) -> tuple[Config, Objects]:
     if workload is None:
         return Config.of(flags), Objects()
-    reference = steel.CONFIG if workload == steel.NAME else workloads.WORKLOADS[workload].config
-    model_flags = {each: getattr(reference, each) for each in MODEL_FLAGS}
-    config = workloads.under(data_root, Config.of(model_flags | flags))
-    if workload == steel.NAME:
-        return steel.with_checkpoint(config), Objects()
+    reference = workloads.located(workload, data_root)
+    config = Config.of({each: getattr(reference, each) for each in MODEL_FLAGS} | flags)
     return config, Objects(dataset=workloads.splits(workload, config))
 
 

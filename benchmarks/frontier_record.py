@@ -65,11 +65,12 @@ def signed(points: Estimate) -> str:
 def table(frontier: Frontier) -> Iterator[str]:
     yield "| Method | Model | Speed-up | Top-1 | Points lost | Above ours | Search minutes | Epochs |"
     yield "|---" * 8 + "|"
+    targets = sorted({each.target for each in frontier.points if each.target})
     for point in sorted(frontier.points, key=_place):
         ours = frontier.find(OURS, point.target)
         is_slow = point.target and point.speedup.measured < point.target
         cells = (
-            point.method,
+            f"{point.method}, for {point.target:g}x" if point.target and len(targets) > 1 else point.method,
             point.description,
             f"{point.speedup.measured:.2f}x" + " ✗" * bool(is_slow),
             f"{point.accuracy:.1f}",
@@ -79,7 +80,6 @@ def table(frontier: Frontier) -> Iterator[str]:
             f"{point.spent.epochs:.1f}",
         )
         yield f"| {' | '.join(cells)} |"
-    targets = sorted({each.target for each in frontier.points if each.target})
     machine, dense = frontier.points[0].machine, _top1(frontier.dense_correct)
     yield f"\nMeasured on {machine}. The dense model's top-1 is {dense:.1f}."
     if targets:

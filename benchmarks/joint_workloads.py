@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import steel, workloads
+from benchmarks import workloads
 from benchmarks.workloads import PROGRESS
 from examples import fraud
 from vitprune.budget import choose_budget
@@ -21,21 +21,22 @@ from vitprune.stages.load import load
 from vitprune.workload import Objects
 
 CONFIGS = {
-    "dinov2-cifar10": workloads.WORKLOADS["dinov2-cifar10"].config,
-    steel.NAME: steel.CONFIG,
+    **{name: workloads.WORKLOADS[name].config for name in ("dinov2-cifar10", "resnet18-steel")},
     "fraud": Config(in_memory_model=True, in_memory_data=True, batch_size=256, num_threads=2),
 }
 
 
 def configure(flags: argparse.Namespace) -> tuple[Config, Objects]:
     """Trains the dense model, where the workload has one of its own."""
-    config = replace(CONFIGS[flags.workload], env=JOINT_ENV, device=flags.device, **JOINT_DEFAULTS)
+    config = CONFIGS[flags.workload]
+    if config.data:
+        config = workloads.located(flags.workload, flags.data_root)
+    config = replace(config, env=JOINT_ENV, device=flags.device, **JOINT_DEFAULTS)
     config = replace(config, batch_size=flags.batch_size or config.batch_size)
-    if config.data is None:
-        training, others = fraud.payments()
-        return replace(config, metric="f1"), Objects(fraud.trained(training), others)
-    config = workloads.under(flags.data_root, config)
-    return steel.with_checkpoint(config) if flags.workload == steel.NAME else config, Objects()
+    if config.data:
+        return config, Objects()
+    training, others = fraud.payments()
+    return replace(config, metric="f1"), Objects(fraud.trained(training), others)
 
 
 def open_evaluator(config: Config, given: Objects) -> Evaluator:

@@ -1,6 +1,5 @@
 """ResNet-18, finetuned on the train split of the NEU steel surface defects."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import timm
@@ -8,33 +7,20 @@ import torch
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from benchmarks import workloads
-from benchmarks.workloads import PROGRESS
 from vitprune.core.card import Preprocessing
-from vitprune.core.config import Config
+from vitprune.core.progress import Progress
 from vitprune.core.storage import atomic_path
 from vitprune.inputs.images import ImageSet
 from vitprune.inputs.sources import list_images
 from vitprune.pruning.sizes import serialised
 
-NAME, MODEL = "resnet18-steel", "resnet18.a1_in1k"
-CONFIG = Config(MODEL, data=Path("neu-det"), batch_size=1, num_threads=2)
+MODEL = "resnet18.a1_in1k"
 EPOCHS, BATCH_SIZE, LEARNING_RATE = 3, 16, 1e-3
 
 
-def with_checkpoint(config: Config) -> Config:
-    """The config with the finetuned weights, which are trained once and kept in runs/."""
-    checkpoint = workloads.ROOT / "runs" / f"{NAME}.safetensors"
-    if not checkpoint.exists():
-        assert config.data
-        checkpoint.parent.mkdir(exist_ok=True)
-        _train(config.data, checkpoint)
-    return replace(config, checkpoint=checkpoint)
-
-
-def _train(data: Path, checkpoint: Path) -> None:
+def finetune(data: Path, checkpoint: Path, progress: Progress) -> None:
     torch.manual_seed(0)
-    splits = list_images(data, PROGRESS).split()
+    splits = list_images(data, progress).split()
     model = timm.create_model(MODEL, pretrained=True, num_classes=len(splits.class_ids)).train()
     preprocessing = Preprocessing(**timm.data.resolve_model_data_config(model))
     loader = DataLoader(ImageSet(splits.calibration, preprocessing, splits.class_ids), BATCH_SIZE, True)
@@ -42,7 +28,7 @@ def _train(data: Path, checkpoint: Path) -> None:
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimiser, LEARNING_RATE, epochs=EPOCHS, steps_per_epoch=len(loader)
     )
-    for _ in PROGRESS.track("Finetuning ResNet-18", range(EPOCHS)):
+    for _ in progress.track("Finetuning ResNet-18", range(EPOCHS)):
         for images, labels in loader:
             optimiser.zero_grad()
             logits = model(images.contiguous(memory_format=torch.channels_last))

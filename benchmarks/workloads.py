@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks import steel
 from vitprune.budget import choose_budget
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.profile import Profile
+from vitprune.core.progress import Progress
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.evaluator.evaluator import Evaluator
@@ -43,25 +45,30 @@ class ImageBudget(NamedTuple):
 
 @dataclass(frozen=True)
 class Reference:
-    """Its files are relative to the data root. Without `uses_labels`, only the test images keep theirs."""
+    """A workload, whose files are relative to the data root.
+
+    Attributes:
+        uses_labels: Without it, only the test images keep theirs.
+        images: Only a workload of ViTPrune-v0 has them.
+        finetune: Writes the dense model's checkpoint, where the data root has none.
+    """
 
     config: Config
-    uses_labels: bool
-    recovery_minutes: float
-    images: ImageBudget
+    uses_labels: bool = True
+    recovery_minutes: float = 0
+    images: ImageBudget | None = None
+    finetune: Callable[[Path, Path, Progress], None] | None = None
 
 
 WORKLOADS = {
     "dinov2-cifar10": Reference(
         Config("facebook/dinov2-small", data=Path("cifar10"), img_size=112, batch_size=8, num_threads=2),
-        uses_labels=True,
         recovery_minutes=10,
         images=ImageBudget(105, 158, 480, 800, 1_000),
     ),
     "vit-base-imagenet": Reference(
         Config("google/vit-base-patch16-224", data=Path("imagenet.csv"), batch_size=1, num_threads=2),
         uses_labels=False,
-        recovery_minutes=0,
         images=ImageBudget(16, 24, 80, 64, 90),
     ),
     "dinov2-caltech101": Reference(
@@ -74,14 +81,17 @@ WORKLOADS = {
             batch_size=1,
             num_threads=2,
         ),
-        uses_labels=True,
         recovery_minutes=3,
         images=ImageBudget(160, 240, 480, 800, 1_000),
     ),
+    "resnet18-steel": Reference(
+        Config(steel.MODEL, data=Path("neu-det"), batch_size=1, num_threads=2), finetune=steel.finetune
+    ),
 }
+TRANSFORMERS = [name for name, each in WORKLOADS.items() if each.images]
 
 
-def parser(description: str | None, choices: Iterable[str] = WORKLOADS) -> argparse.ArgumentParser:
+def parser(description: str | None, choices: Iterable[str] = TRANSFORMERS) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("--workload", choices=list(choices), required=True)
     add_data_root(flags)
@@ -100,13 +110,18 @@ def add_data_root(flags: argparse.ArgumentParser) -> None:
 
 
 def configure(flags: argparse.Namespace) -> Config:
-    config = under(flags.data_root, WORKLOADS[flags.workload].config)
+    config = located(flags.workload, flags.data_root)
     return replace(config, device=flags.device, batch_size=flags.batch_size or config.batch_size)
 
 
-def under(data_root: Path, config: Config) -> Config:
-    checkpoint = config.checkpoint and data_root / config.checkpoint
-    return replace(config, data=data_root / str(config.data), checkpoint=checkpoint)
+def located(name: str, data_root: Path) -> Config:
+    """The workload's config, with its files' paths. A checkpoint that is trained here stays in runs/."""
+    config, finetune = WORKLOADS[name].config, WORKLOADS[name].finetune
+    data, checkpoint = data_root / str(config.data), config.checkpoint and data_root / config.checkpoint
+    if finetune and not (checkpoint := ROOT / "runs" / f"{name}.safetensors").exists():
+        checkpoint.parent.mkdir(exist_ok=True)
+        finetune(data, checkpoint, PROGRESS)
+    return replace(config, data=data, checkpoint=checkpoint)
 
 
 def splits(name: str, config: Config) -> Splits:
@@ -124,7 +139,9 @@ def open_evaluator(name: str, config: Config, work_threads: int | None = None) -
     """`work_threads` lets two jobs share the cores. It suits only work that times no model."""
     workload = load(config, PROGRESS, Objects(dataset=splits(name, config)))
     torch.set_num_threads(work_threads or workload.deployment.threads)
-    budget = replace(choose_budget(workload, config, config.levers), **WORKLOADS[name].images._asdict())
+    images = WORKLOADS[name].images
+    assert images
+    budget = replace(choose_budget(workload, config, config.levers), **images._asdict())
     return Evaluator(workload, budget, PROGRESS)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,6 +100,27 @@ def test_frontier_table_marks_a_point_that_missed_its_target(speedup, is_marked)
     point = Point("peer", "plan", "torch", Estimate(speedup, 1.8, 2.1), "10", 50, Spent(0, 0, 0), "CPU", 2.0)
     _, _, row, *_ = table(Frontier("dinov2-cifar10", 10, "11", (point,)))
     assert ("✗" in row) == is_marked
+
+
+def test_frontier_table_names_each_rows_target_where_there_are_several():
+    mild = Point(OURS, "plan", "torch", Estimate(2, 2, 2), "10", 50, Spent(0, 0, 0), "CPU", 1.5)
+    _, _, *rows = table(Frontier("dinov2-cifar10", 10, "11", (replace(mild, target=2.0), mild)))
+    assert [row.split(" | ")[0] for row in rows[:2]] == ["| ours, for 1.5x", "| ours, for 2x"]
+
+
+def test_a_checkpoint_that_the_data_root_lacks_is_trained_once(tmp_path, monkeypatch):
+    trained_on = []
+
+    def finetune(data, checkpoint, _):
+        trained_on.append(data)
+        checkpoint.touch()
+
+    reference = workloads.Reference(Config(TINY_NAME, data=Path("photos")), finetune=finetune)
+    monkeypatch.setitem(workloads.WORKLOADS, "tiny", reference)
+    monkeypatch.setattr(workloads, "ROOT", tmp_path)
+    configs = [workloads.located("tiny", Path("root")) for _ in range(2)]
+    assert trained_on == [Path("root/photos")]
+    assert {each.checkpoint for each in configs} == {tmp_path / "runs/tiny.safetensors"}
 
 
 def test_a_workload_without_labels_keeps_only_those_of_the_test_images(config):
