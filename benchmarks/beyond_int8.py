@@ -69,7 +69,7 @@ def _inputs(workload: str | None, flags: dict[str, Any], data_root: Path) -> tup
 
 
 def table(records: Mapping[str, Record]) -> Iterator[str]:
-    yield "| Case | CPU | Plan | Speed-up | Over | Top-1 | Points lost | Minutes | Finetuning |"
+    yield "| Case | CPU | Plan | Speed-up | Over | Top-1 | Points lost | Minutes | Epochs |"
     yield "|---" * 9 + "|"
     for name, record in records.items():
         result = record.result
@@ -84,7 +84,7 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
             f"{result.dense.accuracy:.1f}, {result.pruned.accuracy:.1f}",
             f"{drop.measured:z.1f} ({drop.low:z.1f} to {drop.high:z.1f})",
             f"{result.seconds.total / 60:.0f}",
-            f"{result.seconds.compress / result.seconds.total:.0%}",
+            f"{result.recovery.epochs if result.recovery else 0:.1f}",
         ]
         yield f"| {' | '.join(cells)} |"
 

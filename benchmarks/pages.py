@@ -21,19 +21,14 @@ TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DO
 # The run whose baselines are shown.
 SHOWN = "2x"
 TICKS = (0.25, 0.5, 1, 2, 4, 8)
-PANELS = {
-    "2x": "DINOv2-small, Caltech-101",
-    "steel": "ResNet-18, steel defects",
-    "vit-base": "ViT-B, ImageNet",
+TITLES = {
+    "2x": "DINOv2-small on Caltech-101",
+    "steel": "ResNet-18 on steel defects",
+    "vit-base": "ViT-B on ImageNet, without labels",
+    "digits": "`make run`, on the digits",
 }
 # By the baseline's name after its runtime.
 CONVERSIONS = {"": "The float model", "int8": "Plain int8", "int8-tuned": "Tuned int8"}
-HEADLINES = {
-    "2x": "DINOv2-small on Caltech-101, asked for 2x",
-    "steel": "ResNet-18 on steel defects, asked for 3x",
-    "vit-base": "ViT-B on ImageNet, asked for 1.5x, from 800 images without labels",
-    "digits": "`make run`, on the digits",
-}
 
 
 def stored_runs() -> dict[str, Record]:
@@ -71,8 +66,8 @@ def _table(name: str) -> Iterator[str]:
 
 
 def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
-    yield from ("| Run | Speed-up | Over | Top-1, dense and pruned | Minutes |", "|---" * 5 + "|")
-    for name, headline in HEADLINES.items():
+    yield from ("| Run | Asked | Speed-up | Over | Top-1, dense and pruned | Minutes |", "|---" * 6 + "|")
+    for name, title in TITLES.items():
         result = runs[name].result
         speedup = result.speedup_over_best or result.speedup
         assert speedup and result.dense and result.pruned
@@ -81,7 +76,7 @@ def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
         figures = (
             f"{result.dense.accuracy:.1f}%, {result.pruned.accuracy:.1f}% | {result.seconds.total / 60:.0f}"
         )
-        yield f"| {headline} | {speedup.measured:.2f}x | {over} | {figures} |"
+        yield f"| {title} | {result.target.speedup:g}x | {speedup.measured:.2f}x | {over} | {figures} |"
 
 
 def _baselines(result: Result) -> Iterator[str]:
@@ -107,9 +102,10 @@ def _regret(mean: Estimate, above_lead: Estimate) -> str:
 def plot(runs: Mapping[str, Record]) -> Figure:
     """A panel for each run of `optimize`, whose points were all timed on one machine."""
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(1, len(PANELS), sharex=True), PANELS.items(), strict=True):
+    names = [name for name in TITLES if runs[name].result.baselines]
+    for axes, name in zip(figure.subplots(1, len(names), sharex=True), names, strict=True):
         _draw(axes, runs[name].result)
-        axes.set_title(title, fontsize="medium")
+        axes.set_title(TITLES[name], fontsize="medium")
     figure.supxlabel("measured latency, over the best free conversion's", fontsize="medium")
     figure.supylabel("top-1 (%)", fontsize="medium")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
