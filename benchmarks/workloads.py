@@ -118,9 +118,11 @@ def located(name: str, data_root: Path) -> Config:
     """The workload's config, with its files' paths. A checkpoint that is trained here stays in runs/."""
     config, finetune = WORKLOADS[name].config, WORKLOADS[name].finetune
     data, checkpoint = data_root / str(config.data), config.checkpoint and data_root / config.checkpoint
-    if finetune and not (checkpoint := ROOT / "runs" / f"{name}.safetensors").exists():
-        checkpoint.parent.mkdir(exist_ok=True)
-        finetune(data, checkpoint, PROGRESS)
+    if finetune:
+        checkpoint = ROOT / "runs" / f"{name}.safetensors"
+        if not checkpoint.exists():
+            checkpoint.parent.mkdir(exist_ok=True)
+            finetune(data, checkpoint, PROGRESS)
     return replace(config, data=data, checkpoint=checkpoint)
 
 
