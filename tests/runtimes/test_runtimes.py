@@ -70,6 +70,10 @@ print(counts[-1])
 
 SIGNAL_AFTER_OPENVINO = """
 import signal
+
+# A shell's background job inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 from vitprune.core.profile import Deployment
 from vitprune.runtimes.openvino import OpenVinoRuntime
 
