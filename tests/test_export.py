@@ -15,7 +15,8 @@ from torchvision.datasets import ImageFolder
 
 import vitprune
 from tests.helpers import slow, tiny_vit
-from vitprune import InputError, Plan
+from tests.joint_models import tiny_resnet
+from vitprune import InputError, Plan, exporting
 from vitprune.cli import main
 from vitprune.core.card import Preprocessing
 from vitprune.core.storage import write_json
@@ -123,6 +124,27 @@ def test_preprocessing_inside_is_tested_on_images_of_different_sizes(run, images
         == 0
     )
     assert "(33 images, the whole folder)" in capsys.readouterr().out
+
+
+def test_int8_convolutions_behind_the_preprocessing_score_as_in_their_run(images, tmp_path, capsys):
+    write_json(tmp_path / "plan.json", Plan(precisions={"conv1": "int8", "layer1.0.conv1": "int8"}))
+    options = OPTIONS | {"runtime": "onnx", "plan": tmp_path / "plan.json", "env": "JointCompress-v0"}
+    result = vitprune.compress(tiny_resnet(), images, img_size=32, out=tmp_path / "run", **options)
+    capsys.readouterr()
+    flags = ["--out", str(tmp_path / "out"), "--with-preprocessing", "--json"]
+    assert main(["export", str(tmp_path / "run"), *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(result.pruned.accuracy, abs=4)
+
+
+def test_a_failed_export_can_be_tried_again_in_the_same_folder(run, tmp_path, monkeypatch):
+    def fail(*_):
+        raise InputError("An image is damaged.")
+
+    command = ["export", str(run), "--out", str(tmp_path)]
+    with monkeypatch.context() as patch:
+        patch.setattr(exporting, "accuracy_of", fail)
+        assert main(command) == 2
+    assert main(command) == 0
 
 
 def test_export_refuses_a_class_that_the_model_does_not_know(run, images, tmp_path, capsys):

@@ -74,6 +74,16 @@ def export_run(run: Path, options: ExportOptions, progress: Progress) -> Exporte
     exporter = _Exporter(run, options, progress)
     examples = exporter.test_examples()
     options.out.mkdir(parents=True, exist_ok=True)
+    try:
+        return _write(exporter, examples, options)
+    except BaseException:
+        # The folder was empty, and must be so again for the next try.
+        for path in options.out.iterdir():
+            path.unlink()
+        raise
+
+
+def _write(exporter: "_Exporter", examples: Sequence[Example], options: ExportOptions) -> Exported:
     file, model = {"onnx": exporter.onnx, "openvino": exporter.openvino, "pt2": exporter.pt2}[
         options.format
     ]()

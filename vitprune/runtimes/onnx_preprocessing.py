@@ -30,7 +30,11 @@ def with_preprocessing(model: ModelProto, settings: Preprocessing, floors_crop: 
 
 
 def _source(settings: Preprocessing, floors_crop: bool) -> str:
-    """The steps of `predict_script.preprocess`. A negative pad crops, and a pad of 0 is the mean colour."""
+    """The steps of `predict_script.preprocess`. A negative pad crops, and a pad of 0 is the mean colour.
+
+    Resize and Pad name every axis. onnxruntime ignores their `axes` when it moves the transpose of an
+    int8 convolution through them.
+    """
     channels, height, width = settings.input_size
     scaled = [int(side / settings.crop_pct) for side in (height, width)]
     if settings.crop_mode == "squash":
@@ -48,18 +52,20 @@ def _source(settings: Preprocessing, floors_crop: bool) -> str:
         preprocessing (uint8[batch, height, width, {channels}] {PIXELS})
             => (float[batch, {channels}, {height}, {width}] normalised)
         <double[2] scaled = {{{scaled[0]}, {scaled[1]}}}, double[2] wanted = {{{height}, {width}}},
-         double two = {{2}}, double zero = {{0}}, int64[2] axes = {{2, 3}},
-         float black = {{0}}, float white = {{255}},
+         double two = {{2}}, double zero = {{0}}, double[2] no_pads = {{0, 0}},
+         int64[1] planes_count = {{{channels}}}, float black = {{0}}, float white = {{255}},
          float[{channels}, 1, 1] mean = {{{", ".join(str(255.0 * each) for each in settings.mean)}}},
          float[{channels}, 1, 1] std = {{{", ".join(str(255.0 * each) for each in settings.std)}}}>
         {{
             size = Shape<start = 1, end = 3>({PIXELS})
             given = Cast<to = 11>(size)
             {resized}
-            sizes = Cast<to = 7>(resized)
+            images_count = Shape<end = 1>({PIXELS})
+            sides = Cast<to = 7>(resized)
+            sizes = Concat<axis = 0>(images_count, planes_count, sides)
             planes = Transpose<perm = [0, 3, 1, 2]>({PIXELS})
             floats = Cast<to = 1>(planes)
-            smaller = Resize<axes = [2, 3], {FILTERS[settings.interpolation]}>(floats, , , sizes)
+            smaller = Resize<{FILTERS[settings.interpolation]}>(floats, , , sizes)
             rounded = Round(smaller)
             clipped = Clip(rounded, black, white)
             centred = Sub(clipped, mean)
@@ -72,7 +78,7 @@ def _source(settings: Preprocessing, floors_crop: bool) -> str:
             first = Where(is_short, pad, crop)
             leading = Neg(first)
             trailing = Sub(first, excess)
-            amounts = Concat<axis = 0>(leading, trailing)
+            amounts = Concat<axis = 0>(no_pads, leading, no_pads, trailing)
             pads = Cast<to = 7>(amounts)
-            normalised = Pad(whole, pads, , axes)
+            normalised = Pad(whole, pads)
         }}"""
