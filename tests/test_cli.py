@@ -17,6 +17,7 @@ from vitprune.pruning.repair.activations import ActivationCache
         (["--checkpoint", "nowhere.pt"], "--checkpoint nowhere.pt"),
         (["--model", "vit_tiny_patch16_225"], "Did you mean vit_tiny_patch16_224"),
         (["--model", "./nowhere"], "--model ./nowhere does not exist"),
+        (["--model", "nowhere/"], "--model nowhere/ does not exist"),
         (["--model", "empty"], "has no config.json"),
         (["--model", "hf-hub:nobody/nothing"], "cannot be downloaded"),
         (["--model-kwargs", "colour=red"], "--model-kwargs"),

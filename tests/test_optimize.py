@@ -15,6 +15,7 @@ from tests.fake_runtime import SECONDS_PER_MAC, FakeEngine
 from tests.helpers import random_images, slow, tiny_vit
 from tests.inputs.trained import open_evaluator, write_folder
 from vitprune import InputError, Plan, Progress, budget, descent, pipeline
+from vitprune.baselines import table
 from vitprune.cli import build_parser, main
 from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV, Config
 from vitprune.core.joint import JointProfile
@@ -80,8 +81,8 @@ def test_a_baseline_that_meets_the_target_is_delivered_with_no_search(tmp_path):
     assert result.speedup_over_best.measured == pytest.approx(1)
     assert torch.equal(vitprune.load(tmp_path).forward_features(IMAGES), model().forward_features(IMAGES))
     assert not (tmp_path / "profile.json").exists()
-    table = next(index for index, event in enumerate(progress.events) if "for free" in event)
-    assert table < progress.events.index("Testing both models")
+    shown = next(index for index, event in enumerate(progress.events) if "for free" in event)
+    assert shown < progress.events.index("Testing both models")
 
 
 def test_a_baseline_that_loses_too_much_is_not_the_best(tmp_path, monkeypatch):
@@ -92,6 +93,26 @@ def test_a_baseline_that_loses_too_much_is_not_the_best(tmp_path, monkeypatch):
     result = optimize(tmp_path, speedup=1.5)
     assert result.best_baseline.endswith("float32") and result.found_by.endswith("float32")
     assert result.target_met
+
+
+@pytest.mark.parametrize(("wrong", "side", "lost"), [(slice(1), "within", 5), (slice(-2, None), "over", 10)])
+def test_a_row_that_all_the_images_judge_otherwise_is_noted(wrong, side, lost, tmp_path, monkeypatch):
+    """int8 is wrong on one of the table's 10 images, or on two of the other 10."""
+    monkeypatch.setattr(table, "MAX_TABLE_IMAGES", 10)
+    call = FakeEngine.__call__
+    selection = torch.stack([each.read() for each in read_dataset(TensorDataset(IMAGES)).selection])
+
+    def flawed(self, images):
+        logits = call(self, images)
+        is_wrong = (images[:, None] == selection[wrong]).flatten(2).all(2).any(1, keepdim=True)
+        return torch.where(is_wrong & self._plan.is_quantized, logits.roll(1, 1), logits)
+
+    monkeypatch.setattr(FakeEngine, "__call__", flawed)
+    result = optimize(tmp_path, speedup=1.5, max_drop=6)
+    assert any(
+        f"{side} the limit of 6: it loses a measured {lost}.00 points" in each for each in result.notes
+    )
+    assert ("int8" in result.best_baseline) == (side == "within")
 
 
 @pytest.mark.parametrize("env", [DEPTH_ENV, slow(JOINT_ENV)])

@@ -37,6 +37,7 @@ LEVERS_HELP = "all, or some of depth,tokens,resolution,bits,width (default: the 
 SAMPLE_EPOCHS_HELP = "also sample MAP as published: N epochs at each step of its walks, on inherited weights"
 OPTIMIZE_HELP = {
     "model": "folder, Hub ID, timm name or torchvision:NAME",
+    "checkpoint": "your weights, for a timm or torchvision name",
     "data": "image folder, manifest or Parquet files",
     "speedup": "least speed-up (default: the most within --max-drop)",
     "latency_ms": "greatest median latency of a batch",
@@ -86,7 +87,7 @@ def build_parser() -> argparse.ArgumentParser:
         "Make a model faster, and compare it with what a free conversion gives.",
         argument_default=argparse.SUPPRESS,
         usage="vitprune optimize --model MODEL --data PATH [options]",
-        epilog="It also takes every flag of `vitprune run`, such as --checkpoint, --dtype and --resume.",
+        epilog="It also takes every flag of `vitprune run --help`, such as --dtype and --resume.",
         formatter_class=partial(argparse.HelpFormatter, max_help_position=24),
     )
     _add_optimize_flags(optimize)
@@ -103,7 +104,7 @@ def build_parser() -> argparse.ArgumentParser:
     analyze = command(
         "analyze",
         commands.analyze,
-        "Run BoundaryDPT's studies, with plots.",
+        "Study how a model responds to removing layers, with plots.",
         argument_default=argparse.SUPPRESS,
     )
     _add_input_flags(analyze)
@@ -113,7 +114,7 @@ def build_parser() -> argparse.ArgumentParser:
     leaderboard = command(
         "leaderboard",
         commands.leaderboard,
-        "Compare searchers by their true regret, on a table of 4,096 measured plans.",
+        "Compare the search algorithms, on a table of 4,096 measured plans.",
         argument_default=argparse.SUPPRESS,
     )
     _add_leaderboard_flags(leaderboard)

@@ -6,9 +6,10 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.helpers import randomise
-from tests.inputs.trained import ACCURACY, NAMES, dense_accuracy, trained, write_folder
+from tests.inputs.trained import ACCURACY, NAMES, Notes, dense_accuracy, open_evaluator, trained, write_folder
 from vitprune import InputError
 from vitprune.inputs.class_maps import read_class_map
 
@@ -32,6 +33,15 @@ def test_wrong_order_stops_the_run_and_the_advice_mends_it(tmp_path, names, caus
     advised = re.search(r"one name a line: (.*?)\. ", str(error.value))[1]
     (tmp_path / "classes.txt").write_text(advised.replace(", ", "\n"))
     assert dense_accuracy(data, class_map=tmp_path / "classes.txt") == ACCURACY
+
+
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_a_new_head_on_published_weights_names_the_checkpoint_flag(tmp_path, has_checkpoint):
+    save_file(trained().state_dict(), weights := tmp_path / "mine.safetensors")
+    data = write_folder(tmp_path / "data", NAMES[:3])
+    open_evaluator(data, notes := Notes(), **{"checkpoint": weights} if has_checkpoint else {})
+    assert "is fitted" in notes.text
+    assert ("--checkpoint" in notes.text) != has_checkpoint
 
 
 def test_order_that_the_user_gave_is_not_doubted_far_above_chance(tmp_path):

@@ -175,3 +175,8 @@ def test_bad_map_row_is_refused_by_line(tmp_path, row):
     (tmp_path / "t.csv").write_text(f"attention_removed,gelu_removed,accuracy\n0,0,81\n{row}\n")
     with pytest.raises(InputError, match=r"t\.csv, line 3"):
         read_map_table(tmp_path / "t.csv", 12)
+
+
+def test_a_dict_of_splits_is_refused_with_the_way_to_keep_them():
+    with pytest.raises(InputError, match="To keep your splits"):
+        read_dataset({"train": TensorDataset(random_images(9))})

@@ -1,6 +1,6 @@
 """The baselines' measurements, and the choices that follow from them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -16,6 +16,7 @@ from vitprune.core.result import Baseline, Estimate
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.outputs.journal import Tensors
+from vitprune.outputs.wording import conversion_name
 from vitprune.pruning.metrics import Score
 from vitprune.run import Run
 from vitprune.runtimes.base import Engine, Runtime
@@ -75,8 +76,8 @@ class Baselines:
             for row in self.rows
             if not is_named or row.conversion.runtime.deployment.runtime == config.runtime
         ]
-        max_drop = USUAL_DROP_POINTS if config.max_drop is None else config.max_drop
-        keeping = (row for row in self._fastest_first(self._deliverable) if self._keeps(row, max_drop))
+        self._max_drop = USUAL_DROP_POINTS if config.max_drop is None else config.max_drop
+        keeping = (row for row in self._fastest_first(self._deliverable) if self._keeps(row, self._max_drop))
         self.best = next(keeping, None) or max(self._deliverable, key=_accuracy)
         chooses = config.optimize or config.runtime == AUTO
         self.runtime: Runtime = self.best.conversion.runtime.tuned() if chooses else run.runtime
@@ -99,6 +100,21 @@ class Baselines:
             )
             for row in self.rows
         )
+
+    def corrections(self) -> Iterator[str]:
+        """A note for each row, down to the best, that is on the other side of the limit on all the images."""
+        teacher, figures = self._evaluator.teacher, dict(zip(self.rows, self.figures(), strict=True))
+        ranked = self._fastest_first(self._deliverable)
+        for row in ranked[: ranked.index(self.best) + 1]:
+            drop = teacher.dense_score.accuracy - self._whole_score(row.conversion).accuracy
+            keeps = drop <= self._max_drop
+            if keeps != (self.given.score.accuracy - row.score.accuracy <= self._max_drop):
+                yield (
+                    f"{conversion_name(figures[row])} is {'within' if keeps else 'over'} the limit of "
+                    f"{self._max_drop:g}: it loses a measured {drop:z.2f} points on "
+                    f"{len(teacher.selection.labels):,} validation images. "
+                    f"The table has the first {self.images:,}."
+                )
 
     def engine(self, row: Row) -> Engine:
         return self._built(row.conversion)[0]

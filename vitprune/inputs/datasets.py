@@ -1,6 +1,7 @@
 """Images that come as a torch `Dataset`, and scikit-learn's bundled digits."""
 
 import json
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,10 @@ def read_dataset(dataset: Any, name: str = "dataset", has_vectors: bool = False)
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(
             f"The data must be a path or a Dataset with a length, not a {type(dataset).__name__}."
+        )
+    if isinstance(dataset, Mapping) and 0 not in dataset:
+        raise InputError(
+            "The data must be one Dataset, not a dict. To keep your splits, give a folder or a manifest."
         )
     labels = [_label(_unpack(dataset[index])[1], has_vectors) for index in range(len(dataset))]
     known = [label for label in labels if label is not None]

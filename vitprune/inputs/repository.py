@@ -103,6 +103,7 @@ def find_repository(name: str) -> Repository | None:
         raise InputError(
             f"--model {name} is a file. Pass it as --checkpoint, and its architecture as --model."
         )
-    if name.startswith(("local-dir:", ".", "~")) or path.is_absolute() or len(path.parts) > 2:
+    is_path = name.startswith(("local-dir:", ".", "~")) or name.endswith("/")
+    if is_path or path.is_absolute() or len(path.parts) > 2:
         raise InputError(f"--model {name} does not exist. Check the path.")
     return Repository(name, is_local=False) if "/" in name else None

@@ -10,6 +10,7 @@ from vitprune.inputs.class_maps import read_class_map
 from vitprune.inputs.classes import Classes, are_names, classes_for, outputs_for
 from vitprune.inputs.images import ImageSet
 from vitprune.inputs.labels import LabelFormat
+from vitprune.inputs.repository import find_repository
 from vitprune.inputs.source_model import SourceModel
 from vitprune.inputs.splits import Splits
 from vitprune.inputs.task_choice import infer_task
@@ -77,10 +78,18 @@ def name_outputs(
             cause = "--new-head drops the model's head"
         else:
             cause = f"The model's head is for {size} other classes"
-        progress.note(
-            f'{cause}, so a head for these {len(classes.ids)} classes is fitted. "Dense" has that head.'
-        )
+        note = f'{cause}, so a head for these {len(classes.ids)} classes is fitted. "Dense" has that head.'
+        if _has_published_weights(config) and not config.new_head:
+            note += f" If you finetuned {config.model}, give your weights with --checkpoint."
+        progress.note(note)
     return classes
+
+
+def _has_published_weights(config: Config) -> bool:
+    if config.checkpoint or not config.model:
+        return False
+    repository = find_repository(config.model)
+    return not (repository and repository.is_local)
 
 
 def task_note(task: TaskName, origin: str, classes: Classes, size: int) -> str:

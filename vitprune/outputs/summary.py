@@ -112,6 +112,7 @@ def _searcher_table(result: Result) -> Table:
 
 
 def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> Table:
+    names = ("dense, same runtime", "delivered") if result.baselines else ("dense", "pruned")
     rows = [
         (
             name,
@@ -122,7 +123,7 @@ def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> T
             _scaled(model.macs, " G", 1e9),
             _scaled(model.size_bytes, " MB", BYTES_PER_MB),
         )
-        for name, model in (("dense", dense), ("delivered" if result.baselines else "pruned", pruned))
+        for name, model in zip(names, (dense, pruned), strict=True)
     ]
     images = f"{result.images.test:,}" if result.images else "the"
     title = f"Measured on {images} test images ({result.deployment})"
@@ -142,7 +143,9 @@ def _search_lines(result: Result) -> Iterator[str]:
     if result.comparison:
         yield result.comparison
     if result.plan is not None:
-        yield f"Plan: {result.plan}" + (f" (found by {result.found_by})" if result.searchers else "")
+        yield f"Plan, of what is removed or changed: {result.plan}" + (
+            f" (found by {result.found_by})" if result.searchers else ""
+        )
     if recovery := result.recovery:
         cut = "" if recovery.cut is None else f"cut {recovery.cut:.1f}%, "
         finetuned = f", finetuned {recovery.finetuned:.1f}%" if recovery.epochs else ""

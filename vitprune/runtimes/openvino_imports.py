@@ -14,7 +14,7 @@ PACKAGES, TELEMETRY = ("openvino", "nncf"), "openvino_telemetry"
 
 def import_openvino(package: str = "openvino") -> Any:
     if not all(map(find_spec, PACKAGES)):
-        raise InputError(f"--runtime openvino is not installed. Run: pip install {' '.join(PACKAGES)}")
+        raise InputError(f"OpenVINO is not installed. Run: pip install {' '.join(PACKAGES)}")
     # Both report each import unless this package is absent, and have no switch for one process.
     modules: Any = sys.modules
     modules.setdefault(TELEMETRY, None)

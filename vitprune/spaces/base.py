@@ -124,7 +124,7 @@ class SearchSpace(ABC, Generic[P]):
         """Settles the levers, and refuses a table or a profile that was measured for something else."""
         self.levers = self.usable_levers(workload)
         if self.config.levers == ALL_LEVERS:
-            self.progress.note(f"--levers all takes {','.join(self.levers)} for this model and runtime.")
+            self.progress.note(f"The levers that this model and runtime allow: {', '.join(self.levers)}.")
         if self.table:
             self.check_table(workload, self.table.structure == structure(workload.dense))
         if self.stored:

@@ -35,6 +35,8 @@ def measure_baselines(space: SearchSpace, evaluator: Evaluator, run: Run) -> Bas
         baselines = Baselines(evaluator, run)
         best, metric = baselines.best.conversion.name, evaluator.workload.metric_name
         run.log.figures(baselines_text(baselines.figures(), best, metric))
+        for correction in baselines.corrections():
+            run.log.note(correction)
         runtime = baselines.runtime
         evaluator.deploy_on(runtime, baselines.engine(baselines.in_float(runtime)))
         is_over_best = run.config.relative_to == "best" or (

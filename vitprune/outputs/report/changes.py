@@ -22,7 +22,7 @@ def classes(run: RunRecord) -> Section | None:
         )
         for each in run.changes.classes
     )
-    headers = ("Class", based("Dense", "measured"), based("Pruned", "measured"), "Points")
+    headers = ("Class", based("Dense", "measured"), based(run.model_name, "measured"), "Points")
     words = f"{measure.capitalize()} on the test images. A class with few images moves far by chance."
     if run.result.metric == "agreement":
         words += " An image's class is the one that the dense model picks."
@@ -33,9 +33,7 @@ def images(run: RunRecord) -> Section | None:
     if not (run.changes and run.changes.images):
         return None
     words = " The test images on which the two models' outputs lie furthest apart."
-    shown = tag(
-        "div", *(_card(each, run.result.metric) for each in run.changes.images), class_="cards images"
-    )
+    shown = tag("div", *(_card(each, run) for each in run.changes.images), class_="cards images")
     return Section("images", "Images that changed most", [remark(badge("measured"), words), shown])
 
 
@@ -43,13 +41,13 @@ def _change(points: float) -> Html:
     return tag("span", f"{points:+.1f}", class_="worse" if points < 0 else "better")
 
 
-def _card(image: ImageChange, metric: str) -> Html:
+def _card(image: ImageChange, run: RunRecord) -> Html:
     lines = [tag("div", "Label: ", tag("bdi", image.label))] if image.label is not None else []
-    for model, answer in (("Dense", image.dense), ("Pruned", image.pruned)):
+    for model, answer in (("Dense", image.dense), (run.model_name, image.pruned)):
         if answer:
             label = tag("bdi", answer.label, class_=None if image.label in (None, answer.label) else "worse")
             lines.append(tag("div", f"{model}: ", label, f" ({answer.probability:.0%})"))
-    if metric == "similarity":
+    if run.result.metric == "similarity":
         lines.append(tag("div", f"Similarity: {1 - image.divergence:.1%}"))
     elif not lines:
         lines.append(tag("div", f"Divergence: {image.divergence:.3g}"))

@@ -91,8 +91,8 @@ def baselines(run: RunRecord) -> Section | None:
     best = next(each for each in result.baselines if each.name == result.best_baseline)
     words = (
         f"The same model after each conversion that needs no search, scored on {best.images:,} validation "
-        "images. The best is the fastest that keeps the limit on the points lost, on all of them: "
-        f"{wording.conversion_name(best)}."
+        "images. The best is the fastest that keeps the limit on the points lost, on "
+        f"{wording.validation_images(result)}: {wording.conversion_name(best)}."
     )
     if best.test_accuracy is not None:
         words += f" On the test images, its measured {run.metric} is {best.test_accuracy:.2f}%."
@@ -127,7 +127,7 @@ def _model_table(run: RunRecord) -> Html | None:
         (
             "",
             based("Dense", "measured"),
-            based("Delivered" if run.result.baselines else "Pruned", "measured"),
+            based(run.model_name, "measured"),
         ),
         ((name, show(dense), show(pruned)) for name, show in rows.items()),
     )

@@ -39,6 +39,11 @@ class RunRecord:
         return self.metric[0].upper() + self.metric[1:]
 
     @property
+    def model_name(self) -> str:
+        """With baselines, the model that a run delivers may not be pruned."""
+        return "Delivered" if self.result.baselines else "Pruned"
+
+    @property
     def title(self) -> str:
         if profile := self.profile or self.joint_profile:
             return f"{profile.model} on {profile.data}"
