@@ -66,7 +66,7 @@ def _table(name: str) -> Iterator[str]:
 
 
 def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
-    yield from ("| Run | Asked | Speed-up | Over | Top-1, dense and pruned | Minutes |", "|---" * 6 + "|")
+    yield from ("| Run | Target | Speed-up | Over | Top-1, dense and pruned | Minutes |", "|---" * 6 + "|")
     for name, title in TITLES.items():
         result = runs[name].result
         speedup = result.speedup_over_best or result.speedup
@@ -76,7 +76,9 @@ def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
         figures = (
             f"{result.dense.accuracy:.1f}%, {result.pruned.accuracy:.1f}% | {result.seconds.total / 60:.0f}"
         )
-        yield f"| {title} | {result.target.speedup:g}x | {speedup.measured:.2f}x | {over} | {figures} |"
+        limit = "" if result.target.max_drop is None else f", losing {result.target.max_drop:g}"
+        target = f"{result.target.speedup:g}x{limit}: {'met' if result.target_met else '**missed**'}"
+        yield f"| {title} | {target} | {speedup.measured:.2f}x | {over} | {figures} |"
 
 
 def _baselines(result: Result) -> Iterator[str]:
