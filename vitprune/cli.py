@@ -87,7 +87,7 @@ def build_parser() -> argparse.ArgumentParser:
         "Make a model faster, and compare it with what a free conversion gives.",
         argument_default=argparse.SUPPRESS,
         usage="vitprune optimize --model MODEL --data PATH [options]",
-        epilog="It also takes every flag of `vitprune run --help`, such as --dtype and --resume.",
+        epilog="`vitprune run --help` lists its other flags, such as --dtype and --resume.",
         formatter_class=partial(argparse.HelpFormatter, max_help_position=24),
     )
     _add_optimize_flags(optimize)
