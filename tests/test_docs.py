@@ -3,9 +3,9 @@
 import argparse
 import importlib
 import re
-import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -125,9 +125,10 @@ def test_wrong_command_is_caught(sample):
 
 
 def test_the_reference_is_what_make_docs_writes():
-    script = runpy.run_path(str(ROOT / "docs/make_reference.py"))
-    # The tests register a runtime of their own.
-    assert script["PAGE"].read_text(encoding="utf-8") == re.sub(r"(, |\\\|)fake", "", script["reference"]())
+    # In a new process, since other tests add to the registry of runtimes and reorder it.
+    code = "import runpy; print(runpy.run_path('docs/make_reference.py')['reference'](), end='')"
+    written = subprocess.check_output([sys.executable, "-X", "utf8", "-c", code], cwd=ROOT, encoding="utf-8")
+    assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == written
 
 
 @pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
