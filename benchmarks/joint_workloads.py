@@ -22,21 +22,19 @@ from vitprune.workload import Objects
 
 CONFIGS = {
     **{name: workloads.WORKLOADS[name].config for name in ("dinov2-cifar10", "resnet18-steel")},
-    "fraud": Config(in_memory_model=True, in_memory_data=True, batch_size=256, num_threads=2),
+    "fraud": Config(in_memory_model=True, in_memory_data=True, metric="f1", batch_size=256, num_threads=2),
 }
 
 
 def configure(flags: argparse.Namespace) -> tuple[Config, Objects]:
     """Trains the dense model, where the workload has one of its own."""
-    config = CONFIGS[flags.workload]
-    if config.data:
-        config = workloads.located(flags.workload, flags.data_root)
+    if flags.workload in workloads.WORKLOADS:
+        config, given = workloads.located(flags.workload, flags.data_root), Objects()
+    else:
+        training, others = fraud.payments()
+        config, given = CONFIGS[flags.workload], Objects(fraud.trained(training), others)
     config = replace(config, env=JOINT_ENV, device=flags.device, **JOINT_DEFAULTS)
-    config = replace(config, batch_size=flags.batch_size or config.batch_size)
-    if config.data:
-        return config, Objects()
-    training, others = fraud.payments()
-    return replace(config, metric="f1"), Objects(fraud.trained(training), others)
+    return replace(config, batch_size=flags.batch_size or config.batch_size), given
 
 
 def open_evaluator(config: Config, given: Objects) -> Evaluator:

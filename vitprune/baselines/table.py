@@ -106,7 +106,7 @@ class Baselines:
         teacher, figures = self._evaluator.teacher, dict(zip(self.rows, self.figures(), strict=True))
         ranked = self._fastest_first(self._deliverable)
         for row in ranked[: ranked.index(self.best) + 1]:
-            drop = teacher.dense_score.accuracy - self._whole_score(row.conversion).accuracy
+            drop = self._whole_drop(row)
             keeps = drop <= self._max_drop
             if keeps != (self.given.score.accuracy - row.score.accuracy <= self._max_drop):
                 yield (
@@ -159,11 +159,13 @@ class Baselines:
         return sorted(rows, key=self._speed, reverse=True)
 
     def _keeps(self, row: Row, max_drop: float | None) -> bool:
-        dense, max_class_drop = self._evaluator.teacher.dense_score, self._run.config.max_class_drop
-        score = partial(self._whole_score, row.conversion)
-        if max_class_drop is not None and score().class_drop_points > max_class_drop:
+        class_limit = self._run.config.max_class_drop
+        if class_limit is not None and self._whole_score(row.conversion).class_drop_points > class_limit:
             return False
-        return max_drop is None or dense.accuracy - score().accuracy <= max_drop
+        return max_drop is None or self._whole_drop(row) <= max_drop
+
+    def _whole_drop(self, row: Row) -> float:
+        return self._evaluator.teacher.dense_score.accuracy - self._whole_score(row.conversion).accuracy
 
     def _meets(self, row: Row, target: Target, margin: float) -> bool:
         reference = self.reference(target, row.conversion.runtime)

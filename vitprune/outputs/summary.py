@@ -104,8 +104,8 @@ def _searcher_table(result: Result) -> Table:
         "predicted\nspeed-up",
         "measured\nspeed-up",
     )
-    images = f"{result.scored_images:,}" if result.scored_images else "the"
-    title = f"Searchers, before finetuning: on {images} validation images, and over the dense float model"
+    images = wording.validation_images(result)
+    title = f"Searchers, before finetuning: on {images}, and over the dense float model"
     table = _table(title, (*headers, "plans\ntried", "seconds", "plan"), rows)
     table.columns[-1].justify = "left"
     return table
