@@ -11,7 +11,6 @@ from benchmarks.frontier_record import OURS, Frontier, Point, Spent, encode, tab
 from benchmarks.peers import Draft
 from benchmarks.workloads import PROGRESS, machine
 from vitprune.core.config import Config
-from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
 from vitprune.core.progress import Deadline
@@ -104,7 +103,7 @@ class Bench:
         images, batch_size = workload.test.at(draft.image_size), workload.deployment.batch_size
         score = self.test.score(run_over(engine, images, "cpu", PROGRESS, f"Testing {method}", batch_size)[0])
         calls = [timer(self._dense), timer(engine, draft.image_size)]
-        speedup = speedup_interval(*time_side_by_side(calls, REPEATS).T)
+        speedup = time_side_by_side(calls, REPEATS).speedup()
         runtime, correct = "onnx" if quantized else "torch", encode(score.correct)
         where = machine(workload.deployment.device)
         return Point(

@@ -14,7 +14,6 @@ import vitprune
 from benchmarks import workloads
 from vitprune.core.config import Config
 from vitprune.core.errors import VitpruneError
-from vitprune.core.intervals import speedup_interval
 from vitprune.core.progress import Deadline
 from vitprune.inputs.architecture import input_size
 from vitprune.inputs.datasets import read_digits
@@ -23,7 +22,7 @@ from vitprune.outputs.summary import print_result
 from vitprune.pruning.pruner import Pruner
 from vitprune.runtimes.base import open_runtime, runtime_for
 from vitprune.runtimes.devices import half_precision, machine_name
-from vitprune.runtimes.timing import Repeats, time_pair
+from vitprune.runtimes.timing import Repeats, time_side_by_side
 
 TOTAL_SECONDS, TESTS_SECONDS, RUN_MINUTES = 480, 120, 1.5
 # No pair is begun with less time left than two compilations take.
@@ -63,10 +62,8 @@ def time_published_plan(device: str, deadline: Deadline) -> None:
             print(f"Not measured, for lack of time: {runtime.deployment}")
             continue
         images = torch.randn(batch_size, *input_size(dense))
-        dense_timer, pruned_timer = (
-            runtime.build(each, input_size(dense)).timer(images) for each in (dense, pruned)
-        )
-        speedup = speedup_interval(*time_pair(dense_timer, pruned_timer, REPEATS, windows=1).T)
+        timers = [runtime.build(each, input_size(dense)).timer(images) for each in (dense, pruned)]
+        speedup = time_side_by_side(timers, REPEATS).speedup()
         print(f"Measured over dense on {runtime.deployment}: {workloads.speedup_text(speedup)}")
 
 

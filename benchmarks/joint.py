@@ -16,7 +16,7 @@ from benchmarks.frontier_record import Spent, decode, encode
 from benchmarks.joint_record import Comparison, Row, table
 from benchmarks.workloads import PROGRESS
 from vitprune.core.config import Config
-from vitprune.core.intervals import drop_interval, speedup_interval
+from vitprune.core.intervals import drop_interval
 from vitprune.core.joint import JointProfile
 from vitprune.core.plan import Plan, Precision
 from vitprune.core.progress import NO_DEADLINE, Deadline
@@ -34,7 +34,7 @@ from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.pruning.trainer import TrainOptions
 from vitprune.run import Run
 from vitprune.runtimes.base import Engine
-from vitprune.runtimes.timing import Repeats, time_pair
+from vitprune.runtimes.timing import Repeats, time_side_by_side
 from vitprune.spaces.layers import LayerSpace
 from vitprune.stages.search import Search
 
@@ -130,7 +130,7 @@ class Bench:
             method,
             target,
             plan,
-            speedup_interval(*time_pair(*timers, REPEATS, 1).T),
+            time_side_by_side(timers, REPEATS).speedup(),
             100 * (1 - count_parameters(candidate.model) / self._profile.params),
             score.accuracy,
             score.agreement,

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from benchmarks import workloads
-from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Plan
 from vitprune.core.storage import read_json
 from vitprune.evaluator.evaluator import Evaluator
@@ -48,9 +47,9 @@ def compiled_speedup(evaluator: Evaluator, plan: Plan) -> None:
     models: list[Any] = [(pruner.dense, None), (pruner.prune(plan), plan.image_size)]
     models += [(torch.compile(model, dynamic=False), size) for model, size in models]
     calls = [evaluator.timer(TorchEngine(model), size) for model, size in models]
-    times_ms = time_side_by_side(calls, Repeats(seconds=20, min_rounds=25)).T
-    for mode, pair in (("eager", times_ms[:2]), ("torch.compile", times_ms[2:])):
-        print(f"Measured, both under {mode}: {workloads.speedup_text(speedup_interval(*pair))}")
+    timing = time_side_by_side(calls, Repeats(seconds=20, min_rounds=25))
+    for mode, dense in (("eager", 0), ("torch.compile", 2)):
+        print(f"Measured, both under {mode}: {workloads.speedup_text(timing.speedup(dense + 1, over=dense))}")
 
 
 def main() -> None:

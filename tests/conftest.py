@@ -12,6 +12,7 @@ import tests.fake_runtime  # noqa: F401
 from tests.helpers import TINY, TINY_NAME, tiny_vit, write_images
 from vitprune import budget
 from vitprune.pruning import metrics
+from vitprune.runtimes import timing
 
 COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}
 
@@ -21,6 +22,7 @@ def brief_timings():
     """No test asserts a real speed, so none needs a steady one. Nor does any need a fine bootstrap."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(budget, "MAX_TIMING_SECONDS", 0.05)
+        patch.setattr(timing, "BLOCK_SECONDS", 1e-4)
         patch.setattr(metrics, "RESAMPLES", 20)
         yield
 

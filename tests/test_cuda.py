@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 
@@ -30,7 +29,7 @@ def test_repair_gives_the_model_that_it_gives_on_the_cpu(plan):
 
 def test_cuda_events_time_what_the_clock_does():
     timer = TorchEngine(tiny_vit().cuda()).timer(random_images(64))
-    by_events, by_clock = np.median(time_side_by_side([timer, wall_clock(timer)], Repeats(1)), axis=0)
+    by_events, by_clock = time_side_by_side([timer, wall_clock(timer)], Repeats(1)).steady_ms()
     assert 0.5 * by_clock < by_events < 1.1 * by_clock
 
 

@@ -1,13 +1,14 @@
 """The real runtimes: each exported file, opened in a new process, scores as reported."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -16,14 +17,15 @@ from torchvision.datasets import ImageFolder
 import vitprune
 from tests.helpers import slow, tiny_vit
 from tests.joint_models import tiny_resnet
-from vitprune import InputError, Plan, exporting
+from vitprune import InputError, Plan, Result, exporting
 from vitprune.cli import main
 from vitprune.core.card import Preprocessing
-from vitprune.core.storage import write_json
+from vitprune.core.profile import Deployment
+from vitprune.core.storage import read_json, write_json
+from vitprune.inference import predict_files
 from vitprune.inputs.images import evaluation_transform
 from vitprune.runtimes import compiled, openvino_imports
-from vitprune.runtimes.onnx_export import export
-from vitprune.runtimes.onnx_preprocessing import with_preprocessing
+from vitprune.runtimes.base import runtime_for
 
 PLAN = Plan((1,), (2,), image_size=12, linear_precision="int8")
 OPTIONS = {"epochs": 0, "num_threads": 1, "skip_accuracy_check": True}
@@ -72,7 +74,15 @@ def served_accuracy(file, inputs, labels, dtype):
 
 @pytest.mark.parametrize(
     "flags",
-    ["onnx", "onnx --float", "onnx --with-preprocessing", "openvino", slow("openvino --float"), slow("pt2")],
+    [
+        "onnx",
+        "onnx --float",
+        "onnx --with-preprocessing",
+        "openvino",
+        "openvino --with-preprocessing",
+        slow("openvino --float"),
+        slow("pt2"),
+    ],
 )
 def test_exported_file_scores_as_reported_in_a_new_process(run, flags, images, tmp_path, capsys):
     capsys.readouterr()
@@ -83,7 +93,7 @@ def test_exported_file_scores_as_reported_in_a_new_process(run, flags, images, t
         images / "test", np.array if "preprocessing" in flags else evaluation_transform(preprocessing)
     )
     file, is_the_runs = tmp_path / exported["file"], flags == result["deployment"]["runtime"]
-    dtype = result["deployment"].get("dtype") if is_the_runs else None
+    dtype = exported["dtype"]
     assert preprocessing.input_size == [3, 16, 16]
     assert exported["accuracy"] == pytest.approx(
         served_accuracy(file, [each for each, _ in test], test.targets, dtype)
@@ -92,8 +102,63 @@ def test_exported_file_scores_as_reported_in_a_new_process(run, flags, images, t
     assert exported["is_timed"] == is_the_runs
     if is_the_runs:
         assert exported["accuracy"] == pytest.approx(result["pruned"]["accuracy"])
+        assert dtype == result["deployment"].get("dtype", "float32")
     if flags == "onnx --float":
         assert {node.domain for node in onnx.load(file).graph.node} == {""}
+
+
+def test_export_copies_the_file_that_was_timed_unless_told_otherwise(run, tmp_path):
+    assert main(["export", str(run), "--out", str(tmp_path)]) == 0
+    timed = json.loads((run / "result.json").read_text())["verified_file"]
+    assert {file.name for file in tmp_path.glob("model.*")} - {"model.json", "model.bin"} == {timed}
+    for file in tmp_path.glob("model.*"):
+        assert file.read_bytes() == (run / file.name).read_bytes()
+    batches = "in batches of exactly 1" if timed == "model.xml" else "at any batch size"
+    assert f"`{timed}` takes float32 images of shape" in (card := (run / "README.md").read_text())
+    assert batches in card
+
+
+ALONE = """
+import runpy, sys
+absent = sys.argv.pop(1).split(",")
+sys.modules.update(dict.fromkeys(absent))
+script = runpy.run_path(sys.argv.pop(1))
+script["main"].__globals__.update(WARM_UP_SECONDS=0.01, BENCHMARK_SECONDS=0.05)
+script["main"]()
+"""
+
+
+@pytest.mark.parametrize("flags", [None, ["--with-preprocessing"]], ids=str)
+def test_the_script_serves_and_times_the_measured_file_with_its_runtime_alone(
+    run, flags, images, tmp_path, capsys
+):
+    folder, files = tmp_path if flags else run, sorted(map(str, (images / "test").glob("*/*.png")))
+    assert not flags or main(["export", str(run), "--out", str(folder), *flags]) == 0
+    other = "onnxruntime" if (run / "model.xml").exists() else "openvino"
+    script = [sys.executable, "-c", ALONE, f"torch,vitprune,onnx,{other}", folder / "predict.py"]
+    capsys.readouterr()
+    assert main(["predict", str(run), *files]) == 0
+    expected, found = (
+        [line.split("\t") for line in each.splitlines()]
+        for each in (capsys.readouterr().out, subprocess.check_output([*script, *files], text=True))
+    )
+    assert np.mean([a[:2] == b[:2] for a, b in zip(expected, found, strict=True)]) >= (0.9 if flags else 1)
+    assert re.match(r"Measured: median \d", subprocess.check_output([*script, "--benchmark"], text=True))
+
+
+def test_predict_gives_each_image_the_answer_that_it_gets_alone(run, images):
+    files = sorted((images / "test").glob("*/0.png"))
+    assert predict_files(run, files) == [predict_files(run, [file])[0] for file in files]
+
+
+def test_the_baselines_latencies_agree_with_the_verdicts_speedups(run):
+    result = read_json(run / "result.json", Result)
+    latencies_ms = {each.name: each.latency_ms for each in result.baselines}
+    for name, speedup in (
+        ("given", result.speedup_over_given),
+        (result.best_baseline, result.speedup_over_best),
+    ):
+        assert latencies_ms[name] / result.pruned.latency_ms == pytest.approx(speedup.measured)
 
 
 def test_eval_repeats_the_runs_accuracy_on_its_runtime(run, capsys):
@@ -166,17 +231,22 @@ def test_export_overwrites_nothing(run, capsys):
         Preprocessing((3, 32, 32), (0.4, 0.5, 0.6), (0.2, 0.3, 0.25), 0.875),
         Preprocessing((3, 24, 40), (0.5,) * 3, (0.5,) * 3, 0.9, interpolation="bilinear"),
         Preprocessing((1, 32, 32), (0.5,), (0.5,), 1.0, "squash"),
+        Preprocessing((3, 32, 32), (0.4, 0.6, 0.8), (0.5,) * 3, 1.0, "border"),
     ],
     ids=str,
 )
-def test_preprocessing_inside_gives_pillows_pixels_to_a_level(settings, floors_crop):
+@pytest.mark.parametrize("runtime", ["onnx", "openvino"])
+def test_preprocessing_inside_gives_pillows_pixels_to_a_level(settings, floors_crop, runtime):
     identity = torch.nn.Sequential(torch.nn.PReLU(init=1), torch.nn.Flatten())
-    graph = with_preprocessing(export(identity, settings.input_size, traceable=True), settings, floors_crop)
-    session, rng = onnxruntime.InferenceSession(graph.SerializeToString()), np.random.default_rng(0)
+    engine = runtime_for(Deployment("cpu", runtime, 1, 1)).build(
+        identity, settings.input_size, traceable=True
+    )
+    engine = engine.with_preprocessing(SimpleNamespace(preprocessing=settings, floors_crop=floors_crop))
+    rng = np.random.default_rng(0)
     for size in ((90, 61), (50, 77), (64, 64), (20, 27)):
         pixels = rng.integers(40, 216, (*size, settings.input_size[0]), np.uint8)
         expected = evaluation_transform(settings, floors_crop)(Image.fromarray(pixels.squeeze()))
-        found = session.run(None, {"pixels": pixels[None]})[0].reshape(expected.shape)
+        found = engine(torch.from_numpy(pixels[None])).numpy().reshape(expected.shape)
         assert (np.abs(found - expected.numpy()) * np.reshape(settings.std, (-1, 1, 1))).max() < 1.01 / 255
 
 

@@ -7,15 +7,14 @@ from dataclasses import replace
 import pytest
 
 from tests.test_run import BRIEF, stored
-from vitprune import inference
 from vitprune.cli import main
 from vitprune.core.device_table import DeviceTable
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.evaluator import evaluator
 from vitprune.pruning.repair.activations import ActivationCache
+from vitprune.runtimes import timing
 from vitprune.spaces import site_latency
-from vitprune.stages import verify
 
 SEARCH = [*BRIEF, "--algo", "exact", "--compare", "none", "--epochs", "0", "--speedup", "2"]
 
@@ -45,9 +44,9 @@ def run(model_flags, images, table, tmp_path_factory):
     data = shutil.copytree(images, root / "images")
     flags = [*model_flags, "--data", str(data), *SEARCH, "--latency-table", str(table)]
     with pytest.MonkeyPatch.context() as patch:
-        for module, name in ((evaluator, "time_pair"), (site_latency, "time_side_by_side")):
-            patch.setattr(module, name, lambda *_: pytest.fail("The search timed this machine."))
-        patch.setattr(verify, "speedup_interval", lambda *_: Estimate(1.1, 1.0, 1.2))
+        for module, name in ((evaluator, "time_side_by_side"), (site_latency, "time_side_by_side")):
+            patch.setattr(module, name, lambda *_, **__: pytest.fail("The search timed this machine."))
+        patch.setattr(timing, "speedup_interval", lambda *_: Estimate(1.1, 1.0, 1.2))
         assert main(["run", *flags, "--out", str(root / "run")]) == 0
     shutil.rmtree(data)
     return root / "run"
@@ -70,7 +69,7 @@ def test_the_table_alone_steers_the_search_and_decides_the_verdict(run):
 
 @pytest.mark.parametrize(("low", "status"), [(2.1, 0), (1.9, 3)])
 def test_eval_gives_the_verdict_on_the_target_without_images(run, monkeypatch, capsys, low, status):
-    monkeypatch.setattr(inference, "speedup_interval", lambda *_: Estimate(2.2, low, 2.3))
+    monkeypatch.setattr(timing, "speedup_interval", lambda *_: Estimate(2.2, low, 2.3))
     capsys.readouterr()
     assert main(["eval", str(run), "--json"]) == status
     printed = json.loads(capsys.readouterr().out)

@@ -29,7 +29,6 @@ from vitprune.evaluator.evaluator import Evaluator
 from vitprune.inputs import demo
 from vitprune.migrations import resumed_config
 from vitprune.outputs.run_folder import read_policy
-from vitprune.stages import verify
 
 BRIEF = ["-n", "2000", "--n-trials", "30", "--evaluations", "2", "--epochs", "1", "--num-threads", "1"]
 
@@ -340,7 +339,9 @@ def test_slow_timings_take_no_search_time_from_a_later_searcher_or_aim(flags, ru
 
 def test_missed_target_gives_status_3_and_still_a_model(flags, run, tmp_path, monkeypatch, capsys):
     # The median reaches the target, but the low end of its interval does not.
-    monkeypatch.setattr(verify, "speedup_interval", lambda dense, pruned: Estimate(1.6, 1.4, 1.7))
+    monkeypatch.setattr(
+        "vitprune.runtimes.timing.speedup_interval", lambda dense, pruned: Estimate(1.6, 1.4, 1.7)
+    )
     assert main([*flags, "--plan", str(run / "plan.json"), "--speedup", "1.5", "--out", str(tmp_path)]) == 3
     assert "Target MISSED" in capsys.readouterr().out
     assert vitprune.load(tmp_path)(random_images(2)).shape == (2, 3)

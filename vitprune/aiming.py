@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from vitprune.agents.greedy import greedy_plan
@@ -99,7 +98,7 @@ def _dense_ms(space: SearchSpace, evaluator: Evaluator | None, baselines: Baseli
 
     def time() -> dict[str, torch.Tensor]:
         timers = [evaluator.timer(evaluator.deployed_dense())]
-        times_ms = time_side_by_side(timers, Repeats(evaluator.budget.timing_seconds / 3))
-        return {"ms": torch.tensor(np.median(times_ms))}
+        timing = time_side_by_side(timers, Repeats(evaluator.budget.timing_seconds / 3))
+        return {"ms": torch.tensor(timing.latency_ms())}
 
     return float(evaluator.journal.once("dense latency", time)["ms"])

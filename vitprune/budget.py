@@ -26,7 +26,7 @@ EXPORT_SECONDS_PER_LAYER = 0.2
 # The verdict's least timing, in calls of the dense model.
 VERDICT_CALLS = 50
 # On a noisy machine the verdict takes up to five timing windows, and on a quiet one a single window.
-EXPECTED_WINDOWS = 3
+EXPECTED_WINDOWS = 4
 # The full repair, the teacher's pass and about two epochs, in dense passes. No further search gains as much.
 LEAST_FINETUNING_PASSES, MAX_RESERVED_SHARE = 10, 0.5
 

@@ -223,18 +223,17 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--format",
         choices=("onnx", "openvino", "pt2"),
-        default="onnx",
-        help="pt2 is torch.export's (default: onnx)",
+        help="pt2 is torch.export's (default: openvino if the run was measured on that, and else onnx)",
     )
     add("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
     add(
         "--float",
         dest="in_float",
         action="store_true",
-        help="in float32, and with standard ONNX operators alone",
+        help="in float32; without --format, as ONNX with standard operators alone",
     )
     add("--pick", type=int, metavar="N", help="that step's model, of a run with --max-drop alone")
-    add("--with-preprocessing", action="store_true", help="an ONNX model that takes uint8 images of any size")
+    add("--with-preprocessing", action="store_true", help="a model that takes uint8 images of any size")
     add("--data", type=Path, metavar="PATH", help="images to calibrate and test on (default: the run's)")
 
 

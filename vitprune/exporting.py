@@ -1,25 +1,25 @@
 """`vitprune export`: a run's model as a file for serving, which is opened again and scored."""
 
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx
 import torch
-from onnx import ModelProto
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from vitprune.artifacts.integrity import check_files, step_prefix
+from vitprune.artifacts.integrity import PARTS, check_files, step_prefix
 from vitprune.artifacts.model_files import read_any_card, read_model
+from vitprune.artifacts.serving import has_script, inputs_in_words, served_file, write_script
 from vitprune.core.card import CARD, ONNX, OPENVINO, WEIGHTS, ModelCard
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError, first_line
+from vitprune.core.plan import Precision
 from vitprune.core.progress import Progress
 from vitprune.core.result import Result
-from vitprune.core.scratch import utf8_path
 from vitprune.core.storage import atomic_path, read_json, to_json, write_json
 from vitprune.inference import check_classes, choose_images, label_format_of
 from vitprune.inputs.images import Example, ImageSet
@@ -30,12 +30,12 @@ from vitprune.pruning.layers import mark_layers
 from vitprune.pruning.metrics import accuracy_of
 from vitprune.pruning.tasks import TASKS
 from vitprune.pruning.tasks.base import has_labels
-from vitprune.runtimes.onnx import OnnxEngine, OnnxRuntime
-from vitprune.runtimes.onnx_export import export, quiet
-from vitprune.runtimes.onnx_preprocessing import PIXELS, with_preprocessing
-from vitprune.runtimes.openvino import CALIBRATION_IMAGES, OpenVinoRuntime
+from vitprune.runtimes.base import Engine, Runtime, runtime_for
+from vitprune.runtimes.onnx_export import quiet
+from vitprune.runtimes.openvino import CALIBRATION_IMAGES
 
 PT2, EXPORT = "model.pt2", "export.json"
+FILES = {"onnx": ONNX, "openvino": OPENVINO, "pt2": PT2}
 
 Model = Callable[[Tensor], Tensor]
 
@@ -44,8 +44,8 @@ Model = Callable[[Tensor], Tensor]
 class ExportOptions:
     """The flags of `vitprune export`."""
 
-    format: str
     out: Path
+    format: str | None = None
     in_float: bool = False
     with_preprocessing: bool = False
     data: Path | None = None
@@ -84,38 +84,39 @@ def export_run(run: Path, options: ExportOptions, progress: Progress) -> Exporte
 
 
 def _write(exporter: "_Exporter", examples: Sequence[Example], options: ExportOptions) -> Exported:
-    file, model = {"onnx": exporter.onnx, "openvino": exporter.openvino, "pt2": exporter.pt2}[
-        options.format
-    ]()
+    file = exporter.file
+    model = exporter.write_pt2() if file == PT2 else exporter.write_engine()
     card, plan = exporter.card, exporter.card.plan
     precisions = sorted({*(plan.precisions or {}).values(), plan.linear_precision or ""} - {""})
-    takes = f"float32 images of shape ({exporter.batch or 'batch'}, {', '.join(map(str, card.input_shape))})"
-    if options.with_preprocessing:
-        takes = f"uint8 {PIXELS} of shape (batch, height, width, {card.input_shape[0]}), at any size"
+    deployment = exporter.deployment
+    takes = inputs_in_words(card, file, deployment.batch_size, options.with_preprocessing)
     accuracy = exporter.score(model, examples) if examples else None
     exported = Exported(
         file=file,
-        precision=" and ".join(precisions) or exporter.dtype or "float32",
+        precision=" and ".join(precisions) or deployment.dtype or "float32",
         takes=takes,
         metric=TASKS[card.task].metric_names[1],
         images=len(examples),
         accuracy=accuracy,
         split=exporter.split,
-        dtype=exporter.dtype or "float32",
-        is_timed=file == exporter.verified_file and not (options.in_float or options.with_preprocessing),
+        dtype=deployment.dtype or "float32",
+        is_timed=exporter.is_timed,
     )
     write_json(options.out / CARD, card)
+    if file != PT2 and has_script(card):
+        write_script(options.out, file, deployment)
     write_json(options.out / EXPORT, exported)
     return replace(exported, file=str(options.out / file))
 
 
 class _Exporter:
-    """A writer for each format, which returns the file's name and the model as it opens from that file.
+    """Writes a run's model in one format, and opens it again from that file.
 
     Attributes:
+        file: The name of the file.
+        is_timed: Whether the run timed this very file.
+        deployment: The settings that the file runs with here.
         split: The images that the file is scored on, in words.
-        batch: The file's batch size, if that is fixed.
-        dtype: The 16-bit float that the file was measured in, if any.
     """
 
     def __init__(self, run: Path, options: ExportOptions, progress: Progress) -> None:
@@ -124,23 +125,33 @@ class _Exporter:
         if not (run / RESULT).exists():
             raise InputError(f"{run} has no {RESULT}. Finish the run with --resume.")
         self._config, self._result = read_json(run / CONFIG, Config), read_json(run / RESULT, Result)
-        self.verified_file = self._result.verified_file
+        verified = self._result.verified_file
+        # `--float` is for any ONNX runtime, and so does not follow the run's.
+        self.file = (
+            FILES[options.format]
+            if options.format
+            else ONNX
+            if options.in_float
+            else served_file(self._result)
+        )
         if options.pick is not None:
             if options.pick not in (numbers := [each.number for each in self._result.steps]):
                 offered = f"Give 1 to {len(numbers)}." if numbers else "Only --max-drop alone makes steps."
                 raise InputError(f"--pick {options.pick} is no step of {run}. {offered}")
-            self._run, self.verified_file = run / step_prefix(options.pick), None
+            self._run, verified = run / step_prefix(options.pick), None
             card = read_any_card(self._run)
-        self._in_float = options.in_float or options.format == "pt2"
-        self._is_copied = not self._in_float and (options.format == "onnx" or self.verified_file == OPENVINO)
-        source = WEIGHTS if not self._is_copied else ONNX if options.format == "onnx" else OPENVINO
+        self._in_float = options.in_float or self.file == PT2
+        self._is_copied = not self._in_float and self.file in (ONNX, verified)
+        self.is_timed = self._is_copied and self.file == verified and not options.with_preprocessing
+        source = self.file if self._is_copied else WEIGHTS
         check_files(run, (CARD, source), "" if options.pick is None else step_prefix(options.pick))
         self.card = replace(card, plan=card.plan.in_float) if self._in_float else card
-        self._deployment = replace(self._result.deployment, device="cpu", tf32=None, dtype=None)
+        measured = self._result.deployment
+        runtime = "openvino" if self.file == OPENVINO else "onnx"
+        dtype = measured.dtype if runtime == measured.runtime == "openvino" and not self._in_float else None
+        self.deployment = replace(measured, device="cpu", runtime=runtime, tf32=None, dtype=dtype)
         self._prepares_images = isinstance(card, ModelCard) and not card.own_transform
         self.split = ""
-        self.batch: int | None = None
-        self.dtype: str | None = None
         self._check()
 
     def test_examples(self) -> Sequence[Example]:
@@ -154,37 +165,24 @@ class _Exporter:
             check_classes(examples, self.card, self._options.data)
         return examples if has_labels(torch.as_tensor(ImageSet.of(examples[:1], self.card).labels[0])) else ()
 
-    def onnx(self) -> tuple[str, Model]:
-        runtime, path = OnnxRuntime(replace(self._deployment, runtime="onnx")), self._options.out / ONNX
-        graph = self._float_graph if self._in_float else self._stored_graph()
-        if self._options.with_preprocessing:
-            assert isinstance(self.card, ModelCard)
-            graph = with_preprocessing(graph, self.card.preprocessing, self.card.floors_crop)
-        OnnxEngine(runtime, graph).save(path, {CARD: to_json(self.card)})
-        session = runtime.session(path)
-        name = session.get_inputs()[0].name
-        return ONNX, lambda images: torch.from_numpy(session.run(None, {name: images.numpy()})[0])
-
-    def openvino(self) -> tuple[str, Model]:
-        out, self.batch = self._options.out, self._deployment.batch_size
-        is_verified = self.verified_file == OPENVINO and not self._in_float
-        self.dtype = self._result.deployment.dtype if is_verified else None
-        runtime = OpenVinoRuntime(replace(self._deployment, runtime="openvino", dtype=self.dtype))
-        if is_verified:
-            engine = runtime.open(self._run, partial(read_model, self._run))
+    def write_engine(self) -> Engine:
+        """Writes the file for onnxruntime or OpenVINO. One that the run wrote is copied byte for byte."""
+        out, runtime = self._options.out, runtime_for(self.deployment)
+        if self._is_copied and not self._options.with_preprocessing:
+            for name in (self.file, *PARTS[self.file]):
+                if (self._run / name).exists():
+                    with atomic_path(out / name) as scratch:
+                        shutil.copyfile(self._run / name, scratch)
         else:
-            plan = self.card.plan
-            # OpenVINO's one low precision is int8.
-            plan = replace(plan, precisions=dict.fromkeys(plan.precisions or {}, "int8"))
-            self.card = replace(
-                self.card, plan=replace(plan, linear_precision=plan.linear_precision and "int8")
-            )
-            engine = runtime.convert(self._float_graph, self.card.input_shape)
-            engine = engine.quantize(self.card.plan, self._calibration)
-        engine.save(out / OPENVINO, {CARD: to_json(self.card)})
-        return OPENVINO, runtime.open(out, partial(read_model, self._run))
+            load_model = partial(read_model, self._run)
+            engine = runtime.open(self._run, load_model) if self._is_copied else self._convert(runtime)
+            if self._options.with_preprocessing:
+                assert isinstance(self.card, ModelCard)
+                engine = engine.with_preprocessing(self.card)
+            engine.save(out / self.file, {CARD: to_json(self.card)})
+        return runtime.open(out, partial(read_model, self._run))
 
-    def pt2(self) -> tuple[str, Model]:
+    def write_pt2(self) -> Model:
         model, path = read_model(self._run), self._options.out / PT2
         example = torch.zeros(2, *self.card.input_shape)
         try:
@@ -201,14 +199,14 @@ class _Exporter:
         with atomic_path(path) as scratch, quiet():
             torch.export.save(program, scratch, extra_files={CARD: to_json(self.card)})
             # The format holds pickles, so only this file of our own is ever opened.
-            return PT2, torch.export.load(scratch).module()
+            return torch.export.load(scratch).module()
 
     def score(self, model: Model, examples: Sequence[Example]) -> float:
         assert isinstance(self.card, ModelCard)
         images, task, batch = (
             ImageSet.of(examples, self.card),
             TASKS[self.card.task],
-            self._deployment.batch_size,
+            self.deployment.batch_size,
         )
         title = "Testing the exported file"
         if self._options.with_preprocessing:
@@ -226,19 +224,18 @@ class _Exporter:
     def _has_images(self) -> bool:
         return self._prepares_images and bool(self._options.data or not self._config.lacks_data)
 
-    @cached_property
-    def _float_graph(self) -> ModelProto:
-        model = read_model(self._run)
+    def _convert(self, runtime: Runtime) -> Engine:
+        """Builds an engine from the weights. A float ONNX file keeps to the standard operators."""
+        model, plan = read_model(self._run), self.card.plan
         if self.card.is_stock:
             # A plan's precisions go by these names.
             mark_layers(model)
-        return export(model, self.card.input_shape, traceable=not self.card.is_stock)
-
-    def _stored_graph(self) -> ModelProto:
-        # The session names a file that is damaged.
-        OnnxRuntime(replace(self._deployment, runtime="onnx")).session(self._run / ONNX)
-        with utf8_path(self._run / ONNX) as opened:
-            return onnx.load(opened)
+        # Only OpenVINO is quantized here, and its one low precision is int8.
+        in_int8: dict[str, Precision] = dict.fromkeys(plan.precisions or {}, "int8")
+        plan = replace(plan, precisions=in_int8, linear_precision=plan.linear_precision and "int8")
+        self.card, runtime = replace(self.card, plan=plan), runtime if self.file == ONNX else runtime.tuned()
+        engine = runtime.build(model, self.card.input_shape, traceable=not self.card.is_stock)
+        return engine.quantize(plan, self._calibration)
 
     def _calibration(self) -> Tensor:
         assert isinstance(self.card, ModelCard)
@@ -250,14 +247,14 @@ class _Exporter:
 
     def _check(self) -> None:
         options, out = self._options, self._options.out
-        if options.with_preprocessing and not (options.format == "onnx" and self._prepares_images):
+        if options.with_preprocessing and not (self.file != PT2 and self._prepares_images):
             raise InputError(
-                "--with-preprocessing needs --format onnx, and a run with no transform of yours."
+                "--with-preprocessing needs --format onnx or openvino, and a run with no transform of yours."
             )
         if self.card.custom_class and not self._is_copied:
             raise InputError(
                 f"Only your code can make a {self.card.custom_class}, so only the run's own files can be "
-                "exported. Give --format onnx, without --float."
+                "exported. Leave out --format and --float."
             )
         if not self._is_copied and self.card.plan.is_quantized and not self._has_images:
             raise InputError("OpenVINO's int8 is calibrated on images. Give --data, or --float.")

@@ -1,13 +1,12 @@
 """A finished run's model in use: its predictions for files, and its measurement on another machine."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,11 +14,9 @@ from vitprune import budget
 from vitprune.artifacts.card_check import as_card_error, check_against_weights, check_outputs, stored_shapes
 from vitprune.artifacts.integrity import advice, check_files, faults
 from vitprune.artifacts.model_files import read_card, read_model, with_task
-from vitprune.core.card import CARD, OPENVINO, ModelCard
+from vitprune.core.card import CARD, ModelCard
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
-from vitprune.core.intervals import speedup_interval
-from vitprune.core.plan import Floats
 from vitprune.core.profile import Deployment
 from vitprune.core.progress import Progress
 from vitprune.core.result import Estimate, Result
@@ -38,7 +35,7 @@ from vitprune.pruning.tasks import TASKS
 from vitprune.pruning.tasks.base import has_labels
 from vitprune.runtimes.base import Engine, Runtime, open_runtime
 from vitprune.runtimes.devices import torch_threads
-from vitprune.runtimes.timing import Repeats, time_pair, time_side_by_side
+from vitprune.runtimes.timing import Repeats, Timing, time_side_by_side
 from vitprune.stages.verify import VERDICT_MIN_ROUNDS, VERDICT_WINDOWS
 
 EVAL_REPEATS = Repeats(seconds=3)
@@ -63,9 +60,9 @@ def predict_files(run: Path, paths: Sequence[Path]) -> list[dict[str, Any]]:
     if card.task == "features":
         raise InputError(f"{run} holds a backbone, which has no classes. Open it with vitprune.load.")
     images = ImageSet.of([Example(partial(read_image, path)) for path in paths], card)
-    runtime = open_runtime(Config(runtime=_runtime_to_predict(run, card)))
-    model = _open(runtime, run, card)
-    outputs = run_over(model, images, "cpu")[0].numpy()
+    model = _open(_runtime_to_predict(run, card), run, card)
+    # An int8 linear layer scales a whole batch at once, which would let one file change another's answer.
+    outputs = run_over(model, images, "cpu", batch_size=1)[0].numpy()
     return [
         {"image": str(path), **prediction(row, card.task, card.labels)}
         for path, row in zip(paths, outputs, strict=True)
@@ -108,20 +105,18 @@ def evaluate_run(
         size = deployment.batch_size
         batch = images.batch(size) if len(images) else torch.randn(size, *card.preprocessing.input_size)
         if not on_target:
-            latency_ms = float(np.median(time_side_by_side([engine.timer(batch)], EVAL_REPEATS)))
+            latency_ms = time_side_by_side([engine.timer(batch)], EVAL_REPEATS).latency_ms()
             return Evaluation(accuracy, len(images), split, latency_ms, deployment, metric)
         if not card.custom_class:
             with as_card_error(run):
                 check_against_weights(card, stored_shapes(run))
-        dense_ms, pruned_ms = _time_beside_dense(engine, batch, card, runtime, progress).T
-    speedup = replace(speedup_interval(dense_ms, pruned_ms), predicted=on_target.predicted_speedup)
-    target = config.target
+        timing = _time_beside_dense(engine, batch, card, runtime, progress)
+    speedup = replace(timing.speedup(), predicted=on_target.predicted_speedup)
+    target, latency_ms = config.target, timing.latency_ms(1)
     limits = [speedup.low >= target.speedup] if target.speedup else []
-    limits += [bool(np.median(pruned_ms) <= target.latency_ms)] if target.latency_ms else []
+    limits += [latency_ms <= target.latency_ms] if target.latency_ms else []
     is_met = all(limits) if limits else None
-    return Evaluation(
-        accuracy, len(images), split, float(np.median(pruned_ms)), deployment, metric, speedup, is_met
-    )
+    return Evaluation(accuracy, len(images), split, latency_ms, deployment, metric, speedup, is_met)
 
 
 def _open(runtime: Runtime, run: Path, card: ModelCard) -> Engine:
@@ -134,7 +129,7 @@ def _open(runtime: Runtime, run: Path, card: ModelCard) -> Engine:
 
 def _time_beside_dense(
     pruned: Engine, batch: Tensor, card: ModelCard, runtime: Runtime, progress: Progress
-) -> Floats:
+) -> Timing:
     """Speed does not depend on the weights, so the dense model is rebuilt without them."""
     if card.custom_class:
         raise InputError(f"Only your code can make the dense {card.custom_class} to time this model beside.")
@@ -142,16 +137,21 @@ def _time_beside_dense(
     input_size = architecture.input_size(model) if card.plan.image_size else card.input_shape
     dense = runtime.build(with_task(model, card).to(runtime.deployment.device), input_size, not card.is_stock)
     timers = dense.timer(resize(batch, input_size[1:])), pruned.timer(batch)
-    return time_pair(
-        *timers, Repeats(budget.MAX_TIMING_SECONDS, VERDICT_MIN_ROUNDS), VERDICT_WINDOWS, progress
-    )
+    repeats = Repeats(budget.MAX_TIMING_SECONDS, VERDICT_MIN_ROUNDS)
+    return time_side_by_side(timers, repeats, progress, windows=VERDICT_WINDOWS)
 
 
-def _runtime_to_predict(run: Path, card: ModelCard) -> str:
-    """Only an exported file has the quantized layers that were measured, and needs no user's code."""
-    if (run / OPENVINO).exists() and find_spec("openvino"):
-        return "openvino"
-    return "onnx" if card.plan.is_quantized or card.custom_class else "torch"
+def _runtime_to_predict(run: Path, card: ModelCard) -> Runtime:
+    """Returns the runtime that the model was measured on, or else the nearest that this CPU can run.
+
+    Only an exported file has the quantized layers that were measured, and needs no user's code.
+    """
+    if (run / RESULT).exists():
+        measured = read_json(run / RESULT, Result).deployment
+        for dtype in (measured.dtype, None) if measured.runtime in ("onnx", "openvino") else ():
+            with suppress(InputError):
+                return open_runtime(Config(runtime=measured.runtime, dtype=dtype))
+    return open_runtime(Config(runtime="onnx" if card.plan.is_quantized or card.custom_class else "torch"))
 
 
 def _card_for_files(run: Path) -> ModelCard:

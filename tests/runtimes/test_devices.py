@@ -68,5 +68,5 @@ def test_onnxruntimes_lack_of_memory_shrinks_the_batch():
         return [feed["images"]]
 
     engine = onnx.OnnxEngine(None, Path("model.onnx"))
-    vars(engine)["_session"] = SimpleNamespace(run=run)
+    vars(engine).update(_session=SimpleNamespace(run=run), _input="images")
     assert [len(each) for each in MicroBatches().apply(engine, torch.zeros(5))] == [2, 2, 1]

@@ -1,5 +1,10 @@
 """Export and quantization, against PyTorch and against onnxruntime's own quantizer."""
 
+import os
+import re
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +12,7 @@ import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from tests.helpers import FAMILIES, ROOT, random_images, slow, tiny_model, tiny_vit
+from tests.joint_models import tiny_resnet
 from vitprune import Plan
 from vitprune.core.profile import Deployment
 from vitprune.pruning.families.backbone import Backbone
@@ -14,8 +20,11 @@ from vitprune.pruning.pruner import Pruner
 from vitprune.runtimes import onnx_export
 from vitprune.runtimes.base import Kernel
 from vitprune.runtimes.onnx import OnnxEngine, OnnxRuntime
+from vitprune.runtimes.onnx_attention import one_transpose
+from vitprune.runtimes.onnx_folding import fold_layer_scales, fold_norms
 from vitprune.runtimes.onnx_kernels import clock_kernels
 from vitprune.runtimes.onnx_quantization import quantized
+from vitprune.runtimes.openvino import OpenVinoRuntime
 
 RUNTIME = OnnxRuntime(Deployment("cpu", "onnx", 1, 1))
 SHAPE, INT8 = (3, 16, 16), Plan(linear_precision="int8")
@@ -129,3 +138,64 @@ def test_kernels_timed_by_the_clock_share_each_call_among_their_copies():
         Kernel((1, 2, 4, 4), (3, 2, 1, 1), "float32", (1, 1), (0, 0), (1, 1)),
     ]
     assert clock_kernels(kernels, timer_of) == pytest.approx([5 * 6, 3 * 16])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_folding_scales_and_norms_keeps_every_familys_outputs(family):
+    model, side = tiny_model(family), FAMILIES[family][1]["img_size"]
+    graph = onnx_export.export(model, (3, side, side), True, one_transpose)
+    fold_layer_scales(graph)
+    fold_norms(graph)
+    assert_same_at_any_batch_size(OnnxEngine(RUNTIME, graph), model, side)
+
+
+def test_folding_leaves_no_layer_scale_and_no_shift_in_a_block():
+    graph = onnx_export.export(tiny_model("dinov2"), SHAPE, True, one_transpose)
+    assert sum(".gamma" in each.name for each in graph.graph.initializer) == 4
+    fold_layer_scales(graph)
+    fold_norms(graph)
+    assert not [each.name for each in graph.graph.initializer if re.search(r"gamma$|norm[12]\.", each.name)]
+
+
+@pytest.mark.parametrize(
+    "plan", [Plan((0,), (1,), image_size=12), Plan(merge=(3, 2), merge_kind="ward")], ids=str
+)
+def test_tuned_openvino_computes_what_the_model_does(plan):
+    model = Pruner(tiny_vit(), drop_dead_tokens=True).prune(plan)
+    engine = OpenVinoRuntime(Deployment("cpu", "openvino", 1, 1)).tuned().build(model, SHAPE, traceable=True)
+    assert_same_at_any_batch_size(engine, model)
+
+
+@pytest.mark.parametrize("make", [tiny_vit, slow(tiny_resnet)])
+def test_plain_int8_has_seven_bits_too(make, tmp_path):
+    engine = RUNTIME.build(Pruner(make()).dense, SHAPE, traceable=True)
+    engine.plain_int8(lambda: random_images(8)).save(tmp_path / "model.onnx", {})
+    weights = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "model.onnx").graph.initializer)
+    assert max(np.abs(each.astype(int)).max() for each in weights if each.dtype == np.int8) == 64
+
+
+ON_AVX2 = """
+import sys
+import numpy as np
+sys.modules["openvino_telemetry"] = None
+import openvino
+for file in sys.argv[1:]:
+    model = openvino.compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    print(model(np.ones(model.input().shape, np.float32))[0].mean())
+"""
+
+
+@torch.no_grad()
+def test_openvinos_int8_does_not_saturate_on_a_cpu_without_vnni(tmp_path):
+    """Equal weights on equal inputs give the greatest sums of two products that there can be."""
+    model = torch.nn.Sequential(torch.nn.Conv2d(32, 32, 1), torch.nn.ReLU(), torch.nn.Conv2d(32, 32, 1))
+    for layer, gain in zip(model[::2], (2, 0.5), strict=True):
+        layer.weight.fill_(gain / 32), layer.bias.zero_()
+    engine = OpenVinoRuntime(Deployment("cpu", "openvino", 1, 1)).build(Pruner(model).dense, (32, 4, 4))
+    images, files = torch.ones(4, 32, 4, 4), [tmp_path / "plain.xml", tmp_path / "tuned.xml"]
+    engine.plain_int8(lambda: images).save(files[0], {})
+    engine.quantize(Plan(precisions={"0": "int8", "2": "int8"}), lambda: images).save(files[1], {})
+    without_vnni = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    printed = subprocess.check_output([sys.executable, "-c", ON_AVX2, *files], env=without_vnni)
+    assert list(map(float, printed.split())) == pytest.approx([1, 1], abs=0.03)

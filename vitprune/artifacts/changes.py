@@ -27,11 +27,12 @@ NAME_PARTS = 3
 
 @dataclass(frozen=True)
 class Tested:
-    """A model, the test images as it takes them, and its score on them."""
+    """A model, the test images as it takes them, its score on them, and the batch size behind that score."""
 
     engine: Engine
     images: ImageSet
     score: Score
+    batch_size: int
 
 
 def find_changes(dense: Tested, pruned: Tested, classes: Sequence[int], labels: tuple[str, ...]) -> Changes:
@@ -66,7 +67,7 @@ def _image_change(images: ImageSet, index: int, divergence: float, labels: tuple
 
 
 def _answers(model: Tested, indices: list[int], labels: tuple[str, ...]) -> list[Answer]:
-    logits = run_over(model.engine, Subset(model.images, indices), "cpu")[0]
+    logits = run_over(model.engine, Subset(model.images, indices), "cpu", batch_size=model.batch_size)[0]
     probabilities, picks = CLASSIFICATION.canonical(logits).softmax(dim=1).nan_to_num().max(dim=1)
     return [
         Answer(labels[pick], share)

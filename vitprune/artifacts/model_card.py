@@ -2,28 +2,25 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
-from vitprune.core.card import CARD, ONNX, OPENVINO, ModelCard
+from vitprune.artifacts.serving import PACKAGES, has_script, inputs_in_words, served_file, write_script
+from vitprune.core.card import CARD, ONNX, OPENVINO
 from vitprune.core.storage import atomic_path
 from vitprune.core.target import BYTES_PER_MB, Target
-from vitprune.outputs import predict_script, wording
+from vitprune.outputs import wording
 from vitprune.outputs.report.run import RunRecord
 from vitprune.outputs.run_folder import README, REPORT, SCRIPT
 
 
 def write_model_card(run: RunRecord) -> None:
-    card = run.card
-    has_script = isinstance(card, ModelCard) and not card.own_transform and card.task != "features"
-    files = {README: "\n".join(_lines(run, has_script)) + "\n"}
-    if has_script:
-        files[SCRIPT] = Path(predict_script.__file__).read_text(encoding="utf-8")
-    for name, text in files.items():
-        with atomic_path(run.folder / name) as scratch:
-            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+    assert run.card
+    with atomic_path(run.folder / README) as scratch:
+        scratch.write_text("\n".join(_lines(run)) + "\n", encoding="utf-8", errors="backslashreplace")
+    if has_script(run.card):
+        write_script(run.folder, served_file(run.result), run.result.deployment)
 
 
-def _lines(run: RunRecord, has_script: bool) -> Iterator[str]:
+def _lines(run: RunRecord) -> Iterator[str]:
     result, card = run.result, run.card
     assert card and result.dense and result.pruned and result.speedup and result.images
     yield f"# {_literal(run.title)}\n"
@@ -43,12 +40,16 @@ def _lines(run: RunRecord, has_script: bool) -> Iterator[str]:
         f"`{result.verified_file}` on {result.deployment}. Other deployments differ. The scores are from "
         f"{result.images.test:,} test images, and `{REPORT}` has their intervals.\n"
     )
-    shape = ", ".join(map(str, card.input_shape))
-    yield f"## Use\n\n`{ONNX}` takes float32 `images` of shape (batch, {shape})."
-    if has_script:
-        yield f"`{CARD}` has their preprocessing and the labels."
-        yield f"`{SCRIPT}` needs only onnxruntime, numpy and Pillow."
-        yield f"\n```sh\npython {SCRIPT} image.jpg\n```"
+    file = served_file(result)
+    yield f"## Use\n\n`{file}` takes {inputs_in_words(card, file, result.deployment.batch_size)}."
+    if file != result.verified_file:
+        yield "Its speed is not measured, since the run timed the model in PyTorch."
+    if file == ONNX and card.plan.is_quantized:
+        yield "A linear layer in int8 scales a whole batch at once, so an answer can depend on its batch."
+    if has_script(card):
+        yield f"`{CARD}` has the preprocessing and the labels."
+        yield f"`{SCRIPT}` runs that file, and needs only {PACKAGES[file]}, numpy and Pillow."
+        yield f"\n```sh\npython {SCRIPT} image.jpg\npython {SCRIPT} --benchmark\n```"
     if result.verified_file == OPENVINO:
         lines = wording.openvino_lines(OPENVINO, result.deployment)
         yield f"\nAs it was measured:\n\n```python\n{lines}\n```"

@@ -21,13 +21,13 @@ from vitprune.pruning.metrics import Score
 from vitprune.run import Run
 from vitprune.runtimes.base import Engine, Runtime
 from vitprune.runtimes.onnx_export import shared_exports
-from vitprune.runtimes.timing import Repeats, time_side_by_side, warmed
+from vitprune.runtimes.timing import Repeats, time_side_by_side
 
 # What the best baseline may lose where the target sets no limit.
 USUAL_DROP_POINTS = 1.0
 # A float32 export that is this near the dense model on so many images takes the dense score.
 EXACT_NATS, COMPARED_IMAGES = 1e-6, 64
-MIN_ROUNDS = 25
+MIN_ROUNDS = 11
 # Every conversion is scored on a share of the budget's images, and only one that may be chosen on all.
 TABLE_SHARE, MAX_TABLE_IMAGES = 1 / 3, 320
 # A baseline that passes a limit on speed by this factor also passes the verdict's own timing.
@@ -92,7 +92,7 @@ class Baselines:
                 runtime=row.conversion.runtime.deployment.runtime,
                 precision=row.conversion.precision,
                 accuracy=row.score.accuracy,
-                latency_ms=row.latency_ms,
+                latency_ms=self.given.latency_ms / self._speed(row),
                 speedup=self._speed(row),
                 images=self.images,
                 dtype=row.conversion.runtime.deployment.dtype if row.conversion.is_int8 else None,
@@ -193,9 +193,10 @@ class Baselines:
                 log.note(f"The baselines leave out {each.name}. {error}")
 
         def time() -> Tensors:
-            timers = [warmed(self._evaluator.timer(self._built(each)[0])) for each in scores]
+            timers = [self._evaluator.timer(self._built(each)[0]) for each in scores]
             repeats = Repeats(self._evaluator.budget.timing_seconds / 3, MIN_ROUNDS)
-            return {"ms": torch.from_numpy(time_side_by_side(timers, repeats, log, "Timing the baselines"))}
+            timing = time_side_by_side(timers, repeats, log, "Timing the baselines")
+            return {"ms": torch.from_numpy(timing.blocks_ms)}
 
         times_ms = journal.once(f"baselines {[each.name for each in scores]}", time)["ms"].numpy()
         return list(map(Row, scores, scores.values(), times_ms.T))

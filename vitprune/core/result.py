@@ -37,12 +37,17 @@ class OnTarget:
 
 @dataclass(frozen=True)
 class ModelFigures:
-    """All measured. `agreement` is how often the model picks the dense model's class."""
+    """A model's measured figures.
+
+    Attributes:
+        agreement: How often the model picks the dense model's class.
+        latency_p95_ms: None where too few calls were timed to tell.
+    """
 
     accuracy: float
     agreement: float
     latency_ms: float
-    latency_p95_ms: float
+    latency_p95_ms: Omissible
     params: int
     macs: int
     size_bytes: int
@@ -55,7 +60,8 @@ class Baseline:
     Attributes:
         precision: That of its layers; with int8, `dtype` is that of the rest, unless it is float32.
         accuracy: On the first `images` of the selection split.
-        speedup: Over the model as given, as the median ratio within rounds.
+        speedup: Over the model as given. In a run that delivered a model, this and `latency_ms` were timed
+            together with that model.
         test_accuracy: On the test images. Only the best baseline has one.
         metric: What `accuracy` measures, where that is not the run's metric.
     """

@@ -11,7 +11,6 @@ from torch import nn
 
 from vitprune import migrations
 from vitprune.budget import SampleBudget
-from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import ImagePasses, Origin, Sample
 from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline, Progress
@@ -30,7 +29,7 @@ from vitprune.pruning.trainer import Checkpoint, TrainOptions
 from vitprune.pruning.width.channels import Kept
 from vitprune.pruning.width.selection import ChannelSelector
 from vitprune.runtimes.base import Engine, Runtime
-from vitprune.runtimes.timing import Repeats, Timer, time_pair
+from vitprune.runtimes.timing import Repeats, Timer, time_side_by_side
 from vitprune.workload import Workload
 
 TRIAL_WINDOWS = 3
@@ -234,10 +233,8 @@ class Evaluator:
         windows: int = TRIAL_WINDOWS,
     ) -> Estimate:
         repeats = Repeats(self.budget.timing_seconds / 3, min_rounds=11, max_rounds=100)
-        times_ms = time_pair(
-            self.timer(dense or self.dense_engine), self.timer(engine, image_size), repeats, windows
-        )
-        return speedup_interval(*times_ms.T)
+        timers = self.timer(dense or self.dense_engine), self.timer(engine, image_size)
+        return time_side_by_side(timers, repeats, windows=windows).speedup()
 
     def timer(self, engine: Engine, image_size: int | None = None) -> Timer:
         return engine.timer(

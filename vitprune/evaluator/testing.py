@@ -101,8 +101,8 @@ def _changes(
     if not (isinstance(card, ModelCard) and isinstance(images, ImageSet)):
         return None
     return find_changes(
-        Tested(dense.engine, images, scores[0]),
-        Tested(pruned.engine, images.at(pruned.image_size), scores[1]),
+        Tested(dense.engine, images, scores[0], dense.batch_size),
+        Tested(pruned.engine, images.at(pruned.image_size), scores[1], pruned.batch_size),
         answers,
         card.labels if answers else (),
     )

@@ -1,32 +1,108 @@
-"""Runs the model.onnx beside this file on images. That file carries its own labels and preprocessing.
+"""Runs the model beside this file on images, as it was run when it was measured.
 
-It needs onnxruntime, numpy and Pillow, and neither vitprune nor torch.
-
-python predict.py [MODEL.onnx] cat.jpg dog.jpg
+It needs NumPy, Pillow and the model's runtime, which is onnxruntime for model.onnx and OpenVINO for
+model.xml. The model's file carries its own labels and preprocessing.
 """
 
+import argparse
 import io
 import json
 import os
 import sys
+import time
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
+# The model's file, and the settings that it is served with.
+SERVED: dict[str, Any] = {
+    "file": "model.onnx",
+    "device": "cpu",
+    "batch_size": 1,
+    "threads": 0,
+    "precision": "f32",
+}
+WARM_UP_SECONDS, BENCHMARK_SECONDS = 1, 5
+# The fewest calls that a percentile is taken from.
+MIN_PERCENTILE_CALLS = 200
 
-def preprocess(image: Image.Image, settings: dict[str, Any], floors_crop: bool = False) -> np.ndarray:
-    """timm's evaluation transform: resize, crop the centre, and normalise."""
-    channels, height, width = settings["input_size"]
+
+class Model(NamedTuple):
+    """An opened file.
+
+    Attributes:
+        card: The labels, the task and the preprocessing.
+        takes_pixels: Whether the file does its own preprocessing.
+        batch_size: The only batch size that it takes, or None if it takes any.
+    """
+
+    run: Callable[[np.ndarray], np.ndarray]
+    card: dict[str, Any]
+    takes_pixels: bool
+    batch_size: int | None
+
+
+def open_onnx(path: Path, threads: int) -> Model:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    providers = ["CUDAExecutionProvider"] * (SERVED["device"] != "cpu") + ["CPUExecutionProvider"]
+    session = onnxruntime.InferenceSession(path, options, providers)
+    card, name = session.get_modelmeta().custom_metadata_map["model.json"], session.get_inputs()[0].name
+    return Model(lambda batch: session.run(None, {name: batch})[0], json.loads(card), name == "pixels", None)
+
+
+def open_openvino(path: Path, threads: int) -> Model:
+    # OpenVINO reports each import to its makers, unless this package seems to be absent.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": SERVED["precision"],
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return Model(
+        lambda batch: request.infer([batch], share_inputs=True)[0],
+        json.loads(model.get_rt_info(["vitprune", "model.json"]).astype(str)),
+        "pixels" in model.input().get_names(),
+        model.input().get_partial_shape()[0].get_length(),
+    )
+
+
+def as_batch(image: Image.Image, model: Model, size: int) -> np.ndarray:
+    """Returns a batch that repeats one image, so that its answer depends on no other."""
+    settings = model.card["preprocessing"]
+    if model.takes_pixels:
+        inputs = np.atleast_3d(np.asarray(upright(image, settings["input_size"][0])))
+    else:
+        inputs = preprocess(image, settings, model.card.get("floors_crop", False))
+    return np.ascontiguousarray(np.repeat(inputs[None], size, axis=0))
+
+
+def upright(image: Image.Image, channels: int) -> Image.Image:
+    """Returns the image as a viewer shows it, in 8-bit grey or RGB."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion would clip deep values.
         deep = np.asarray(image)
         image = Image.fromarray(((deep * 255).round() if image.mode == "F" else deep >> 8).astype(np.uint8))
-    image = image.convert("L" if channels == 1 else "RGB")
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+def preprocess(image: Image.Image, settings: dict[str, Any], floors_crop: bool = False) -> np.ndarray:
+    """timm's evaluation transform: resize, crop the centre, and normalise."""
+    channels, height, width = settings["input_size"]
+    image = upright(image, channels)
     resample = Image.Resampling[settings["interpolation"].upper()]
     image = image.resize(resized_size(image.size, settings), resample)
     has_border = settings["crop_mode"] == "border"
@@ -94,29 +170,68 @@ def escape_unencodable_output() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def main(*paths: str) -> None:
-    escape_unencodable_output()
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
+def benchmark(model: Model, batch: np.ndarray) -> str:
+    """Times consecutive calls after a warm-up, and returns the figures as a sentence."""
 
-    model = Path(__file__).with_name("model.onnx")
-    if paths[0].endswith(".onnx"):
-        model, paths = Path(paths[0]), paths[1:]
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    card = json.loads(session.get_modelmeta().custom_metadata_map["model.json"])
+    def calls_ms(seconds: float) -> list[float]:
+        times = [time.perf_counter()]
+        while times[-1] - times[0] < seconds:
+            model.run(batch)
+            times.append(time.perf_counter())
+        return list(1000 * np.diff(times))
+
+    calls_ms(WARM_UP_SECONDS)
+    timed = calls_ms(BENCHMARK_SECONDS)
+    tail = f", 95th percentile {np.percentile(timed, 95):.3f} ms" * (len(timed) >= MIN_PERCENTILE_CALLS)
+    return f"Measured: median {np.median(timed):.3f} ms{tail}, over {len(timed):,} batches of {len(batch)}."
+
+
+def read_batch(path: str, model: Model, size: int) -> np.ndarray:
+    try:
+        with Image.open(path) as image:
+            return as_batch(image, model, size)
+    except OSError as error:
+        sys.exit(f"Cannot read the image {shown(path)}: {shown(str(error))}")
+
+
+def open_model(path: Path, threads: int) -> Model:
+    runtime, opener = ("openvino", open_openvino) if path.suffix == ".xml" else ("onnxruntime", open_onnx)
+    try:
+        model = opener(path, threads)
+    except ImportError:
+        sys.exit(f"{path.name} runs on {runtime}. Install it with: pip install {runtime}")
+    # The runtimes' errors share no narrower base class.
+    except Exception as error:
+        sys.exit(f"Cannot open {shown(str(path))}: {shown(str(error))}")
+    card = model.card
     if card.get("own_transform") or card.get("task") == "features" or "preprocessing" not in card:
-        sys.exit(f"{model} is a backbone, or needs the transform that it was made with.")
+        sys.exit(f"{shown(str(path))} is a backbone, or needs the transform that it was made with.")
+    return model
+
+
+def main() -> None:
+    escape_unencodable_output()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("images", nargs="*", help="image files, after another .onnx or .xml file if you like")
+    parser.add_argument("--benchmark", action="store_true", help="time the model, on the first image if any")
+    parser.add_argument("--num-threads", type=int, default=SERVED["threads"], help="(default: %(default)s)")
+    flags = parser.parse_intermixed_args()
+    paths, file = flags.images, Path(__file__).with_name(SERVED["file"])
+    if paths and paths[0].endswith((".onnx", ".xml")):
+        file = Path(paths.pop(0))
+    if not (paths or flags.benchmark):
+        parser.error("give image files, or --benchmark")
+    model = open_model(file, flags.num_threads)
+    card = model.card
+    if flags.benchmark:
+        size = model.batch_size or SERVED["batch_size"]
+        noise = Image.effect_noise(card["preprocessing"]["input_size"][:0:-1], 64)
+        print(benchmark(model, read_batch(paths[0], model, size) if paths else as_batch(noise, model, size)))
+        return
     for path in paths:
-        try:
-            with Image.open(path) as image:
-                pixels = preprocess(image, card["preprocessing"], card.get("floors_crop", False))
-        except OSError as error:
-            sys.exit(f"Cannot read the image {shown(path)}: {shown(str(error))}")
-        outputs = session.run(None, {"images": pixels[None]})[0]
+        outputs = model.run(read_batch(path, model, model.batch_size or 1))[0]
         print(f"{shown(path)}\t{as_text(prediction(outputs, card.get('task', 'classify'), card['labels']))}")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    main(*sys.argv[1:])
+    main()

@@ -124,7 +124,10 @@ def _step_verdict(step: Step, max_drop: float) -> str:
 
 def openvino_lines(path: str, deployment: Deployment) -> str:
     """The code that opens a file as it was measured."""
-    settings = {"INFERENCE_PRECISION_HINT": PRECISION_HINTS[deployment.dtype]}
+    settings = {
+        "INFERENCE_NUM_THREADS": deployment.threads,
+        "INFERENCE_PRECISION_HINT": PRECISION_HINTS[deployment.dtype],
+    }
     opening = f"model = openvino.compile_model({path!r}, 'CPU', {settings})"
     return f"import openvino\n\n{opening}\noutputs = model(images)[0]"
 

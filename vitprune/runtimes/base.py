@@ -11,13 +11,17 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from vitprune.core.card import ModelCard
 from vitprune.core.config import AUTO, Config
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan, Precision
 from vitprune.core.profile import Deployment
 from vitprune.runtimes import RUNTIMES
-from vitprune.runtimes.devices import check_device, uses_tf32
+from vitprune.runtimes.devices import check_device, default_threads, uses_tf32
 from vitprune.runtimes.timing import Timer, wall_clock
+
+# How often `Runtime.time_kernels` runs through its kernels, and how often before that.
+KERNEL_PASSES, WARM_UP_PASSES = 15, 2
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,10 @@ class Engine(ABC):
         """The engine at the plan's precisions. `calibration` gives the images for static ranges."""
         return self
 
+    def with_preprocessing(self, card: ModelCard) -> "Engine":
+        """Returns an engine that takes decoded images, as uint8 of shape (batch, height, width, channels)."""
+        raise InputError("--with-preprocessing needs --format onnx or openvino.")
+
 
 class Runtime(ABC):
     """An inference library on one device. The constructor refuses a deployment that it cannot run.
@@ -105,7 +113,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:
-        """The median milliseconds of each."""
+        """Returns each kernel's median milliseconds. They run one after another, as a model's layers do."""
 
 
 def open_runtime(config: Config) -> Runtime:
@@ -117,7 +125,7 @@ def open_runtime(config: Config) -> Runtime:
         device=config.device,
         runtime=config.runtime,
         batch_size=config.batch_size,
-        threads=config.num_threads or torch.get_num_threads(),
+        threads=config.num_threads or default_threads(),
         tf32=uses_tf32(config.device),
         dtype=None if config.dtype == "float32" else config.dtype,
     )

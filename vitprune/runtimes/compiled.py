@@ -50,7 +50,7 @@ class CompiledEngine(TorchEngine):
 
     def __init__(self, model: nn.Module, deployment: Deployment) -> None:
         super().__init__(model, deployment.dtype)
-        options: dict[str, Any] = {"freezing": True, "triton.cudagraphs": self._device.type == "cuda"}
+        options: dict[str, Any] = {"triton.cudagraphs": self._device.type == "cuda"}
         self._compiled: Any = torch.compile(self._running, dynamic=False, options=options)
         self._batch_size = deployment.batch_size
         self._is_compiled = False
@@ -66,7 +66,12 @@ class CompiledEngine(TorchEngine):
         if self._is_compiled:
             return self._compiled(images)
         try:
-            with quiet(), torch._dynamo.config.patch(recompile_limit=MAX_COMPILATIONS):
+            # Dynamo reads `freezing` from the global settings, and not from the options of `torch.compile`.
+            with (
+                quiet(),
+                torch._dynamo.config.patch(recompile_limit=MAX_COMPILATIONS),
+                torch._inductor.config.patch(freezing=True),
+            ):
                 outputs = self._compiled(images)
         except torch._dynamo.exc.TorchDynamoException as error:
             raise InputError(

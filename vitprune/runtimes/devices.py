@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+import joblib
 import torch
 
 from vitprune.core.errors import InputError, first_line
@@ -51,6 +52,16 @@ def half_precision(device: str) -> Literal["bfloat16", "float16"] | None:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def default_threads() -> int:
+    """Returns the threads that a deployment has unless `--num-threads` is given: torch's own number.
+
+    torchrun sets that to 1 in each of its processes, which is not how the model will be served.
+    """
+    if torch.distributed.is_available() and torch.distributed.is_torchelastic_launched():
+        return joblib.cpu_count(only_physical_cores=True)
+    return torch.get_num_threads()
 
 
 @contextmanager

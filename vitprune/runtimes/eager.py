@@ -14,11 +14,9 @@ from torch.nn import functional
 
 from vitprune.core.card import WEIGHTS
 from vitprune.core.storage import atomic_path
-from vitprune.runtimes.base import Engine, Kernel, Runtime
+from vitprune.runtimes.base import KERNEL_PASSES, WARM_UP_PASSES, Engine, Kernel, Runtime
 from vitprune.runtimes.devices import half_precision, synchronize
-from vitprune.runtimes.timing import Repeats, Timer, device_timer, time_side_by_side
-
-KERNEL_REPEATS = Repeats(seconds=0.05, max_rounds=15)
+from vitprune.runtimes.timing import Timer, device_timer
 
 
 class TorchEngine(Engine):
@@ -68,8 +66,9 @@ class TorchRuntime(Runtime):
         return self.build(load_model().to(self.deployment.device), ())
 
     def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:
-        times_ms = time_side_by_side(list(map(self._kernel_timer, kernels)), KERNEL_REPEATS)
-        return np.median(times_ms, axis=0).tolist()
+        timers = list(map(self._kernel_timer, kernels))
+        seconds = [[timer() for timer in timers] for _ in range(WARM_UP_PASSES + KERNEL_PASSES)]
+        return (1000 * np.median(seconds[WARM_UP_PASSES:], axis=0)).tolist()
 
     def _kernel_timer(self, kernel: Kernel) -> Timer:
         device = torch.device(self.deployment.device)

@@ -13,15 +13,18 @@ import torch
 from onnx import ModelProto
 from torch import Tensor, nn
 
-from vitprune.core.card import ONNX
+from vitprune.core.card import ONNX, ModelCard
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan, Precision
 from vitprune.core.profile import Deployment
 from vitprune.core.scratch import ScratchFolder, utf8_path
 from vitprune.core.storage import atomic_path
 from vitprune.runtimes.base import Engine, Kernel, Runtime
+from vitprune.runtimes.onnx_attention import fused_operator
 from vitprune.runtimes.onnx_export import INPUT, MAX_INLINE_BYTES, export, quiet, weighted_operators
+from vitprune.runtimes.onnx_folding import fold_layer_scales
 from vitprune.runtimes.onnx_kernels import clock_kernels, profile_kernels
+from vitprune.runtimes.onnx_preprocessing import with_preprocessing
 from vitprune.runtimes.onnx_quantization import Feed, plain_int8, quantized, to_float16
 from vitprune.runtimes.timing import Timer, wall_clock
 
@@ -35,12 +38,19 @@ CALIBRATION_BATCH = 8
 
 
 class OnnxRuntime(Runtime):
-    """`kernels` limits the low precisions on offer. With `fuses`, attention layers are fused operators."""
+    """Runs ONNX files on onnxruntime.
+
+    Args:
+        kernels: The low precisions on offer, if not all that the device has.
+        is_tuned: Whether attention is one fused operator, and LayerScale is folded into the weights.
+    """
 
     file = ONNX
     exports = True
 
-    def __init__(self, deployment: Deployment, kernels: Kernels | None = None, fuses: bool = False) -> None:
+    def __init__(
+        self, deployment: Deployment, kernels: Kernels | None = None, is_tuned: bool = False
+    ) -> None:
         super().__init__(deployment)
         device = deployment.device
         if device == "mps":
@@ -61,7 +71,7 @@ class OnnxRuntime(Runtime):
         # In a 16-bit deployment, every layer is in float16 already.
         self.kernels = dict.fromkeys(offered, ()) if deployment.dtype else kernels or offered
         self.linear_precisions = self.kernels["MatMul"]
-        self._fuses = fuses
+        self._is_tuned = is_tuned
 
     @property
     def half_precision(self) -> Literal["float16"] | None:
@@ -69,13 +79,15 @@ class OnnxRuntime(Runtime):
 
     def tuned(self) -> Runtime:
         return (
-            OnnxRuntime(self.deployment, self.kernels, fuses=True)
+            OnnxRuntime(self.deployment, self.kernels, is_tuned=True)
             if self.deployment.device == "cpu"
             else self
         )
 
     def build(self, model: nn.Module, input_shape: tuple[int, ...], traceable: bool = False) -> Engine:
-        graph = export(model, input_shape, traceable, self._fuses)
+        graph = export(model, input_shape, traceable, fused_operator if self._is_tuned else None)
+        if self._is_tuned:
+            fold_layer_scales(graph)
         if self.deployment.dtype:
             with quiet():
                 graph = to_float16(graph, {node.name for node in graph.graph.node})
@@ -115,8 +127,6 @@ class OnnxRuntime(Runtime):
         options.profile_file_prefix = str(profile)
         options.intra_op_num_threads = deployment.threads
         options.log_severity_level = ERRORS_ONLY
-        # Threads that spin on after one model's call would slow the next model in a side-by-side timing.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         # The provider would use TF32 unasked, and the deployment states whether it is used.
         cuda = {
             "device_id": torch.device(deployment.device).index or 0,
@@ -148,10 +158,10 @@ class OnnxEngine(Engine):
 
     def __call__(self, images: Tensor) -> Tensor:
         with _torchs_memory_errors():
-            return torch.from_numpy(self._session.run(None, {INPUT: images.cpu().numpy()})[0])
+            return torch.from_numpy(self._session.run(None, {self._input: images.cpu().numpy()})[0])
 
     def timer(self, images: Tensor) -> Timer:
-        return self._runtime.timer(self._session, {INPUT: images.cpu().contiguous().numpy()})
+        return self._runtime.timer(self._session, {self._input: images.cpu().contiguous().numpy()})
 
     @property
     def size_bytes(self) -> int:
@@ -180,6 +190,15 @@ class OnnxEngine(Engine):
         graph = onnx.load(self._path)
         precisions = layer_precisions(weighted_operators(graph), plan, self._runtime.kernels)
         return OnnxEngine(self._runtime, quantized(graph, precisions, partial(_feeds, calibration)))
+
+    def with_preprocessing(self, card: ModelCard) -> Engine:
+        with utf8_path(self._path) as opened:
+            graph = with_preprocessing(onnx.load(opened), card.preprocessing, card.floors_crop)
+        return OnnxEngine(self._runtime, graph)
+
+    @cached_property
+    def _input(self) -> str:
+        return self._session.get_inputs()[0].name
 
     @cached_property
     def _session(self) -> onnxruntime.InferenceSession:

@@ -17,26 +17,27 @@ from onnxruntime.quantization.onnx_model import ONNXModel
 from torch import Tensor, nn
 
 from vitprune.core.errors import InputError, failing_layer, first_line
-from vitprune.runtimes.onnx_attention import fused_attention
+from vitprune.runtimes.onnx_attention import AttentionForm, attention_as
 
 INPUT = "images"
+OPSET, IR_VERSION = 20, 10
 # Protocol buffers end at 2 GB, so a larger model keeps its weights in a second file.
 MAX_INLINE_BYTES = 1536 * 2**20
 
-_shared: ContextVar[dict[tuple[nn.Module, bool], ModelProto] | None] = ContextVar("exports", default=None)
+_shared: ContextVar[dict[object, ModelProto] | None] = ContextVar("exports", default=None)
 
 
 def export(
-    model: nn.Module, input_shape: tuple[int, ...], traceable: bool, fuses: bool = False
+    model: nn.Module, input_shape: tuple[int, ...], traceable: bool, attention: AttentionForm | None = None
 ) -> ModelProto:
-    """The float graph. Tracing is ten times as fast as `torch.export`, but supports fewer operators.
+    """Returns the float graph. Tracing is ten times as fast as `torch.export`, but supports fewer operators.
 
-    A traced graph that `fuses` has attention operators of onnxruntime's own.
+    A traced graph has its attention layers in the form `attention`, if one is given.
     """
     if (shared := _shared.get()) is None:
-        return _export(model, input_shape, traceable, fuses)
-    if (key := (model, traceable and fuses)) not in shared:
-        shared[key] = _export(model, input_shape, traceable, fuses)
+        return _export(model, input_shape, traceable, attention)
+    if (key := (model, traceable and attention)) not in shared:
+        shared[key] = _export(model, input_shape, traceable, attention)
     return copy.deepcopy(shared[key])
 
 
@@ -50,7 +51,9 @@ def shared_exports() -> Iterator[None]:
         _shared.reset(token)
 
 
-def _export(model: nn.Module, input_shape: tuple[int, ...], traceable: bool, fuses: bool) -> ModelProto:
+def _export(
+    model: nn.Module, input_shape: tuple[int, ...], traceable: bool, attention: AttentionForm | None
+) -> ModelProto:
     if not next(model.parameters()).is_cpu:
         model = copy.deepcopy(model).cpu()
     # Given one image, the exporter would take the batch size for a constant.
@@ -60,7 +63,7 @@ def _export(model: nn.Module, input_shape: tuple[int, ...], traceable: bool, fus
     # An attention bias that requires gradients sends the exporter down a path that fails.
     with quiet(), torch.no_grad():
         if traceable and is_small:
-            with suppress(RuntimeError), fused_attention(model) if fuses else nullcontext():
+            with suppress(RuntimeError), attention_as(attention, model) if attention else nullcontext():
                 graph = _trace(model, example)
         graph = graph or _capture(model, example)
     _name_layers(graph, model)
@@ -90,6 +93,7 @@ def _trace(model: nn.Module, example: Tensor) -> ModelProto:
         (example,),
         content,  # type: ignore[arg-type]
         dynamo=False,
+        opset_version=OPSET,
         input_names=[INPUT],
         output_names=[output],
         dynamic_axes={name: {0: "batch"} for name in (INPUT, output)},
@@ -105,6 +109,7 @@ def _capture(model: nn.Module, example: Tensor) -> ModelProto:
             input_names=[INPUT],
             output_names=[_output_name(model(example))],
             dynamic_shapes=({0: "batch"},),
+            opset_version=OPSET,
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from vitprune.runtimes.base import Kernel
+from vitprune.runtimes.base import KERNEL_PASSES, WARM_UP_PASSES, Kernel
+from vitprune.runtimes.onnx_export import IR_VERSION, OPSET
 from vitprune.runtimes.onnx_quantization import Feed, quantized
-from vitprune.runtimes.timing import Repeats, Timer, time_side_by_side
+from vitprune.runtimes.timing import Timer
 
-OPSET, IR_VERSION = 20, 10
-ROUNDS, WARM_UP_ROUNDS = 15, 2
 COPIES = 8
 # Alone, a layer converts its input and output. Inside a model, its neighbours mostly spare it that.
 CONVERSIONS = ("ReorderInput", "ReorderOutput", "Transpose", "QuantizeLinear", "DequantizeLinear", "Cast")
@@ -28,7 +27,7 @@ def profile_kernels(kernels: Sequence[Kernel], open_session: Callable[[bytes, Pa
     model, feed = _quantized_graph(kernels)
     with TemporaryDirectory() as folder:
         session = open_session(model.SerializeToString(), Path(folder, "profile"))
-        for _ in range(WARM_UP_ROUNDS + ROUNDS):
+        for _ in range(WARM_UP_PASSES + KERNEL_PASSES):
             session.run(None, feed)
         events = json.loads(Path(session.end_profiling()).read_text())
     microseconds = defaultdict(list)
@@ -38,7 +37,7 @@ def profile_kernels(kernels: Sequence[Kernel], open_session: Callable[[bytes, Pa
     times_ms = np.zeros(len(kernels))
     for name, durations in microseconds.items():
         if mark := MARK.search(name):
-            times_ms[int(mark[1])] += np.median(durations[WARM_UP_ROUNDS:]) / 1000
+            times_ms[int(mark[1])] += np.median(durations[WARM_UP_PASSES:]) / 1000
     return np.maximum(times_ms, 1e-3).tolist()
 
 
@@ -47,7 +46,8 @@ def clock_kernels(kernels: Sequence[Kernel], timer_of: Callable[[ModelProto, Fee
     times_ms = []
     for kernel in kernels:
         timer = timer_of(*_quantized_graph([kernel] * COPIES))
-        times_ms.append(float(np.median(time_side_by_side([timer], Repeats(0, ROUNDS)))) / COPIES)
+        seconds = [timer() for _ in range(WARM_UP_PASSES + KERNEL_PASSES)]
+        times_ms.append(1000 * float(np.median(seconds[WARM_UP_PASSES:])) / COPIES)
     return times_ms
 
 

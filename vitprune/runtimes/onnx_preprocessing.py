@@ -1,4 +1,6 @@
-"""A model's preprocessing as ONNX operators, so that the file takes decoded images."""
+"""A model's preprocessing as ONNX operators, so that a file takes decoded images."""
+
+import math
 
 import onnx
 from onnx import ModelProto
@@ -13,56 +15,60 @@ FILTERS = {
     "bilinear": 'mode = "linear", antialias = 1, exclude_outside = 1',
     "nearest": 'mode = "nearest", nearest_mode = "round_prefer_ceil"',
 }
-PIXELS = "pixels"
+PIXELS, NORMALISED = "pixels", "normalised"
 
 
 def with_preprocessing(model: ModelProto, settings: Preprocessing, floors_crop: bool) -> ModelProto:
-    """The model with the input `pixels`: uint8, of shape (batch, height, width, channels), at any size."""
-    if settings.interpolation not in FILTERS:
-        raise InputError(f"ONNX has no {settings.interpolation} filter. Leave out --with-preprocessing.")
-    before = onnx.parser.parse_graph(_source(settings, floors_crop))
-    before = onnx.compose.add_prefix_graph(
-        before, "preprocessing/", rename_inputs=False, rename_outputs=False
-    )
-    graph = onnx.compose.merge_graphs(before, model.graph, [("normalised", INPUT)], name=model.graph.name)
+    """Gives the model the input `pixels`: uint8, of shape (batch, height, width, channels), at any size."""
+    before = preprocessing_graph(settings, floors_crop)
+    graph = onnx.compose.merge_graphs(before, model.graph, [(NORMALISED, INPUT)], name=model.graph.name)
     model.graph.CopyFrom(graph)
     return model
 
 
-def _source(settings: Preprocessing, floors_crop: bool) -> str:
-    """The steps of `predict_script.preprocess`. A negative pad crops, and a pad of 0 is the mean colour.
+def preprocessing_graph(settings: Preprocessing, floors_crop: bool) -> onnx.GraphProto:
+    """Returns the steps of `predict_script.preprocess` as a graph, from `pixels` to `normalised`."""
+    if settings.interpolation not in FILTERS:
+        raise InputError(f"ONNX has no {settings.interpolation} filter. Leave out --with-preprocessing.")
+    graph = onnx.parser.parse_graph(_source(settings, floors_crop))
+    return onnx.compose.add_prefix_graph(graph, "preprocessing/", rename_inputs=False, rename_outputs=False)
 
-    Resize and Pad name every axis. onnxruntime ignores their `axes` when it moves the transpose of an
-    int8 convolution through them.
+
+def _source(settings: Preprocessing, floors_crop: bool) -> str:
+    """Writes the graph in ONNX's text form. A negative pad crops, and a pad of 0 is the mean colour.
+
+    Sizes are computed in whole numbers, which a runtime in 16 bits does not round. Resize and Pad name every
+    axis, since onnxruntime ignores their `axes` when it moves the transpose of an int8 convolution past them.
     """
     channels, height, width = settings.input_size
     scaled = [int(side / settings.crop_pct) for side in (height, width)]
+    common = math.gcd(*scaled)
     if settings.crop_mode == "squash":
         resized = "resized = Identity(scaled)"
     else:
         is_truncated = settings.crop_mode == "center" and scaled[0] == scaled[1]
+        # Each side's ratio to its scaled length is a fraction over the common denominator `unit`.
         resized = f"""
-            ratios = Div(given, scaled)
+            ratios = Mul(given, swapped)
             ratio = {"ReduceMax" if settings.crop_mode == "border" else "ReduceMin"}(ratios)
-            exact = Div(given, ratio)
-            epsilon = Constant<value = double {{1e-9}}>()
-            nudged = Add(exact, epsilon)
-            resized = {"Floor(nudged)" if is_truncated else "Round(exact)"}"""
+            stretched = Mul(given, unit)
+            {"resized = Div(stretched, ratio)" if is_truncated else _rounded("resized", "stretched", "ratio")}
+        """
     return f"""
         preprocessing (uint8[batch, height, width, {channels}] {PIXELS})
-            => (float[batch, {channels}, {height}, {width}] normalised)
-        <double[2] scaled = {{{scaled[0]}, {scaled[1]}}}, double[2] wanted = {{{height}, {width}}},
-         double two = {{2}}, double zero = {{0}}, double[2] no_pads = {{0, 0}},
-         int64[1] planes_count = {{{channels}}}, float black = {{0}}, float white = {{255}},
+            => (float[batch, {channels}, {height}, {width}] {NORMALISED})
+        <int64[2] scaled = {{{scaled[0]}, {scaled[1]}}}, int64[2] wanted = {{{height}, {width}}},
+         int64[2] swapped = {{{scaled[1] // common}, {scaled[0] // common}}},
+         int64 unit = {{{math.lcm(*scaled)}}}, int64 two = {{2}}, int64 zero = {{0}},
+         int64[2] no_pads = {{0, 0}}, int64[1] planes_count = {{{channels}}},
+         float black = {{0}}, float white = {{255}},
          float[{channels}, 1, 1] mean = {{{", ".join(str(255.0 * each) for each in settings.mean)}}},
          float[{channels}, 1, 1] std = {{{", ".join(str(255.0 * each) for each in settings.std)}}}>
         {{
-            size = Shape<start = 1, end = 3>({PIXELS})
-            given = Cast<to = 11>(size)
+            given = Shape<start = 1, end = 3>({PIXELS})
             {resized}
             images_count = Shape<end = 1>({PIXELS})
-            sides = Cast<to = 7>(resized)
-            sizes = Concat<axis = 0>(images_count, planes_count, sides)
+            sizes = Concat<axis = 0>(images_count, planes_count, resized)
             planes = Transpose<perm = [0, 3, 1, 2]>({PIXELS})
             floats = Cast<to = 1>(planes)
             smaller = Resize<{FILTERS[settings.interpolation]}>(floats, , , sizes)
@@ -71,14 +77,26 @@ def _source(settings: Preprocessing, floors_crop: bool) -> str:
             centred = Sub(clipped, mean)
             whole = Div(centred, std)
             excess = Sub(resized, wanted)
-            half = Div(excess, two)
-            crop = {"Floor" if floors_crop else "Round"}(half)
-            pad = Ceil(half)
-            is_short = Less(excess, zero)
-            first = Where(is_short, pad, crop)
-            leading = Neg(first)
-            trailing = Sub(first, excess)
-            amounts = Concat<axis = 0>(no_pads, leading, no_pads, trailing)
-            pads = Cast<to = 7>(amounts)
-            normalised = Pad(whole, pads)
+            long = Max(excess, zero)
+            short = Sub(long, excess)
+            pad = Div(short, two)
+            {"crop = Div(long, two)" if floors_crop else _rounded("crop", "long", "two")}
+            leading = Sub(pad, crop)
+            added = Sub(wanted, resized)
+            trailing = Sub(added, leading)
+            pads = Concat<axis = 0>(no_pads, leading, no_pads, trailing)
+            {NORMALISED} = Pad(whole, pads)
         }}"""
+
+
+def _rounded(name: str, dividend: str, divisor: str) -> str:
+    """Writes a division that rounds as Python does: up past a half, and at a half to the even number."""
+    return f"""
+        {name}_floor = Div({dividend}, {divisor})
+        {name}_rest = Mod({dividend}, {divisor})
+        {name}_odd = Mod({name}_floor, two)
+        {name}_twice = Mul({name}_rest, two)
+        {name}_nudged = Add({name}_twice, {name}_odd)
+        {name}_is_up = Greater({name}_nudged, {divisor})
+        {name}_up = Cast<to = 7>({name}_is_up)
+        {name} = Add({name}_floor, {name}_up)"""

@@ -49,17 +49,20 @@ def quantized(
 
 
 def plain_int8(graph: ModelProto, calibration: Callable[[], Collection[Feed]]) -> ModelProto:
-    """What onnxruntime's guide advises: static int8 for a CNN, and dynamic int8 for any other model."""
+    """Quantizes as onnxruntime's guide advises: statically for a CNN, and dynamically for any other model.
+
+    `reduce_range` is the guide's remedy for CPUs without VNNI. It costs no time.
+    """
     operators = Counter(weighted_operators(graph).values())
     with quiet(), TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         if operators["Conv"] > operators["MatMul"]:
-            unsigned = quantization.QuantType.QUInt8
+            unsigned, reader = quantization.QuantType.QUInt8, _Reader(calibration())
             quantization.quantize_static(
-                graph, path, _Reader(calibration()), activation_type=unsigned, per_channel=True
+                graph, path, reader, activation_type=unsigned, per_channel=True, reduce_range=True
             )
         else:
-            quantization.quantize_dynamic(graph, path, op_types_to_quantize=["MatMul"])
+            quantization.quantize_dynamic(graph, path, op_types_to_quantize=["MatMul"], reduce_range=True)
         return onnx.load(path)
 
 

@@ -9,10 +9,9 @@ from typing import Any, Literal
 
 import onnx
 import torch
-from onnx import ModelProto
 from torch import Tensor, nn
 
-from vitprune.core.card import ONNX, OPENVINO
+from vitprune.core.card import ONNX, OPENVINO, ModelCard
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan, Precision
 from vitprune.core.profile import PRECISION_HINTS, Deployment
@@ -21,8 +20,11 @@ from vitprune.core.storage import atomic_path
 from vitprune.runtimes import openvino_quantization as quantization
 from vitprune.runtimes.base import Engine, Kernel, Runtime, in_fixed_batches
 from vitprune.runtimes.onnx import Kernels, OnnxRuntime, layer_precisions
+from vitprune.runtimes.onnx_attention import one_transpose
 from vitprune.runtimes.onnx_export import export, weighted_operators
+from vitprune.runtimes.onnx_folding import fold_layer_scales, fold_norms
 from vitprune.runtimes.openvino_imports import import_openvino, shared_core
+from vitprune.runtimes.openvino_preprocessing import with_preprocessing
 
 KERNELS: Kernels = {"Conv": ("int8",), "MatMul": ("int8",)}
 CAPABILITIES: dict[Any, str] = {"bfloat16": "BF16", "float16": "FP16"}
@@ -32,11 +34,14 @@ CALIBRATION_IMAGES, CHECKED_IMAGES = 128, 16
 
 
 class OpenVinoRuntime(Runtime):
+    """Runs models on OpenVINO. If it `is_tuned`, they are first rewritten so that OpenVINO fuses more."""
+
     file = OPENVINO
     exports = True
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, is_tuned: bool = False) -> None:
         super().__init__(deployment)
+        self._is_tuned = is_tuned
         if deployment.device != "cpu":
             raise InputError(f"--runtime openvino runs on --device cpu, not {deployment.device}.")
         self.core = shared_core(import_openvino())
@@ -49,22 +54,28 @@ class OpenVinoRuntime(Runtime):
 
     @property
     def proxy(self) -> Runtime:
-        return OnnxRuntime(replace(self.deployment, runtime="onnx", dtype=None), KERNELS, fuses=True)
+        return OnnxRuntime(replace(self.deployment, runtime="onnx", dtype=None), KERNELS, is_tuned=True)
 
     @property
     def half_precision(self) -> Literal["bfloat16", "float16"] | None:
         return next((dtype for dtype, name in CAPABILITIES.items() if name in self._capabilities), None)
 
-    def build(self, model: nn.Module, input_shape: tuple[int, ...], traceable: bool = False) -> Engine:
-        return self.convert(export(model, input_shape, traceable), input_shape)
+    def tuned(self) -> "OpenVinoRuntime":
+        return OpenVinoRuntime(self.deployment, is_tuned=True)
 
-    def convert(self, graph: ModelProto, input_shape: tuple[int, ...]) -> Engine:
-        """An engine for the deployment's batch size alone, which is the fastest."""
+    def build(
+        self, model: nn.Module, input_shape: tuple[int, ...], traceable: bool = False
+    ) -> "OpenVinoEngine":
+        """Builds an engine for the deployment's batch size alone, which is the fastest."""
+        graph = export(model, input_shape, traceable, one_transpose if self._is_tuned else None)
+        if self._is_tuned:
+            fold_layer_scales(graph)
+            fold_norms(graph)
         with TemporaryDirectory() as folder:
             onnx.save(graph, path := Path(folder, ONNX), save_as_external_data=True)
-            model = self._read(path, "the exported model")
-        model.reshape([self.deployment.batch_size, *input_shape])
-        return OpenVinoEngine(self, model, weighted_operators(graph))
+            converted = self._read(path, "the exported model")
+        converted.reshape([self.deployment.batch_size, *input_shape])
+        return OpenVinoEngine(self, converted, weighted_operators(graph))
 
     def open(self, folder: Path, load_model: Callable[[], nn.Module]) -> Engine:
         with utf8_path(folder / OPENVINO) as opened:
@@ -88,7 +99,7 @@ class OpenVinoEngine(Engine):
 
     def __init__(self, runtime: OpenVinoRuntime, model: Any, operators: Mapping[str, str]) -> None:
         self._runtime, self._model, self._operators = runtime, model, operators
-        self._batch_size = model.input().shape[0]
+        self._batch_size = model.input().get_partial_shape()[0].get_length()
 
     def __call__(self, images: Tensor) -> Tensor:
         def run(batch: Tensor) -> Tensor:
@@ -135,6 +146,9 @@ class OpenVinoEngine(Engine):
         return min(
             engine, self._of(quantization.of_layers(self._model, batches, layers, smooths=True)), key=error
         )
+
+    def with_preprocessing(self, card: ModelCard) -> Engine:
+        return self._of(with_preprocessing(self._model, card.preprocessing, card.floors_crop))
 
     def _of(self, model: Any) -> Engine:
         return OpenVinoEngine(self._runtime, model, {})

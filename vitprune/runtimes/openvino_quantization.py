@@ -16,9 +16,9 @@ SMOOTHING, NO_SMOOTHING = 0.5, -1
 
 
 def plain(model: Any, batches: Sequence[Any], is_transformer: bool) -> Any:
-    """NNCF with its defaults."""
+    """Quantizes with NNCF's defaults, but for the 7-bit weights that every file here has."""
     kind = import_openvino("nncf").ModelType.TRANSFORMER if is_transformer else None
-    return _quantize(model, batches, model_type=kind)
+    return _quantize(model, batches, {}, model_type=kind)
 
 
 def of_layers(model: Any, batches: Sequence[Any], layers: Collection[str], smooths: bool) -> Any:
@@ -32,16 +32,18 @@ def of_layers(model: Any, batches: Sequence[Any], layers: Collection[str], smoot
     }
     chosen = {name for name in products if name.removesuffix("/WithoutBiases") in layers}
     is_transformer = 2 * sum(products[name] == "MatMul" for name in chosen) > len(chosen)
-    advanced = nncf.AdvancedQuantizationParameters(
-        disable_bias_correction=is_transformer,
-        smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=SMOOTHING if smooths else NO_SMOOTHING),
-    )
+    advanced = {
+        "disable_bias_correction": is_transformer,
+        "smooth_quant_alphas": nncf.AdvancedSmoothQuantParameters(
+            matmul=SMOOTHING if smooths else NO_SMOOTHING
+        ),
+    }
     return _quantize(
         model,
         batches,
+        advanced,
         model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
         ignored_scope=nncf.IgnoredScope(names=sorted(products.keys() - chosen), validate=False),
-        advanced_parameters=advanced,
     )
 
 
@@ -75,8 +77,12 @@ def _is_stacked_constant(output: Any) -> bool:
     return node.get_type_name() == "Constant" and len(output.get_shape()) == 3
 
 
-def _quantize(model: Any, batches: Sequence[Any], **options: Any) -> Any:
+def _quantize(model: Any, batches: Sequence[Any], advanced: dict[str, Any], **options: Any) -> Any:
     nncf = import_openvino("nncf")
+    # Without VNNI, products of full 8-bit weights saturate. With 7 bits, one file is right on every CPU.
+    options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(
+        overflow_fix=nncf.OverflowFix.ENABLE, **advanced
+    )
     try:
         # It draws progress bars on standard output.
         with quiet(), redirect_stdout(io.StringIO()):

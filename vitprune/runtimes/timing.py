@@ -1,7 +1,11 @@
-"""Timing models side by side."""
+"""The one way in which models are timed: as a server calls them, and side by side.
+
+A *block* is a run of consecutive calls of one model, after a warm-up. A *round* has one block of each model.
+Models that took turns call by call would evict each other's weights from the cache, which no server sees.
+"""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +15,16 @@ from scipy import stats
 from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Floats
 from vitprune.core.progress import SILENT, Progress
+from vitprune.core.result import Estimate
 from vitprune.runtimes.devices import synchronize
 
-WARM_UP_CALLS = 2
+# The length of a block, and of the warm-up before it. The cache takes about this long to fill, and the idle
+# threads of an onnxruntime session spin for nearly as long after its last call.
+BLOCK_SECONDS = 0.06
 # The median of fewer than 6 values has no 95% interval.
 MIN_ROUNDS = 7
+# The fewest calls that a percentile is taken from.
+MIN_PERCENTILE_CALLS = 200
 # A speed-up's interval, as a share of it, that is narrow enough to decide on.
 WANTED_WIDTH = 0.015
 # Dropped at either end. A mean of the rest is as steady as a median of a third more rounds.
@@ -58,11 +67,50 @@ def device_timer(launch: Callable[[], object], device: torch.device) -> Timer:
 
 @dataclass(frozen=True)
 class Repeats:
-    """The length of a timing window: `seconds`, but at least `min_rounds` and at most `max_rounds`."""
+    """The length of a timing window: `seconds`, but at most `max_rounds`, and `min_rounds` in the first."""
 
     seconds: float
     min_rounds: int = MIN_ROUNDS
     max_rounds: int = 200
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The times of models that were timed together. A model goes by its place among the timers.
+
+    Attributes:
+        blocks_ms: The median call of each block, with a row for each round and a column for each model.
+            It is NaN where a model sat a round out.
+        calls_ms: Every timed call of each model.
+    """
+
+    blocks_ms: Floats
+    calls_ms: tuple[Floats, ...]
+
+    def speedup(self, model: int = 1, over: int = 0) -> Estimate:
+        """Returns how many times as fast one model is as another, from the rounds that both ran in."""
+        pairs = self.blocks_ms[:, [over, model]]
+        return speedup_interval(*pairs[~np.isnan(pairs).any(axis=1)].T)
+
+    def latency_ms(self, model: int = 0, beside: int | None = None) -> float:
+        """Returns a model's median latency.
+
+        The machine's speed drifts, so two plain medians can contradict the speed-up between them. The
+        latency `beside` another model is that model's times the speed-up, and always agrees with it.
+        """
+        if beside is None:
+            return float(np.nanmedian(self.blocks_ms[:, model]))
+        return self.latency_ms(beside) * self.speedup(beside, over=model).measured
+
+    def percentile_ms(self, model: int, percent: float) -> float | None:
+        """Returns a percentile of a model's calls, or None if there were too few to tell."""
+        calls = self.calls_ms[model]
+        return float(np.percentile(calls, percent)) if len(calls) >= MIN_PERCENTILE_CALLS else None
+
+    def steady_ms(self) -> Floats:
+        """Returns each model's trimmed mean, once the speed of the machine in each round is divided out."""
+        slowdown = np.median(self.blocks_ms / np.median(self.blocks_ms, axis=0), axis=1, keepdims=True)
+        return stats.trim_mean(self.blocks_ms / slowdown, TRIMMED_SHARE)
 
 
 def time_side_by_side(
@@ -70,56 +118,51 @@ def time_side_by_side(
     repeats: Repeats,
     progress: Progress = SILENT,
     title: str = "Timing",
-) -> Floats:
-    """Milliseconds, with a row for each round and a column for each timer.
+    *,
+    windows: int = 1,
+    focus: Collection[int] = (0, 1),
+) -> Timing:
+    """Times models in rounds, each in a fresh order, so that a slowdown of the machine cancels in the ratios.
 
-    Every round calls each once, in a fresh order, so that a slowdown of the machine cancels in the ratios.
+    Args:
+        windows: The most windows to take. No more follow once the second model's speed-up over the first
+            has a narrow interval.
+        focus: The models that run in every round. With several windows, the others run in the first alone.
     """
     settle_allocator()
-    for _ in range(WARM_UP_CALLS):
-        round_seconds = sum(timer() for timer in timers)
-    rounds = int(np.clip(repeats.seconds / round_seconds, repeats.min_rounds, repeats.max_rounds))
-    rng = np.random.default_rng(0)
-    seconds = np.empty((rounds, len(timers)))
-    for row in progress.track(title, range(rounds)):
-        for column in rng.permutation(len(timers)):
-            seconds[row, column] = timers[column]()
-    return 1000 * seconds
-
-
-def time_pair(
-    dense: Timer, other: Timer, repeats: Repeats, windows: int, progress: Progress = SILENT
-) -> Floats:
-    return time_until_steady([dense, other], repeats, windows, progress)
-
-
-def time_until_steady(
-    timers: Sequence[Timer], repeats: Repeats, windows: int, progress: Progress = SILENT
-) -> Floats:
-    """Up to so many timing windows, pooled until the second timer's speed-up over the first is narrow."""
-    times_ms = np.empty((0, len(timers)))
-    for _ in range(windows):
-        times_ms = np.vstack([times_ms, time_side_by_side(timers, repeats, progress, "Timing side by side")])
-        speedup = speedup_interval(times_ms[:, 0], times_ms[:, 1])
-        if speedup.high - speedup.low <= WANTED_WIDTH * speedup.measured:
-            break
-    return times_ms
-
-
-def warmed(timer: Timer) -> Timer:
-    """A timer of the second of two calls. The first meets another runtime's threads, which still spin."""
-
-    def second() -> float:
+    rng, blocks_ms, calls_ms = np.random.default_rng(0), list[Floats](), [list[float]() for _ in timers]
+    # A first call may compile the model, and so says nothing of the length of a round.
+    for timer in timers:
         timer()
-        return timer()
+    call_seconds = [timer() for timer in timers]
+    for window in range(windows):
+        models = sorted(focus) if window else range(len(timers))
+        round_seconds = sum(2 * max(BLOCK_SECONDS, call_seconds[each]) for each in models)
+        least = 1 if window else repeats.min_rounds
+        rounds = int(np.clip(repeats.seconds / round_seconds, least, repeats.max_rounds))
+        for _ in progress.track(title, range(rounds)):
+            blocks_ms.append(np.full(len(timers), np.nan))
+            for model in rng.permutation(models):
+                _warm_up, block_ms = _block(timers[model]), _block(timers[model])
+                blocks_ms[-1][model] = np.median(block_ms)
+                calls_ms[model] += block_ms
+        timing = Timing(np.array(blocks_ms), tuple(map(np.array, calls_ms)))
+        if windows == 1 or _is_narrow(timing.speedup()):
+            break
+    return timing
 
-    return second
+
+def _block(timer: Timer) -> list[float]:
+    """Calls a model for the length of a block, and returns the milliseconds of each call."""
+    calls_ms, seconds = list[float](), 0.0
+    while not calls_ms or seconds < BLOCK_SECONDS:
+        calls_ms.append(1000 * timer())
+        seconds += calls_ms[-1] / 1000
+    return calls_ms
 
 
-def steady_times(times_ms: Floats) -> Floats:
-    """Each timer's trimmed mean, once the speed of the machine in each round is divided out."""
-    slowdown = np.median(times_ms / np.median(times_ms, axis=0), axis=1, keepdims=True)
-    return stats.trim_mean(times_ms / slowdown, TRIMMED_SHARE)
+def _is_narrow(speedup: Estimate) -> bool:
+    return speedup.high - speedup.low <= WANTED_WIDTH * speedup.measured
 
 
 def settle_allocator() -> None:

@@ -7,7 +7,6 @@ from functools import cache
 from itertools import product
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -38,7 +37,7 @@ def measure_tables(evaluator: Evaluator, importance: Importance, levers: tuple[s
         for name in evaluator.progress.track("Timing kernels", list(calls))
     ]
     repeats = Repeats(0.2 * evaluator.budget.timing_seconds)
-    latency_ms = float(np.median(time_side_by_side([evaluator.timer(evaluator.dense_engine)], repeats)))
+    latency_ms = time_side_by_side([evaluator.timer(evaluator.dense_engine)], repeats).latency_ms()
     between_ms = latency_ms - sum(layer.costs[0].latency_ms for layer in layers)
     return JointProfile(
         model=workload.model_name,

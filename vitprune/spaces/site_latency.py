@@ -14,7 +14,7 @@ from vitprune.predictor.sites import probes
 from vitprune.predictor.sites.costs import dense_layers, plan_layers, stem_layer
 from vitprune.pruning.pruner import Pruner
 from vitprune.runtimes.base import Engine
-from vitprune.runtimes.timing import Repeats, Timer, steady_times, time_side_by_side
+from vitprune.runtimes.timing import Repeats, Timer, time_side_by_side
 
 # Random plans check the table, and then join its fit: with settings, each cost rests on a single probe.
 CHECK_PLANS, CHECK_PLANS_WITH_SETTINGS = 3, 10
@@ -98,7 +98,7 @@ def time_all(
         repeats = Repeats(
             (seconds or evaluator.budget.timing_seconds) * len(timers) / MODELS_PER_WINDOW, max_rounds=60
         )
-        times_ms = steady_times(time_side_by_side(timers, repeats, progress, "Timing layers"))
+        times_ms = time_side_by_side(timers, repeats, progress, "Timing layers").steady_ms()
         dense_ms.append(times_ms[:DENSE_TIMERS].mean())
         shares += list(times_ms[DENSE_TIMERS:] / dense_ms[-1])
     return np.median(dense_ms) * np.array(shares)

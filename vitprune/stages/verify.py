@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor, nn
 
 from vitprune.artifacts.integrity import hash_files
@@ -12,8 +11,7 @@ from vitprune.artifacts.model_files import read_model, write_weights
 from vitprune.baselines.table import Baselines
 from vitprune.core.card import CARD, WEIGHTS, Card, ModelCard
 from vitprune.core.errors import VitpruneError
-from vitprune.core.intervals import speedup_interval
-from vitprune.core.plan import Floats, Plan
+from vitprune.core.plan import Plan
 from vitprune.core.result import ImageCounts, ModelFigures, Result
 from vitprune.core.storage import to_json
 from vitprune.core.verdict import with_verdict
@@ -28,10 +26,11 @@ from vitprune.run import Run
 from vitprune.runtimes.base import Engine, Runtime
 from vitprune.runtimes.eager import TorchEngine
 from vitprune.runtimes.onnx import OnnxRuntime
-from vitprune.runtimes.timing import Repeats, time_until_steady, warmed
+from vitprune.runtimes.timing import Repeats, Timing, time_side_by_side
 from vitprune.workload import Workload
 
-VERDICT_MIN_ROUNDS, VERDICT_WINDOWS = 25, 5
+VERDICT_MIN_ROUNDS, VERDICT_WINDOWS = 11, 5
+DELIVERED = "delivered"
 # Relative to the greatest logit. Rounding errors stay far below this, and a wrong graph far above.
 EXPORT_TOLERANCE = 1e-2
 EXPORT_IMAGES = 5
@@ -70,19 +69,27 @@ def verify(
             run.write(CHANGES, tested.changes)
         labels = card.labels if isinstance(card, ModelCard) else card.class_ids
         recalls, target = tested.recalls, result.target
-        engines = {"same": dense}
+        references = {"same": dense}
         if baselines:
-            engines |= {"given": baselines.engine(baselines.given), "best": baselines.engine(baselines.best)}
-        pruned_ms, others_ms = _time(pruned, plan, engines, result.target.relative_to or "same", evaluator)
-        speedups = {name: speedup_interval(times_ms, pruned_ms) for name, times_ms in others_ms.items()}
+            references |= {
+                "given": baselines.engine(baselines.given),
+                "best": baselines.engine(baselines.best),
+            }
+            references |= {row.conversion.name: baselines.engine(row) for row in baselines.rows}
+        if candidate.conversion:
+            # A delivered baseline is timed once, as its file.
+            built = candidate.conversion[1]
+            references = {name: pruned if each is built else each for name, each in references.items()}
+        timing, places = _time(pruned, plan, references, target.relative_to or "same", evaluator)
+        speedups = {name: timing.speedup(places[DELIVERED], over=place) for name, place in places.items()}
         counts = map(len, (workload.calibration, workload.selection, workload.test, workload.splits.skipped))
         result = replace(
             result,
             deployment=runtime.deployment,
             recovery=candidate.recovery,
             verified_file=runtime.file,
-            dense=_figures(workload.dense, workload.card, dense, tested.dense, others_ms["same"]),
-            pruned=_figures(model, card, pruned, tested.pruned, pruned_ms),
+            dense=_figures(workload.dense, workload.card, dense, tested.dense, timing, places, "same"),
+            pruned=_figures(model, card, pruned, tested.pruned, timing, places, DELIVERED),
             speedup=speedups["same"],
             speedup_over_given=speedups.get("given"),
             speedup_over_best=speedups.get("best"),
@@ -96,9 +103,8 @@ def verify(
             test_digest=workload.test.names_digest if isinstance(workload.test, ImageSet) else None,
         )
         if baselines:
-            result = _with_baselines(
-                result, baselines, tested.pruned.accuracy if is_best else tested.baseline_accuracy
-            )
+            accuracy = tested.pruned.accuracy if is_best else tested.baseline_accuracy
+            result = _with_baselines(result, baselines, accuracy, timing, places)
     warnings = recalls.warnings(labels, tested.dense.has_labels, target.max_class_drop) if recalls else ()
     return with_verdict(result, run.config, warnings)
 
@@ -134,18 +140,23 @@ def write_model(
 
 
 def _time(
-    pruned: Engine, plan: Plan, others: dict[str, Engine], reference: str, evaluator: Evaluator
-) -> tuple[Floats, dict[str, Floats]]:
-    """The milliseconds of all in the same rounds, until the speed-up over `reference` is steady."""
-    engines = list(dict.fromkeys([others[reference], pruned, *others.values()]))
-    timers = [evaluator.timer(each, plan.image_size if each is pruned else None) for each in engines]
-    repeats, windows = Repeats(evaluator.budget.timing_seconds, VERDICT_MIN_ROUNDS), VERDICT_WINDOWS
-    if len(others) > 1:
-        timers, repeats, windows = list(map(warmed, timers)), replace(repeats, seconds=repeats.seconds / 2), 2
-    times_ms = dict(
-        zip(engines, time_until_steady(timers, repeats, windows, evaluator.progress).T, strict=True)
+    pruned: Engine, plan: Plan, references: dict[str, Engine], asked: str, evaluator: Evaluator
+) -> tuple[Timing, dict[str, int]]:
+    """Times the delivered model together with all that it is shown beside, and returns each one's place.
+
+    The reference that the target names and the best baseline go on until the speed-up is steady.
+    """
+    in_focus = list(dict.fromkeys([references[asked], pruned, references.get("best", pruned)]))
+    engines = list(dict.fromkeys([*in_focus, *references.values()]))
+    timing = time_side_by_side(
+        [evaluator.timer(each, plan.image_size if each is pruned else None) for each in engines],
+        Repeats(evaluator.budget.timing_seconds, VERDICT_MIN_ROUNDS),
+        evaluator.progress,
+        "Timing side by side",
+        windows=VERDICT_WINDOWS if len(in_focus) > 1 else 1,
+        focus=range(len(in_focus)),
     )
-    return times_ms[pruned], {name: times_ms[engine] for name, engine in others.items()}
+    return timing, {name: engines.index(each) for name, each in (references | {DELIVERED: pruned}).items()}
 
 
 def _best_baseline(baselines: Baselines | None, workload: Workload) -> Model | None:
@@ -155,13 +166,24 @@ def _best_baseline(baselines: Baselines | None, workload: Workload) -> Model | N
     return Model(baselines.engine(baselines.best), "the best baseline", None, batch_size)
 
 
-def _with_baselines(result: Result, baselines: Baselines, accuracy: float | None) -> Result:
-    best = baselines.best.conversion
+def _with_baselines(
+    result: Result, baselines: Baselines, accuracy: float | None, timing: Timing, places: dict[str, int]
+) -> Result:
+    """Adds the baselines, with the best one's test `accuracy` and the latencies of the verdict's timing."""
+    best = baselines.best.conversion.name
+    latencies_ms = {
+        name: timing.latency_ms(place, beside=places[DELIVERED]) for name, place in places.items()
+    }
     figures = (
-        replace(each, test_accuracy=accuracy) if each.name == best.name else each
+        replace(
+            each,
+            latency_ms=latencies_ms[each.name],
+            speedup=latencies_ms["given"] / latencies_ms[each.name],
+            test_accuracy=accuracy if each.name == best else None,
+        )
         for each in baselines.figures()
     )
-    return replace(result, baselines=tuple(figures), best_baseline=best.name)
+    return replace(result, baselines=tuple(figures), best_baseline=best)
 
 
 def _check_export(loaded: Engine, exported: Engine, images: Tensor, plan: Plan, path: Path) -> None:
@@ -172,7 +194,16 @@ def _check_export(loaded: Engine, exported: Engine, images: Tensor, plan: Plan, 
         raise VitpruneError(f"{path} would not compute what {WEIGHTS} does. Use that file instead.")
 
 
-def _figures(model: nn.Module, card: Card, engine: Engine, score: Score, times_ms: Floats) -> ModelFigures:
-    median_ms, p95_ms = np.percentile(times_ms, [50, 95]).tolist()
+def _figures(
+    model: nn.Module,
+    card: Card,
+    engine: Engine,
+    score: Score,
+    timing: Timing,
+    places: dict[str, int],
+    name: str,
+) -> ModelFigures:
+    median_ms = timing.latency_ms(places[name], beside=places[DELIVERED])
+    p95_ms = timing.percentile_ms(places[name], 95)
     params, macs = count_parameters(model), count_macs(model, card.input_shape)
     return ModelFigures(score.accuracy, score.agreement, median_ms, p95_ms, params, macs, engine.size_bytes)

@@ -121,6 +121,8 @@ def _model_table(run: RunRecord) -> Html | None:
         "Parameters": lambda model: _count(model.params),
         "MACs of an image": lambda model: _count(model.macs),
     }
+    if dense.latency_p95_ms is None and pruned.latency_p95_ms is None:
+        del rows["95th percentile"]
     if run.result.metric == "top1":
         rows["Agreement with the dense model"] = lambda model: number(model.agreement, "%")
     return table(
@@ -185,23 +187,22 @@ def loading(run: RunRecord) -> Section | None:
         body.append(tag("pre", f"import vitprune\n\nmodel = vitprune.load({folder!r}{dense})"))
     if run.result.verified_file == OPENVINO:
         body.append(tag("pre", wording.openvino_lines(f"{folder}/{OPENVINO}", run.result.deployment)))
-    if (run.folder / ONNX).exists():
+    elif (run.folder / ONNX).exists():
         lines = (
             "import onnxruntime\n",
             f"session = onnxruntime.InferenceSession({f'{folder}/{ONNX}'!r})",
             "outputs = session.run(None, {'images': images})[0]",
         )
         body.append(tag("pre", "\n".join(lines)))
-    shape = ", ".join(map(str, card.input_shape))
+    batch = run.result.deployment.batch_size if run.result.verified_file == OPENVINO else "batch"
+    shape = ", ".join(map(str, (batch, *card.input_shape)))
     is_own = isinstance(card, ModuleCard) or card.own_transform
     preprocessed = "by your own transform" if is_own else f"as {CARD} says"
     if card.plan.is_quantized:
         body.append(
             remark(f"The measured speed is that of {run.result.verified_file}. PyTorch's model is in float.")
         )
-    body.append(
-        remark(f"The model takes float32 images of shape (batch, {shape}), preprocessed {preprocessed}.")
-    )
+    body.append(remark(f"The model takes float32 images of shape ({shape}), preprocessed {preprocessed}."))
     return Section("load", "Load the model", body)
 
 
