@@ -14,7 +14,6 @@ from vitprune.core.result import Result
 from vitprune.core.storage import read_json, write_json
 from vitprune.workload import Objects
 
-MODEL_FLAGS = ("model", "checkpoint", "model_kwargs", "img_size", "crop_pct", "data", "num_threads")
 OVER_BEST: dict[str, Any] = {"optimize": True, "relative_to": "best"}
 RESULTS = workloads.RESULTS / "beyond-int8"
 
@@ -63,8 +62,7 @@ def measure(name: str, data_root: Path, results: Path) -> Record:
 def _inputs(workload: str | None, flags: dict[str, Any], data_root: Path) -> tuple[Config, Objects]:
     if workload is None:
         return Config.of(flags), Objects()
-    reference = workloads.located(workload, data_root)
-    config = Config.of({each: getattr(reference, each) for each in MODEL_FLAGS} | flags)
+    config = workloads.with_flags(workload, data_root, flags)
     return config, Objects(dataset=workloads.splits(workload, config))
 
 

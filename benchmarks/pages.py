@@ -8,7 +8,16 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks import beyond_int8, frontier_record, joint_record, policy, predictor, workloads
+from benchmarks import (
+    beyond_int8,
+    engine,
+    frontier_record,
+    joint_record,
+    policy,
+    predictor,
+    served,
+    workloads,
+)
 from benchmarks.beyond_int8 import Record
 from benchmarks.workloads import RESULTS, ROOT
 from vitprune.core.errors import InputError
@@ -51,6 +60,10 @@ def _table(name: str) -> Iterator[str]:
             return _headlines(stored_runs())
         case "baselines":
             return _baselines(stored_runs()[SHOWN].result)
+        case "served":
+            return served.table(read_json(path, served.Record))
+        case "engine":
+            return engine.table(read_json(path, engine.Record))
         case "frontier":
             return frontier_record.table(read_json(path, frontier_record.Frontier))
         case "joint":

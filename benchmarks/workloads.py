@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,6 +30,7 @@ from vitprune.workload import Objects
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
+MODEL_FLAGS = ("model", "checkpoint", "model_kwargs", "img_size", "crop_pct", "data", "num_threads")
 PROGRESS = TerminalProgress()
 
 
@@ -124,6 +125,12 @@ def located(name: str, data_root: Path) -> Config:
             checkpoint.parent.mkdir(exist_ok=True)
             finetune(data, checkpoint, PROGRESS)
     return replace(config, data=data, checkpoint=checkpoint)
+
+
+def with_flags(name: str, data_root: Path, flags: dict[str, Any]) -> Config:
+    """Returns the config of a run on the workload's model and data, with these further flags."""
+    reference = located(name, data_root)
+    return Config.of({each: getattr(reference, each) for each in MODEL_FLAGS} | flags)
 
 
 def splits(name: str, config: Config) -> Splits:

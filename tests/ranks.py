@@ -14,6 +14,7 @@ from vitprune.cli import main
 from vitprune.inputs.images import ImageSet
 from vitprune.pruning.recipes import paper, quick
 from vitprune.pruning.trainer import TrainOptions
+from vitprune.runtimes import timing
 
 # Of 90 images, the last batch leaves one process none.
 PART, BATCH_SIZE = 16, 89
@@ -50,7 +51,7 @@ if __name__ == "__main__":
 
     ImageSet.__getitem__ = lambda images, index: (reads.append(index), read(images, index))[1]
     budget.MAX_TIMING_SECONDS, paper.IMAGES_PER_PART, quick.BATCH_SIZE = 0.1, PART, BATCH_SIZE
-    pipeline.measure_profile = with_jobs
+    pipeline.measure_profile, timing.BLOCK_SECONDS = with_jobs, 1e-4
     status = main([*sys.argv[2:], "--out", str(out / "run")])
     (out / f"reads-{os.environ['RANK']}").write_text(str(len(reads)))
     sys.exit(status)

@@ -119,7 +119,7 @@ def test_a_backbone_loses_channels_and_keeps_the_shape_of_its_features(tmp_path)
 @pytest.mark.slow
 def test_two_processes_deliver_a_model(flags, tmp_path):
     flags = ["torch" if each == "fake" else each for each in flags]
-    flags = [*flags, *GREEDY, "--fewer-params", "40", "--epochs", "1", "--json"]
+    flags = [*flags, *GREEDY, "--fewer-params", "40", "--epochs", "1", "--time-limit", "1", "--json"]
     command = [*TORCHRUN, *ON_LOOPBACK, "-m", "vitprune", *flags, "--out", tmp_path]
     result = json.loads(subprocess.check_output(command, cwd=ROOT, timeout=600))
     assert (

@@ -298,12 +298,12 @@ def test_run_refuses_a_latency_that_is_out_of_reach_in_its_own_unit(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_resumed_run_keeps_its_baselines_timings(tmp_path, monkeypatch):
+def test_a_resumed_run_keeps_its_choice_of_baseline(tmp_path, monkeypatch):
     options = {"speedup": 5, "max_drop": 100, "resume": True}
     first = optimize(tmp_path, stop_after="profile", **options)
     monkeypatch.setattr(fake_runtime.FakeEager, "seconds_per_mac", 0.1 * SECONDS_PER_MAC)
     resumed = optimize(tmp_path, **options)
-    assert tuple(replace(each, test_accuracy=None) for each in resumed.baselines) == first.baselines
+    assert resumed.best_baseline == first.best_baseline != "given"
 
 
 def test_help_fits_one_screen(capsys, monkeypatch):

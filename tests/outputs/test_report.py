@@ -127,7 +127,7 @@ def test_classes_are_ranked_by_the_images_gained_or_lost():
     )
     logits = [functional.one_hot(picks).float() for picks in (dense_picks, pruned_picks)]
     dense, pruned = (
-        changes.Tested(lambda batch: batch[:, 0, 0, :4], images, Reference(logits[0], classes).score(each))
+        changes.Tested(lambda batch: batch[:, 0, 0, :4], images, Reference(logits[0], classes).score(each), 1)
         for each in logits
     )
     assert changes.find_changes(dense, pruned, classes.tolist(), tuple("abcd")).classes == (
