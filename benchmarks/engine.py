@@ -117,7 +117,8 @@ def table(record: Record) -> Iterator[str]:
     yield "| Runtime | Model | Tuning's gain | Linear layers' time | Their GMAC/s | Large products' GMAC/s |"
     yield "|---" * 6 + "|"
     for row in record.rows:
-        figures = f"{workloads.speedup_text(row.gain)} | {row.linear_share:.0%} | {row.gmacs:.0f} | {row.best_gmacs:.0f}"
+        gain = workloads.speedup_text(row.gain)
+        figures = f"{gain} | {row.linear_share:.0%} | {row.gmacs:.0f} | {row.best_gmacs:.0f}"
         yield f"| {RUNTIME_NAMES[row.runtime]} | {row.model} | {figures} |"
     yield f"\nMeasured on {record.machine}."
 

@@ -2,7 +2,7 @@
 
 A fixed plan goes through `vitprune optimize` on each runtime. Its file and the best baseline's are then
 timed in turns by `benchmarks/alone.py`, and on OpenVINO by `benchmark_app` too. The run's `predict.py` also
-times its own file.
+times its own file. A shared machine drifts from minute to minute, so vitprune's timing also takes its turns.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import torch
 
 from benchmarks import workloads
 from vitprune import pipeline
@@ -26,7 +27,8 @@ from vitprune.core.progress import SILENT
 from vitprune.core.result import Estimate
 from vitprune.core.storage import write_json
 from vitprune.outputs.wording import RUNTIME_NAMES
-from vitprune.runtimes.base import open_runtime
+from vitprune.runtimes.base import open_runtime, runtime_for
+from vitprune.runtimes.timing import Repeats, time_side_by_side
 from vitprune.stages.load import load
 
 WORKLOAD = "dinov2-caltech101"
@@ -34,6 +36,7 @@ PLAN = workloads.ROOT / "benchmarks" / "plans" / f"{WORKLOAD}-2x.json"
 RESULT = workloads.RESULTS / "served.json"
 RUNTIMES = ("openvino", "onnx")
 SECONDS = 2
+VERDICT, IN_TURNS = "The run's verdict", "vitprune's timing, in turns"
 # benchmark_app, without the report of each start that OpenVINO would send to its makers.
 BENCHMARK_APP = (
     "import sys; sys.modules['openvino_telemetry'] = None; "
@@ -70,13 +73,17 @@ def measure(runtime: str, data_root: Path, alternations: int, folder: Path) -> C
     assert result.speedup_over_best and result.pruned and result.best_baseline and result.verified_file
     baseline = _save_baseline(config, result.best_baseline, folder)
     files = baseline, (folder / "run" / result.verified_file, result.deployment)
-    commands = {"alone": [_alone(*each) for each in files]}
+    commands = {"alone.py": [_alone(*each) for each in files]}
     if runtime == "openvino":
         commands["benchmark_app"] = [_benchmark_app(*each) for each in files]
     commands["predict.py"] = [[str(folder / "run" / "predict.py"), "--benchmark"]]
-    times_ms: dict[str, list[list[float]]] = {tool: [] for tool in commands}
+    times_ms: dict[str, list[list[float]]] = {tool: [] for tool in (IN_TURNS, *commands)}
+    image = load(config).batch(1)
+    timers = [runtime_for(each).open(file.parent, torch.nn.Identity).timer(image) for file, each in files]
     for turn in workloads.PROGRESS.track("Timing each file alone", range(alternations)):
         order = -1 if turn % 2 else 1
+        timing = time_side_by_side(timers, Repeats(2 * SECONDS))
+        times_ms[IN_TURNS].append([timing.latency_ms(0, beside=1), timing.latency_ms(1)])
         for tool, each in commands.items():
             times_ms[tool].append(list(map(_median_ms, each[::order]))[::order])
     tools = {tool: np.array(each) for tool, each in times_ms.items()}
@@ -85,8 +92,8 @@ def measure(runtime: str, data_root: Path, alternations: int, folder: Path) -> C
     return Check(
         runtime,
         result.best_baseline,
-        {"vitprune": result.speedup_over_best} | speedups,
-        {"vitprune": result.pruned.latency_ms} | latencies_ms,
+        {VERDICT: result.speedup_over_best} | speedups,
+        {VERDICT: result.pruned.latency_ms} | latencies_ms,
     )
 
 
@@ -125,7 +132,7 @@ def table(record: Record) -> Iterator[str]:
     for check in record.checks:
         for tool, latency_ms in check.latencies_ms.items():
             speedup = workloads.speedup_text(check.speedups[tool]) if tool in check.speedups else ""
-            yield f"| {RUNTIME_NAMES[check.runtime]} | `{tool}` | {speedup} | {latency_ms:.2f} ms |"
+            yield f"| {RUNTIME_NAMES[check.runtime]} | {tool} | {speedup} | {latency_ms:.2f} ms |"
     yield f"\nMeasured on {record.machine}, over {record.alternations} alternations."
 
 

@@ -25,7 +25,10 @@ def tiny_resnet():
 
 def tiny_mlp(seed=0):
     layers = [nn.Linear(6, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)]
-    return randomise(nn.Sequential(*layers), seed)
+    model = randomise(nn.Sequential(*layers), seed)
+    # Centred, so that it gives both classes.
+    model[-1].bias.data -= model(torch.randn(200, 6, generator=torch.Generator().manual_seed(0))).mean(dim=0)
+    return model
 
 
 @torch.no_grad()

@@ -106,7 +106,7 @@ def test_a_lever_delivers_a_measured_model_or_is_refused_with_the_remedy(
 def test_all_means_the_levers_that_the_space_and_the_runtime_have(env, runtime, tmp_path):
     model = small_vit()
     options = {"env": env, "levers": "all", "runtime": runtime, "max_size_mb": 0.055, **SEARCH}
-    result = vitprune.compress(model, unlabelled(model), out=tmp_path, **options)
+    result = vitprune.compress(model, unlabelled(model), skip_accuracy_check=True, out=tmp_path, **options)
     expected = (
         ["width"] * (env == JOINT_ENV) + ["depth", "tokens", "resolution"] + ["bits"] * (runtime != "torch")
     )
@@ -128,7 +128,7 @@ def test_every_family_has_depth_and_int8_in_one_file(family, tmp_path):
     model, run = tiny_model(family), tmp_path / "run"
     write_json(tmp_path / "plan.json", Plan(attention=(0,), gelu=(1,), linear_precision="int8"))
     options = {"plan": tmp_path / "plan.json", "runtime": "onnx", "epochs": 0, "num_threads": 1}
-    result = vitprune.compress(model, unlabelled(model), out=run, **options)
+    result = vitprune.compress(model, unlabelled(model), skip_accuracy_check=True, out=run, **options)
     graph = onnx.load(run / "model.onnx").graph
     weights = {each.name for each in graph.initializer}
     assert not [node.name for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights]
@@ -140,7 +140,7 @@ def test_every_family_has_depth_and_int8_in_one_file(family, tmp_path):
 def test_the_layer_space_removes_sites_of_every_family(family, tmp_path):
     model = tiny_model(family)
     options = {"env": JOINT_ENV, "levers": "depth", "runtime": "fake", "fewer_params": 20, **SEARCH}
-    result = vitprune.compress(model, unlabelled(model), out=tmp_path, **options)
+    result = vitprune.compress(model, unlabelled(model), skip_accuracy_check=True, out=tmp_path, **options)
     assert levers_of(result.plan) == {"depth"}
     assert result.target_met
 

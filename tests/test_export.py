@@ -17,11 +17,12 @@ from torchvision.datasets import ImageFolder
 import vitprune
 from tests.helpers import slow, tiny_vit
 from tests.joint_models import tiny_resnet
-from vitprune import InputError, Plan, Result, exporting
+from vitprune import InputError, Plan, Result
 from vitprune.cli import main
 from vitprune.core.card import Preprocessing
 from vitprune.core.profile import Deployment
 from vitprune.core.storage import read_json, write_json
+from vitprune.exporting import command as exporting
 from vitprune.inference import predict_files
 from vitprune.inputs.images import evaluation_transform
 from vitprune.runtimes import compiled, openvino_imports
@@ -207,7 +208,7 @@ def test_a_failed_export_can_be_tried_again_in_the_same_folder(run, tmp_path, mo
 
     command = ["export", str(run), "--out", str(tmp_path)]
     with monkeypatch.context() as patch:
-        patch.setattr(exporting, "accuracy_of", fail)
+        patch.setattr(exporting, "_measure", fail)
         assert main(command) == 2
     assert main(command) == 0
 

@@ -22,7 +22,14 @@ from vitprune.pruning.families.layers import plain_linears
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.sizes import count_parameters, describe_layout
 
-BRIEF = {"algo": "greedy", "compare": "map", "evaluations": 1, "epochs": 1, "num_threads": 1}
+BRIEF = {
+    "algo": "greedy",
+    "compare": "map",
+    "evaluations": 1,
+    "epochs": 1,
+    "num_threads": 1,
+    "skip_accuracy_check": True,
+}
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 

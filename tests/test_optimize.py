@@ -199,7 +199,7 @@ def test_baselines_are_headed_agreement_where_only_the_test_images_have_labels(t
     calibration, selection = (
         [replace(each, class_id=None) for each in part] for part in (splits.calibration, splits.selection)
     )
-    splits = replace(splits, calibration=calibration, selection=selection)
+    splits = replace(splits, calibration=calibration, selection=selection, may_be_seen=False)
     print_result(result := vitprune.optimize(model(), splits, out=tmp_path, speedup=3, **BRIEF))
     header = next(line for line in capsys.readouterr().out.splitlines() if line.startswith(" conversion"))
     assert result.metric == "top1" and "agreement" in header

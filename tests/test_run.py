@@ -93,7 +93,7 @@ def test_delivered_plan_is_the_best_on_the_selection_split(run):
     assert winner["selection_accuracy"] == max(each["selection_accuracy"] for each in searchers.values())
     assert winner["plan"] == result["plan"]
     assert len(result["plan"]["attention"] + result["plan"]["gelu"]) == 3
-    assert result["images"] == {"calibration": 90, "selection": 30, "test": 33, "skipped": 0}
+    assert result["images"] == {"calibration": 90, "selection": 30, "test": 33, "skipped": 0, "copies": 0}
     assert result["recovery"]["finetuned"] >= result["recovery"]["repaired"]
     assert result["comparison"].startswith(("PPO beat", "PPO tied", "PPO lost"))
 

@@ -30,7 +30,7 @@ from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.sizes import describe_layout
 
 IMAGES = random_images(100, SIDE)
-QUICK = {"epochs": 0, "num_threads": 1, "runtime": "fake"}
+QUICK = {"epochs": 0, "num_threads": 1, "runtime": "fake", "skip_accuracy_check": True}
 USUAL_SOURCES = (
     "vit",
     "dinov2",

@@ -164,7 +164,14 @@ def test_a_run_leaves_its_callers_state_warns_of_nothing_and_no_best_so_far_fall
 
     # So many classes make scikit-learn suspect a regression.
     dense, data = tiny_vit(depth=2, num_classes=0), TensorDataset(random_images(200), torch.arange(200) // 3)
-    options = {"n_timesteps": 300, "n_trials": 12, "compare": "tpe", "evaluations": 4, "epochs": 0}
+    options = {
+        "n_timesteps": 300,
+        "n_trials": 12,
+        "compare": "tpe",
+        "evaluations": 4,
+        "epochs": 0,
+        "skip_accuracy_check": True,
+    }
     logging.getLogger("optuna").setLevel(logging.DEBUG)
     before, curves = global_state(), Curves()
     with warnings.catch_warnings(record=True, action="default") as caught:

@@ -155,7 +155,9 @@ def test_module_with_an_auxiliary_head_frozen_norms_and_same_padding_trains_on(t
         {"algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 0},
     )
     options = {"env": JOINT_ENV, "fewer_params": 85, "num_threads": 1, "runtime": "torch", **search}
-    result = vitprune.compress(randomise(Supervised()), TensorDataset(images), out=tmp_path, **options)
+    result = vitprune.compress(
+        randomise(Supervised()), TensorDataset(images), skip_accuracy_check=True, out=tmp_path, **options
+    )
     model = vitprune.load(tmp_path, Supervised()).train()
     assert model.auxiliary.in_features == result.plan.widths["first.0"] < 16
     assert isinstance(model.first[1], FrozenBatchNorm2d)

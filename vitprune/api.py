@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from vitprune.artifacts.integrity import check_files
+from vitprune.artifacts.integrity import check_files, doubt_about
 from vitprune.artifacts.model_files import read_any_card, read_model
 from vitprune.core.card import CARD, WEIGHTS, ModelCard
 from vitprune.core.config import METRIC_CHOICES, Config, split_names
@@ -103,6 +103,7 @@ def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool
     """The model that a run delivered, on the CPU, in float32 and in eval mode.
 
     Its `pretrained_cfg` has the `label_names`, and the preprocessing that timm's `data` module reads.
+    It warns of a model that missed its target, or was never tested.
 
     Args:
         run: The run's folder.
@@ -112,6 +113,8 @@ def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool
     """
     check_files(Path(run), (CARD, WEIGHTS))
     model, card = read_model(Path(run), dense), read_any_card(Path(run))
+    if doubt := doubt_about(Path(run)):
+        warnings.warn(f"{run}: {doubt}", stacklevel=3)
     has_preprocessing = isinstance(card, ModelCard) and not card.own_transform
     if isinstance(card, ModelCard) and card.own_transform:
         warnings.warn(

@@ -31,7 +31,7 @@ from vitprune.core.text import printable
 from vitprune.outputs.predict_script import escape_unencodable_output
 from vitprune.runtimes import RUNTIMES
 
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+FAILED, BAD_INPUT, INTERRUPTED, TERMINATED = 1, 2, 130, 143
 DEFAULT_DEPLOYMENT = f"Deployment (default: cpu, torch, batch {Config.batch_size}, every core)"
 LEVERS_HELP = "all, or some of depth,tokens,resolution,bits,width (default: the environment's)"
 SAMPLE_EPOCHS_HELP = "also sample MAP as published: N epochs at each step of its walks, on inherited weights"
@@ -59,9 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except VitpruneError as error:
         print(f"vitprune: error: {printable(without_password(str(error)))}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("vitprune: interrupted.", file=sys.stderr)
-        return INTERRUPTED
+        return TERMINATED if isinstance(interrupt, launch.Terminated) else INTERRUPTED
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -232,6 +232,7 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="in float32; without --format, as ONNX with standard operators alone",
     )
+    add("--force", action="store_true", help="go on though the run missed its target, or did not finish")
     add("--pick", type=int, metavar="N", help="that step's model, of a run with --max-drop alone")
     add("--with-preprocessing", action="store_true", help="a model that takes uint8 images of any size")
     add("--data", type=Path, metavar="PATH", help="images to calibrate and test on (default: the run's)")

@@ -29,25 +29,15 @@ def run(as_json: bool, progress: bool = False, **flags: Any) -> int:
 
 
 def export(run: Path, as_json: bool, **flags: Any) -> int:
-    from vitprune.exporting import ExportOptions, export_run
+    from vitprune.exporting.command import export_run
+    from vitprune.exporting.record import ExportOptions
     from vitprune.outputs.terminal import TerminalProgress
-    from vitprune.outputs.wording import metric_name
 
-    exported = export_run(run, ExportOptions(**flags), TerminalProgress())
-    if as_json:
-        print(to_json(exported), end="")
-        return DONE
-    rest = f" and {exported.dtype}" * (exported.dtype != exported.precision)
-    file = printable(exported.file)
-    print(f"Wrote {file}, with layers in {exported.precision}{rest}. It takes {exported.takes}.")
-    if not exported.is_timed:
-        print("Its speed is not measured: the run timed another form, which its README.md names.")
-    if exported.accuracy is None:
-        print("Its accuracy is not measured, for lack of labelled images. Give --data.")
-    else:
-        metric = metric_name(exported.metric)
-        print(f"Measured {metric}: {exported.accuracy:.2f}% ({exported.images:,} images, {exported.split})")
-    return DONE
+    exported, is_newly_missed = export_run(run, ExportOptions(**flags), TerminalProgress())
+    print(
+        to_json(exported) if as_json else "".join(f"{printable(line)}\n" for line in exported.lines()), end=""
+    )
+    return TARGET_MISSED if is_newly_missed else DONE
 
 
 def analyze(
@@ -89,9 +79,17 @@ def predict(run: Path, images: list[Path], as_json: bool) -> int:
     from vitprune.outputs.predict_script import as_text
 
     predictions = predict_files(run, images)
+    warn_of_failure(run)
     lines = [f"{printable(each['image'])}\t{as_text(each)}" for each in predictions]
     print(json.dumps(predictions, indent=1) if as_json else "\n".join(lines))
     return DONE
+
+
+def warn_of_failure(run: Path) -> None:
+    from vitprune.artifacts.integrity import doubt_about
+
+    if doubt := doubt_about(run):
+        print(printable(f"Warning: {run}: {doubt}"), file=sys.stderr)
 
 
 def report(run: Path, as_json: bool, out: Path | None = None) -> int:

@@ -28,7 +28,7 @@ from vitprune.inputs.labels import LabelFormat
 from vitprune.inputs.sources import list_images
 from vitprune.loading.data import read_splits
 from vitprune.outputs.predict_script import prediction
-from vitprune.outputs.run_folder import CONFIG, RESULT
+from vitprune.outputs.run_folder import RESULT, read_config
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.metrics import accuracy_of
 from vitprune.pruning.tasks import TASKS
@@ -39,11 +39,16 @@ from vitprune.runtimes.timing import Repeats, Timing, time_side_by_side
 from vitprune.stages.verify import VERDICT_MIN_ROUNDS, VERDICT_WINDOWS
 
 EVAL_REPEATS = Repeats(seconds=3)
+OWN_SPLITS = SAME_SPLIT, CHANGED_SPLIT = "the run's test split", "a changed test split"
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The figures of `vitprune eval`. The last two are for a run that was searched on a latency table."""
+    """The figures of `vitprune eval`.
+
+    `speedup` and `speed_target_met` are for a run that was searched on a latency table. With `may_be_seen`,
+    the model was probably trained on these images.
+    """
 
     accuracy: float | None
     images: int
@@ -51,6 +56,7 @@ class Evaluation:
     latency_ms: float
     deployment: Deployment
     metric: str
+    may_be_seen: bool = False
     speedup: Estimate | None = None
     speed_target_met: bool | None = None
 
@@ -60,7 +66,7 @@ def predict_files(run: Path, paths: Sequence[Path]) -> list[dict[str, Any]]:
     if card.task == "features":
         raise InputError(f"{run} holds a backbone, which has no classes. Open it with vitprune.load.")
     images = ImageSet.of([Example(partial(read_image, path)) for path in paths], card)
-    model = _open(_runtime_to_predict(run, card), run, card)
+    model = open_delivered(run, card)
     # An int8 linear layer scales a whole batch at once, which would let one file change another's answer.
     outputs = run_over(model, images, "cpu", batch_size=1)[0].numpy()
     return [
@@ -72,7 +78,7 @@ def predict_files(run: Path, paths: Sequence[Path]) -> list[dict[str, Any]]:
 def evaluate_run(
     run: Path, data: Path | None, deployment_flags: dict[str, Any], progress: Progress
 ) -> Evaluation:
-    card, config = _card_for_files(run), read_json(run / CONFIG, Config)
+    card, config = _card_for_files(run), read_config(run)
     result = read_json(run / RESULT, Result) if (run / RESULT).exists() else None
     on_target = result and result.on_target
     if result:
@@ -93,7 +99,7 @@ def evaluate_run(
     if card.task == "classify":
         check_classes(examples, card, data)
     images, task = ImageSet.of(examples, card), TASKS[card.task]
-    metric = task.metric_names[1]
+    metric, may_be_seen = task.metric_names[1], bool(result and result.may_be_seen and split in OWN_SPLITS)
     with torch_threads(deployment.threads):
         engine = _open(runtime, run, card)
         if result and (damaged := faults(run, result)):
@@ -106,7 +112,7 @@ def evaluate_run(
         batch = images.batch(size) if len(images) else torch.randn(size, *card.preprocessing.input_size)
         if not on_target:
             latency_ms = time_side_by_side([engine.timer(batch)], EVAL_REPEATS).latency_ms()
-            return Evaluation(accuracy, len(images), split, latency_ms, deployment, metric)
+            return Evaluation(accuracy, len(images), split, latency_ms, deployment, metric, may_be_seen)
         if not card.custom_class:
             with as_card_error(run):
                 check_against_weights(card, stored_shapes(run))
@@ -116,7 +122,13 @@ def evaluate_run(
     limits = [speedup.low >= target.speedup] if target.speedup else []
     limits += [latency_ms <= target.latency_ms] if target.latency_ms else []
     is_met = all(limits) if limits else None
-    return Evaluation(accuracy, len(images), split, latency_ms, deployment, metric, speedup, is_met)
+    return Evaluation(
+        accuracy, len(images), split, latency_ms, deployment, metric, may_be_seen, speedup, is_met
+    )
+
+
+def open_delivered(run: Path, card: ModelCard) -> Engine:
+    return _open(_runtime_to_predict(run, card), run, card)
 
 
 def _open(runtime: Runtime, run: Path, card: ModelCard) -> Engine:
@@ -175,15 +187,19 @@ def choose_images(
     if data is None and config.in_memory_data:
         raise InputError("This run was given its images as a Dataset. Name a folder with --data.")
     # The model was fitted to the other splits of its own data.
-    if data is None or data.resolve() == config.data:
-        test = read_splits(config, progress, label_format).test
-        if not result or result.test_digest in (None, names_digest(test)):
-            return test, "the run's test split"
+    if data is None or (config.data and data.resolve() == config.data.resolve()):
+        splits = read_splits(config, progress, label_format)
+        test, digests = (
+            splits.test,
+            [names_digest(each.test) for each in (splits, splits.with_copies) if each],
+        )
+        if not result or result.test_digest in (None, *digests):
+            return test, SAME_SPLIT
         progress.note(
             f"The images of {config.data} have changed since the run, and so has its test split. "
             "The model may have been trained on some of these. Give other images with --data."
         )
-        return test, "a changed test split"
+        return test, CHANGED_SPLIT
     listing = list_images(data, progress, label_format)
     for split in ("test", "val"):
         if listing.examples[split]:

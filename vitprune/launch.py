@@ -1,6 +1,11 @@
-"""The command line under `torchrun`. The Python API joins no process group, since its caller may have one."""
+"""Starts a command: in one process or under `torchrun`, and so that SIGTERM ends it as cleanly as Ctrl-C.
+
+The Python API does neither, since its caller may have a process group and signal handlers of its own.
+"""
 
 import os
+import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +13,33 @@ from vitprune import commands
 from vitprune.core.config import Config
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which job schedulers and `docker stop` send."""
+
+
 def start(command: Callable[..., int], arguments: dict[str, Any]) -> int:
     """Only `run` is shared; the first process does any other command alone."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
-        return command(**arguments)
+        return _stoppable(command, arguments)
     if command is not commands.run:
-        return command(**arguments) if os.environ["RANK"] == "0" else commands.DONE
+        return _stoppable(command, arguments) if os.environ["RANK"] == "0" else commands.DONE
     from vitprune.scale.torchrun import process_group
 
     with process_group(arguments.get("device", Config.device)) as rank:
         if rank.group.rank == 0:
-            return command(**arguments)
+            return _stoppable(command, arguments)
         rank.serve()
         return commands.DONE
+
+
+def _stoppable(command: Callable[..., int], arguments: dict[str, Any]) -> int:
+    def terminate(*_: object) -> None:
+        raise Terminated
+
+    if threading.current_thread() is not threading.main_thread():
+        return command(**arguments)
+    before = signal.signal(signal.SIGTERM, terminate)
+    try:
+        return command(**arguments)
+    finally:
+        signal.signal(signal.SIGTERM, before)

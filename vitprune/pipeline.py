@@ -43,7 +43,7 @@ def run(config: Config, progress: Progress, given: Objects = Objects()) -> Resul
         baselines = measure_baselines(space, evaluator, run) if config.measures_baselines else None
         if config.stop_after:
             return _stop_early(space, evaluator, baselines, run)
-        result = Result(config.env, workload.metric_name, config.target, evaluator.runtime.deployment)
+        result = evaluator.new_result(config)
         if plan is not None:
             candidate = recover(repair_given(plan, space, evaluator, run), evaluator, run, run.deadline)
             return run.finish(
@@ -126,6 +126,8 @@ def _stop_early(
     profile, target = measure_profile(space, evaluator, run), space.aim.target
     deployment = evaluator.runtime.deployment if evaluator and not space.table else profile.deployment
     result = Result(config.env, profile.metric, config.target, deployment)
+    if evaluator:
+        result = replace(evaluator.new_result(config), metric=profile.metric, deployment=deployment)
     if baselines:
         result = replace(result, baselines=baselines.figures(), best_baseline=baselines.best.conversion.name)
     if config.stop_after == "search":

@@ -1,6 +1,5 @@
 """A run: its folder, its clock, its journal, and the best model so far."""
 
-import errno
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ import torch
 from torch import nn
 
 from vitprune import migrations
-from vitprune.artifacts.model_card import write_model_card
+from vitprune.artifacts.model_card import clear_model_card, write_model_card
 from vitprune.artifacts.model_files import write_weights
 from vitprune.artifacts.report import read_run, write_report
 from vitprune.budget import SampleBudget
@@ -25,8 +24,9 @@ from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.plan import Plan
 from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
 from vitprune.core.result import Result, Seconds
+from vitprune.core.scratch import NO_ROOM
 from vitprune.core.storage import read_json, write_failure, write_json
-from vitprune.outputs.journal import Journal, Tensors, tensor_text, text_tensor
+from vitprune.outputs.journal import ARRANGEMENT, Journal, Tensors, tensor_text, text_tensor
 from vitprune.outputs.run_folder import (
     CONFIG,
     PLAN,
@@ -93,7 +93,7 @@ class Run:
         with self._contexts:
             if isinstance(error, KeyboardInterrupt) and self.journal.folder:
                 self._save_best(self.journal.folder.parent)
-            elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            elif isinstance(error, OSError) and error.errno in NO_ROOM:
                 raise write_failure(error.filename or "a file", error) from error
             elif is_out_of_memory(error):
                 raise VitpruneError(
@@ -124,7 +124,9 @@ class Run:
     def write(self, name: str, value: Any) -> None:
         write_json(self.open_folder() / name, value)
 
-    def settle_budget(self, inputs_digest: str, choose: Callable[[], SampleBudget]) -> SampleBudget:
+    def settle_budget(
+        self, inputs_digest: str, arrangement: str, choose: Callable[[], SampleBudget]
+    ) -> SampleBudget:
         """The budget that the run began with. A new one follows the machine's speed, and so would differ."""
         inputs = self.journal.recall("inputs") or {"digest": text_tensor(inputs_digest)}
         _check_same_inputs(tensor_text(inputs["digest"]), inputs_digest)
@@ -132,6 +134,8 @@ class Run:
         budget = replace(choose(), **migrations.budget_fields(stored))
         fields = {name: torch.from_numpy(np.array(each)) for name, each in asdict(budget).items()}
         self._settled = {"inputs": inputs, "effort": fields}
+        if arrangement:
+            self._settled[ARRANGEMENT] = {"text": text_tensor(arrangement)}
         if not self.config.stop_after:
             self.deadline = self.deadline.less(budget.verify_seconds)
             if self.config.most_epochs:
@@ -166,11 +170,13 @@ class Run:
         return self.store(replace(result, seconds=seconds, notes=tuple(self.log.notes)))
 
     def store(self, result: Result) -> Result:
+        for kept in clear_model_card(self.open_folder()) if result.verified_file else ():
+            self.log.note(f"The card and the script are written anew. Your version is now {kept}.")
         self.write(RESULT, result)
         return self.write_documents(result, self.open_folder())
 
     def write_documents(self, result: Result, folder: Path) -> Result:
-        """Writes the files that follow from the result. A killed run may lack them, or have earlier ones."""
+        """Writes the files that follow from the result, which a killed run may lack."""
         if result.plan is not None:
             write_json(folder / PLAN, result.plan)
         write_report(folder)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from vitprune.commands import DONE, TARGET_MISSED
+from vitprune.commands import DONE, TARGET_MISSED, warn_of_failure
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.storage import to_json, write_json
@@ -44,12 +44,15 @@ def evaluate(run: Path, data: Path | None, as_json: bool, **deployment_flags: An
 
     given = {name: value for name, value in deployment_flags.items() if value is not None}
     measured = evaluate_run(run, data, given, TerminalProgress())
+    warn_of_failure(run)
     status = TARGET_MISSED if measured.speed_target_met is False else DONE
     if as_json:
         print(to_json(measured), end="")
         return status
     lack = "none, for lack of labels" if measured.images else "none, for lack of images"
     accuracy = lack if measured.accuracy is None else f"{measured.accuracy:.2f}%"
+    if measured.may_be_seen:
+        accuracy = "not shown, since the model was probably trained on these images; give others with --data"
     metric = metric_name(measured.metric)
     print(f"Measured {metric}: {accuracy} ({measured.images} images, {measured.split})")
     print(f"Measured latency: {measured.latency_ms:.2f} ms ({printable(str(measured.deployment))})")

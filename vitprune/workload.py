@@ -76,6 +76,11 @@ class Workload:
         return self.pruner.task
 
     @property
+    def may_be_seen(self) -> bool:
+        """Whether accuracies would be too high, since the model was probably trained on these images."""
+        return self.splits.may_be_seen and self.metric_name != self.task.metric_names[0]
+
+    @property
     def is_backbone(self) -> bool:
         return self.card.task == "features"
 

@@ -34,15 +34,15 @@ def seeds(part):
     return [int(each.name.rpartition("/")[2].partition("-")[0]) for each in part]
 
 
-def test_a_training_image_saved_again_as_a_jpeg_is_reported_and_copies_in_the_test_split_count_once(tmp_path):
+def test_a_training_image_saved_again_as_a_jpeg_is_left_out_and_copies_in_the_test_split_count_once(tmp_path):
     save(tmp_path / "train/a", range(10))
     save(tmp_path / "val/a", range(10, 14))
     save(tmp_path / "test/a", [3, 20, 21, 21, 21], ".jpg")
     picture(20).resize((60, 50)).save(tmp_path / "test/a/20-small.webp")
     splits = splits_of(tmp_path, notes := Notes())
-    assert "1 image(s) stand in two splits" in notes.text and "3-0.jpg" in notes.text
+    assert "1 of the 3 test images are copies of training" in notes.text and "3-0.jpg" in notes.text
     assert "3 of the 6 test images are copies" in notes.text
-    assert sorted(seeds(splits.test)) == [3, 20, 21]
+    assert sorted(seeds(splits.test)) == [20, 21]
 
 
 def test_copies_stay_in_one_split_when_we_do_the_splitting(tmp_path):
@@ -59,7 +59,7 @@ def test_a_run_of_release_1_keeps_the_splits_that_it_had(tmp_path):
     assert "groups_copies" not in json.loads((old / "config.json").read_text())
     config = resumed_config(Config.of({"data": tmp_path / "data", "out": old, "resume": True}))
     assert not (config.groups_copies or read_json(old / "config.json", Config).groups_copies)
-    assert list(map(len, open_splits(config, Notes(), LabelFormat()).parts)) == [12, 4, 4]
+    assert list(map(len, open_splits(config, Notes(), LabelFormat()).with_copies.parts)) == [12, 4, 4]
 
 
 def test_pictures_that_only_look_alike_are_no_copies():

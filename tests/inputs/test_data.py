@@ -1,4 +1,5 @@
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ def read_folder(root, progress):
 
 
 def files(examples):
-    return [example.read.args[0] for example in examples]
+    return [Path(example.name) for example in examples]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def pixels_of(path, side=8):
 
 @pytest.mark.parametrize("extension", [*COLOUR_EXTENSIONS, ".JPG", ".Png"])
 def test_each_extension_gives_the_accuracy_of_the_clean_folder(tmp_path, extension):
-    write_folder(tmp_path, save=lambda image, stem: image.save(stem.with_suffix(extension)))
+    write_folder(tmp_path, save=lambda image, stem: image.save(stem.with_suffix(extension), lossless=True))
     assert dense_accuracy(tmp_path) == ACCURACY
 
 
@@ -123,14 +123,13 @@ def test_damaged_files_are_named_counted_and_change_no_accuracy(tmp_path):
     assert all(text in notes.text for text in ("Skipped 3", "cut.png", "empty.jpg", "gone.jpg"))
 
 
-def test_image_in_two_splits_is_reported_though_saved_anew(tmp_path):
-    notes = Notes()
-    open_evaluator(write_folder(tmp_path), notes)
-    assert "two splits" not in notes.text
-    Image.open(tmp_path / "train" / NAMES[0] / "0.png").save(tmp_path / "test" / NAMES[0] / "copy.bmp")
-    open_evaluator(tmp_path, notes)
-    assert "1 image(s) stand in two splits" in notes.text
-    assert "copy.bmp" in notes.text
+def test_a_test_image_that_copies_a_training_image_is_left_out_though_saved_anew(tmp_path):
+    notes, copy = Notes(), tmp_path / "test" / NAMES[0] / "copy.bmp"
+    before = open_evaluator(write_folder(tmp_path), notes).workload.test
+    assert "copies" not in notes.text
+    Image.open(tmp_path / "train" / NAMES[0] / "0.png").save(copy)
+    assert open_evaluator(tmp_path, notes).workload.test.names_digest == before.names_digest
+    assert f"1 of the 25 test images are copies of training or selection images, such as {copy}" in notes.text
 
 
 def test_link_back_to_a_parent_is_refused(tmp_path):

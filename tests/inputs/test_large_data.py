@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from tests.inputs.trained import ACCURACY, Notes, dense_accuracy, open_evaluator, write_folder
 from vitprune import InputError
@@ -60,7 +61,7 @@ def test_damaged_calibration_image_is_named_once_and_yields_to_another_of_its_cl
     for _ in range(2):
         assert torch.equal(workload.calibration[20][0], workload.calibration[twin][0])
     assert notes.text.count(str(damaged)) == 1
-    assert len(with_checked_test(workload, Config(data=large), notes).splits.skipped) == 1
+    assert len(with_checked_test(workload, Config(data=large), notes)[0].splits.skipped) == 1
 
 
 def test_class_without_a_readable_image_stops_the_run(large):
@@ -74,7 +75,7 @@ def test_class_without_a_readable_image_stops_the_run(large):
 def test_damaged_test_image_is_never_tested(large):
     damaged, notes = paths(large)[2][-2], Notes()
     damaged.write_bytes(b"")
-    workload = with_checked_test(open_evaluator(large, notes).workload, Config(data=large), notes)
+    workload, _ = with_checked_test(open_evaluator(large, notes).workload, Config(data=large), notes)
     tested = [workload.test.name(index) for index in range(len(workload.test))]
     assert (len(workload.splits.skipped), len(tested)) == (1, 23)
     assert str(damaged) in notes.text
@@ -84,14 +85,22 @@ def test_damaged_test_image_is_never_tested(large):
     assert {each.name for each in list_images(large, SILENT).examples["test"]} == set(tested)
 
 
-def test_copy_of_an_image_that_was_used_is_reported_with_the_test(large):
+def test_copy_of_an_image_that_was_used_is_left_out_of_the_test(large):
     (calibration, _, test), notes = paths(large), Notes()
     shutil.copy(calibration[-1], test[-1])
     workload = open_evaluator(large, notes).workload
-    assert "two splits" not in notes.text
     workload.calibration.batch(len(calibration))
-    with_checked_test(workload, Config(data=large), notes)
-    assert f"1 image(s) stand in two splits, such as {calibration[-1]} and {test[-1]}" in notes.text
+    checked, copies = with_checked_test(workload, Config(data=large), notes)
+    assert (copies, len(checked.test)) == (1, len(test) - 1)
+    assert str(test[-1]) in notes.text
+
+
+def test_our_own_split_of_a_large_folder_parts_no_copies(large):
+    for path in list((large / "val").glob("*/*")):
+        Image.open(path).save(path.with_suffix(".bmp"))
+    parts = list_images(large / "val", SILENT).split(groups_copies=True).parts
+    pictures = [{Path(each.name).with_suffix("") for each in part} for part in parts]
+    assert sum(map(len, pictures)) == len(set.union(*pictures)) == 96
 
 
 def test_mostly_damaged_split_is_refused_without_reading_it_all(large):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vitprune.core.card import CARD, WEIGHTS, Card, ModelCard
 from vitprune.core.errors import InputError, first_line
-from vitprune.core.limits import MAX_SIDE, MAX_TOKENS
+from vitprune.core.limits import MAX_TOKENS
 from vitprune.core.scratch import utf8_path
 from vitprune.inputs.architecture import build_on_meta
 
@@ -41,15 +41,6 @@ def stored_shapes(run: Path) -> Shapes:
             return {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {run / WEIGHTS}: {first_line(error)}. Copy the run again.") from error
-
-
-def check_sizes(card: ModelCard) -> None:
-    preprocessing = card.preprocessing
-    side = max(*preprocessing.input_size, card.plan.image_size or 0)
-    if side > MAX_SIDE or side / preprocessing.crop_pct > 2 * MAX_SIDE:
-        raise InputError(
-            f"its images would be {side:,} pixels wide, before a crop of {preprocessing.crop_pct}"
-        )
 
 
 def check_against_weights(card: ModelCard, stored: Shapes) -> None:

@@ -14,7 +14,8 @@ from vitprune.core.errors import InputError
 from vitprune.core.result import Result, Step
 from vitprune.core.scratch import utf8_path
 from vitprune.core.storage import read_document, read_json
-from vitprune.outputs.run_folder import RESULT, STEPS
+from vitprune.outputs import wording
+from vitprune.outputs.run_folder import CONFIG, RESULT, STEPS, UNFINISHED
 
 # Each model file, with those that it cannot be opened without.
 PARTS = {CARD: (), WEIGHTS: (), ONNX: (f"{ONNX}.data",), OPENVINO: ("model.bin",)}
@@ -52,6 +53,15 @@ def check_files(run: Path, names: Sequence[str], prefix: str = "") -> None:
         raise InputError(
             f"In {run}, {' and '.join(found.values())}. {advice(found if not prefix else PARTS)}"
         )
+
+
+def doubt_about(run: Path) -> str | None:
+    """Returns why a folder's model should not be trusted, or None if it met its target or has no run."""
+    if run.parent.name == STEPS and (run.parent.parent / CONFIG).exists():
+        return "This step's model was never tested on the test images. `vitprune export --pick` tests it."
+    with suppress(InputError):
+        return wording.doubt(read_json(run / RESULT, Result))
+    return wording.UNTESTED if (run / UNFINISHED).exists() else None
 
 
 def advice(damaged: Collection[str]) -> str:

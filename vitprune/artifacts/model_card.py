@@ -1,37 +1,70 @@
 """The files that explain a delivered model: `README.md`, and a script that runs it without vitprune."""
 
+import itertools
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
-from vitprune.artifacts.serving import PACKAGES, has_script, inputs_in_words, served_file, write_script
+from vitprune.artifacts.report import read_run
+from vitprune.artifacts.serving import PACKAGES, has_script, inputs_in_words, script_for, served_file
 from vitprune.core.card import CARD, ONNX, OPENVINO
+from vitprune.core.errors import InputError
 from vitprune.core.storage import atomic_path
 from vitprune.core.target import BYTES_PER_MB, Target
+from vitprune.core.text import printable
 from vitprune.outputs import wording
 from vitprune.outputs.report.run import RunRecord
 from vitprune.outputs.run_folder import README, REPORT, SCRIPT
 
 
 def write_model_card(run: RunRecord) -> None:
-    assert run.card
-    with atomic_path(run.folder / README) as scratch:
-        scratch.write_text("\n".join(_lines(run)) + "\n", encoding="utf-8", errors="backslashreplace")
+    """Writes the card and the script, unless they are there: the user may have edited them."""
+    for name, text in _documents(run).items():
+        if not (run.folder / name).exists():
+            with atomic_path(run.folder / name) as scratch:
+                scratch.write_text(text, encoding="utf-8")
+
+
+def clear_model_card(folder: Path) -> Iterator[Path]:
+    """Makes room for the card and the script of a new result. Yields where each edited one was moved to."""
+    ours = {}
+    with suppress(InputError):
+        ours = _documents(read_run(folder))
+    for path in filter(Path.exists, (folder / README, folder / SCRIPT)):
+        if path.read_text(encoding="utf-8", errors="replace") == ours.get(path.name):
+            path.unlink()
+        else:
+            names = (path.with_stem(f"{path.stem}-old-{number}") for number in itertools.count(1))
+            yield path.rename(next(name for name in names if not name.exists()))
+
+
+def _documents(run: RunRecord) -> dict[str, str]:
+    if not run.card:
+        return {}
+    documents = {README: "\n".join(_lines(run)) + "\n"}
     if has_script(run.card):
-        write_script(run.folder, served_file(run.result), run.result.deployment)
+        result = run.result
+        documents[SCRIPT] = script_for(served_file(result), result.deployment, wording.doubt(result))
+    return documents
 
 
 def _lines(run: RunRecord) -> Iterator[str]:
     result, card = run.result, run.card
     assert card and result.dense and result.pruned and result.speedup and result.images
     yield f"# {_literal(run.title)}\n"
+    if result.target != Target() or not result.target_met:
+        yield f"**Target {wording.verdict(result)}:** {result.target}.\n"
+    yield from (f"{_literal(each)}\n" for each in wording.missed_limits(result))
+    yield from (f"Warning: {_literal(each)}\n" for each in result.warnings)
     yield f"A model for the task `{card.task}`, made faster by vitprune. Plan: {result.plan}."
-    if result.target != Target():
-        yield f"The target, {result.target}, was {'met' if result.target_met else 'missed'}."
-    yield from (f"\nWarning: {_literal(each)}" for each in result.warnings)
-    yield f"\n| Measured | {run.metric_heading} | Latency | Size |\n|---|---|---|---|"
+    yield f"\n| Measured | {run.metric_heading} | Agreement | Latency | Size |"
+    yield "|---" * 5 + "|"
     for name, model in (("Dense", result.dense), ("Delivered", result.pruned)):
         size_mb = model.size_bytes / BYTES_PER_MB
-        yield f"| {name} | {model.accuracy:.1f}% | {model.latency_ms:.2f} ms | {size_mb:.1f} MB |"
+        accuracy = wording.accuracy(result, model.accuracy, result.dense.accuracy, 1)
+        scores = f"{accuracy} | {model.agreement:.1f}%"
+        yield f"| {name} | {scores} | {model.latency_ms:.2f} ms | {size_mb:.1f} MB |"
     speedups = "; ".join(
         f"{each.measured:.2f}x over {name}" for name, each in wording.speedups(result).items()
     )
@@ -40,6 +73,8 @@ def _lines(run: RunRecord) -> Iterator[str]:
         f"`{result.verified_file}` on {result.deployment}. Other deployments differ. The scores are from "
         f"{result.images.test:,} test images, and `{REPORT}` has their intervals.\n"
     )
+    if result.may_be_seen:
+        yield f"{wording.MAY_BE_SEEN}\n"
     file = served_file(result)
     yield f"## Use\n\n`{file}` takes {inputs_in_words(card, file, result.deployment.batch_size)}."
     if file != result.verified_file:
@@ -60,4 +95,4 @@ def _lines(run: RunRecord) -> Iterator[str]:
 
 def _literal(text: str) -> str:
     """A user's text, with no meaning in Markdown."""
-    return re.sub(r"([\\`*_{}\[\]<>#|&!~])", r"\\\1", " ".join(text.split()))
+    return re.sub(r"([\\`*_{}\[\]<>#|&!~])", r"\\\1", printable(" ".join(text.split())))

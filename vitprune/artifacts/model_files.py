@@ -9,7 +9,6 @@ from vitprune.artifacts.card_check import (
     as_card_error,
     check_against_weights,
     check_outputs,
-    check_sizes,
     stored_shapes,
 )
 from vitprune.core.card import CARD, ONNX, OPENVINO, WEIGHTS, Card, ModelCard, ModuleCard
@@ -46,10 +45,7 @@ def read_any_card(run: Path) -> Card:
         raise InputError(f"{run} {fault}. Give the folder of a finished run.")
     if "module" in read_object(run / CARD):
         return read_json(run / CARD, ModuleCard)
-    card = read_json(run / CARD, ModelCard)
-    with as_card_error(run):
-        check_sizes(card)
-    return card
+    return read_json(run / CARD, ModelCard)
 
 
 def read_card(run: Path) -> ModelCard:

@@ -7,9 +7,7 @@ from pathlib import Path
 from vitprune.core.card import ONNX, OPENVINO, Card, ModelCard
 from vitprune.core.profile import PRECISION_HINTS, Deployment
 from vitprune.core.result import Result
-from vitprune.core.storage import atomic_path
 from vitprune.outputs import predict_script
-from vitprune.outputs.run_folder import SCRIPT
 
 # The package that runs each file.
 PACKAGES = {ONNX: "onnxruntime", OPENVINO: "openvino"}
@@ -26,8 +24,8 @@ def has_script(card: Card) -> bool:
     return isinstance(card, ModelCard) and not card.own_transform and card.task != "features"
 
 
-def write_script(folder: Path, file: str, deployment: Deployment) -> None:
-    """Writes `predict.py`, set to run `file` with the threads and the precision that it was measured with."""
+def script_for(file: str, deployment: Deployment, warning: str | None) -> str:
+    """Returns `predict.py`, set to run `file` with the threads and the precision of its measurement."""
     settings = {
         "file": file,
         "device": deployment.device if deployment.runtime == "onnx" else "cpu",
@@ -35,10 +33,9 @@ def write_script(folder: Path, file: str, deployment: Deployment) -> None:
         "threads": deployment.threads,
         "precision": PRECISION_HINTS[deployment.dtype if file == OPENVINO else None],
     }
-    source = Path(predict_script.__file__).read_text(encoding="utf-8")
-    with atomic_path(folder / SCRIPT) as scratch:
-        line = f"SERVED: dict[str, Any] = {json.dumps(settings, indent=4)}"
-        scratch.write_text(SETTINGS.sub(line, source, count=1), encoding="utf-8")
+    settings |= {"warning": warning} if warning else {}
+    line = f"SERVED: dict[str, Any] = {json.dumps(settings, indent=4)}"
+    return SETTINGS.sub(lambda _: line, Path(predict_script.__file__).read_text(encoding="utf-8"), count=1)
 
 
 def inputs_in_words(card: Card, file: str, batch_size: int, takes_pixels: bool = False) -> str:

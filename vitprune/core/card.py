@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vitprune.core.errors import InputError
-from vitprune.core.limits import MAX_PIXELS
+from vitprune.core.limits import MAX_SIDE
 from vitprune.core.plan import Plan
 
 CARD, WEIGHTS, ONNX = "model.json", "model.safetensors", "model.onnx"
@@ -78,13 +78,16 @@ class Preprocessing:
             raise InputError(f"--mean and --std need 1 or {channels} values each, and --std must be above 0.")
         if not all(map(math.isfinite, (*self.mean, *self.std))):
             raise InputError("--mean and --std must be finite numbers, such as 0.5.")
-        if (
-            self.interpolation not in INTERPOLATIONS
-            or not 1 <= min(self.input_size) <= max(self.input_size) <= MAX_PIXELS**0.5
-        ):
+        if self.interpolation not in INTERPOLATIONS or min(self.input_size) < 1:
             raise InputError(f"Images cannot be resized to {self.input_size} by {self.interpolation!r}.")
         if not MIN_CROP <= self.crop_pct <= MAX_CROP:
             raise InputError(f"--crop-pct is a share, from {MIN_CROP} to {MAX_CROP}, not {self.crop_pct}.")
+        if (side := max(self.input_size)) > MAX_SIDE or side / self.crop_pct > 2 * MAX_SIDE:
+            raise InputError(
+                f"The images would be {side:,} pixels wide, after a crop of {self.crop_pct:g}. A model may "
+                "take "
+                f"{MAX_SIDE:,} at most, and twice that before the crop. Check --img-size and --crop-pct."
+            )
 
     def at(self, image_size: int | None) -> "Preprocessing":
         return replace(self, input_size=(self.input_size[0], image_size, image_size)) if image_size else self

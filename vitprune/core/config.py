@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from vitprune.core.card import TaskName
 from vitprune.core.errors import InputError
+from vitprune.core.limits import MAX_SIDE
 from vitprune.core.plan import IMPORTANCES, Importance, Plan
 from vitprune.core.policy import POLICY
 from vitprune.core.profile import Deployment
@@ -79,7 +80,11 @@ MINIMA = {
 
 @dataclass(frozen=True)
 class Config:
-    """A run's flags, as `vitprune run --help` describes them. The `in_memory` ones record Python objects."""
+    """A run's flags, as `vitprune run --help` describes them.
+
+    The `in_memory` fields record Python objects, and `data_from_run` is the way from the run's folder to
+    `data`.
+    """
 
     model: str | None = None
     checkpoint: Path | None = None
@@ -152,6 +157,7 @@ class Config:
     unlabelled: Path | None = None
     groups_copies: bool = False
     finetunes_demo: bool = False
+    data_from_run: Path | None = None
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> "Config":
@@ -173,6 +179,8 @@ class Config:
         for name, least in MINIMA.items():
             if getattr(self, name) is not None and not least <= getattr(self, name) < math.inf:
                 raise InputError(f"{flag(name)} must be {least} or more, not {getattr(self, name)}.")
+        if self.img_size and self.img_size > MAX_SIDE:
+            raise InputError(f"--img-size may be {MAX_SIDE:,} at most, not {self.img_size:,}.")
         if self.seed >= 2**31:
             raise InputError(f"--seed must be below {2**31}.")
         if self.checkpoint and not self.model:

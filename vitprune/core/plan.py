@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitprune.core.errors import InputError
+from vitprune.core.limits import MAX_SIDE, MAX_TOKENS
 
 # The last axis runs over the 2L sites: attention 0, GELU 0, attention 1, ... True means removed.
 Masks = NDArray[np.bool_]
@@ -55,8 +56,12 @@ class Plan:
     linear_precision: Precision | None = None
 
     def __post_init__(self) -> None:
-        if self.image_size is not None and not (isinstance(self.image_size, int) and self.image_size > 0):
-            raise InputError(f"A plan's image_size is a number of pixels, not {self.image_size!r}.")
+        if self.image_size is not None and not (
+            isinstance(self.image_size, int) and 0 < self.image_size <= MAX_SIDE
+        ):
+            raise InputError(
+                f"A plan's image_size is a number of pixels up to {MAX_SIDE:,}, not {self.image_size!r}."
+            )
         if self.merge_kind not in (None, *MERGE_KINDS):
             raise InputError(
                 f"A plan's merge_kind is one of {', '.join(MERGE_KINDS)}, not {self.merge_kind!r}."
@@ -195,5 +200,9 @@ def grid_side(image_size: int, patch_size: int, name: str = "A plan's image_size
         below = max(image_size // patch_size, 1) * patch_size
         raise InputError(
             f"{name} must be a multiple of the patch size {patch_size}, such as {below}, not {image_size}."
+        )
+    if (image_size // patch_size) ** 2 > MAX_TOKENS:
+        raise InputError(
+            f"{name} of {image_size:,} would give an image over {MAX_TOKENS:,} tokens. Lower it."
         )
     return image_size // patch_size

@@ -80,10 +80,13 @@ class Baseline:
 
 @dataclass(frozen=True)
 class ImageCounts:
+    """The images of each split, the files that could not be read, and the test images left out as copies."""
+
     calibration: int
     selection: int
     test: int
     skipped: int
+    copies: int = 0
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class SearcherResult:
     evaluations: int
     seconds: float
     measured_speedup: float | None = None
+    predicted_drop_points: float | None = None
 
 
 @dataclass(frozen=True)
@@ -180,6 +184,10 @@ class Result:
         images_needed: About how many test images would settle `max_drop`, where these do not.
         files: The SHA-256 hash of each delivered file.
         test_digest: A hash of the test images' names and classes.
+        unverified: Why the test images cannot confirm the target. The target then counts as missed.
+        may_be_seen: Whether the test images were carved out of those that the model was probably trained on.
+            Its accuracy on them is then too high, and is not shown.
+        selection_accuracy: The dense model's accuracy on the selection images.
     """
 
     env: str
@@ -220,6 +228,14 @@ class Result:
     images_needed: int | None = None
     files: dict[str, str] | None = field(default=None, hash=False)
     test_digest: str | None = None
+    unverified: str | None = None
+    may_be_seen: bool = False
+    selection_accuracy: float | None = None
+
+    @property
+    def predicted_dense_accuracy(self) -> float:
+        """The accuracy that the searchers' predictions start from."""
+        return self.searchers[0].predicted_accuracy + (self.searchers[0].predicted_drop_points or 0)
 
     @property
     def asked_speedup(self) -> Estimate | None:

@@ -1,21 +1,46 @@
 """Temporary folders."""
 
+import errno
 import shutil
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory, gettempdir, mkdtemp
 
+from vitprune.core.errors import VitpruneError
 from vitprune.core.text import storable
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class ScratchFolder:
     """A folder that lasts as long as this object. A `TemporaryDirectory` would warn when it ends."""
 
     def __init__(self) -> None:
-        self.name = mkdtemp()
+        with writing_scratch():
+            self.name = mkdtemp()
         weakref.finalize(self, shutil.rmtree, self.name, ignore_errors=True)
+
+
+@contextmanager
+def writing_scratch() -> Iterator[None]:
+    """A context that writes to the temporary folder, and so blames that for a lack of room."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise VitpruneError(
+            f"Cannot write to the temporary folder {gettempdir()}: {error.strerror}. "
+            "Free some space there, or name another folder in TMPDIR."
+        ) from error
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with writing_scratch(), TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
 @contextmanager

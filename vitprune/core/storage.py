@@ -1,6 +1,7 @@
 """Versioned JSON files, and writes that appear whole or not at all."""
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -40,10 +41,31 @@ def atomic_path(path: Path) -> Iterator[Path]:
         raise write_failure(path, error) from error
 
 
+@contextmanager
+def staged_folder(out: Path) -> Iterator[Path]:
+    """A scratch folder, whose files move into `out` when the block ends without an error.
+
+    Whatever others have put into `out` by then is left as it is.
+    """
+    real = out.resolve()
+    nearest = next(folder for folder in (real, *real.parents) if folder.exists())
+    try:
+        with TemporaryDirectory(dir=nearest, prefix=SCRATCH_PREFIX) as folder:
+            yield Path(folder)
+            written = sorted(Path(folder).iterdir())
+            if taken := [each.name for each in written if os.path.lexists(real / each.name)]:
+                raise InputError(f"--out {out} has got a {taken[0]} in the meantime. Choose a new folder.")
+            real.mkdir(parents=True, exist_ok=True)
+            for each in written:
+                each.rename(real / each.name)
+    except OSError as error:
+        raise write_failure(out, error) from error
+
+
 def write_failure(path: object, error: OSError) -> VitpruneError:
     return VitpruneError(
-        f"Cannot write {path}: {error.strerror or error}. Free some space and add --resume, "
-        "or choose another --out."
+        f"Cannot write {path}: {error.strerror or error}. Free some space, or choose another --out. "
+        "A run continues with --resume."
     )
 
 

@@ -2,9 +2,9 @@
 
 import re
 
-# Control characters, which a terminal would obey; those that reverse the direction of a line; and the
+# Control characters, which a terminal would obey; those that change the direction of a line; and the
 # surrogates that stand for a file name's bytes that are no UTF-8.
-UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:

@@ -35,9 +35,9 @@ def with_verdict(result: Result, config: Config, class_warnings: Iterable[str] =
             else figures[name] <= getattr(target, name)
         )
     )
-    result = replace(result, target_met=not missed, missed=missed)
+    result = replace(result, target_met=not (missed or result.unverified), missed=missed)
     result = replace(result, warnings=(*_warnings(result), *class_warnings))
-    changes = _changes(result, config) if missed else {}
+    changes = _changes(result, config) if missed and not result.unverified else {}
     return replace(result, next_command=_command(config, changes)) if changes else result
 
 

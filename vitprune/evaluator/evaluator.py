@@ -11,10 +11,11 @@ from torch import nn
 
 from vitprune import migrations
 from vitprune.budget import SampleBudget
+from vitprune.core.config import Config
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import ImagePasses, Origin, Sample
 from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline, Progress
-from vitprune.core.result import Estimate, Recovery
+from vitprune.core.result import Estimate, Recovery, Result
 from vitprune.evaluator.teacher import Teacher
 from vitprune.evaluator.worker import Worker, quick_images
 from vitprune.outputs.journal import Journal, Tensors, plan_key
@@ -136,6 +137,17 @@ class Evaluator:
                 self.teacher.worker.workload.dense, Plan(), self.runtime
             )
         return self._deployed_dense
+
+    def new_result(self, config: Config) -> Result:
+        """Returns a result with what is known before any plan is tried."""
+        return Result(
+            config.env,
+            self.workload.metric_name,
+            config.target,
+            self.runtime.deployment,
+            may_be_seen=self.workload.may_be_seen,
+            selection_accuracy=self.teacher.dense_score.accuracy,
+        )
 
     def kept(self, plan: Plan) -> Kept:
         return self.channels.kept(plan) if plan.widths else {}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from scipy.optimize import linear_sum_assignment
 from timm import data
 
@@ -29,6 +30,8 @@ CONFIDENCE = 0.99
 # Above chance by as much again, but by no fewer and no more points than these.
 MIN_LEAD, MAX_LEAD = 3, 10
 CLASSES_NAMED = 200
+# So few images may well be of one class.
+MIN_VARIED = 5
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,12 @@ def is_near_chance(accuracy: float, classes: int) -> bool:
 
 
 def check_labels(workload: Workload, selection: Reference) -> None:
-    """An assumed order may be wrong for only a few classes, far above chance. A fitted head cannot be."""
-    if workload.needs_head or not has_labels(selection.labels):
+    """Stops a run whose dense model is no better than a constant, or is better in another class order.
+
+    An assumed order may be wrong for only a few classes, far above chance.
+    """
+    if not has_labels(selection.labels):
+        _check_varied(workload, selection)
         return
     if workload.card.task != "classify":
         _check_vectors(workload, selection)
@@ -67,26 +74,51 @@ def check_labels(workload: Workload, selection: Reference) -> None:
         ]
         return max(helpful, key=lambda each: each.accuracy, default=None)
 
-    near_chance = is_near_chance(accuracy, classes)
-    if not isinstance(workload.card, ModelCard) and near_chance:
-        raise InputError(
-            f"The dense model scores {accuracy:.1f}%, which is near chance, measured on {len(labels)} "
-            "selection inputs. Check the labels and the scaling of the inputs. "
-            "skip_accuracy_check=True goes on regardless."
-        )
-    remedy = best(_orders(ids, picks, labels)) if near_chance or workload.order_is_assumed else None
-    if not (near_chance or remedy):
+    fault = (
+        ", which is near chance" if is_near_chance(accuracy, classes) else _beside_constant(selection, ids)
+    )
+    may_be_misordered = (
+        len(ids) == classes and not workload.needs_head and (fault or workload.order_is_assumed)
+    )
+    remedy = best(_orders(ids, picks, labels)) if may_be_misordered else None
+    if not (fault or remedy):
         return
-    remedy = remedy or best(_normalisations(workload))
-    advice = (
-        f"On {len(remedy.correct)} of them, it scores {remedy.accuracy:.1f}% {remedy.advice}."
-        if remedy
-        else "No other class order and no usual normalisation does better. Check --checkpoint and --data."
-    )
+    if not isinstance(workload.card, ModelCard):
+        advice = "Check the labels and the scaling of the inputs."
+    elif workload.needs_head:
+        advice = "Its head was fitted to these classes. Check the labels, --mean and --std."
+    elif remedy := remedy or best(_normalisations(workload)):
+        advice = f"On {len(remedy.correct)} of them, it scores {remedy.accuracy:.1f}% {remedy.advice}."
+    else:
+        advice = "No other class order and no usual normalisation does better. Check --checkpoint and --data."
+    if fault and not is_near_chance(accuracy, classes) and len(set(picks)) > 1 and not selection.metric:
+        advice += " If the model is meant to find rare classes, give --metric balanced-accuracy."
+    flag = "--skip-accuracy-check" if isinstance(workload.card, ModelCard) else "skip_accuracy_check=True"
     raise InputError(
-        f"The dense model scores {accuracy:.1f}%{', which is near chance' if near_chance else ''}, measured "
-        f"on {len(labels)} selection images. {advice} --skip-accuracy-check goes on regardless."
+        f"The dense model scores {accuracy:.1f}%{fault}, measured on {len(labels)} selection images. "
+        f"{advice} {flag} goes on regardless."
     )
+
+
+def _beside_constant(selection: Reference, ids: Sequence[str]) -> str:
+    """Describes the fault, if always giving the commonest class does as well in the run's metric."""
+    commonest = int(selection.labels[selection.labels >= 0].mode().values)
+    constant = torch.zeros_like(selection.dense_logits).index_fill(1, torch.tensor(commonest), 1)
+    if selection.score(selection.dense_logits).accuracy > selection.score(constant).accuracy:
+        return ""
+    return f", which is no better than giving every image the same answer, '{ids[commonest]}'"
+
+
+def _check_varied(workload: Workload, selection: Reference) -> None:
+    """Without labels, any model that gives the same constant answer would agree with the dense one."""
+    answers = selection.answers
+    if len(answers) >= MIN_VARIED and bool((answers == answers[0]).all()):
+        raise InputError(
+            f"The dense model gives the same answer for all {len(answers)} selection images, so agreement "
+            "with "
+            "it would show nothing. Check its weights, --mean and --std, and that the images are of more "
+            "than one class. --skip-accuracy-check goes on regardless."
+        )
 
 
 def _check_vectors(workload: Workload, selection: Reference) -> None:

@@ -1,6 +1,5 @@
 """The teacher: the dense model's outputs, which are computed once and serve to score and to distil."""
 
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,7 +8,6 @@ from torch import Tensor, nn
 
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
-from vitprune.evaluator.label_check import is_near_chance
 from vitprune.evaluator.worker import Worker
 from vitprune.outputs.journal import Journal, Tensors
 from vitprune.pruning.batches import first, run_over
@@ -43,12 +41,6 @@ class Teacher:
             self._fit_head()
         self.selection = self._reference(worker.budget.selection_images)
         self.dense_score = self.selection.score(self.selection.dense_logits)
-        top1 = replace(self.selection, metric=None).score(self.selection.dense_logits).accuracy
-        if workload.needs_head and is_near_chance(top1, len(workload.card.class_ids)):
-            self._progress.note(
-                f"With its new head the dense model scores only {top1:.1f}%, which is near chance. "
-                "Check the labels, --mean and --std before trusting this run."
-            )
 
     @cached_property
     def extended(self) -> Reference:

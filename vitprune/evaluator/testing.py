@@ -25,7 +25,10 @@ BACKBONE_PART, MAX_OUTPUTS = 64, 4_000_000
 
 @dataclass(frozen=True)
 class Comparison:
-    """Both models' scores, the points lost, what changed most, and the best baseline's accuracy."""
+    """Both models' scores, the points lost, what changed most, and the best baseline's accuracy.
+
+    `dense_marks` has the dense model's mark on each image, whatever the run's metric.
+    """
 
     dense: Score
     pruned: Score
@@ -33,6 +36,7 @@ class Comparison:
     changes: Changes | None
     recalls: Recalls | None
     baseline_accuracy: float | None
+    dense_marks: Score
 
     def images_needed(self, limit: float | None) -> int | None:
         """About how many images would settle the limit, if these do not."""
@@ -72,7 +76,7 @@ def compare(
         parts.append([reference.score(each) for each in outputs])
         answers += reference.answers.tolist() if card.task == "classify" else []
     scores = [Score.joined(each) for each in zip(*parts, strict=True)]
-    changes = _changes(dense, pruned, scores, answers, workload)
+    marks, changes = scores[0], _changes(dense, pruned, scores, answers, workload)
     recalls = (
         Recalls.of(answers, scores[0].correct, scores[1].correct) if answers and min(answers) >= 0 else None
     )
@@ -81,7 +85,9 @@ def compare(
         scores, drop = [reference.score(each) for each in outputs], reference.metric_drop(outputs[1])
     else:
         drop = drop_interval(scores[0].correct, scores[1].correct)
-    return Comparison(scores[0], scores[1], drop, changes, recalls, scores[2].accuracy if baseline else None)
+    return Comparison(
+        scores[0], scores[1], drop, changes, recalls, scores[2].accuracy if baseline else None, marks
+    )
 
 
 def _part_size(workload: Workload) -> int:

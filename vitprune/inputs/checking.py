@@ -65,25 +65,37 @@ class Inspector:
         self._source, self._progress = f"{flag} {source}", progress
         self._digests: dict[ImageFile, str | None] = {}
         self._signatures: dict[ImageFile, Signature] = {}
+        self._lost: set[ImageFile] = set()
         self.skipped = SkippedFiles()
         self._noted = 0
 
     def example(self, file: ImageFile, read: Callable[[], Image.Image] | None = None) -> Example:
         read = read or partial(read_image, Path(file.path), file.member)
-        digest, signature = self._digests.get(file) or "", self._signatures.get(file)
-        return Example(read, file.class_id, storable(file.path), digest, signature)
+        return Example(
+            read, file.class_id, storable(file.path), self.digest(file), self._signatures.get(file)
+        )
+
+    def digest(self, file: ImageFile) -> str:
+        return self._digests.get(file) or ""
+
+    def remember(self, file: ImageFile, digest: str) -> None:
+        """Counts a file that has vanished as what it was when a resumed run began."""
+        if digest:
+            self._digests[file] = digest
 
     def read(self, file: ImageFile) -> Image.Image | None:
-        """None for a damaged file. One that was readable before and is so no longer is an error."""
-        if file in self._digests:
-            return read_image(Path(file.path), file.member) if self._digests[file] else None
+        """Returns the decoded image, or None if the file is damaged or has vanished."""
+        if file in self._lost or self._digests.get(file, "") is None:
+            return None
         try:
             image = read_image(Path(file.path), file.member)
         except InputError as error:
-            self._digests[file] = None
+            self._lost.add(file)
+            self._digests.setdefault(file, None)
             self.skipped.append(storable(str(error)))
             return None
-        self._digests[file] = hashlib.sha1(image.tobytes(), usedforsecurity=False).hexdigest()
+        if file not in self._digests:
+            self._digests[file] = hashlib.sha1(image.tobytes(), usedforsecurity=False).hexdigest()
         return image
 
     def is_readable(self, file: ImageFile) -> bool:
@@ -127,14 +139,14 @@ class Inspector:
 
 
 class Stream(Sequence[Example]):
-    """A split too large to decode before the work starts.
+    """A split whose files may turn out to be damaged, or vanish, after the work has started.
 
-    Its length and labels are relied on by then, so a damaged file yields its place to another of its class.
+    Its length and labels are relied on by then, so such a file yields its place to another of its class.
     No figure may count an image twice: test only the `readable_places`.
     """
 
     def __init__(self, files: Sequence[ImageFile], inspector: Inspector) -> None:
-        self._files, self._inspector = files, inspector
+        self._files, self._inspector, self._lost = files, inspector, set[int]()
 
     def __len__(self) -> int:
         return len(self._files)
@@ -159,6 +171,12 @@ class Stream(Sequence[Example]):
         if (image := self._inspector.read(file)) is not None:
             return image
         self._inspector.note_skipped(FILES_NAMED)
+        self._lost.add(index)
+        if 2 * len(self._lost) > len(self) > FILES_NAMED:
+            raise InputError(
+                f"Most of a split's images can no longer be read, such as {storable(file.path)}. "
+                "Put them back, and add --resume."
+            )
         # From the far end, which a run that takes only the first images never reaches.
         others = (self._files[(-1 - index - step) % len(self)] for step in range(len(self)))
         for other in others:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from vitprune.core.digest import digest
 from vitprune.core.errors import InputError
 from vitprune.inputs.images import Example
 from vitprune.inputs.splits import Splits, make_splits
@@ -26,7 +28,16 @@ def read_dataset(dataset: Any, name: str = "dataset", has_vectors: bool = False)
         raise InputError(
             "The data must be one Dataset, not a dict. To keep your splits, give a folder or a manifest."
         )
-    labels = [_label(_unpack(dataset[index])[1], has_vectors) for index in range(len(dataset))]
+    labels, firsts, first_with = list[Any](), list[int](), dict[str, int]()
+    for index in range(len(dataset)):
+        image, label = _unpack(dataset[index])
+        labels.append(_label(label, has_vectors))
+        content = (
+            image.tobytes()
+            if isinstance(image, Image.Image)
+            else image.detach().cpu().float().numpy().tobytes()
+        )
+        firsts.append(first_with.setdefault(digest(content), index))
     known = [label for label in labels if label is not None]
     if known and (len(known) < len(labels) or (not has_vectors and min(known) < 0)):
         raise InputError("Either every item of the Dataset has a class index of 0 or more, or none has one.")
@@ -38,8 +49,8 @@ def read_dataset(dataset: Any, name: str = "dataset", has_vectors: bool = False)
         class_ids = tuple(map(str, names if has_names else range(count)))
         labels = [class_ids[label] for label in labels]
     examples = [Example(partial(_read_item, dataset, index), label) for index, label in enumerate(labels)]
-    calibration, selection, test = make_splits(name, examples)
-    return Splits(name, class_ids, calibration, selection, test, has_indices=not has_names)
+    calibration, selection, test = make_splits(name, examples, groups=lambda _: firsts)
+    return Splits(name, class_ids, calibration, selection, test, has_indices=not has_names, may_be_seen=True)
 
 
 def read_digits() -> Splits:
@@ -47,7 +58,8 @@ def read_digits() -> Splits:
 
     digits = load_digits()
     images = [Image.fromarray((pixels * 255 / DIGITS_WHITE).astype(np.uint8)) for pixels in digits.images]
-    return read_dataset(list(zip(images, digits.target, strict=True)), "digits")
+    # No model here is trained on the digits' test split.
+    return replace(read_dataset(list(zip(images, digits.target, strict=True)), "digits"), may_be_seen=False)
 
 
 def _read_item(dataset: Any, index: int) -> Image.Image | Tensor:

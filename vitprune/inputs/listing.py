@@ -1,5 +1,6 @@
 """Image files with their classes and splits, whether a folder, a manifest or shards list them."""
 
+import json
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from timm.utils.misc import natural_key
 
-from vitprune.core.progress import Progress
+from vitprune.core.progress import SILENT, Progress
 from vitprune.core.text import storable
 from vitprune.inputs.checking import ImageFile, Inspector, Stream
 from vitprune.inputs.images import Example
@@ -43,7 +44,8 @@ class Listing:
     ) -> None:
         # macOS stores an accent apart from its letter, so two machines may spell a class two ways.
         spelling = {_composed(name): storable(name) for name in sorted(class_ids, key=len, reverse=True)}
-        self.source = source
+        self.source, self._progress = source, progress
+        self._root = str((source if source.is_dir() else source.parent) / "_")[:-1]
         in_order = sorted(spelling.values(), key=lambda name: (natural_key(name), name))
         self.class_ids = tuple(class_ids if is_ordered else in_order)
         self._inspector, self._is_large = Inspector(source, progress), len(files) > MAX_CHECKED_AT_ONCE
@@ -60,24 +62,57 @@ class Listing:
             self._inspector.note_skipped()
         self.examples: Mapping[str, list[Example]] = _Readable(self._files, self._inspector)
 
-    def split(self, groups_copies: bool = False) -> Splits:
-        """With `groups_copies`, copies stay in one split, unless the data is too large to decode first."""
-        inspector = self._inspector
+    def split(self, groups_copies: bool = False, earlier: str = "") -> Splits:
+        """Returns the three splits.
 
-        def groups(files: Sequence[ImageFile]) -> Sequence[int]:
-            is_grouped = groups_copies and not self._is_large
-            return copy_groups(list(map(inspector.example, files))) if is_grouped else range(len(files))
-
-        parts = make_splits(str(self.source), **self._files, groups=groups)
-        calibration, selection, test = (
-            Stream(inspector.filter_readable(part, CHECKED_AHEAD), inspector)
-            if self._is_large
-            else list(map(inspector.example, part))
-            for part in parts
-        )
+        Args:
+            groups_copies: Whether copies stay in one split, where a split is carved out of another.
+            earlier: The `arrangement` that a resumed run began with. It still holds if some files have gone.
+        """
+        inspector, name = self._inspector, storable(self.source.resolve().name)
+        groups = self._copy_groups if groups_copies else lambda files: range(len(files))
+        parts = self._arranged(earlier) or make_splits(str(self.source), **self._files, groups=groups)
+        if self._is_large:
+            parts = tuple(inspector.filter_readable(part, CHECKED_AHEAD) for part in parts)
+        calibration, selection, test = (Stream(part, inspector) for part in parts)
         inspector.note_skipped()
-        name = storable(self.source.resolve().name)
-        return Splits(name, self.class_ids, calibration, selection, test, inspector.skipped)
+        return Splits(
+            name,
+            self.class_ids,
+            calibration if self._is_large else list(calibration),
+            selection if self._is_large else list(selection),
+            # No other image may stand in for a test image.
+            test if self._is_large else list(map(inspector.example, parts[2])),
+            inspector.skipped,
+            may_be_seen=not (self._files["val"] or self._files["test"]),
+            holds_out_selection=bool(self._files["val"] or not self._files["test"]),
+            arrangement=json.dumps(
+                [[(*self._key(each), inspector.digest(each)) for each in part] for part in parts]
+            ),
+        )
+
+    def _copy_groups(self, files: Sequence[ImageFile]) -> Sequence[int]:
+        """Every image must be decoded for this. Of a large set, the signatures are then dropped again."""
+        inspector = Inspector(self.source, SILENT) if self._is_large else self._inspector
+        for file in self._progress.track("Looking for copies", files):
+            inspector.is_readable(file)
+        return copy_groups(list(map(inspector.example, files)))
+
+    def _arranged(self, arrangement: str) -> tuple[Sequence[ImageFile], ...]:
+        """Returns the earlier splits, or none if the data has gained files, or has lost most."""
+        parts = json.loads(arrangement or "[]")
+        present = {self._key(file): file for files in self._files.values() for file in files}
+        digests = {(path, class_id): digest for part in parts for path, class_id, digest in part}
+        added = (file for key, file in present.items() if key not in digests)
+        if not parts or 2 * len(present) < len(digests) or any(map(self._inspector.is_readable, added)):
+            return ()
+        for path, class_id in digests.keys() - present.keys():
+            present[path, class_id] = gone = ImageFile(self._root + path, "train", class_id)
+            self._inspector.remember(gone, digests[path, class_id])
+        return tuple([present[path, class_id] for path, class_id, _ in part] for part in parts)
+
+    def _key(self, file: ImageFile) -> tuple[str, str | None]:
+        return file.path.removeprefix(self._root), file.class_id
 
 
 class _Readable(Mapping[str, list[Example]]):

@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.progress import Progress
-from vitprune.core.scratch import ScratchFolder
+from vitprune.core.scratch import ScratchFolder, writing_scratch
 from vitprune.inputs.checking import ImageFile
 from vitprune.inputs.images import Member
 from vitprune.inputs.labels import NO_LABEL, LabelFormat
@@ -30,7 +30,7 @@ def list_parquet(
 ) -> Listing:
     scratch, splits = ScratchFolder(), shard_splits(data, shards)
     archive, files, class_names = Path(scratch.name, "images"), [], list[str]()
-    with archive.open("wb") as copies:
+    with writing_scratch(), archive.open("wb") as copies:
         for shard in progress.track("Reading Parquet files", shards):
             reader = _Reader(shard, label_format)
             class_names = reader.class_names

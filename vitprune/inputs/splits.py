@@ -29,6 +29,10 @@ class Splits:
 
     `skipped` tells of each unreadable file. Of a large data set, it grows as the images are read.
     With `has_indices`, the `class_ids` are no names, though they may look like the model's.
+    With `may_be_seen`, the test images were carved out of what are probably the model's training images.
+    Without `holds_out_selection`, the same goes for the selection images alone.
+    `with_copies` has the splits as they were before copies of earlier splits' images were left out.
+    `arrangement` lists each split's files, for a resumed run to keep.
     """
 
     name: str
@@ -39,6 +43,10 @@ class Splits:
     skipped: Sequence[str] = ()
     has_indices: bool = False
     unlabelled: Sequence[Example] = ()
+    may_be_seen: bool = False
+    holds_out_selection: bool = True
+    with_copies: "Splits | None" = None
+    arrangement: str = ""
 
     @property
     def parts(self) -> tuple[Sequence[Example], ...]:
@@ -47,15 +55,26 @@ class Splits:
     @property
     def digest(self) -> str:
         """Of the labels and the pixels decoded so far; of a Dataset, which may augment, the labels alone."""
-        listed = [[(each.digest, each.class_id) for each in part] for part in self.parts]
+        listed = [
+            [(each.digest, each.class_id) for each in part] for part in (self.with_copies or self).parts
+        ]
         listed += [[(each.digest, None) for each in self.unlabelled]] if self.unlabelled else []
         return digest(ascii(listed).encode())
 
-    def repeats(self) -> list[tuple[Example, Example]]:
-        """Each image that has a copy in an earlier split, after that one."""
-        decoded = [(split, each) for split, part in enumerate(self.parts) for each in part if each.digest]
-        pairs = zip(copy_groups([each for _, each in decoded]), decoded, strict=True)
-        return [(decoded[first][1], each) for first, (split, each) in pairs if decoded[first][0] != split]
+    def repeats(self) -> tuple[set[int], ...]:
+        """Returns, for each split, the places of the decoded images that are copies of an earlier split's."""
+        places = [
+            (split, place)
+            for split, part in enumerate(self.parts)
+            for place, each in enumerate(part)
+            if each.digest
+        ]
+        firsts = copy_groups([self.parts[split][place] for split, place in places])
+        found: tuple[set[int], ...] = set(), set(), set()
+        for first, (split, place) in zip(firsts, places, strict=True):
+            if places[first][0] != split:
+                found[split].add(place)
+        return found
 
     def mapped(self, change: Callable[[Example], Example]) -> "Splits":
         calibration, selection, test = (list(map(change, part)) for part in self.parts)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -93,9 +94,8 @@ def _base_of(adapter: Path) -> Repository:
 
 def _parents(repository: Repository) -> list[Repository]:
     """A Trainer's output folder may hold the processor that its checkpoints lack."""
-    folder = Path(repository.name).absolute()
-    is_checkpoint = repository.is_local and folder.name.startswith("checkpoint-")
-    return [Repository(str(folder.parent), is_local=True)] if is_checkpoint else []
+    is_checkpoint = repository.is_local and Path(repository.name).absolute().name.startswith("checkpoint-")
+    return [Repository(os.path.normpath(f"{repository.name}/.."), is_local=True)] if is_checkpoint else []
 
 
 def _as_source(

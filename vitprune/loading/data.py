@@ -18,6 +18,7 @@ from vitprune.inputs.labels import LabelFormat
 from vitprune.inputs.sources import list_images
 from vitprune.inputs.splits import Splits, copy_groups, distinct_indices
 from vitprune.inputs.tensors import TensorSet
+from vitprune.outputs.journal import ARRANGEMENT, recall_text
 from vitprune.workload import Workload
 
 DIGESTED_IMAGES = 16
@@ -33,15 +34,22 @@ def open_splits(config: Config, progress: Progress, label_format: LabelFormat, d
         )
     if not config.data:
         return read_digits()
-    splits = list_images(config.data, progress, label_format).split(config.groups_copies)
-    _note_repeats(splits, progress)
-    if not config.groups_copies or isinstance(splits.test, Stream):
+    earlier = config.resume and config.out and recall_text(config.out, ARRANGEMENT)
+    splits = list_images(config.data, progress, label_format).split(config.groups_copies, earlier or "")
+    if isinstance(splits.test, Stream):
         return splits
+    if config.groups_copies:
+        selection, test = (
+            [part[index] for index in _distinct(part, name, progress)]
+            for name, part in (("selection", splits.selection), ("test", splits.test))
+        )
+        splits = replace(splits, selection=selection, test=test)
+    repeats = splits.repeats()
     selection, test = (
-        [part[index] for index in _distinct(part, name, progress)]
-        for name, part in (("selection", splits.selection), ("test", splits.test))
+        [part[index] for index in _unseen(part, range(len(part)), copies, name, progress)]
+        for name, part, copies in zip(("selection", "test"), splits.parts[1:], repeats[1:], strict=True)
     )
-    return replace(splits, selection=selection, test=test)
+    return replace(splits, selection=selection, test=test, with_copies=splits)
 
 
 def with_unlabelled(splits: Splits, config: Config, progress: Progress) -> Splits:
@@ -73,20 +81,24 @@ def with_unlabelled(splits: Splits, config: Config, progress: Progress) -> Split
 def read_splits(config: Config, progress: Progress, label_format: LabelFormat = LabelFormat()) -> Splits:
     """The splits, with every test image checked, however large the data."""
     splits = open_splits(config, progress, label_format)
-    indices = _check_test(splits, config, progress)
+    indices = _check_test(splits, config, progress)[0]
     return splits if indices is None else replace(splits, test=[splits.test[index] for index in indices])
 
 
-def with_checked_test(workload: Workload, config: Config, progress: Progress) -> Workload:
-    """The workload without the test images that cannot be read, for one may vanish during a long run."""
+def with_checked_test(workload: Workload, config: Config, progress: Progress) -> tuple[Workload, int]:
+    """Returns the workload without the test images that cannot be read, for one may vanish during a run.
+
+    It also returns the number of test images that are left out as copies of other splits' images.
+    """
     splits, test = workload.splits, workload.test
     if not isinstance(test, ImageSet):
-        return workload
-    if (indices := _check_test(splits, config, progress)) is not None:
-        return replace(workload, test=test.only(indices))
+        return workload, 0
+    indices, copies = _check_test(splits, config, progress)
+    if indices is not None:
+        return replace(workload, test=test.only(indices)), copies
     faults = {index: fault for index, each in enumerate(splits.test) if (fault := _fault(each))}
     if not faults:
-        return workload
+        return workload, copies
     if 2 * len(faults) > len(test):
         raise InputError(
             f"{len(faults)} of the {len(test)} test images can no longer be read. "
@@ -98,7 +110,7 @@ def with_checked_test(workload: Workload, config: Config, progress: Progress) ->
         workload,
         splits=replace(splits, skipped=[*splits.skipped, *faults.values()]),
         test=test.only([index for index in range(len(test)) if index not in faults]),
-    )
+    ), copies
 
 
 def _fault(example: Example) -> str | None:
@@ -110,15 +122,20 @@ def _fault(example: Example) -> str | None:
     return None
 
 
-def _check_test(splits: Splits, config: Config, progress: Progress) -> list[int] | None:
-    """The indices of a large data set's readable test images, or None if all were checked at the start."""
+def _check_test(splits: Splits, config: Config, progress: Progress) -> tuple[list[int] | None, int]:
+    """Returns the indices of a large data set's usable test images, and the number of copies left out.
+
+    There are no indices where all the images were checked at the start.
+    """
     if not isinstance(splits.test, Stream):
-        return None
+        return None, len((splits.with_copies or splits).test) - len(splits.test)
     indices = splits.test.readable_places()
-    _note_repeats(splits, progress, "Of the images read so far, ")
-    if not config.groups_copies:
-        return indices
-    return [indices[each] for each in _distinct([splits.test[index] for index in indices], "test", progress)]
+    if config.groups_copies:
+        indices = [
+            indices[each] for each in _distinct([splits.test[index] for index in indices], "test", progress)
+        ]
+    unseen = _unseen(splits.test, indices, splits.repeats()[2], "test", progress)
+    return unseen, len(indices) - len(unseen)
 
 
 def _distinct(examples: Sequence[Example], split: str, progress: Progress) -> list[int]:
@@ -132,12 +149,18 @@ def _distinct(examples: Sequence[Example], split: str, progress: Progress) -> li
     return indices
 
 
-def _note_repeats(splits: Splits, progress: Progress, opening: str = "") -> None:
-    if repeats := splits.repeats():
-        progress.note(
-            f"{opening}{len(repeats)} image(s) stand in two splits, such as {repeats[0][0].name} and "
-            f"{repeats[0][1].name}. That inflates the measured accuracy: remove the copies."
-        )
+def _unseen(
+    examples: Sequence[Example], indices: Sequence[int], copies: set[int], split: str, progress: Progress
+) -> list[int]:
+    """Leaves out the copies of an earlier split's images, on which a model would do too well."""
+    if not (left_out := sorted(copies.intersection(indices))):
+        return list(indices)
+    found = f"{len(left_out)} of the {len(indices)} {split} images are copies of training"
+    found += " or selection" * (split == "test") + f" images, such as {examples[left_out[0]].name}."
+    if len(left_out) == len(indices):
+        raise InputError(f"In --data, {found} Put images there that the model has never seen.")
+    progress.note(f"{found} They are left out.")
+    return [index for index in indices if index not in copies]
 
 
 def steady_pixels(images: ImageSet | TensorSet) -> bytes:

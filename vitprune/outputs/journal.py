@@ -34,6 +34,9 @@ from vitprune.outputs.run_folder import UNFINISHED
 T = TypeVar("T")
 Tensors = dict[str, Tensor]
 
+# The key of the list of each split's files.
+ARRANGEMENT = "arrangement"
+
 
 def plan_key(plan: Plan) -> str:
     """A plan in a journal's key. `str` only counts widths and precisions, and so is not unique for those."""
@@ -122,3 +125,10 @@ class Journal:
     def _path(self, key: str) -> Path:
         assert self.folder
         return self.folder / f"{key.split()[0]}-{digest(key.encode())}.safetensors"
+
+
+def recall_text(run: Path, key: str) -> str:
+    """Returns a text that a run's journal keeps, if it does. Any process may read it, without the lock."""
+    journal = Journal()
+    journal.folder = run / UNFINISHED
+    return tensor_text(stored["text"]) if (stored := journal.recall(key)) else ""

@@ -8,9 +8,9 @@ import argparse
 import io
 import json
 import os
+import re
 import sys
 import time
-import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-# The model's file, and the settings that it is served with.
+# The model's file and the settings that it is served with. A model that missed its target has a `warning`.
 SERVED: dict[str, Any] = {
     "file": "model.onnx",
     "device": "cpu",
@@ -29,6 +29,7 @@ SERVED: dict[str, Any] = {
 WARM_UP_SECONDS, BENCHMARK_SECONDS = 1, 5
 # The fewest calls that a percentile is taken from.
 MIN_PERCENTILE_CALLS = 200
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Model(NamedTuple):
@@ -151,8 +152,8 @@ def prediction(outputs: np.ndarray, task: str, labels: Sequence[str]) -> dict[st
 
 
 def shown(name: str) -> str:
-    """A name without control characters, which a terminal would obey."""
-    return "".join(ascii(each)[1:-1] if unicodedata.category(each) in ("Cc", "Cs") else each for each in name)
+    """Spells out the characters in a name that a terminal would obey, or that would turn its line round."""
+    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], name)
 
 
 def as_text(found: dict[str, Any]) -> str:
@@ -223,6 +224,8 @@ def main() -> None:
         parser.error("give image files, or --benchmark")
     model = open_model(file, flags.num_threads)
     card = model.card
+    if "warning" in SERVED:
+        print(f"Warning: {SERVED['warning']}", file=sys.stderr)
     if flags.benchmark:
         size = model.batch_size or SERVED["batch_size"]
         noise = Image.effect_noise(card["preprocessing"]["input_size"][:0:-1], 64)

@@ -31,7 +31,15 @@ CHANGES, REPORT = "changes.json", "report.html"
 
 README, SCRIPT, STEPS = "README.md", "predict.py", "steps"
 # These say where a run is and how far it goes, and so may change when it is resumed.
-FREE_ON_RESUME = ("resume", "stop_after", "out", "log_folder", "tensorboard_log", "num_workers")
+FREE_ON_RESUME = (
+    "resume",
+    "stop_after",
+    "out",
+    "log_folder",
+    "tensorboard_log",
+    "num_workers",
+    "data_from_run",
+)
 
 
 def create_folder(config: Config, lock: Callable[[Path], None] = lambda _: None) -> Path:
@@ -41,7 +49,7 @@ def create_folder(config: Config, lock: Callable[[Path], None] = lambda _: None)
     folder.mkdir(parents=True, exist_ok=True)
     lock(folder)
     check_destination(config)
-    write_json(folder / CONFIG, _as_stored(config))
+    write_json(folder / CONFIG, _as_stored(config, folder))
     return folder
 
 
@@ -80,14 +88,16 @@ def check_destination(config: Config) -> None:
     check_writable(*(("--out", config.out) if config.out else ("--log-folder", config.log_folder)))
     if config.tensorboard_log:
         check_writable("--tensorboard-log", config.tensorboard_log)
-    if not config.out or not config.out.exists() or all(map(_is_scratch, config.out.iterdir())):
+    if not config.out or _is_empty(config.out):
         return
     if not (config.resume and (config.out / CONFIG).exists()):
         raise InputError(
             f"--out {config.out} is not empty. Choose a new folder, or add --resume if it holds this run."
         )
     # Compared as JSON, in which a tuple and a list are the same.
-    before, now = as_fields(read_json(config.out / CONFIG, Config)), as_fields(_as_stored(config))
+    before, now = as_fields(read_json(config.out / CONFIG, Config)), as_fields(_as_stored(config, config.out))
+    if config.data and (stored := read_config(config.out).data) and stored.resolve() == config.data.resolve():
+        now["data"] = before["data"]
     # Release 1 stored its default task as classify.
     if (before["task"], now["task"]) == ("classify", "auto"):
         now["task"] = "classify"
@@ -105,21 +115,49 @@ def _is_scratch(entry: Path) -> bool:
     return holds_a_lock_at_most or entry.name.startswith(SCRATCH_PREFIX)
 
 
-def _as_stored(config: Config) -> Config:
-    """`vitprune eval` must find the data again from any working directory."""
-    storage = config.storage and without_password(config.storage)
-    return replace(config, data=config.data and config.data.resolve(), storage=storage)
+def read_config(run: Path) -> Config:
+    """Returns a run's settings, with its data's path as it is from the present working directory."""
+    config = read_json(run / CONFIG, Config)
+    found = config.data_from_run and (run / config.data_from_run).resolve()
+    # A pattern of shards names no file, but its folder exists.
+    is_there = found and (found.exists() or ("{" in found.name and found.parent.exists()))
+    return replace(config, data=found) if is_there else config
+
+
+def _as_stored(config: Config, folder: Path) -> Config:
+    """Returns the settings without a password, and with the way from the run's folder to its data.
+
+    With that, `eval` and `export` find the data from any working directory. An absolute path would give the
+    user's name away, and so would a way that starts outside the working directory.
+    """
+    is_nearby = (
+        config.data
+        and not config.data.is_absolute()
+        and folder.resolve().is_relative_to(Path.cwd().resolve())
+    )
+    way = (
+        Path(os.path.relpath(Path.cwd().resolve() / str(config.data), folder.resolve()))
+        if is_nearby
+        else None
+    )
+    return replace(config, data_from_run=way, storage=config.storage and without_password(config.storage))
 
 
 def check_writable(flag_name: str, path: Path) -> None:
-    existing = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
+    existing = next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"{flag_name} {path} cannot be written, for {existing} is not a writable folder.")
 
 
 def check_empty(out: Path) -> None:
-    if out.is_dir() and any(out.iterdir()):
+    if not _is_empty(out):
         raise InputError(f"--out {out} is not empty. Choose a new folder.")
+
+
+def _is_empty(out: Path) -> bool:
+    # Until `new` is made, `keep/new/..` does not exist, though `keep` does.
+    real = out.resolve()
+    return not real.is_dir() or all(map(_is_scratch, real.iterdir()))
 
 
 def _new_folder(config: Config) -> Path:

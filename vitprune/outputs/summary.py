@@ -4,13 +4,14 @@ import io
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from vitprune.core.result import Baseline, Estimate, ModelFigures, Result
+from vitprune.core.result import Estimate, ModelFigures, Result
 from vitprune.core.target import BYTES_PER_MB
 from vitprune.core.text import printable
 from vitprune.outputs import wording
@@ -24,7 +25,7 @@ def print_result(result: Result) -> None:
     console = Console(width=None if sys.stdout.isatty() else WIDTH, **PLAIN_TEXT)
     parts: list[str | Table] = [*_verdict_lines(result), ""]
     if result.baselines:
-        parts.append(_baseline_table(result.baselines, result.best_baseline, result.metric))
+        parts.append(_baseline_table(result))
     if result.dense and result.pruned:
         parts.append(_model_table(result, result.dense, result.pruned))
     if result.steps:
@@ -35,9 +36,9 @@ def print_result(result: Result) -> None:
         console.print(printable(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
 
 
-def baselines_text(baselines: Sequence[Baseline], best: str, metric: str) -> str:
+def baselines_text(result: Result) -> str:
     console = Console(file=(text := io.StringIO()), width=WIDTH, **PLAIN_TEXT)
-    console.print(_baseline_table(baselines, best, metric))
+    console.print(_baseline_table(result))
     return text.getvalue()
 
 
@@ -45,7 +46,7 @@ def _verdict_lines(result: Result) -> Iterator[str]:
     if result.target_met is not None:
         basis = " (speed predicted; verify it on the target with vitprune eval)" if result.on_target else ""
         basis = basis if result.verified_file else " (predicted; no model was made)"
-        yield f"Target {'met' if result.target_met else 'MISSED'}{basis}: {result.target}"
+        yield f"Target {wording.verdict(result)}{basis}: {result.target}"
     yield from wording.missed_limits(result)
     yield from (f"Warning: {each}" for each in result.warnings)
     if result.next_command:
@@ -58,6 +59,8 @@ def _verdict_lines(result: Result) -> Iterator[str]:
     if result.drop_points:
         metric = wording.metric_name(result.metric)
         yield f"Points lost ({metric}; below 0 is a gain): {_estimate(result.drop_points, '')}"
+    if result.may_be_seen:
+        yield wording.MAY_BE_SEEN
     if worst := wording.worst_class(result):
         yield worst
     if there := result.on_target:
@@ -67,28 +70,31 @@ def _verdict_lines(result: Result) -> Iterator[str]:
         )
 
 
-def _baseline_table(baselines: Sequence[Baseline], best: str | None, metric: str) -> Table:
+def _baseline_table(result: Result) -> Table:
+    baselines, best, shows_accuracy = result.baselines, result.best_baseline, not result.may_be_seen
     rows = [
         (
             wording.conversion_name(each) + " (best)" * (each.name == best),
             _scaled(each.latency_ms, " ms"),
             _number(each.speedup, "x"),
-            _number(each.accuracy, "%"),
+            *[_number(each.accuracy, "%")] * shows_accuracy,
             f"{baselines[0].accuracy - each.accuracy:z.2f}",
         )
         for each in baselines
     ]
     title = f"What you get for free, measured on {baselines[0].images:,} validation images"
-    metric = wording.metric_name(baselines[0].metric or metric)
-    return _table(title, ("conversion", "latency", "speed-up", metric, "points lost"), rows)
+    metric = wording.metric_name(baselines[0].metric or result.metric)
+    return _table(
+        title, ("conversion", "latency", "speed-up", *[metric] * shows_accuracy, "points lost"), rows
+    )
 
 
 def _searcher_table(result: Result) -> Table:
     rows = [
         (
             searcher.name,
-            _number(searcher.predicted_accuracy, "%"),
-            _number(searcher.selection_accuracy, "%"),
+            wording.accuracy(result, searcher.predicted_accuracy, result.predicted_dense_accuracy),
+            wording.accuracy(result, searcher.selection_accuracy, result.selection_accuracy),
             _number(searcher.speedup, "x"),
             _number(searcher.measured_speedup, "x"),
             str(searcher.evaluations),
@@ -99,8 +105,8 @@ def _searcher_table(result: Result) -> Table:
     ]
     headers = (
         "searcher",
-        "predicted\naccuracy",
-        "measured\naccuracy",
+        f"predicted\n{wording.accuracy_heading(result)}",
+        f"measured\n{wording.accuracy_heading(result)}",
         "predicted\nspeed-up",
         "measured\nspeed-up",
     )
@@ -116,7 +122,7 @@ def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> T
     rows = [
         (
             name,
-            _number(model.accuracy, "%"),
+            wording.accuracy(result, model.accuracy, dense.accuracy),
             _number(model.agreement, "%"),
             _scaled(model.latency_ms, " ms"),
             _scaled(model.params, " M", 1e6),
@@ -128,7 +134,19 @@ def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> T
     images = f"{result.images.test:,}" if result.images else "the"
     title = f"Measured on {images} test images ({result.deployment})"
     metric = "accuracy" if result.metric in ("top1", "agreement") else wording.metric_name(result.metric)
-    return _table(title, ("model", metric, "agreement", "latency", "parameters", "MACs", "size"), rows)
+    return _table(
+        title,
+        (
+            "model",
+            wording.accuracy_heading(result, metric),
+            "agreement",
+            "latency",
+            "parameters",
+            "MACs",
+            "size",
+        ),
+        rows,
+    )
 
 
 def _search_lines(result: Result) -> Iterator[str]:
@@ -147,12 +165,12 @@ def _search_lines(result: Result) -> Iterator[str]:
             f" (found by {result.found_by})" if result.searchers else ""
         )
     if recovery := result.recovery:
-        cut = "" if recovery.cut is None else f"cut {recovery.cut:.1f}%, "
-        finetuned = f", finetuned {recovery.finetuned:.1f}%" if recovery.epochs else ""
-        yield (
-            f"Measured on {wording.validation_images(result)}: dense {recovery.dense:.1f}%, {cut}"
-            f"repaired {recovery.repaired:.1f}%{finetuned}"
+        listed = ", ".join(
+            f"{name} {wording.accuracy(result, value, recovery.dense, 1)}"
+            for name, value in asdict(recovery).items()
+            if name != "epochs" and value is not None
         )
+        yield f"Measured {wording.accuracy_heading(result)} on {wording.validation_images(result)}: {listed}"
     if shares := wording.lever_shares(result):
         yield shares
 
@@ -162,7 +180,11 @@ def _front_line(result: Result) -> str:
         next((point for point in result.front if point.speedup >= each), None) for each in SHOWN_SPEEDUPS
     )
     points = dict.fromkeys(filter(None, firsts)) or result.front[-1:]
-    listed = ", ".join(f"{point.predicted_accuracy:.1f}% at {point.speedup:.2f}x" for point in points)
+    dense = result.predicted_dense_accuracy
+    listed = ", ".join(
+        f"{wording.accuracy(result, point.predicted_accuracy, dense, 1)} at {point.speedup:.2f}x"
+        for point in points
+    )
     return f"Predicted front of {result.searchers[0].name}: {listed} (all in result.json)"
 
 

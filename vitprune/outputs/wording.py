@@ -33,11 +33,43 @@ FIGURE_FORMS = {
     "max_size_mb": "{:.3g} MB",
     "fewer_params": "{:.1f}% fewer",
 }
+UNTESTED = "The model was never tested, since its run did not finish. Finish the run with --resume."
+MAY_BE_SEEN = (
+    "The test images were carved out of the same images that the model was probably trained on, so its "
+    "accuracy on them would be too high. Only the points lost and the agreement are shown, and on new images "
+    "more may be lost. For a true figure, put images that the model has never seen in val/ and test/, "
+    "beside train/, and give the folder that holds the three."
+)
 STEP_HEADERS = ("step", "speed-up", "points lost", "with margin", "limit", "plan")
 
 
 def metric_name(metric: str) -> str:
     return METRIC_NAMES.get(metric, metric)
+
+
+def accuracy(result: Result, value: float | None, dense: float | None, digits: int = 2) -> str:
+    """Returns an accuracy in percent, or as points from the `dense` model's where that would mislead."""
+    if value is None:
+        return "-"
+    return f"{value - (dense or 0):+z.{digits}f}" if result.may_be_seen else f"{value:.{digits}f}%"
+
+
+def accuracy_heading(result: Result, name: str = "accuracy") -> str:
+    return "points from dense" if result.may_be_seen else name
+
+
+def verdict(result: Result) -> str:
+    return "NOT VERIFIED" if result.unverified else "met" if result.target_met else "MISSED"
+
+
+def doubt(result: Result) -> str | None:
+    """Returns what a user must know before using a run's model, or None if the model met its target."""
+    if not result.verified_file:
+        return UNTESTED
+    if result.target_met:
+        return None
+    opening = "The model is not verified." if result.unverified else "The model missed its target."
+    return " ".join([opening, *missed_limits(result)])
 
 
 def lever_shares(result: Result) -> str | None:
@@ -67,8 +99,10 @@ def speedups(result: Result) -> dict[str, Estimate]:
 
 
 def missed_limits(result: Result) -> Iterator[str]:
-    """A sentence for each limit that was missed."""
+    """Yields the reason why the target is not verified, and a sentence for each limit that was missed."""
     phrases = result.target.phrases()
+    if result.unverified:
+        yield result.unverified
     for name in result.missed:
         if not result.verified_file:
             yield f"Predicted to miss: {phrases[name]}."
@@ -84,9 +118,11 @@ def worst_class(result: Result) -> str | None:
         return None
     if worst.pruned_accuracy >= worst.dense_accuracy:
         return "No class lost recall on the test images."
+    change = f"from {worst.dense_accuracy:.1f}% to {worst.pruned_accuracy:.1f}%"
+    if result.may_be_seen:
+        change = f"by {worst.dense_accuracy - worst.pruned_accuracy:.1f} points"
     return (
-        f"The class that lost most: {worst.label}, from {worst.dense_accuracy:.1f}% to "
-        f"{worst.pruned_accuracy:.1f}%, measured on its {worst.images:,} test image(s)."
+        f"The class that lost most: {worst.label}, {change}, measured on its {worst.images:,} test image(s)."
     )
 
 

@@ -17,7 +17,7 @@ from vitprune.core.card import ONNX, ModelCard
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan, Precision
 from vitprune.core.profile import Deployment
-from vitprune.core.scratch import ScratchFolder, utf8_path
+from vitprune.core.scratch import ScratchFolder, utf8_path, writing_scratch
 from vitprune.core.storage import atomic_path
 from vitprune.runtimes.base import Engine, Kernel, Runtime
 from vitprune.runtimes.onnx_attention import fused_operator
@@ -154,7 +154,8 @@ class OnnxEngine(Engine):
         self._path = source if isinstance(source, Path) else Path(self._scratch.name, ONNX)
         if isinstance(source, ModelProto):
             is_large = sum(len(each.raw_data) for each in source.graph.initializer) > MAX_INLINE_BYTES
-            onnx.save(source, self._path, save_as_external_data=is_large, location=f"{ONNX}.data")
+            with writing_scratch():
+                onnx.save(source, self._path, save_as_external_data=is_large, location=f"{ONNX}.data")
 
     def __call__(self, images: Tensor) -> Tensor:
         with _torchs_memory_errors():

@@ -5,12 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from vitprune.core.scratch import scratch_folder
 from vitprune.runtimes.base import KERNEL_PASSES, WARM_UP_PASSES, Kernel
 from vitprune.runtimes.onnx_export import IR_VERSION, OPSET
 from vitprune.runtimes.onnx_quantization import Feed, quantized
@@ -25,7 +25,7 @@ MARK = re.compile(r"kernel(\d+)_")
 def profile_kernels(kernels: Sequence[Kernel], open_session: Callable[[bytes, Path], Any]) -> list[float]:
     """Median milliseconds. The kernels share one graph, so that none keeps its weights in the cache."""
     model, feed = _quantized_graph(kernels)
-    with TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         session = open_session(model.SerializeToString(), Path(folder, "profile"))
         for _ in range(WARM_UP_PASSES + KERNEL_PASSES):
             session.run(None, feed)

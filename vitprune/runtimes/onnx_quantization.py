@@ -4,7 +4,6 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization.onnx_model import ONNXModel
 
 from vitprune.core.plan import INT4_BLOCK, Precision
+from vitprune.core.scratch import scratch_folder
 from vitprune.runtimes.onnx_attention import DOMAIN, attention_after
 from vitprune.runtimes.onnx_export import quiet, weighted_operators
 
@@ -54,7 +54,7 @@ def plain_int8(graph: ModelProto, calibration: Callable[[], Collection[Feed]]) -
     `reduce_range` is the guide's remedy for CPUs without VNNI. It costs no time.
     """
     operators = Counter(weighted_operators(graph).values())
-    with quiet(), TemporaryDirectory() as folder:
+    with quiet(), scratch_folder() as folder:
         path = Path(folder, "model.onnx")
         if operators["Conv"] > operators["MatMul"]:
             unsigned, reader = quantization.QuantType.QUInt8, _Reader(calibration())
@@ -108,7 +108,7 @@ def _dynamic_int8(model: ModelProto, names: Collection[str]) -> None:
 
 
 def _static_int8(model: ModelProto, names: list[str], calibration: Collection[Feed]) -> ModelProto:
-    with TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         quantization.quantize_static(
             model,
             path := Path(folder, "model.onnx"),

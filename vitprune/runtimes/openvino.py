@@ -1,10 +1,10 @@
 """OpenVINO on a CPU, with NNCF's int8. It reads the float ONNX graph."""
 
+import errno
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import onnx
@@ -15,7 +15,7 @@ from vitprune.core.card import ONNX, OPENVINO, ModelCard
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan, Precision
 from vitprune.core.profile import PRECISION_HINTS, Deployment
-from vitprune.core.scratch import utf8_path
+from vitprune.core.scratch import scratch_folder, utf8_path
 from vitprune.core.storage import atomic_path
 from vitprune.runtimes import openvino_quantization as quantization
 from vitprune.runtimes.base import Engine, Kernel, Runtime, in_fixed_batches
@@ -71,7 +71,7 @@ class OpenVinoRuntime(Runtime):
         if self._is_tuned:
             fold_layer_scales(graph)
             fold_norms(graph)
-        with TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             onnx.save(graph, path := Path(folder, ONNX), save_as_external_data=True)
             converted = self._read(path, "the exported model")
         converted.reshape([self.deployment.batch_size, *input_shape])
@@ -109,7 +109,7 @@ class OpenVinoEngine(Engine):
 
     @property
     def size_bytes(self) -> int:
-        with TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             self._write(Path(folder, OPENVINO))
             return sum(each.stat().st_size for each in Path(folder).iterdir())
 
@@ -160,7 +160,11 @@ class OpenVinoEngine(Engine):
         ]
 
     def _write(self, path: Path) -> None:
-        import_openvino().save_model(self._model, path, compress_to_fp16=False)
+        try:
+            import_openvino().save_model(self._model, path, compress_to_fp16=False)
+        # OpenVINO does not pass on the system's own error.
+        except RuntimeError as error:
+            raise OSError(errno.ENOSPC, f"OpenVINO's write failed ({_cause(error)})") from error
 
     @cached_property
     def _request(self) -> Any:

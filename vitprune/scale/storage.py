@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import mmap
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,11 +19,20 @@ from vitprune.core.errors import InputError, VitpruneError, first_line
 from vitprune.core.secrets import without_password
 
 SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
+# A single letter before a colon is a drive on Windows.
+MISTYPED_ADDRESS = re.compile(r"^[\w+]{2,}:|^postgres\w*//|:.*@|(?i:password|host|dbname|user)\s*=")
 CONNECT_SECONDS, OPENING_TRIES = 10, 5
 
 
 def open_storage(location: str) -> BaseStorage:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
+    if "://" not in location and MISTYPED_ADDRESS.search(location):
+        # It is not quoted, since a password may stand anywhere in it.
+        raise InputError(
+            "--storage looks like a database's address, which must read "
+            "postgresql://USER@HOST:PORT/DATABASE. "
+            "For a journal file, choose a name without a colon, = or @."
+        )
     with reported(location, InputError):
         return _database(location) if "://" in location else _journal(Path(location))
 

@@ -12,6 +12,7 @@ from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.evaluator.evaluator import Evaluator
+from vitprune.evaluator.holdout_check import check_test_sample
 from vitprune.evaluator.label_check import check_labels
 from vitprune.inputs import models
 from vitprune.inputs.source_model import check_same_outputs
@@ -20,6 +21,7 @@ from vitprune.loading.data import open_splits, with_unlabelled
 from vitprune.loading.model import open_model, with_flags
 from vitprune.loading.outputs import stated_format
 from vitprune.loading.workloads import COMPARED_IMAGES, image_workload, tensor_workload
+from vitprune.outputs.wording import MAY_BE_SEEN
 from vitprune.pruning import metrics
 from vitprune.pruning.families import has_family
 from vitprune.pruning.layers import trace_calls
@@ -44,11 +46,12 @@ def open_evaluator(space: SearchSpace, workload: Workload, run: Run) -> Evaluato
     else:
         space.check_workload(workload)
     choose = partial(choose_budget, workload, config, space.levers, run.deadline)
-    budget = run.settle_budget(workload.inputs_digest, choose)
+    budget = run.settle_budget(workload.inputs_digest, workload.splits.arrangement, choose)
     evaluator = Evaluator(workload, budget, run.log, run.journal, config.seed)
     evaluator.deploy_on(run.runtime)
     if not config.skip_accuracy_check:
         check_labels(workload, evaluator.teacher.selection)
+        check_test_sample(workload, evaluator.teacher.selection)
     if run.study:
         terms = {"recovery": evaluator.repair_name, "pixels": evaluator.images_digest}
         metric = {"metric": workload.metric_name} if workload.metric else {}
@@ -72,7 +75,10 @@ def _load(config: Config, progress: Progress, given: Objects) -> Workload:
         check_same_outputs(
             workload.pruner.view(Plan()), workload.dense, workload.batch(COMPARED_IMAGES), cause
         )
-    return _with_metric(workload, config, given)
+    workload = _with_metric(workload, config, given)
+    if workload.may_be_seen:
+        progress.note(MAY_BE_SEEN)
+    return workload
 
 
 def _read(config: Config, progress: Progress, given: Objects) -> Workload:

@@ -33,8 +33,12 @@ def measure_baselines(space: SearchSpace, evaluator: Evaluator, run: Run) -> Bas
     with run.stage("baselines"):
         run.open_folder()
         baselines = Baselines(evaluator, run)
-        best, metric = baselines.best.conversion.name, evaluator.workload.metric_name
-        run.log.figures(baselines_text(baselines.figures(), best, metric))
+        shown = replace(
+            evaluator.new_result(run.config),
+            baselines=baselines.figures(),
+            best_baseline=baselines.best.conversion.name,
+        )
+        run.log.figures(baselines_text(shown))
         for correction in baselines.corrections():
             run.log.note(correction)
         runtime = baselines.runtime

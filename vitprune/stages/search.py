@@ -319,13 +319,22 @@ class Search:
         is_timed = plan in self._deployed if self._on_proxy else not self._space.table
         measured = trial.speedup / ratio if trial and trial.speedup and is_timed else None
         deployed, accuracy = self._space.deployed(plan, self._profile), float(shown.accuracy)
+        drop = unseen.dense_accuracy - accuracy
         return Finding(
             SearcherResult(
-                name, deployed, accuracy, None, float(shown.speedup) / ratio, len(samples), seconds, measured
+                name,
+                deployed,
+                accuracy,
+                None,
+                float(shown.speedup) / ratio,
+                len(samples),
+                seconds,
+                measured,
+                drop,
             ),
             shortfall=float(fitted.shortfall) + (self._miss(trial) if trial else 0),
             priority=0.0 if unseen.maximises_accuracy else float(fitted.value),
-            predicted_drop_points=unseen.dense_accuracy - accuracy,
+            predicted_drop_points=drop,
             divergence=next((each.divergence or 0.0 for each in samples if each.plan == plan), 0.0),
             samples=tuple(samples),
         )

@@ -16,6 +16,7 @@ from vitprune.core.result import ImageCounts, ModelFigures, Result
 from vitprune.core.storage import to_json
 from vitprune.core.verdict import with_verdict
 from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.evaluator.holdout_check import mismatch
 from vitprune.evaluator.testing import Model, compare
 from vitprune.inputs.images import ImageSet
 from vitprune.loading.data import with_checked_test
@@ -46,7 +47,7 @@ def verify(
 ) -> Result:
     """`result`, with the measurements and the verdict filled in. The files in `intact` stay as they are."""
     with run.stage("verify"):
-        workload = with_checked_test(evaluator.workload, run.config, run.log)
+        workload, copies = with_checked_test(evaluator.workload, run.config, run.log)
         plan, folder = candidate.plan, run.open_folder()
         runtime = candidate.conversion[0] if candidate.conversion else evaluator.runtime
         card = workload.card.converted(plan) if candidate.conversion else workload.card.pruned(plan)
@@ -82,7 +83,10 @@ def verify(
             references = {name: pruned if each is built else each for name, each in references.items()}
         timing, places = _time(pruned, plan, references, target.relative_to or "same", evaluator)
         speedups = {name: timing.speedup(places[DELIVERED], over=place) for name, place in places.items()}
-        counts = map(len, (workload.calibration, workload.selection, workload.test, workload.splits.skipped))
+        calibration, selection, test = map(len, (workload.calibration, workload.selection, workload.test))
+        unverified = None
+        if not run.config.skip_accuracy_check:
+            unverified = mismatch(workload, evaluator.teacher.selection, tested.dense_marks)
         result = replace(
             result,
             deployment=runtime.deployment,
@@ -97,7 +101,8 @@ def verify(
             worst_class=recalls.worst(labels) if recalls else None,
             images_needed=tested.images_needed(target.max_drop),
             files=hash_files(folder, result.steps),
-            images=ImageCounts(*counts),
+            images=ImageCounts(calibration, selection, test, len(workload.splits.skipped), copies),
+            unverified=unverified,
             scored_images=len(evaluator.teacher.selection.labels),
             inputs_digest=workload.inputs_digest,
             test_digest=workload.test.names_digest if isinstance(workload.test, ImageSet) else None,

@@ -1,7 +1,7 @@
 """The sections on the classes and the images that changed most."""
 
 from vitprune.core.changes import ImageChange
-from vitprune.outputs.report.markup import Html, Section, badge, based, number, remark, table, tag
+from vitprune.outputs.report.markup import Content, Html, Section, badge, based, number, remark, table, tag
 from vitprune.outputs.report.run import RunRecord
 from vitprune.outputs.wording import METRIC_NAMES
 
@@ -13,16 +13,21 @@ def classes(run: RunRecord) -> Section | None:
     measure = "agreement" if run.result.metric == "agreement" else METRIC_NAMES["top1"]
     if not run.changes.classes:
         return Section("classes", title, [tag("p", f"No class's measured {measure} changed.")])
-    rows = (
-        (
+    rows: list[list[Content]] = [
+        [
             tag("span", tag("bdi", each.label), tag("small", f"{each.images:,} image(s)")),
             number(each.dense_accuracy, "%", 1),
             number(each.pruned_accuracy, "%", 1),
             _change(each.pruned_accuracy - each.dense_accuracy),
-        )
+        ]
         for each in run.changes.classes
-    )
-    headers = ("Class", based("Dense", "measured"), based(run.model_name, "measured"), "Points")
+    ]
+    headers: list[Content] = [
+        "Class",
+        *(based(name, "measured") for name in ("Dense", run.model_name, "Points")),
+    ]
+    for row in (headers, *rows) if run.result.may_be_seen else ():
+        del row[1:3]
     words = f"{measure.capitalize()} on the test images. A class with few images moves far by chance."
     if run.result.metric == "agreement":
         words += " An image's class is the one that the dense model picks."

@@ -52,7 +52,7 @@ def blocks(run: RunRecord) -> Section | None:
 def map_surface(run: RunRecord) -> Section | None:
     if run.profile is None or run.map_accuracy is None:
         return None
-    accuracy, plan = run.map_accuracy, run.result.plan
+    accuracy, plan = run.map_accuracy - run.map_accuracy[0, 0] * run.result.may_be_seen, run.result.plan
     shades = (accuracy - accuracy.min()) / (np.ptp(accuracy) or 1)
     samples = run.profile.trained_walks or [each for each in run.profile.samples if each.origin != "site"]
     sampled = {(len(each.plan.attention), len(each.plan.gelu)) for each in samples}
@@ -62,7 +62,7 @@ def map_surface(run: RunRecord) -> Section | None:
         marks = ["sampled"] * (counts in sampled) + ["chosen"] * (counts == chosen)
         colour = "#000" if shades[counts] > LIGHT_FROM else "#fff"
         style = f"color:{colour};background:{to_hex(colormaps['viridis'](shades[counts]))}"
-        return tag("td", f"{accuracy[counts]:.0f}", class_=" ".join(marks) or None, style=style)
+        return tag("td", f"{accuracy[counts]:z.0f}", class_=" ".join(marks) or None, style=style)
 
     side = range(len(accuracy))
     head = tag("tr", tag("td"), *(tag("th", str(gelu), scope="col") for gelu in side))
@@ -72,7 +72,7 @@ def map_surface(run: RunRecord) -> Section | None:
     )
     recovered = "finetuning" if run.profile.trained_walks else "a quick repair"
     words = (
-        f" {run.metric_heading} in percent after {recovered}, by the number of attention layers removed "
+        f" {run.metric_heading} after {recovered}, by the number of attention layers removed "
         "(down) and of GELUs removed (across). Plans were measured at the underlined counts; "
         "far from those, it is an extrapolation."
     )

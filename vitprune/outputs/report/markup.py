@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from html import escape
 from typing import Literal
 
+from vitprune.core.text import printable
+
 VOID_TAGS = ("img", "meta")
 MISSING = "\N{EN DASH}"
 
@@ -30,12 +32,17 @@ class Section:
 def tag(name: str, /, *children: Content, **attributes: object) -> Html:
     """`class_` is `class`, and `aria_label` is `aria-label`. Whatever is None is left out."""
     listed = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
+        f' {key.rstrip("_").replace("_", "-")}="{_escaped(str(value))}"'
         for key, value in attributes.items()
         if value is not None
     )
-    inner = "".join(each.source if isinstance(each, Html) else escape(each or "") for each in children)
+    inner = "".join(each.source if isinstance(each, Html) else _escaped(each or "") for each in children)
     return Html(f"<{name}{listed}>" + ("" if name in VOID_TAGS else f"{inner}</{name}>"))
+
+
+def _escaped(text: str) -> str:
+    """Escapes markup, and spells out the control characters that would hide or reverse text."""
+    return escape("\n".join(map(printable, text.split("\n"))))
 
 
 def badge(basis: Basis) -> Html:

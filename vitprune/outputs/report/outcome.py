@@ -19,10 +19,10 @@ def verdict(run: RunRecord) -> Section:
     result = run.result
     if result.target_met is None:
         title, words = "Profiled only", "The run stopped after the profile, so it has no plan and no model."
-    elif result.target == Target():
+    elif result.target == Target() and result.target_met:
         title, words = "Plan applied", "The run had no target."
     else:
-        title, words = f"Target {'met' if result.target_met else 'missed'}", f"The target: {result.target}."
+        title, words = f"Target {wording.verdict(result).lower()}", f"The target: {result.target}."
         if not result.verified_file:
             title, words = f"{title} in prediction", f"{words} The run stopped before it made a model."
     if result.verified_file and result.images:
@@ -71,7 +71,7 @@ def _tiles(run: RunRecord) -> Iterator[Html]:
         yield tile("Size", "measured", pruned_mb, f"from {dense_mb}")
     elif winner := next((each for each in result.searchers if each.name == result.found_by), None):
         yield tile("Speed-up", "predicted", number(winner.speedup, "x"), "from the profile's latency table")
-        accuracy = number(winner.predicted_accuracy, "%", 1)
+        accuracy = wording.accuracy(result, winner.predicted_accuracy, result.predicted_dense_accuracy, 1)
         yield tile(run.metric_heading, "predicted", accuracy, "after a quick repair")
 
 
@@ -94,7 +94,7 @@ def baselines(run: RunRecord) -> Section | None:
         "images. The best is the fastest that keeps the limit on the points lost, on "
         f"{wording.validation_images(result)}: {wording.conversion_name(best)}."
     )
-    if best.test_accuracy is not None:
+    if best.test_accuracy is not None and not result.may_be_seen:
         words += f" On the test images, its measured {run.metric} is {best.test_accuracy:.2f}%."
     headers: list[Content] = [
         "",
@@ -115,7 +115,7 @@ def _model_table(run: RunRecord) -> Html | None:
     if not (dense and pruned):
         return None
     rows: dict[str, Callable[[ModelFigures], str]] = {
-        run.metric_heading: lambda model: number(model.accuracy, "%"),
+        run.metric_heading: lambda model: wording.accuracy(run.result, model.accuracy, dense.accuracy),
         "Median latency of a batch": lambda model: number(model.latency_ms, " ms"),
         "95th percentile": lambda model: number(model.latency_p95_ms, " ms"),
         "Parameters": lambda model: _count(model.params),
@@ -172,7 +172,11 @@ def recovery(run: RunRecord) -> Section | None:
     }
     shown = table(
         ("Step", based(run.metric_heading, "measured")),
-        ((step, number(accuracy, "%", 1)) for step, accuracy in rows.items() if accuracy is not None),
+        (
+            (step, wording.accuracy(run.result, value, steps.dense, 1))
+            for step, value in rows.items()
+            if value is not None
+        ),
     )
     words = f"On {wording.validation_images(run.result)}, which chose the model."
     return Section("recovery", "Recovery", [remark(words), shown])

@@ -10,7 +10,7 @@ from vitprune.core.joint import JointProfile
 from vitprune.core.plan import Floats
 from vitprune.core.profile import Profile
 from vitprune.core.result import Result
-from vitprune.outputs.wording import metric_name
+from vitprune.outputs.wording import accuracy_heading, metric_name
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class RunRecord:
 
     @property
     def metric_heading(self) -> str:
-        return self.metric[0].upper() + self.metric[1:]
+        heading = accuracy_heading(self.result, self.metric)
+        return heading[0].upper() + heading[1:]
 
     @property
     def model_name(self) -> str:

@@ -1,5 +1,6 @@
 """The sections on the search: the front, and the searchers side by side."""
 
+from vitprune.outputs import wording
 from vitprune.outputs.report.markup import Section, badge, number, remark, table, tag
 from vitprune.outputs.report.run import RunRecord
 from vitprune.outputs.report.scatter import Series, scatter
@@ -10,8 +11,11 @@ def front(run: RunRecord) -> Section | None:
     if not (result.front and result.searchers):
         return None
 
-    def point(speedup: float, accuracy: float, name: object) -> tuple[float, float, str]:
-        return speedup, accuracy, f"{name}: {speedup:.2f}x, {accuracy:.1f}%"
+    def point(
+        speedup: float, accuracy: float, name: object, dense: float = result.predicted_dense_accuracy
+    ) -> tuple[float, float, str]:
+        label = f"{name}: {speedup:.2f}x, {wording.accuracy(result, accuracy, dense, 1)}"
+        return speedup, accuracy - dense * result.may_be_seen, label
 
     plans = {each.name: point(each.speedup, each.predicted_accuracy, each.name) for each in result.searchers}
     chosen = [plans.pop(result.found_by)] if result.found_by and result.found_by in plans else []
@@ -23,14 +27,18 @@ def front(run: RunRecord) -> Section | None:
     ]
     words = "The best plan found at each speed, as predicted after a quick repair on the selection images."
     if result.speedup and result.dense and result.pruned:
-        series.append(
-            Series("dense", "Dense model, measured", [point(1, result.dense.accuracy, "Dense model")])
-        )
-        delivered = point(result.speedup.measured, result.pruned.accuracy, "Delivered model")
+        dense = result.dense.accuracy
+        series.append(Series("dense", "Dense model, measured", [point(1, dense, "Dense model", dense)]))
+        delivered = point(result.speedup.measured, result.pruned.accuracy, "Delivered model", dense)
         series.append(Series("delivered", "Delivered model, measured", [delivered]))
         words += " The two measured points come from the test images, after the full recovery."
     goal = None if result.target.relative_to else result.target.speedup
-    chart = scatter(series, "Speed-up over the dense float model", f"{run.metric_heading} (%)", goal)
+    chart = scatter(
+        series,
+        "Speed-up over the dense float model",
+        run.metric_heading + " (%)" * (not result.may_be_seen),
+        goal,
+    )
     return Section("front", "Speed against accuracy", [remark(words), chart])
 
 
@@ -44,7 +52,8 @@ def searchers(run: RunRecord) -> Section | None:
         rows = (
             (
                 run.metric_heading,
-                *(number(v, "%", 1) for v in (each.predicted_accuracy, each.selection_accuracy)),
+                wording.accuracy(result, each.predicted_accuracy, result.predicted_dense_accuracy, 1),
+                wording.accuracy(result, each.selection_accuracy, result.selection_accuracy, 1),
             ),
             ("Speed-up", number(each.speedup, "x"), number(each.measured_speedup, "x")),
         )
