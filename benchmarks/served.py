@@ -124,7 +124,8 @@ def _benchmark_app(file: Path, deployment: Deployment) -> list[str]:
 
 def _median_ms(arguments: list[str]) -> float:
     printed = subprocess.check_output([sys.executable, *arguments], text=True)
-    return float(re.findall(r"(?i)median:? +([\d.]+) ms", printed)[0])
+    figure, unit = re.findall(r"(?i)median:? +([\d.]+) (ms|us)", printed)[0]
+    return float(figure) / (1000 if unit == "us" else 1)
 
 
 def table(record: Record) -> Iterator[str]:

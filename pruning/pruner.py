@@ -1,12 +1,12 @@
 """The pruner, which applies a plan's levers to a dense model."""
 
-import copy
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from vitprune.core.copying import copy_module
 from vitprune.core.errors import InputError
 from vitprune.core.plan import PRECISIONS, Plan, Precision
 from vitprune.pruning.blocks import Replacement
@@ -73,7 +73,9 @@ class Pruner:
         model = self.dense
         for lever in LEVERS.values():
             model = lever.apply(model, plan, inputs)
-        return model.eval()
+        # A user's own `train` may return nothing, and `eval` passes that on.
+        model.eval()
+        return model
 
     def prune(
         self,
@@ -84,7 +86,7 @@ class Pruner:
         bfloat16: bool = False,
     ) -> nn.Module:
         """A trainable copy of the `view`."""
-        return copy.deepcopy(self.view(plan, replacements, kept, images, bfloat16)).requires_grad_()
+        return copy_module(self.view(plan, replacements, kept, images, bfloat16)).requires_grad_()
 
     def first_change(self, plan: Plan) -> int:
         """The number of leading blocks that compute just what the dense model's do."""

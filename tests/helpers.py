@@ -66,7 +66,8 @@ def randomise(model, seed=0):
             parameter.copy_(0.2 * noise + (0 if name.endswith("bias") else 0.8))
         else:
             parameter.copy_(noise / parameter[0].numel() ** 0.5)
-    return model.eval()
+    model.eval()
+    return model
 
 
 def tiny_vit(name=TINY_NAME, seed=0, **arguments):

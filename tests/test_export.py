@@ -232,7 +232,7 @@ def test_export_overwrites_nothing(run, capsys):
         Preprocessing((3, 32, 32), (0.4, 0.5, 0.6), (0.2, 0.3, 0.25), 0.875),
         Preprocessing((3, 24, 40), (0.5,) * 3, (0.5,) * 3, 0.9, interpolation="bilinear"),
         Preprocessing((1, 32, 32), (0.5,), (0.5,), 1.0, "squash"),
-        Preprocessing((3, 32, 32), (0.4, 0.6, 0.8), (0.5,) * 3, 1.0, "border"),
+        Preprocessing((3, 32, 32), (0.4, 0.6, 0.8), (0.5,) * 3, 1.0, "border", bgr=True),
     ],
     ids=str,
 )

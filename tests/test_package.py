@@ -30,7 +30,7 @@ from vitprune.inputs.architecture import describe
 from vitprune.inputs.images import Example, ImageSet
 from vitprune.pruning.pruner import Pruner
 
-FIXTURES, EXAMPLE = ROOT / "tests" / "fixtures", ROOT / "vitprune" / "outputs" / "predict_script.py"
+FIXTURES, EXAMPLE = ROOT / "tests" / "fixtures", ROOT / "vitprune" / "core" / "predict_script.py"
 LINKED = ("agents", "envs", "predictor", "pruning")
 WITHOUT_TORCH = """
 import runpy, sys

@@ -240,14 +240,21 @@ def test_an_unclear_task_is_asked_for(outputs, labels, cause, tmp_path):
 def test_targets_in_another_unit_stop_the_run(tmp_path):
     source, data = with_task("regression", "timm")
     with pytest.raises(InputError, match=r"regression.*near chance.*unit"):
-        follow(source, Plan(), TensorDataset(IMAGES, 40 + 10 * data.tensors[1]), tmp_path)
+        follow(
+            source,
+            Plan(),
+            TensorDataset(IMAGES, 40 + 10 * data.tensors[1]),
+            tmp_path,
+            skip_accuracy_check=False,
+        )
 
 
 def test_a_run_says_what_it_assumed(images, tmp_path):
     source = Source(timm.create_model(TINY_NAME, **VIT), None, {"crop_pct": 1, "skip_accuracy_check": True})
     assert follow(source, Plan(), images, tmp_path).notes[0] == (
-        "Preprocessing: 32x32 RGB; bicubic resize of the shorter side, centre crop 1; mean 0.5 0.5 0.5, "
-        "std 0.5 0.5 0.5 (assumed). Task: classify (assumed), 3 classes in natural order (assumed)."
+        "Preprocessing: 32x32; RGB (assumed); bicubic resize of the shorter side (assumed); centre crop 1; "
+        "mean 0.5 0.5 0.5, std 0.5 0.5 0.5 (assumed). "
+        "Task: classify (assumed), 3 classes in natural order (assumed)."
     )
 
 

@@ -1,6 +1,5 @@
 """The functions that `import vitprune` offers."""
 
-import copy
 import os
 import warnings
 from pathlib import Path
@@ -14,6 +13,7 @@ from vitprune.artifacts.integrity import check_files, doubt_about
 from vitprune.artifacts.model_files import read_any_card, read_model
 from vitprune.core.card import CARD, WEIGHTS, ModelCard
 from vitprune.core.config import METRIC_CHOICES, Config, split_names
+from vitprune.core.copying import copy_module
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
@@ -52,7 +52,8 @@ def compress(
             transformers or torchvision model, or your own. One without a vision transformer in it needs
             `env="JointCompress-v0"`.
         data: Anything that `--data` takes, or a Dataset of (image, label) with PIL images or float tensors.
-        transform: A function from an RGB image to a tensor, in place of the model's preprocessing.
+        transform: A function from an image to a tensor, in place of the model's preprocessing. It gets RGB
+            images, but those of over 8 bits as they are.
         metric: "top1", "f1", "balanced-accuracy", or a function from the labels and the probabilities of
             all classes, as NumPy arrays, to a number from 0 to 1.
         progress: The receiver of notes, curves and progress.
@@ -118,7 +119,18 @@ def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool
     has_preprocessing = isinstance(card, ModelCard) and not card.own_transform
     if isinstance(card, ModelCard) and card.own_transform:
         warnings.warn(
-            f"{run} was made with your own transform. Use that, and not its pretrained_cfg.", stacklevel=2
+            f"{run} was made with your own transform or tensors. Use those: it stores no preprocessing.",
+            stacklevel=3,
+        )
+    elif (
+        isinstance(card, ModelCard)
+        and not as_transformers
+        and (card.preprocessing.bgr or card.preprocessing.white_level)
+    ):
+        warnings.warn(
+            f"timm's transform would ignore the bgr or white_level in the pretrained_cfg of {run}. Apply "
+            "that first, or give as_transformers=True and use the model's image_processor.",
+            stacklevel=3,
         )
     if not as_transformers:
         return model
@@ -159,7 +171,8 @@ def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None, *, fuse: b
     pruned = _unrepaired(pruner, plan) if images is None else _repaired(pruner, plan, images)
     if not fuse:
         unfuse(pruned, pruner, plan)
-    return pruned.eval()
+    pruned.eval()
+    return pruned
 
 
 def fuse(model: nn.Module) -> nn.Module:
@@ -169,9 +182,10 @@ def fuse(model: nn.Module) -> nn.Module:
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be an nn.Module, not a {type(model).__name__}.")
-    fused = copy.deepcopy(model)
+    fused = copy_module(model)
     fuse_pairs(fused)
-    return fused.eval()
+    fused.eval()
+    return fused
 
 
 def _input_shape(module: nn.Module, images: Tensor | None) -> tuple[int, ...] | None:

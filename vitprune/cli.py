@@ -26,9 +26,9 @@ from vitprune.core.config import (
 )
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.leaderboard import LeaderboardFlags
+from vitprune.core.predict_script import escape_unencodable_output
 from vitprune.core.secrets import without_password
 from vitprune.core.text import printable
-from vitprune.outputs.predict_script import escape_unencodable_output
 from vitprune.runtimes import RUNTIMES
 
 FAILED, BAD_INPUT, INTERRUPTED, TERMINATED = 1, 2, 130, 143
@@ -246,6 +246,11 @@ def _add_input_flags(parser: argparse.ArgumentParser) -> None:
     add("--model-kwargs", nargs="+", action=_Pairs, metavar="K=V", help="arguments for timm.create_model")
     add("--img-size", type=int, metavar="N", help="image side in pixels (default: the model's)")
     add("--crop-pct", type=float, metavar="SHARE", help="centre crop (default: the model's)")
+    add(
+        "--resize", choices=CHOICES["resize"], help="how an image becomes a square (default: the model's way)"
+    )
+    add("--bgr", action="store_true", help="the model takes blue first, as OpenCV reads images")
+    add("--white-level", type=float, metavar="N", help="white in 16-bit or float images, such as 4095")
     add("--mean", type=float, nargs="+", help="normalisation mean (default: the model's)")
     add("--std", type=float, nargs="+", help="normalisation deviation (default: the model's)")
     add(

@@ -75,8 +75,8 @@ def leaderboard(as_json: bool, out: Path, **flags: Any) -> int:
 
 
 def predict(run: Path, images: list[Path], as_json: bool) -> int:
+    from vitprune.core.predict_script import as_text
     from vitprune.inference import predict_files
-    from vitprune.outputs.predict_script import as_text
 
     predictions = predict_files(run, images)
     warn_of_failure(run)

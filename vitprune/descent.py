@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from vitprune.core.copying import copy_module
 from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Floats, Masks, Plan
 from vitprune.core.result import Step
@@ -83,7 +84,7 @@ def descend(space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, le
 
 def _inherit(candidate: Candidate, update: Update, evaluator: Evaluator) -> bool:
     """Adds the last step's update in place, if that lowers the logit error."""
-    updated, plan = copy.deepcopy(candidate.model), candidate.plan
+    updated, plan = copy_module(candidate.model), candidate.plan
     update.add_to(updated, evaluator.kept(plan))
     before, after = (
         evaluator.teacher.score(each, plan.image_size, HALVING_IMAGES).logit_error

@@ -17,6 +17,7 @@ from vitprune.artifacts.model_files import read_card, read_model, with_task
 from vitprune.core.card import CARD, ModelCard
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
+from vitprune.core.predict_script import prediction
 from vitprune.core.profile import Deployment
 from vitprune.core.progress import Progress
 from vitprune.core.result import Estimate, Result
@@ -24,10 +25,9 @@ from vitprune.core.storage import read_json
 from vitprune.inputs import architecture
 from vitprune.inputs.classes import are_names
 from vitprune.inputs.images import Example, ImageSet, names_digest, read_image, resize
-from vitprune.inputs.labels import LabelFormat
+from vitprune.inputs.labels import LabelFormat, paired
 from vitprune.inputs.sources import list_images
 from vitprune.loading.data import read_splits
-from vitprune.outputs.predict_script import prediction
 from vitprune.outputs.run_folder import RESULT, read_config
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.metrics import accuracy_of
@@ -170,7 +170,7 @@ def _card_for_files(run: Path) -> ModelCard:
     card = read_card(run)
     if card.own_transform:
         raise InputError(
-            f"{run} was made with a transform of yours, which it cannot store. "
+            f"{run} was made with a transform or tensors of yours, which it cannot store. "
             "Open it with vitprune.load, and apply that transform."
         )
     return card
@@ -189,10 +189,8 @@ def choose_images(
     # The model was fitted to the other splits of its own data.
     if data is None or (config.data and data.resolve() == config.data.resolve()):
         splits = read_splits(config, progress, label_format)
-        test, digests = (
-            splits.test,
-            [names_digest(each.test) for each in (splits, splits.with_copies) if each],
-        )
+        test = _as_in(card, splits.test)
+        digests = [names_digest(_as_in(card, each.test)) for each in (splits, splits.with_copies) if each]
         if not result or result.test_digest in (None, *digests):
             return test, SAME_SPLIT
         progress.note(
@@ -203,8 +201,14 @@ def choose_images(
     listing = list_images(data, progress, label_format)
     for split in ("test", "val"):
         if listing.examples[split]:
-            return listing.examples[split], f"the {split} split"
-    return listing.examples["train"], "the whole folder"
+            return _as_in(card, listing.examples[split]), f"the {split} split"
+    return _as_in(card, listing.examples["train"]), "the whole folder"
+
+
+def _as_in(card: ModelCard, examples: Sequence[Example]) -> list[Example]:
+    """Returns the examples with their classes spelled as the model's are."""
+    names = paired({each.class_id for each in examples if each.class_id}, card.class_ids)
+    return [replace(each, class_id=names.get(each.class_id or "", each.class_id)) for each in examples]
 
 
 def check_classes(examples: Sequence[Example], card: ModelCard, data: Path | None) -> None:

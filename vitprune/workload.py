@@ -44,6 +44,7 @@ class Workload:
         needs_head: Whether the head has its size, but is yet to be fitted.
         order_is_assumed: Whether nothing confirms the order of the classes.
         unlabelled: Further images to distil on.
+        assumed: The parts of the preprocessing that nothing states.
     """
 
     model_name: str
@@ -62,6 +63,7 @@ class Workload:
     needs_head: bool = False
     order_is_assumed: bool = False
     unlabelled: ImageSet | TensorSet | None = None
+    assumed: frozenset[str] = frozenset()
 
     @property
     def dense(self) -> nn.Module:

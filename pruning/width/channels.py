@@ -1,6 +1,5 @@
 """Removal of channels from a model's layers, by Torch-Pruning's pruning functions."""
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch_pruning import ops
 from torch_pruning.pruner.function import PrunerBox
 
+from vitprune.core.copying import copy_module
 from vitprune.pruning.families.widths import update_sizes
 from vitprune.pruning.layers import BATCH_NORMS, LAYERS
 
@@ -42,7 +42,7 @@ def kept_channels(groups: Iterable[tuple[Sequence[Member], Tensor]]) -> Kept:
 
 def without_channels(model: nn.Module, kept: Kept) -> nn.Module:
     """A copy with only the kept channels."""
-    model = copy.deepcopy(model)
+    model = copy_module(model)
     for (name, side), stays in kept.items():
         if isinstance(side, int):
             _slice(model, name, side, stays)

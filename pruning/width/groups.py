@@ -1,6 +1,5 @@
 """Groups of coupled channels, as Torch-Pruning's dependency graph finds them."""
 
-import copy
 import math
 import warnings
 from collections.abc import Collection, Sequence
@@ -12,6 +11,7 @@ import torch
 import torch_pruning
 from torch import Tensor, nn
 
+from vitprune.core.copying import copy_module
 from vitprune.core.errors import InputError, failing_layer, first_line
 from vitprune.core.joint import KEPT_SHARES, GroupKind
 from vitprune.pruning.families.widths import Site
@@ -49,7 +49,7 @@ def find_groups(
     model: nn.Module, example: Tensor, layers: Sequence[str], sites: Sequence[Site] = ()
 ) -> list[Group]:
     """The groups that one of `layers` writes, in that order, with one for each of a transformer's sites."""
-    traced = copy.deepcopy(model).requires_grad_()
+    traced = copy_module(model).requires_grad_()
     names = {part: name for name, part in (*traced.named_modules(), *traced.named_parameters())}
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
@@ -86,7 +86,8 @@ def _all_outputs(model: nn.Module, example: Tensor) -> Any:
     with suppress(Exception):
         if not isinstance(outputs := model(example), Tensor):
             return outputs
-    return model.eval()(example)
+    model.eval()
+    return model(example)
 
 
 def _heads(model: nn.Module, site: Site) -> Group:

@@ -7,13 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from safetensors.torch import save_file
 
 from tests.helpers import tiny_model
 from tests.inputs.trained import ACCURACY, Notes, dense_accuracy, trained
 from vitprune import InputError
-from vitprune.inputs.checkpoints import load_exactly, read_weights
+from vitprune.inputs.checkpoints import load_exactly, read_checkpoint
+from vitprune.inputs.models import load_model
+from vitprune.inputs.source_model import ModelRequest
 
 
 def prefixed(prefix, weights):
@@ -48,6 +51,10 @@ FORMS = {
         "hyper_parameters": AttributeDict(rate=0.1, folder=Path("data"), seen=defaultdict(list, a=[1])),
         "callbacks": {"ModelCheckpoint": {"best": torch.tensor(0.2)}},
     },
+    "a loss's weights": lambda weights: (
+        prefixed("net.", weights)
+        | {"class_weights": torch.ones(12), "center_loss.centers": torch.ones(12, 4)}
+    ),
     "namespace": lambda weights: {"model": weights, "args": argparse.Namespace(rate=0.1, out=Path("a"))},
     "numpy": lambda weights: {"model": weights, "best": np.float64(0.9), "history": np.arange(3)},
     "float16": partial(changed, change=torch.Tensor.half),
@@ -61,6 +68,7 @@ WITH_EMA = {
         "model": plain,
         "model_ema": prefixed("module.", ema) | {"n_averaged": torch.tensor(3)},
     },
+    "lightning's callback": lambda plain, ema: {"state_dict": ema, "current_model_state": plain},
     "lightning": lambda plain, ema: {"state_dict": prefixed("model.", plain) | prefixed("ema.module.", ema)},
 }
 
@@ -113,7 +121,7 @@ def test_head_under_a_key_of_its_own_is_reported(tmp_path):
     torch.save(
         {"model": trained().state_dict(), "classifier": {"weight": torch.ones(2, 2)}}, tmp_path / "a.pt"
     )
-    read_weights(tmp_path / "a.pt", note=(notes := Notes()).note)
+    read_checkpoint(tmp_path / "a.pt", trained().state_dict(), False, (notes := Notes()).note)
     assert "under classifier, which are NOT used" in notes.text
 
 
@@ -123,7 +131,8 @@ def test_function_that_a_checkpoint_names_is_not_called(tmp_path):
             return torch.save, (1, str(tmp_path / "made"))
 
     torch.save({"model": trained().state_dict(), "extra": MakesAFile()}, tmp_path / "a.pt")
-    assert read_weights(tmp_path / "a.pt").keys() == trained().state_dict().keys()
+    names = trained().state_dict().keys()
+    assert read_checkpoint(tmp_path / "a.pt", names, False, print).weights.keys() == names
     assert not (tmp_path / "made").exists()
 
 
@@ -135,3 +144,79 @@ def test_tables_that_older_timm_stored_are_passed_over():
     blank_model.head.fc.weight.zero_()
     load_exactly(blank_model, source.state_dict() | dict(source.named_buffers()), "old.pth")
     assert torch.equal(blank_model.head.fc.weight, source.head.fc.weight)
+
+
+# One small model of each family.
+TIMM_MODELS = [
+    "botnet26t_256",
+    "cait_xxs24_224",
+    "coat_lite_tiny",
+    "coatnet_pico_rw_224",
+    "convit_tiny",
+    "convmixer_1024_20_ks9_p14",
+    "convnext_atto",
+    "crossvit_tiny_240",
+    "cs3darknet_s",
+    "deit_tiny_distilled_patch16_224",
+    "densenet121",
+    "dla34",
+    "dpn68",
+    "edgenext_xx_small",
+    "efficientformer_l1",
+    "efficientformerv2_s0",
+    "efficientnet_b0",
+    "efficientvit_b0",
+    "efficientvit_m0",
+    "ese_vovnet19b_dw",
+    "eva02_tiny_patch14_224",
+    "fasternet_t0",
+    "fastvit_t8",
+    "focalnet_tiny_srf",
+    "gcvit_xxtiny",
+    "ghostnet_050",
+    "hardcorenas_a",
+    "hgnetv2_b0",
+    "inception_next_atto",
+    "legacy_seresnet18",
+    "levit_128s",
+    "mambaout_femto",
+    "mixer_s32_224",
+    "mobilenetv3_small_050",
+    "mobilevit_xxs",
+    "nextvit_small",
+    "nf_regnet_b0",
+    "pit_ti_224",
+    "poolformer_s12",
+    "pvt_v2_b0",
+    "regnetx_002",
+    "repghostnet_050",
+    "repvgg_a0",
+    "repvit_m0_9",
+    "res2net50_48w_2s",
+    "resnest14d",
+    "resnet10t",
+    "rexnet_100",
+    "selecsls42",
+    "shvit_s1",
+    "skresnet18",
+    "starnet_s050",
+    "swiftformer_xs",
+    "swin_tiny_patch4_window7_224",
+    "tiny_vit_5m_224",
+    "visformer_tiny",
+    "xcit_nano_12_p16_224",
+]
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_state_dict_of_each_timm_family_loads_and_gives_its_models_outputs(tmp_path):
+    families = set()
+    for name in TIMM_MODELS:
+        original = timm.create_model(name, num_classes=7).eval()
+        torch.save(original.state_dict(), tmp_path / "a.pt")
+        source = load_model(ModelRequest(name, tmp_path / "a.pt"), lambda _: None, lambda _: None)
+        images = torch.randn(1, *source.preprocessing.input_size)
+        assert torch.equal(source.module(images), original(images)), name
+        families.add(timm.models.model_entrypoint(name).__module__)
+    assert len(families) >= 50

@@ -122,13 +122,6 @@ def test_folder_whose_weights_and_configuration_disagree_is_refused(changes, cau
         load(tmp_path)
 
 
-def test_processor_that_flips_the_channels_is_refused(tmp_path):
-    of_transformers("vit").save_pretrained(tmp_path)
-    transformers.MobileViTImageProcessor(size=32, crop_size=32).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=r"BGR.*transform"):
-        load(tmp_path)
-
-
 def test_weights_file_of_a_saved_model_brings_the_labels_beside_it(tmp_path):
     of_transformers("vit-backbone").save_pretrained(tmp_path / "base")
     of_transformers("vit").save_pretrained(tmp_path / "mine")

@@ -17,6 +17,7 @@ from vitprune.core.storage import read_json, read_object, write_json
 from vitprune.inputs import models
 from vitprune.inputs.architecture import build
 from vitprune.inputs.checkpoints import load_exactly
+from vitprune.inputs.modules import keep_batch_axis
 from vitprune.inputs.weight_files import read_file
 from vitprune.outputs.run_folder import PLAN
 from vitprune.pruning.families import mark_custom
@@ -64,6 +65,7 @@ def read_model(run: Path, dense: nn.Module | None = None) -> nn.Module:
             check_outputs(model, card)
     elif isinstance(dense, nn.Module):
         model = models.unfrozen_copy(dense := models.unwrapped(dense)).cpu().float()
+        keep_batch_axis(model, card.input_shape)
         if not (card.is_stock or models.is_library_model(dense)):
             mark_custom(model, card.input_shape)
         models.refreeze(model := _with_weights(model, card, run), dense)
@@ -90,7 +92,8 @@ def _set_pretrained_cfg(model: nn.Module, card: ModelCard) -> None:
     """`timm.data.resolve_model_data_config` reads it, and would find the architecture's defaults."""
     inherited = getattr(model, "pretrained_cfg", {})
     config = {key: inherited[key] for key in ("architecture", "classifier", "first_conv") if key in inherited}
-    config |= asdict(card.preprocessing) | {"label_names": list(card.labels), "task": card.task}
+    config |= {key: each for key, each in asdict(card.preprocessing).items() if each is not None}
+    config |= {"label_names": list(card.labels), "task": card.task}
     vars(model).update(pretrained_cfg=config, default_cfg=config)
 
 

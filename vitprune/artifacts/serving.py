@@ -4,10 +4,10 @@ import json
 import re
 from pathlib import Path
 
+from vitprune.core import predict_script
 from vitprune.core.card import ONNX, OPENVINO, Card, ModelCard
 from vitprune.core.profile import PRECISION_HINTS, Deployment
 from vitprune.core.result import Result
-from vitprune.outputs import predict_script
 
 # The package that runs each file.
 PACKAGES = {ONNX: "onnxruntime", OPENVINO: "openvino"}

@@ -13,6 +13,9 @@ OPENVINO = "model.xml"
 
 TaskName = Literal["classify", "multi-label", "regression", "embeddings", "features"]
 Library = Literal["timm", "torchvision", "transformers", "custom"]
+CropMode = Literal["center", "squash", "border"]
+# timm's name for each choice of `--resize`.
+CROP_MODES: dict[str, CropMode] = {"crop": "center", "squash": "squash", "pad": "border"}
 # In the order of Pillow's numbers for them.
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 # Above 1, an image is padded.
@@ -61,21 +64,30 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """timm's evaluation transform. `input_size` is channels, height and width."""
+    """The steps from an image to a model's input. All but the last two are timm's evaluation transform.
+
+    Attributes:
+        input_size: The channels, the height and the width.
+        mean: Empty, as is `std`, if only the size is known and the user's own code makes the inputs.
+        bgr: Whether the colours are reversed, before `mean` and `std` apply.
+        white_level: The value of white in an image of over 8 bits, unless that is the format's greatest.
+    """
 
     input_size: tuple[int, int, int]
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop_pct: float = 1.0
-    crop_mode: Literal["center", "squash", "border"] = "center"
+    crop_mode: CropMode = "center"
     interpolation: str = "bicubic"
+    bgr: bool | None = None
+    white_level: float | None = None
 
     def __post_init__(self) -> None:
         channels = self.input_size[0]
-        if channels not in (1, 3):
-            raise InputError(f"The model takes {channels} channels; vitprune reads grey and RGB images only.")
-        if len(self.mean) != channels or len(self.std) != channels or min(self.std) <= 0:
+        if {len(self.mean), len(self.std)} not in ({channels}, {0}) or min(self.std, default=1) <= 0:
             raise InputError(f"--mean and --std need 1 or {channels} values each, and --std must be above 0.")
+        if self.white_level is not None and not 0 < self.white_level < math.inf:
+            raise InputError(f"--white-level is a value above 0, such as 4095, not {self.white_level}.")
         if not all(map(math.isfinite, (*self.mean, *self.std))):
             raise InputError("--mean and --std must be finite numbers, such as 0.5.")
         if self.interpolation not in INTERPOLATIONS or min(self.input_size) < 1:
@@ -89,6 +101,10 @@ class Preprocessing:
                 f"{MAX_SIDE:,} at most, and twice that before the crop. Check --img-size and --crop-pct."
             )
 
+    @property
+    def size_only(self) -> "Preprocessing":
+        return Preprocessing(self.input_size, (), ())
+
     def at(self, image_size: int | None) -> "Preprocessing":
         return replace(self, input_size=(self.input_size[0], image_size, image_size)) if image_size else self
 
@@ -99,7 +115,7 @@ class ModelCard:
 
     `class_ids` are folder names, in the order of the logits; `labels` are the names to show.
     `architecture` is the dense model's, and `preprocessing` has the plan's image size.
-    With `own_transform`, the images went through a function of the user's in place of `preprocessing`.
+    With `own_transform`, the user's own code makes the inputs, and `preprocessing` has only their size.
     With `is_stock`, the model has its library's own layers, at the widths that its weights show.
     With `resizes_inside`, the model takes the dense model's images, and resizes them to the plan's size.
     With `floors_crop`, the centre crop's offset is rounded down, as in transformers.

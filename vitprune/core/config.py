@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from vitprune.core.card import TaskName
+from vitprune.core.card import CROP_MODES, TaskName
 from vitprune.core.errors import InputError
 from vitprune.core.limits import MAX_SIDE
 from vitprune.core.plan import IMPORTANCES, Importance, Plan
@@ -30,6 +30,7 @@ HeadActivation = Literal["relu", "gelu", "silu", "tanh", "none"]
 DType = Literal["float32", "bfloat16", "float16"]
 RelativeTo = Literal["given", "same", "best"]
 ALL_LEVERS, AUTO = ("all",), "auto"
+PREPROCESSING = ("mean", "std", "crop_pct", "resize", "bgr", "white_level")
 PRETRAINED = Path("pretrained")
 # True for every new run. One of release 1 lacks them, and must get the splits and the model that it had.
 NO_FLAGS = ("groups_copies", "finetunes_demo")
@@ -56,6 +57,7 @@ CHOICES = {
     "dtype": get_args(DType),
     "relative_to": get_args(RelativeTo),
     "env": ENVIRONMENTS,
+    "resize": tuple(CROP_MODES),
     "task": ("auto", *get_args(TaskName)),
     "head_activation": get_args(HeadActivation),
     "search_space": ("sites", "lattice"),
@@ -158,6 +160,9 @@ class Config:
     groups_copies: bool = False
     finetunes_demo: bool = False
     data_from_run: Path | None = None
+    resize: Literal["crop", "squash", "pad"] | None = None
+    bgr: bool = False
+    white_level: float | None = None
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> "Config":
@@ -187,8 +192,8 @@ class Config:
             raise InputError("--checkpoint holds only weights. Name their architecture with --model.")
         if self.use_ema and not self.checkpoint:
             raise InputError("--use-ema chooses among the weights of a --checkpoint. Name that file.")
-        if self.in_memory_transform and (self.mean or self.std or self.crop_pct):
-            raise InputError("transform does all the preprocessing. Leave out mean, std and crop_pct.")
+        if self.in_memory_transform and (given := [each for each in PREPROCESSING if getattr(self, each)]):
+            raise InputError(f"transform does all the preprocessing. Leave out {' and '.join(given)}.")
         if self.plan and (self.stop_after or self.profile):
             raise InputError("--plan skips the profile and the search. Leave out --profile and --stop-after.")
         if self.plan and (self.map_from or self.sample_epochs or self.trained_agent):

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from vitprune.core.errors import InputError
 
-MAX_PIXELS = 256_000_000
 # The shorter side is resized to the model's, so the longer one grows by this factor over it.
 MAX_ASPECT = 500
 # Of a model's input.

@@ -1,4 +1,4 @@
-"""The check that the dense model and the labels agree. If they do not, every later figure is wrong."""
+"""The check that the dense model, its preprocessing and the labels agree, as every later figure needs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,27 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
-from timm import data
 
 from vitprune.core.card import ModelCard
 from vitprune.core.errors import InputError
 from vitprune.core.intervals import drop_interval
-from vitprune.core.plan import Masks
-from vitprune.inputs.images import ImageSet
-from vitprune.pruning.batches import first, run_over
+from vitprune.core.plan import Floats, Masks
+from vitprune.evaluator.preprocessing_trial import promising_choices
 from vitprune.pruning.metrics import Reference
 from vitprune.pruning.tasks.base import has_labels
 from vitprune.workload import Workload
 
-NORMALISATIONS = (
-    (data.IMAGENET_DEFAULT_MEAN, data.IMAGENET_DEFAULT_STD),
-    (data.IMAGENET_INCEPTION_MEAN, data.IMAGENET_INCEPTION_STD),
-    (data.OPENAI_CLIP_MEAN, data.OPENAI_CLIP_STD),
-    ((0, 0, 0), (1, 1, 1)),
-)
-TRIAL_IMAGES = 96
 # To stop a run that is not near chance takes strong evidence.
-CONFIDENCE = 0.99
+CONFIDENCE, HINT_CONFIDENCE = 0.99, 0.8
+NEAR_CHANCE = ", which is near chance"
 # Above chance by as much again, but by no fewer and no more points than these.
 MIN_LEAD, MAX_LEAD = 3, 10
 CLASSES_NAMED = 200
@@ -37,7 +29,7 @@ MIN_VARIED = 5
 @dataclass(frozen=True)
 class _Remedy:
     advice: str
-    correct: Masks
+    correct: Masks | Floats
 
     @property
     def accuracy(self) -> float:
@@ -50,54 +42,75 @@ def is_near_chance(accuracy: float, classes: int) -> bool:
 
 
 def check_labels(workload: Workload, selection: Reference) -> None:
-    """Stops a run whose dense model is no better than a constant, or is better in another class order.
+    """Stops a run whose dense model is no better than a constant, or is better under another assumption.
 
-    An assumed order may be wrong for only a few classes, far above chance.
+    An assumed class order or preprocessing may be wrong and still leave the model far above chance.
     """
     if not has_labels(selection.labels):
         _check_varied(workload, selection)
         return
-    if workload.card.task != "classify":
-        _check_vectors(workload, selection)
-        return
+    correct = replace(selection, metric=None).score(selection.dense_logits).correct
+    fault, remedies = _fault(workload, selection, 100 * float(correct.mean())), list[_Remedy]()
     ids, classes = workload.card.class_ids, selection.dense_logits.shape[1]
-    picks, labels = selection.dense_logits.argmax(dim=1).numpy(), selection.labels.numpy()
-    correct = picks == labels
-    accuracy = 100 * float(correct.mean())
-
-    def best(remedies: Iterator[_Remedy]) -> _Remedy | None:
-        helpful = [
-            each
-            for each in remedies
-            if not is_near_chance(each.accuracy, classes)
-            and drop_interval(each.correct, correct[: len(each.correct)], CONFIDENCE).low > 0
-        ]
-        return max(helpful, key=lambda each: each.accuracy, default=None)
-
-    fault = (
-        ", which is near chance" if is_near_chance(accuracy, classes) else _beside_constant(selection, ids)
-    )
-    may_be_misordered = (
-        len(ids) == classes and not workload.needs_head and (fault or workload.order_is_assumed)
-    )
-    remedy = best(_orders(ids, picks, labels)) if may_be_misordered else None
-    if not (fault or remedy):
+    is_classifier = workload.card.task == "classify" and len(ids) == classes
+    if not workload.needs_head:
+        if is_classifier and (fault or workload.order_is_assumed):
+            remedies += _orders(ids, selection.dense_logits.argmax(dim=1).numpy(), selection.labels.numpy())
+        for flags, outputs in promising_choices(workload, selection, tries_all=bool(fault)):
+            sample = replace(selection.first(len(outputs)), metric=None)
+            remedies.append(_Remedy(f"with {flags}", sample.score(outputs).correct))
+            orders = _orders(ids, outputs.argmax(dim=1).numpy(), sample.labels.numpy())
+            remedies += (
+                [replace(each, advice=f"with {flags}, and {each.advice}") for each in orders]
+                if is_classifier and fault
+                else []
+            )
+    # A run that stops in any case needs less evidence for its advice.
+    helpful = [
+        each
+        for each in remedies
+        if not (is_classifier and is_near_chance(each.accuracy, classes))
+        and drop_interval(
+            each.correct, correct[: len(each.correct)], HINT_CONFIDENCE if fault else CONFIDENCE
+        ).low
+        > 0
+    ]
+    if not (fault or helpful):
         return
-    if not isinstance(workload.card, ModelCard):
-        advice = "Check the labels and the scaling of the inputs."
-    elif workload.needs_head:
-        advice = "Its head was fitted to these classes. Check the labels, --mean and --std."
-    elif remedy := remedy or best(_normalisations(workload)):
-        advice = f"On {len(remedy.correct)} of them, it scores {remedy.accuracy:.1f}% {remedy.advice}."
-    else:
-        advice = "No other class order and no usual normalisation does better. Check --checkpoint and --data."
-    if fault and not is_near_chance(accuracy, classes) and len(set(picks)) > 1 and not selection.metric:
-        advice += " If the model is meant to find rare classes, give --metric balanced-accuracy."
     flag = "--skip-accuracy-check" if isinstance(workload.card, ModelCard) else "skip_accuracy_check=True"
     raise InputError(
-        f"The dense model scores {accuracy:.1f}%{fault}, measured on {len(labels)} selection images. "
-        f"{advice} {flag} goes on regardless."
+        f"The dense model scores {100 * correct.mean():.1f}%{fault}, measured on {len(correct)} selection "
+        f"images. {_advice(workload, selection, helpful, fault)} {flag} goes on regardless."
     )
+
+
+def _fault(workload: Workload, selection: Reference, accuracy: float) -> str:
+    """Describes how the dense model is no better than chance or than a constant answer, if it is not."""
+    outputs = selection.dense_logits
+    if workload.card.task == "classify":
+        is_lost = is_near_chance(accuracy, outputs.shape[1])
+        return NEAR_CHANCE if is_lost else _beside_constant(selection, workload.card.class_ids)
+    # Chance is the score against other images' labels, and at least that of a constant.
+    chance = selection.score(outputs[np.random.default_rng(0).permutation(len(outputs))]).accuracy
+    return f" as a {workload.card.task} model{NEAR_CHANCE}" if accuracy < max(chance, 0) + MIN_LEAD else ""
+
+
+def _advice(workload: Workload, selection: Reference, remedies: Sequence[_Remedy], fault: str) -> str:
+    if best := max(remedies, key=lambda each: each.accuracy, default=None):
+        return f"On {len(best.correct)} of them, it scores {best.accuracy:.1f}% {best.advice}."
+    if workload.card.task != "classify":
+        return "Give the labels in the order and the unit that it was trained on."
+    if (
+        NEAR_CHANCE not in fault
+        and not selection.metric
+        and len(selection.dense_logits.argmax(dim=1).unique()) > 1
+    ):
+        return "If it is meant to find rare classes, give --metric balanced-accuracy."
+    if not isinstance(workload.card, ModelCard):
+        return "Check the labels and the scaling of the inputs."
+    if workload.needs_head:
+        return "Its head was fitted to these classes. Check the labels, --mean and --std."
+    return "No other class order and no usual preprocessing does better. Check --checkpoint and --data."
 
 
 def _beside_constant(selection: Reference, ids: Sequence[str]) -> str:
@@ -118,20 +131,6 @@ def _check_varied(workload: Workload, selection: Reference) -> None:
             "with "
             "it would show nothing. Check its weights, --mean and --std, and that the images are of more "
             "than one class. --skip-accuracy-check goes on regardless."
-        )
-
-
-def _check_vectors(workload: Workload, selection: Reference) -> None:
-    """Chance is the score against other images' labels, and at least that of a constant."""
-    order = np.random.default_rng(0).permutation(len(selection.labels))
-    outputs = selection.dense_logits
-    accuracy, chance = (selection.score(each).accuracy for each in (outputs, outputs[order]))
-    if accuracy < max(chance, 0) + MIN_LEAD:
-        raise InputError(
-            f"As a {workload.card.task} model, the dense one has a {workload.metric_name} of "
-            f"{accuracy:.1f}%, which is near chance, measured on {len(outputs)} selection images. "
-            "Give the labels in the order and the unit that it was trained on. "
-            "--skip-accuracy-check goes on regardless."
         )
 
 
@@ -165,25 +164,3 @@ def _listed(ids: Sequence[str], order: np.ndarray) -> str:
     return (
         f"Give --class-map a file with one name a line: {names}{', ...' if len(ids) > CLASSES_NAMED else ''}"
     )
-
-
-def _normalisations(workload: Workload) -> Iterator[_Remedy]:
-    assert isinstance(workload.card, ModelCard) and isinstance(workload.selection, ImageSet)
-    if workload.card.own_transform:
-        return
-    given, task, trials = workload.card.preprocessing, workload.task, {}
-    for mean, std in NORMALISATIONS:
-        other = replace(given, mean=mean[: len(given.mean)], std=std[: len(given.std)])
-        images = first(workload.selection.using(other), TRIAL_IMAGES)
-        outputs, labels = run_over(workload.dense, images, workload.deployment.device)
-        trials[f"--mean {_spaced(other.mean)} --std {_spaced(other.std)}"] = task.canonical(outputs), labels
-    # Of those that are right as often, the one that the model is most confident under comes first.
-    for flags, (logits, labels) in sorted(trials.items(), key=lambda trial: float(task.loss(*trial[1]))):
-        picks = logits.argmax(dim=1).numpy()
-        yield _Remedy(f"with {flags}", picks == labels.numpy())
-        for order in _orders(workload.card.class_ids, picks, labels.numpy()):
-            yield replace(order, advice=f"with {flags}, and {order.advice}")
-
-
-def _spaced(numbers: Sequence[float]) -> str:
-    return " ".join(f"{number:g}" for number in numbers)

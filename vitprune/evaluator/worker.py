@@ -150,7 +150,7 @@ class Worker(Replica):
         images, card = self.workload.calibration, self.workload.card
         assert isinstance(images, ImageSet) and isinstance(card, ModelCard)
         classes = len(card.labels) if set(images.labels) == set(range(len(card.labels))) else None
-        augmented = images.transformed_by(augmentation(card.preprocessing))
+        augmented = images if card.own_transform else images.transformed_by(augmentation(card.preprocessing))
         return PaperRecipe(model, self._pruner.dense, augmented, classes, image_size, options)
 
     def _training_parts(self, image_size: int | None) -> list[Images]:

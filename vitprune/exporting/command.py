@@ -133,7 +133,9 @@ def _measure(
     if not (examples and isinstance(card, ModelCard)):
         return Measured(task.metric_names[1], drop_points=known_drop if writer.is_timed else None)
     images, batch_size = ImageSet.of(examples, card), writer.deployment.batch_size
-    outputs = task.canonical(_outputs(model, images, batch_size, options.with_preprocessing, progress))
+    # A file with its own preprocessing takes RGB images, whatever its model does.
+    given = images.using(replace(card.preprocessing, bgr=None)) if options.with_preprocessing else images
+    outputs = task.canonical(_outputs(model, given, batch_size, options.with_preprocessing, progress))
     reference = Reference(outputs, default_collate(images.labels), task=task)
     has_labels = reference.score(outputs).has_labels
     if options.pick is not None and not has_labels:

@@ -18,7 +18,7 @@ from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
 from vitprune.core.text import storable
 from vitprune.inputs.copies import Signature
-from vitprune.inputs.images import Example, Member, read_image
+from vitprune.inputs.images import DeepRange, Example, Member, comparable, deep_range, read_image
 
 FILES_NAMED = 5
 TITLE = "Checking images"
@@ -65,6 +65,7 @@ class Inspector:
         self._source, self._progress = f"{flag} {source}", progress
         self._digests: dict[ImageFile, str | None] = {}
         self._signatures: dict[ImageFile, Signature] = {}
+        self._ranges: dict[ImageFile, DeepRange] = {}
         self._lost: set[ImageFile] = set()
         self.skipped = SkippedFiles()
         self._noted = 0
@@ -72,7 +73,12 @@ class Inspector:
     def example(self, file: ImageFile, read: Callable[[], Image.Image] | None = None) -> Example:
         read = read or partial(read_image, Path(file.path), file.member)
         return Example(
-            read, file.class_id, storable(file.path), self.digest(file), self._signatures.get(file)
+            read,
+            file.class_id,
+            storable(file.path),
+            self.digest(file),
+            self._signatures.get(file),
+            self._ranges.get(file),
         )
 
     def digest(self, file: ImageFile) -> str:
@@ -95,13 +101,15 @@ class Inspector:
             self.skipped.append(storable(str(error)))
             return None
         if file not in self._digests:
-            self._digests[file] = hashlib.sha1(image.tobytes(), usedforsecurity=False).hexdigest()
+            self._digests[file] = hashlib.sha1(comparable(image).tobytes(), usedforsecurity=False).hexdigest()
+            if found := deep_range(image):
+                self._ranges[file] = found
         return image
 
     def is_readable(self, file: ImageFile) -> bool:
         """Only a file that is checked gets a signature, so that a long training does not fill the memory."""
         if file not in self._digests and (image := self.read(file)) is not None:
-            self._signatures[file] = Signature.of(image)
+            self._signatures[file] = Signature.of(comparable(image))
         return bool(self._digests[file])
 
     def filter_readable(self, files: Sequence[ImageFile], enough: int | None = None) -> list[ImageFile]:

@@ -1,6 +1,5 @@
 """`--class-map`: the names of a model's classes, in the order of its outputs."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from vitprune.core.errors import InputError
 from vitprune.core.storage import read_document
+from vitprune.inputs.labels import has_control_characters
 from vitprune.inputs.tables import Columns, read_table, read_text, tidy
 
 COLUMNS: Columns = {
@@ -56,9 +56,9 @@ def _in_order(pairs: Sequence[tuple[Any, Any]], path: Path) -> tuple[str, ...]:
             raise InputError(
                 f"--class-map {path} has no name for class {index}. Name each class once, counting from 0."
             )
-        if any(unicodedata.category(character) == "Cc" for character in tidy(str(name))):
+        if has_control_characters(str(name)):
             raise InputError(f"--class-map {path}: the name {name!r} holds a control character. Remove it.")
-        names.append(tidy(str(name)))
+        names.append(str(name).strip())
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise InputError(f"--class-map {path} names '{name}' {count} times. Give each class its own name.")

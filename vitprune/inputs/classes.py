@@ -11,7 +11,7 @@ from timm.utils.misc import natural_key
 
 from vitprune.core.errors import InputError
 from vitprune.inputs.class_maps import read_class_map
-from vitprune.inputs.labels import FLAGS, LabelFormat, spelling
+from vitprune.inputs.labels import FLAGS, LabelFormat, check_one_spelling, paired, spelling
 from vitprune.inputs.splits import Splits
 from vitprune.inputs.tables import tidy
 
@@ -77,6 +77,7 @@ def outputs_for(splits: Splits, label_format: LabelFormat) -> Classes:
     ):
         numbers = tuple(map(str, range(size)))
         return Classes(numbers, numbers)
+    check_one_spelling(found, (), "--data")
     if len(found) != size:
         raise InputError(
             f"--data has {len(found)} labels, and the model {size} outputs. Name those with --class-map."
@@ -129,13 +130,8 @@ def match_classes(data_ids: Sequence[str], head_size: int, label_names: Sequence
             "The model has no head, and --data has no classes to fit one. Put each class in a subfolder, "
             "or give --task embeddings or --task features."
         )
-    folder_of = {spelling(name): name for name in data_ids}
-    if (
-        label_names
-        and folder_of.keys() <= set(map(spelling, label_names))
-        and len(folder_of) == len(data_ids)
-    ):
-        return Classes(tuple(folder_of.get(spelling(name), name) for name in label_names), label_names)
+    if label_names and (ids := _in_order_of(label_names, data_ids)):
+        return Classes(ids, label_names)
     if subset := infer_imagenet_subset({"num_classes": head_size}):
         imagenet = ImageNetInfo(subset)
         wordnet_ids = tuple(imagenet.label_names())
@@ -162,16 +158,18 @@ def mapped_classes(data_ids: Sequence[str], head_size: int, names: tuple[str, ..
             "Name them all, or leave the map out to have a new head fitted."
         )
     indices = tuple(map(str, range(len(names))))
-    if set(data_ids) <= set(names):
-        return Classes(names, names, needs_new_head=not head_size)
-    if set(data_ids) <= set(indices) and not set(names) & set(indices):
-        return Classes(indices, names, needs_new_head=not head_size)
-    folder_of = {spelling(name): name for name in data_ids}
-    ids = tuple(folder_of.get(spelling(name), name) for name in names)
-    if len(set(ids)) < len(ids) or not set(data_ids) <= set(ids):
-        unknown = min(set(data_ids) - set(ids) or set(data_ids) - set(names))
-        raise InputError(f"--data has the class '{unknown}', which --class-map {path} does not name. Add it.")
-    return Classes(ids, names, needs_new_head=not head_size)
+    if ids := _in_order_of(names, data_ids):
+        return Classes(ids, names, needs_new_head=not head_size)
+    if not set(names) & set(indices) and (ids := _in_order_of(indices, data_ids)):
+        return Classes(ids, names, needs_new_head=not head_size)
+    unknown = min(set(data_ids) - paired(data_ids, names).keys())
+    raise InputError(f"--data has the class '{unknown}', which --class-map {path} does not name. Add it.")
+
+
+def _in_order_of(names: Sequence[str], data_ids: Sequence[str]) -> tuple[str, ...]:
+    """Returns the names as the data spells them, or nothing if the data has a class that they lack."""
+    spelled = {name: data_id for data_id, name in paired(data_ids, names).items()}
+    return tuple(spelled.get(name, name) for name in names) if len(spelled) == len(data_ids) else ()
 
 
 def _both_named(data_ids: tuple[str, ...], label_names: tuple[str, ...]) -> bool:

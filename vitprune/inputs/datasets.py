@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vitprune.core.digest import digest
 from vitprune.core.errors import InputError
-from vitprune.inputs.images import Example
+from vitprune.inputs.images import Example, deep_range
 from vitprune.inputs.splits import Splits, make_splits
 
 DIGITS_WHITE = 16
@@ -28,10 +28,11 @@ def read_dataset(dataset: Any, name: str = "dataset", has_vectors: bool = False)
         raise InputError(
             "The data must be one Dataset, not a dict. To keep your splits, give a folder or a manifest."
         )
-    labels, firsts, first_with = list[Any](), list[int](), dict[str, int]()
+    labels, ranges, firsts, first_with = list[Any](), [], list[int](), dict[str, int]()
     for index in range(len(dataset)):
         image, label = _unpack(dataset[index])
         labels.append(_label(label, has_vectors))
+        ranges.append(deep_range(image))
         content = (
             image.tobytes()
             if isinstance(image, Image.Image)
@@ -48,9 +49,21 @@ def read_dataset(dataset: Any, name: str = "dataset", has_vectors: bool = False)
         has_names = len(set(names)) == len(names) >= count
         class_ids = tuple(map(str, names if has_names else range(count)))
         labels = [class_ids[label] for label in labels]
-    examples = [Example(partial(_read_item, dataset, index), label) for index, label in enumerate(labels)]
+    examples = [
+        Example(partial(_read_item, dataset, index), label, deep_range=ranges[index])
+        for index, label in enumerate(labels)
+    ]
     calibration, selection, test = make_splits(name, examples, groups=lambda _: firsts)
-    return Splits(name, class_ids, calibration, selection, test, has_indices=not has_names, may_be_seen=True)
+    return Splits(
+        name,
+        class_ids,
+        calibration,
+        selection,
+        test,
+        has_indices=not has_names,
+        is_ordered=has_names,
+        may_be_seen=True,
+    )
 
 
 def read_digits() -> Splits:

@@ -79,6 +79,10 @@ def build_head(head: Head) -> nn.Module:
 def class_count(weights: Mapping[str, Tensor], name: str) -> int:
     """The outputs of the last layer in the head `name`; 0 if the weights have none."""
     matrices = [each for _, each in sorted(_layers(weights, name).items()) if each.ndim > 1]
+    # A head may also be a module of named layers, as LeViT's is.
+    matrices = matrices or [
+        each for key, each in weights.items() if key.startswith(f"{name}.") and each.ndim > 1
+    ]
     return len(matrices[-1]) if matrices else 0
 
 

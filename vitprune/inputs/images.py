@@ -2,9 +2,7 @@
 
 import copy
 import io
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,19 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
-from timm.data import create_transform
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision.transforms import CenterCrop, InterpolationMode, functional
+from torchvision.transforms import InterpolationMode, functional
 
 from vitprune.core.card import ModelCard, Preprocessing, TaskName
 from vitprune.core.digest import digest
 from vitprune.core.errors import InputError, first_line
-from vitprune.core.limits import MAX_ASPECT, MAX_PIXELS
+from vitprune.core.limits import MAX_ASPECT
+from vitprune.core.predict_script import MAX_PIXELS, eight_bit, is_deep, pixel_limit, preprocess
 from vitprune.inputs.copies import Signature
 from vitprune.inputs.labels import LabelFormat
 
 Transform = Callable[[Any], Any]
+# The least and the greatest value of an image of over 8 bits, and the value of white in its format.
+DeepRange = tuple[float, float, float]
+# Deep images that never reach this share of white do not use their format's whole range.
+LEAST_PEAK = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Example:
     """An image that is read when it is needed. A tensor counts as already preprocessed.
 
     One that comes from a file has its path as `name` and, once it was decoded, a `digest` of its pixels
-    and a `signature` that its near copies share.
+    and a `signature` that its near copies share. One of over 8 bits also has its `deep_range`.
     """
 
     read: Callable[[], Image.Image | Tensor]
@@ -40,11 +42,16 @@ class Example:
     name: str = ""
     digest: str = ""
     signature: Signature | None = None
+    deep_range: DeepRange | None = None
 
     def transformed(self, transform: Transform, channels: int) -> "Example":
+        """Returns the example behind a user's transform, which gets deep values and a fourth channel."""
+
         def read() -> Tensor:
             image = self.read()
-            pixels = transform(_plain(image, channels) if isinstance(image, Image.Image) else image)
+            if isinstance(image, Image.Image) and channels in (1, 3) and not is_deep(image):
+                image = eight_bit(image, {"input_size": (channels,)})
+            pixels = transform(image)
             if not isinstance(pixels, Tensor):
                 raise InputError(
                     f"transform must give a tensor, not a {type(pixels).__name__}. End it with ToTensor."
@@ -75,7 +82,8 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         self._examples, self._preprocessing = examples, preprocessing
         self._given_shape = preprocessing.input_size
         self._floors_crop, self._keeps_size = floors_crop, keeps_size
-        self._transform = evaluation_transform(preprocessing, floors_crop)
+        self._settings = asdict(preprocessing)
+        self._transform: Transform | None = None
         label_format = LabelFormat(task, len(class_ids), tuple(class_ids))
         self.labels: list[Any] = label_format.encode([example.class_id for example in examples])
 
@@ -95,12 +103,11 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
 
     def using(self, preprocessing: Preprocessing) -> "ImageSet":
         other = copy.copy(self)
-        other._preprocessing = preprocessing
-        other._transform = evaluation_transform(preprocessing, self._floors_crop)
+        other._preprocessing, other._settings = preprocessing, asdict(preprocessing)
         return other
 
     def transformed_by(self, transform: Transform) -> "ImageSet":
-        """The same files, with `transform` in place of the preprocessing."""
+        """Returns the same 8-bit images, with `transform` in place of their resize and normalisation."""
         other = copy.copy(self)
         other._transform = transform
         return other
@@ -114,6 +121,9 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
     def __len__(self) -> int:
         return len(self._examples)
 
+    def example(self, index: int) -> Example:
+        return self._examples[index]
+
     def name(self, index: int) -> str:
         return self._examples[index].name
 
@@ -121,9 +131,9 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         """For people to look at. A tensor's normalisation is unknown, so its own range stands in."""
         image = self._examples[index].read()
         if isinstance(image, Tensor):
-            pixels = image.detach().float().cpu().nan_to_num()
+            pixels = image.detach().float().cpu().nan_to_num()[: 3 if len(image) >= 3 else 1]
             image = functional.to_pil_image((pixels - pixels.min()) / (pixels.max() - pixels.min() + 1e-12))
-        return _plain(image, 3)
+        return eight_bit(image, self._settings | {"input_size": (3,), "bgr": False})
 
     def batch(self, size: int) -> Tensor:
         """The first images, repeated if there are too few."""
@@ -132,7 +142,10 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
     def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         image = self._examples[index].read()
         if isinstance(image, Image.Image):
-            return self._transform(_plain(image, self._given_shape[0])), self.labels[index]
+            image = eight_bit(image, self._settings)
+            if self._transform:
+                return self._transform(image), self.labels[index]
+            return torch.from_numpy(preprocess(image, self._settings, self._floors_crop)), self.labels[index]
         if tuple(image.shape) != self._given_shape or not image.is_floating_point():
             raise InputError(
                 f"The data gives {image.dtype} tensors of shape {tuple(image.shape)}, but the model takes "
@@ -141,21 +154,10 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         return resize(image.float(), self._preprocessing.input_size[1:]), self.labels[index]
 
 
-class FlooredCenterCrop(CenterCrop):
-    """The centre crop of transformers. torchvision's rounds its offset to the even pixel."""
-
-    def forward(self, image: Image.Image) -> Image.Image:
-        height, width = self.size
-        left, top = (image.width - width) // 2, (image.height - height) // 2
-        return image.crop((left, top, left + width, top + height))
-
-
 def evaluation_transform(preprocessing: Preprocessing, floors_crop: bool = False) -> Transform:
-    transform = create_transform(**asdict(preprocessing))
-    for index, step in enumerate(transform.transforms):
-        if floors_crop and type(step) is CenterCrop:
-            transform.transforms[index] = FlooredCenterCrop(step.size)
-    return transform
+    """Returns the function from an image to its tensor. It is the very code that `predict.py` runs."""
+    settings = asdict(preprocessing)
+    return lambda image: torch.from_numpy(preprocess(eight_bit(image, settings), settings, floors_crop))
 
 
 def resize(images: Tensor, size: Sequence[int]) -> Tensor:
@@ -182,13 +184,13 @@ class Member:
 def read_image(path: Path, member: Member | None = None) -> Image.Image:
     """The decoded image, turned the way that a viewer shows it. Of a `member`, `path` is only the name."""
     try:
-        with _own_pixel_limit(), Image.open(member.content() if member else path) as image:
+        with pixel_limit(), Image.open(member.content() if member else path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
             if max(image.size) > MAX_ASPECT * min(image.size):
                 raise ValueError(f"one side is over {MAX_ASPECT} times as long as the other")
             image.load()
-            return _eight_bit(ImageOps.exif_transpose(image))
+            return ImageOps.exif_transpose(image)
     except UnidentifiedImageError as error:
         raise InputError(f"Cannot read the image {path}: Pillow does not know its format.") from error
     # Each of Pillow's decoders fails on a damaged file in a way of its own.
@@ -197,30 +199,35 @@ def read_image(path: Path, member: Member | None = None) -> Image.Image:
         raise InputError(f"Cannot read the image {path}: {cause}.") from error
 
 
-@contextmanager
-def _own_pixel_limit() -> Iterator[None]:
-    """Pillow's is below a 200-megapixel phone's. It refuses at twice the setting, and warns from there."""
-    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = before
+def deep_range(image: Image.Image | Tensor) -> DeepRange | None:
+    if isinstance(image, Tensor) or not is_deep(image):
+        return None
+    values = np.asarray(image)
+    return float(values.min()), float(values.max()), 1.0 if image.mode == "F" else 2.0**16 - 1
 
 
-def _plain(image: Image.Image, channels: int) -> Image.Image:
-    """Alpha is dropped, as timm and torchvision drop it in training."""
-    image = image.convert("RGBA") if image.mode == "P" else _eight_bit(image)
-    return image.convert("L" if channels == 1 else "RGB")
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep values, which turns nearly every pixel white or black."""
-    if not image.mode.startswith(("I", "F")):
+def comparable(image: Image.Image) -> Image.Image:
+    """Returns an 8-bit image for finding copies. A dim deep one is brightened, or all such would be black."""
+    if not (found := deep_range(image)):
         return image
-    pixels = np.asarray(image)
-    white = 1.0 if image.mode == "F" else 2**16 - 1
-    if not 0 <= pixels.min() <= pixels.max() <= white:
-        raise InputError(f"An image of mode {image.mode} must have values from 0 to {white:g}. Rescale it.")
-    scaled = (pixels * 255).round() if image.mode == "F" else pixels >> 8
-    return Image.fromarray(scaled.astype(np.uint8))
+    _, peak, white = found
+    is_usual = LEAST_PEAK * white <= peak <= white or not 0 < peak < np.inf
+    return eight_bit(image, {"input_size": (1,), "white_level": None if is_usual else peak})
+
+
+def check_deep_range(examples: Iterable[Example], white_level: float | None) -> None:
+    """Refuses deep images that would turn out nearly black or white, as 12 bits in a 16-bit file do."""
+    if not (deep := [each for each in examples if each.deep_range]):
+        return
+    lows, peaks, whites = np.array([each.deep_range for each in deep]).T
+    low, peak, white = lows.min(), peaks.max(), whites.max()
+    found = f"The {'float' if white == 1 else '16-bit or 32-bit'} images have values from {low:g} to {peak:g}"
+    found += f", such as {name}." if (name := deep[peaks.argmax()].name) else "."
+    if not 0 <= low <= peak < np.inf:
+        raise InputError(f"{found} Rescale them to start at 0, or pass a transform to vitprune.compress.")
+    if not white_level and peak and not LEAST_PEAK * white <= peak <= white:
+        likely = 2 ** max(int(peak).bit_length(), 1) - 1 if peak > 1 else peak
+        raise InputError(
+            f"{found} Give the value that was white in training, such as --white-level {likely:g}, "
+            f"or --white-level {white:g} for the format's own."
+        )

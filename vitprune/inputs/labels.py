@@ -7,7 +7,9 @@ import ast
 import json
 import math
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -57,7 +59,7 @@ class LabelFormat:
     def from_cell(self, text: str, place: str) -> str:
         if self.task == "regression":
             return self.from_columns(self.items(text), place)
-        return json.dumps([tidy(each) for each in self.items(text)])
+        return json.dumps(self.items(text))
 
     def from_columns(self, cells: Sequence[str], place: str) -> str:
         """The label that a cell for each output gives."""
@@ -79,21 +81,57 @@ class LabelFormat:
             return [NO_LABEL] * len(labels)
         if self.task == "regression":
             return [torch.tensor(json.loads(self.from_cell(str(each), "--data"))) for each in labels]
-        rows = [[tidy(item) for item in self.items(str(each))] for each in labels]
-        if all(len(row) == self.size and all(item.lower() in FLAGS for item in row) for row in rows):
-            return [torch.tensor([float(FLAGS[item.lower()]) for item in row]) for row in rows]
-        index_of = {str(index): index for index in range(self.size)}
-        index_of |= {spelling(name): index for index, name in enumerate(self.names)}
+        rows = [self.items(str(each)) for each in labels]
+        flags = [[FLAGS.get(tidy(item).lower()) for item in row] for row in rows]
+        if all(len(row) == self.size and None not in row for row in flags):
+            return [torch.tensor(row, dtype=torch.float32) for row in flags]
+        by_spelling = {str(index): index for index in range(self.size)}
+        by_spelling |= {spelling(name): index for index, name in enumerate(self.names)}
         vectors = torch.zeros(len(rows), self.size)
         for vector, row in zip(vectors, rows, strict=True):
             for item in row:
-                if spelling(item) not in index_of:
+                if (
+                    index := self.names.index(item) if item in self.names else by_spelling.get(spelling(item))
+                ) is None:
                     raise InputError(
                         f"--data has the label '{item}', which is none of the model's {self.size}: "
                         f"{', '.join(self.names[:5])}, ... Correct it, or name them with --class-map."
                     )
-                vector[index_of[spelling(item)]] = 1
+                vector[index] = 1
         return list(vectors)
+
+
+def paired(data_ids: Iterable[str], names: Sequence[str]) -> dict[str, str]:
+    """Returns the name for each of the data's classes: the same one, or the only one spelled alike."""
+    data_ids, known = list(data_ids), set(names)
+    pairs = {name: name for name in data_ids if name in known}
+    alike = defaultdict(list)
+    for name in known - pairs.keys():
+        alike[spelling(name)].append(name)
+    for name in data_ids:
+        if name not in known and len(alike[spelling(name)]) == 1:
+            pairs[name] = alike[spelling(name)].pop()
+    return pairs
+
+
+def check_one_spelling(labels: Iterable[str], names: Collection[str], source: object) -> None:
+    """Refuses two labels that are one class typed twice, unless the model's `names` tell them apart.
+
+    Single letters that differ in case may well be two classes.
+    """
+    first_with: dict[str, str] = {}
+    for label in sorted(labels):
+        key = tidy(label).rstrip(".") or label
+        other = first_with.setdefault(key.lower() if len(key) > 1 else key, label)
+        if other != label and not (other in names and label in names):
+            raise InputError(
+                f"{source} has the labels {other!r} and {label!r}. Spell each class one way, or name both "
+                "with --class-map if they are two classes."
+            )
+
+
+def has_control_characters(label: str) -> bool:
+    return any(unicodedata.category(character) == "Cc" for character in tidy(label))
 
 
 def spelling(name: str) -> str:

@@ -4,6 +4,7 @@ import json
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from timm.utils.misc import natural_key
@@ -14,13 +15,11 @@ from vitprune.inputs.checking import ImageFile, Inspector, Stream
 from vitprune.inputs.images import Example
 from vitprune.inputs.splits import Splits, copy_groups, make_splits
 
+# The words that Hugging Face's `datasets` library takes for each split.
 SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 # Up to this many files, every one is decoded before the work starts.
 MAX_CHECKED_AT_ONCE = 10_000
@@ -44,23 +43,29 @@ class Listing:
     ) -> None:
         # macOS stores an accent apart from its letter, so two machines may spell a class two ways.
         spelling = {_composed(name): storable(name) for name in sorted(class_ids, key=len, reverse=True)}
-        self.source, self._progress = source, progress
+        self.source, self._progress, self._is_ordered = source, progress, is_ordered
         self._root = str((source if source.is_dir() else source.parent) / "_")[:-1]
         in_order = sorted(spelling.values(), key=lambda name: (natural_key(name), name))
         self.class_ids = tuple(class_ids if is_ordered else in_order)
         self._inspector, self._is_large = Inspector(source, progress), len(files) > MAX_CHECKED_AT_ONCE
-        self._files: dict[str, list[ImageFile]] = {"train": [], "val": [], "test": []}
+        self._listed: dict[str, list[ImageFile]] = {"train": [], "val": [], "test": []}
         for file in files:
             class_id = None if file.class_id is None else spelling[_composed(file.class_id)]
             spelled = file if class_id == file.class_id else replace(file, class_id=class_id)
-            self._files[file.split].append(spelled)
-        if not self._is_large:
-            readable = self._inspector.filter_readable(
-                [file for part in self._files.values() for file in part]
-            )
-            self._files = {split: [file for file in readable if file.split == split] for split in self._files}
-            self._inspector.note_skipped()
-        self.examples: Mapping[str, list[Example]] = _Readable(self._files, self._inspector)
+            self._listed[file.split].append(spelled)
+
+    @property
+    def examples(self) -> Mapping[str, list[Example]]:
+        return _Readable(self._files, self._inspector)
+
+    @cached_property
+    def _files(self) -> dict[str, list[ImageFile]]:
+        """Each split's files. Unless they are very many, all are decoded, and the damaged ones left out."""
+        if self._is_large:
+            return self._listed
+        readable = self._inspector.filter_readable([file for part in self._listed.values() for file in part])
+        self._inspector.note_skipped()
+        return {split: [file for file in readable if file.split == split] for split in self._listed}
 
     def split(self, groups_copies: bool = False, earlier: str = "") -> Splits:
         """Returns the three splits.
@@ -84,6 +89,7 @@ class Listing:
             # No other image may stand in for a test image.
             test if self._is_large else list(map(inspector.example, parts[2])),
             inspector.skipped,
+            is_ordered=self._is_ordered,
             may_be_seen=not (self._files["val"] or self._files["test"]),
             holds_out_selection=bool(self._files["val"] or not self._files["test"]),
             arrangement=json.dumps(

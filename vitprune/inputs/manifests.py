@@ -3,13 +3,13 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
 from vitprune.inputs.checking import ImageFile
-from vitprune.inputs.labels import LabelFormat
+from vitprune.inputs.labels import LabelFormat, has_control_characters
 from vitprune.inputs.listing import SPLIT_NAMES, Listing
 from vitprune.inputs.tables import Columns, Row, Table, read_json_lines, read_table, tidy
 
@@ -67,8 +67,6 @@ def list_manifests(
             if files.setdefault((path, file.split), file) != file:
                 raise InputError(f"{row.place}: {row.cells['path']} has a second label. Give each image one.")
     class_ids = {file.class_id for file in files.values() if file.class_id is not None}
-    if not label_format.has_vectors:
-        _check_one_spelling(class_ids, source)
     # In a folder's order, so that the splits depend neither on the rows' order nor on which form is given.
     return Listing(source, [files[key] for key in sorted(files)], class_ids, progress)
 
@@ -102,16 +100,8 @@ def label_of(row: Row, label_format: LabelFormat) -> str | None:
         return label_format.from_columns(list(map(str, cells.values())), row.place)
     if label_format.has_vectors:
         return label_format.from_cell(row.cells["label"], row.place)
-    if BLANK.fullmatch(label := tidy(row.cells["label"])):
+    if BLANK.fullmatch(tidy(label := row.cells["label"])):
         raise InputError(f"{row.place} has no label. Label every image, or remove the column.")
-    if any(unicodedata.category(character) == "Cc" for character in label):
+    if has_control_characters(label):
         raise InputError(f"{row.place}: the label {label!r} holds a control character. Remove it.")
     return label
-
-
-def _check_one_spelling(class_ids: Iterable[str], manifest: Path) -> None:
-    """Letters that differ in case may be two classes, but words that do are one, typed twice."""
-    spellings: dict[str, str] = {}
-    for name in sorted(class_ids):
-        if len(name) > 1 and (other := spellings.setdefault(name.lower(), name)) != name:
-            raise InputError(f"{manifest} has the labels '{other}' and '{name}'. Spell each class one way.")

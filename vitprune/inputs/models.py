@@ -1,6 +1,5 @@
 """A dense model from whatever names it: a folder, a Hub ID, a library's name for it, or a module."""
 
-import copy
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,7 @@ from vitprune.core.errors import InputError
 from vitprune.core.storage import read_object
 from vitprune.inputs import heads, timm_models, torchvision_models, torchvision_vit
 from vitprune.inputs.architecture import build, input_size
+from vitprune.inputs.modules import plain_copy
 from vitprune.inputs.repository import find_repository
 from vitprune.inputs.source_model import ALL_ASSUMED, ModelRequest, Note, SourceModel
 from vitprune.inputs.timm_models import Check
@@ -94,7 +94,7 @@ def unwrapped(module: Any) -> nn.Module:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
     if _library(module) == "peft":
-        module = copy.deepcopy(module).merge_and_unload()
+        module = plain_copy(module).merge_and_unload()
     return module
 
 
@@ -108,15 +108,19 @@ def as_prunable(module: nn.Module) -> nn.Module:
     module = unwrapped(module)
     if _library(module) == "timm" or not is_library_model(module):
         return unfrozen_copy(module)
-    return adopt(module, ModelRequest("The model"), lambda _: None).module.to(next(module.parameters()))
+    return adopt(module, ModelRequest("The model", needs_processor=False), lambda _: None).module.to(
+        next(module.parameters())
+    )
 
 
 def unfrozen_copy(module: nn.Module) -> Any:
     """A copy in eval mode, with a plain BatchNorm for each frozen one, whose channels cannot be pruned."""
-    model = copy.deepcopy(module)
+    model = plain_copy(module)
     for norm in frozen_norms(model).values():
         vars(norm).update(affine=True, num_features=len(norm.weight))
-    return unfreeze_batch_norm_2d(model).eval()
+    model = unfreeze_batch_norm_2d(model)
+    model.eval()
+    return model
 
 
 def refreeze(model: nn.Module, like: nn.Module) -> None:

@@ -23,6 +23,7 @@ from vitprune.inputs.shards import shard_splits
 from vitprune.inputs.tables import column_names, record_row
 
 ROWS_AT_ONCE = 64
+NO_CLASS = (NO_LABEL, str(NO_LABEL))
 
 
 def list_parquet(
@@ -95,7 +96,10 @@ class _Reader:
                 if isinstance(image, dict):
                     image = image["bytes"] or self._path.parent / (image.get("path") or "")
                 # The Hub's test splits often hide their labels so.
-                is_hidden = self._label and self.class_names and record[self._label] in (NO_LABEL, None)
+                label = record.get(self._label, "")
+                is_hidden = label is None or (self._format.task != "regression" and label in NO_CLASS)
+                if isinstance(label, list) and self._format.task != "regression":
+                    record[self._label] = [each for each in label if each not in NO_CLASS]
                 if self.class_names and not is_hidden:
                     record[self._label] = self._named(record[self._label])
                 row = record_row(f"{self._path}, row {number}", record, self._names)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import timm
-from huggingface_hub import hf_hub_download
+from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     LocalEntryNotFoundError,
@@ -52,7 +52,7 @@ class Repository:
         raise InputError(f"--model {self.name} has no {file_names[0]}. {fix}")
 
     def find(self, file_name: str) -> Path | None:
-        """None for a file that the repository lacks; offline, for one that the cache lacks."""
+        """Returns None for a file that the repository lacks, or that the cache lacks during an outage."""
         if self.is_local:
             path = Path(self.name, file_name)
             return path if path.is_file() else None
@@ -70,6 +70,20 @@ class Repository:
         # The client raises its own errors, its HTTP library's and the operating system's.
         except Exception as error:
             raise self._unreachable(first_line(error)) from error
+
+    def exists(self) -> bool:
+        """Tells whether a model's files are there or may be, since only the Hub itself can say otherwise."""
+        return bool(self.find("config.json")) or not self.is_known_to_lack("config.json")
+
+    def is_known_to_lack(self, file_name: str) -> bool:
+        """Tells whether a file that `find` missed is really absent. The cache notes when the Hub says so.
+
+        With HF_HUB_OFFLINE, the user has said that the cache is all that there is.
+        """
+        repo_id, revision = self.location
+        if self.is_local or is_offline_mode():
+            return True
+        return try_to_load_from_cache(repo_id, file_name, revision=revision) is _CACHED_NO_EXIST
 
     def _unreachable(self, cause: str) -> DownloadError:
         return DownloadError(

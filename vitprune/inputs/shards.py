@@ -19,6 +19,7 @@ from vitprune.core.text import storable
 from vitprune.inputs.checking import ImageFile
 from vitprune.inputs.folders import HIDDEN, LISTED_EXTENSIONS, files_under
 from vitprune.inputs.images import Member
+from vitprune.inputs.labels import has_control_characters
 from vitprune.inputs.listing import SPLIT_NAMES, Listing
 
 # The compressed ones are found only to be refused by name.
@@ -166,7 +167,7 @@ def _label(archive: tarfile.TarFile, sample: Sample, shard: Path) -> str | None:
     except (ValueError, RecursionError):
         label = ""
     text = str(label).strip() if type(label) in (str, int) else ""
-    if not (text and text.isprintable()) or re.fullmatch("-[0-9]+", text):
+    if not text or has_control_characters(text) or "\n" in text or re.fullmatch("-[0-9]+", text):
         raise InputError(
             f"{storable(member.name)} in the shard {shard} holds no label. "
             "Write a class name or an index from 0 there, as text."

@@ -1,25 +1,34 @@
 """The user's model as it was read, and the request that names it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vitprune.core.card import Architecture, Preprocessing, TaskName
+from vitprune.core.card import CROP_MODES, Architecture, Preprocessing, TaskName
 from vitprune.core.errors import InputError, failing_layer, first_line
 
 Note = Callable[[str], None]
-ALL_ASSUMED = frozenset({"size", "crop", "normalisation"})
+ALL_ASSUMED = frozenset({"size", "crop", "resize", "colours", "normalisation"})
+# The flags of a training script that state each part.
+STATED = {
+    "normalisation": ("mean", "std"),
+    "crop": ("crop_pct",),
+    "resize": ("crop_mode",),
+    "filter": ("interpolation",),
+}
 # Relative to the greatest output. Rounding errors stay below this, and a wrong weight or layer far above.
 TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """The model flags of a run."""
+    """The model flags of a run. Without `needs_processor`, the user states how images are prepared."""
 
     name: str
     checkpoint: Path | None = None
@@ -27,7 +36,7 @@ class ModelRequest:
     image_size: int | None = None
     use_ema: bool = False
     head_activation: str | None = None
-    has_transform: bool = False
+    needs_processor: bool = True
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,36 @@ class SourceModel:
         if not isinstance(outputs, Tensor):
             raise InputError(f"The model must return one tensor, not a {type(outputs).__name__}.")
         return outputs.reshape(2, -1, *outputs.shape[2:]).shape[-1] if self.has_head else 0
+
+
+def with_stated(source: SourceModel, settings: Mapping[str, Any]) -> SourceModel:
+    """Returns the model with the preprocessing that a checkpoint states, under the names of timm's flags."""
+    channels = source.preprocessing.input_size[0]
+    for part, keys in STATED.items():
+        # Another script may mean something else by these names.
+        with suppress(InputError, KeyError, TypeError, ValueError):
+            values: dict[str, Any] = {key: settings[key] for key in keys}
+            if part == "normalisation":
+                values = {
+                    key: tuple(map(float, np.broadcast_to(each, channels))) for key, each in values.items()
+                }
+            if (
+                max(values.get("mean", (0,))) <= 1
+                and values.get("crop_mode", "center") in CROP_MODES.values()
+            ):
+                preprocessing = replace(source.preprocessing, **values)
+                source = replace(source, preprocessing=preprocessing, assumed=source.assumed - {part})
+    return source
+
+
+def stated_size(settings: Mapping[str, Any]) -> int | None:
+    """Returns the side of the square images that a checkpoint states it was trained on."""
+    match settings.get("input_size") or settings.get("img_size"):
+        case int(side):
+            return side
+        case [*_, int(height), int(width)] if height == width:
+            return width
+    return None
 
 
 @torch.no_grad()

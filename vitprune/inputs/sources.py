@@ -5,7 +5,7 @@ from pathlib import Path
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
 from vitprune.inputs.folders import LISTED_EXTENSIONS, files_under, holds_images, list_folder
-from vitprune.inputs.labels import LabelFormat
+from vitprune.inputs.labels import LabelFormat, check_one_spelling
 from vitprune.inputs.listing import Listing
 from vitprune.inputs.manifests import has_labels, list_manifests, read_manifest
 from vitprune.inputs.shards import find_shards, list_shards
@@ -18,6 +18,13 @@ METADATA_FILES = ("metadata.csv", "metadata.jsonl")
 
 def list_images(data: Path, progress: Progress, label_format: LabelFormat = LabelFormat()) -> Listing:
     check_data(data)
+    listing = _list(data, progress, label_format)
+    if not label_format.has_vectors:
+        check_one_spelling(listing.class_ids, label_format.names, data)
+    return listing
+
+
+def _list(data: Path, progress: Progress, label_format: LabelFormat) -> Listing:
     # Unpacked images often lie beside the archive that they came in.
     if not (data.is_dir() and holds_images(data)):
         if shards := find_shards(data):

@@ -11,6 +11,7 @@ from vitprune.core.digest import digest
 from vitprune.core.errors import InputError
 from vitprune.inputs.copies import originals
 from vitprune.inputs.images import Example
+from vitprune.inputs.tables import as_number
 
 MIN_IMAGES = 5
 
@@ -29,6 +30,7 @@ class Splits:
 
     `skipped` tells of each unreadable file. Of a large data set, it grows as the images are read.
     With `has_indices`, the `class_ids` are no names, though they may look like the model's.
+    With `is_ordered`, the data itself states their order.
     With `may_be_seen`, the test images were carved out of what are probably the model's training images.
     Without `holds_out_selection`, the same goes for the selection images alone.
     `with_copies` has the splits as they were before copies of earlier splits' images were left out.
@@ -43,6 +45,7 @@ class Splits:
     skipped: Sequence[str] = ()
     has_indices: bool = False
     unlabelled: Sequence[Example] = ()
+    is_ordered: bool = False
     may_be_seen: bool = False
     holds_out_selection: bool = True
     with_copies: "Splits | None" = None
@@ -56,7 +59,8 @@ class Splits:
     def digest(self) -> str:
         """Of the labels and the pixels decoded so far; of a Dataset, which may augment, the labels alone."""
         listed = [
-            [(each.digest, each.class_id) for each in part] for part in (self.with_copies or self).parts
+            [(each.digest, each.class_id and as_number(each.class_id)) for each in part]
+            for part in (self.with_copies or self).parts
         ]
         listed += [[(each.digest, None) for each in self.unlabelled]] if self.unlabelled else []
         return digest(ascii(listed).encode())

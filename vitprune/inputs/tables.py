@@ -78,6 +78,7 @@ def record_row(place: str, record: Mapping[str, Any], names: Mapping[str, str]) 
     """A typed record as text. A list becomes JSON."""
 
     def text(value: Any) -> str:
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
         return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)
 
     return Row(place, {name: text(record.get(key)) for key, name in names.items()})
@@ -113,9 +114,17 @@ def read_table(path: Path, columns: Columns, optional: Sequence[str] = ()) -> Ta
 
 
 def tidy(name: str) -> str:
-    """One spelling of a class's name or index, whatever spaces and number format it was saved with."""
-    name = " ".join(unicodedata.normalize("NFKC", name).split())
-    is_float = re.fullmatch(r"-?\d+[.,]0+|-?\d([.,]\d+)?[eE][+-]\d\d?", name)
+    """Returns a key for comparing names, whatever spaces, width and number format they were saved with.
+
+    It is never shown or stored: a label stays as the user typed it.
+    """
+    return as_number(" ".join(unicodedata.normalize("NFKC", name).split()))
+
+
+def as_number(name: str) -> str:
+    """Returns a whole number that was saved as a float in its plain form, and any other name as it is."""
+    # In 1,000 and 1.000 the mark may stand for thousands.
+    is_float = re.fullmatch(r"-?\d+[.,](0|00|0{4,})|-?\d([.,]\d+)?[eE][+-]\d\d?", name)
     return str(int(number)) if is_float and (number := float(name.replace(",", "."))).is_integer() else name
 
 

@@ -16,9 +16,16 @@ from vitprune.core.errors import InputError
 from vitprune.core.plan import grid_side
 from vitprune.inputs import heads
 from vitprune.inputs.architecture import create, has_fixed_size, input_size, patch_grid_size
-from vitprune.inputs.checkpoints import load_exactly, read_weights, shows_image_size, trained_image_size
+from vitprune.inputs.checkpoints import load_exactly, read_checkpoint, shows_image_size, trained_image_size
 from vitprune.inputs.repository import downloading_weights
-from vitprune.inputs.source_model import ALL_ASSUMED, ModelRequest, Note, SourceModel
+from vitprune.inputs.source_model import (
+    ALL_ASSUMED,
+    ModelRequest,
+    Note,
+    SourceModel,
+    stated_size,
+    with_stated,
+)
 
 # Refuses an architecture before its weights are fetched.
 Check = Callable[[nn.Module], object]
@@ -32,11 +39,14 @@ def load(request: ModelRequest, check: Check, note: Note) -> SourceModel:
         arguments["img_size"] = request.image_size
     if request.checkpoint is None:
         return as_source(_download(name, arguments, model), assumed=frozenset())
-    weights = read_weights(request.checkpoint, request.use_ema, note, model)
+    weights, settings = read_checkpoint(request.checkpoint, model.state_dict(), request.use_ema, note)
+    stated = None if request.image_size or "img_size" in arguments else stated_size(settings)
+    if stated and has_fixed_size(model) and not shows_image_size(weights):
+        arguments["img_size"] = stated
     arguments["num_classes"] = heads.class_count(weights, heads.classifier_name(model))
     if "img_size" not in arguments and (size := trained_image_size(model, weights)):
         arguments["img_size"] = size
-    if "img_size" in arguments and not (request.image_size or "img_size" in request.arguments):
+    if "img_size" in arguments and not (stated or request.image_size or "img_size" in request.arguments):
         size = arguments["img_size"]
         note(
             f"The positions in {request.checkpoint} fit {size} by {size} pixels, so that size is assumed. "
@@ -46,12 +56,15 @@ def load(request: ModelRequest, check: Check, note: Note) -> SourceModel:
     if head := heads.head_for(weights, model, request.head_activation, note):
         model.set_submodule(heads.classifier_name(model), head)
     load_exactly(model, weights, request.checkpoint)
-    if not (request.image_size or "img_size" in arguments or shows_image_size(weights)):
+    if not (stated or request.image_size or "img_size" in arguments or shows_image_size(weights)):
         note(
             f"{request.checkpoint} does not show its image size, so {input_size(model)[-1]} is assumed. "
             "If it was trained at another, give --img-size."
         )
-    return as_source(model, ALL_ASSUMED - {"size"} if "img_size" in request.arguments else ALL_ASSUMED)
+    source = as_source(
+        model, ALL_ASSUMED - {"size"} if stated or "img_size" in request.arguments else ALL_ASSUMED
+    )
+    return with_stated(resized(source, stated) if stated and not has_fixed_size(model) else source, settings)
 
 
 def as_source(model: Any, assumed: frozenset[str]) -> SourceModel:

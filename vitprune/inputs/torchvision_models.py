@@ -1,8 +1,10 @@
 """torchvision's classifiers, by name."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torchvision
 from torchvision.models import get_model_weights, list_models
 
@@ -10,9 +12,9 @@ from vitprune.core.card import Architecture, Preprocessing
 from vitprune.core.errors import InputError
 from vitprune.inputs import heads, torchvision_vit
 from vitprune.inputs.architecture import create, input_size
-from vitprune.inputs.checkpoints import Weights, load_exactly, read_weights
+from vitprune.inputs.checkpoints import Checkpoint, load_exactly, read_checkpoint
 from vitprune.inputs.repository import downloading_weights
-from vitprune.inputs.source_model import ALL_ASSUMED, ModelRequest, Note, SourceModel
+from vitprune.inputs.source_model import ALL_ASSUMED, ModelRequest, Note, SourceModel, with_stated
 from vitprune.inputs.timm_models import per_channel
 
 PREFIX = "torchvision:"
@@ -30,16 +32,21 @@ def load(request: ModelRequest, note: Note) -> SourceModel:
         raise InputError(f"--model {request.name} is none of torchvision.models.list_models()'s classifiers.")
     assumed = ALL_ASSUMED if checkpoint else frozenset()
     if name in torchvision_vit.HEADS:
-        stored = read_weights(checkpoint, request.use_ema, note) if checkpoint else _download(name)
+        with torch.device("meta"):
+            names = torchvision.models.get_model(name).state_dict()
+        stored, settings = _read(name, names, request, note)
         model = torchvision_vit.from_weights(stored, torchvision_vit.HEADS[name], request, note)
         has_head = bool(list(model.head.parameters()))
-        return SourceModel(model, preprocessing(name, input_size(model)), has_head=has_head, assumed=assumed)
+        source = SourceModel(
+            model, preprocessing(name, input_size(model)), has_head=has_head, assumed=assumed
+        )
+        return with_stated(source, settings)
     arguments = dict(request.arguments)
     if name in INCEPTIONS:
         arguments = {"transform_input": True, "init_weights": False, "aux_logits": False} | arguments
     stock = Architecture(name, arguments, library="torchvision")
     model = create(stock)
-    weights = read_weights(checkpoint, request.use_ema, note, model) if checkpoint else _download(name)
+    weights, settings = _read(name, model.state_dict(), request, note)
     if not arguments.get("aux_logits", True):
         weights = {key: each for key, each in weights.items() if not key.lower().startswith("aux")}
     classifier = heads.classifier_name(model)
@@ -49,7 +56,7 @@ def load(request: ModelRequest, note: Note) -> SourceModel:
     if head := heads.head_for(weights, model, request.head_activation, note):
         model.set_submodule(classifier, head)
     load_exactly(model, weights, checkpoint or name)
-    return SourceModel(model, preprocessing(name), stock=stock, assumed=assumed)
+    return with_stated(SourceModel(model, preprocessing(name), stock=stock, assumed=assumed), settings)
 
 
 def preprocessing(name: str, size: tuple[int, int, int] | None = None) -> Preprocessing:
@@ -61,9 +68,11 @@ def preprocessing(name: str, size: tuple[int, int, int] | None = None) -> Prepro
     return Preprocessing(size, mean, std, side / preset.resize_size[0], "center", preset.interpolation.value)
 
 
-def _download(name: str) -> Weights:
+def _read(name: str, names: Collection[str], request: ModelRequest, note: Note) -> Checkpoint:
+    if request.checkpoint:
+        return read_checkpoint(request.checkpoint, names, request.use_ema, note)
     with downloading_weights(name):
-        return dict(_default_weights(name).get_state_dict(progress=False, weights_only=True))
+        return Checkpoint(dict(_default_weights(name).get_state_dict(progress=False, weights_only=True)), {})
 
 
 def _default_weights(name: str) -> Any:

@@ -1,6 +1,5 @@
 """Models of the transformers library, with their processors, labels and tasks."""
 
-import copy
 import json
 import os
 from collections.abc import Sequence
@@ -14,12 +13,13 @@ import transformers
 from timm.layers import to_2tuple
 
 from vitprune.core.card import Architecture, Preprocessing, TaskName
-from vitprune.core.errors import InputError, first_line
+from vitprune.core.errors import DownloadError, InputError, first_line
 from vitprune.core.plan import grid_side
 from vitprune.core.storage import read_object
 from vitprune.inputs import timm_models, transformers_to_timm
 from vitprune.inputs import transformers_weights as weights
-from vitprune.inputs.processors import flips_channels, read_processor
+from vitprune.inputs.modules import plain_copy
+from vitprune.inputs.processors import read_processor
 from vitprune.inputs.repository import Repository, find_repository
 from vitprune.inputs.source_model import ALL_ASSUMED, ModelRequest, Note, SourceModel
 from vitprune.inputs.transformers_module import TransformersModule, quiet
@@ -67,9 +67,9 @@ def adopt(module: Any, request: ModelRequest, note: Note) -> SourceModel:
     repositories = []
     with suppress(InputError):
         if module.name_or_path and (repository := find_repository(module.name_or_path)):
-            repositories = [repository] if repository.find("config.json") else []
+            repositories = [repository] if repository.exists() else []
     with quiet():
-        return _as_source(copy.deepcopy(module).cpu().float().eval(), repositories, request, note)
+        return _as_source(plain_copy(module).cpu().float(), repositories, request, note)
 
 
 def with_classes(stock: Architecture, classes: int) -> Architecture:
@@ -163,6 +163,12 @@ def _preprocessing(
     size: Any = (channels, *to_2tuple(getattr(config, "image_size", None) or USUAL_SIDE))
     holder = next((each for each in repositories if any(map(each.find, PROCESSOR_FILES))), None)
     if holder is None:
+        for repository in repositories if request.needs_processor else ():
+            if not repository.is_known_to_lack(PROCESSOR_FILES[0]):
+                raise DownloadError(
+                    f"The Hugging Face Hub cannot be reached, and the cache has no {PROCESSOR_FILES[0]} of "
+                    f"{repository.name}. Try again, or give --mean and --std."
+                )
         note(f"{request.name} has no {PROCESSOR_FILES[0]}. Unless given, --mean and --std are 0.5.")
         halves = (0.5,) * channels
         return Preprocessing(size, halves, halves, 1.0, "squash", "bilinear"), ALL_ASSUMED
@@ -170,13 +176,8 @@ def _preprocessing(
     processor = transformers.AutoImageProcessor.from_pretrained(
         name, revision=revision, trust_remote_code=False
     )
-    if flips_channels(processor) and not request.has_transform:
-        raise InputError(
-            f"The processor of {holder.name} gives BGR images, which model.json cannot state. "
-            "Pass it to vitprune.compress as the transform."
-        )
     preprocessing, is_exact = read_processor(processor, size)
     if is_exact:
         return preprocessing, frozenset()
     note(f"The processor of {holder.name} is no plain resize and centre crop. The nearest is taken.")
-    return preprocessing, ALL_ASSUMED - {"normalisation"}
+    return preprocessing, ALL_ASSUMED - {"normalisation", "colours"}

@@ -11,7 +11,7 @@ from torch import nn
 
 from vitprune.core.errors import InputError
 from vitprune.inputs import heads
-from vitprune.inputs.checkpoints import Weights, load_exactly, read_weights, renamed
+from vitprune.inputs.checkpoints import Weights, load_exactly, read_checkpoint, renamed
 from vitprune.inputs.repository import Repository
 from vitprune.inputs.source_model import ModelRequest, Note
 from vitprune.inputs.transformers_module import model_class
@@ -48,10 +48,9 @@ def read_state_dict(repository: Repository, path: Path, request: ModelRequest, n
     with torch.device("meta"):
         backbone = transformers.AutoModel.from_config(config)
     tower = "vision_model." * hasattr(backbone, "vision_model")
-    first = next(name for name in backbone.state_dict() if name.startswith(tower)).removeprefix(tower)
-    prefixes = f"{backbone.base_model_prefix}|vision_model"
-    first_layer = re.compile(rf"(|.*?\.)(({prefixes})\.)?{re.escape(first)}$")
-    weights = read_weights(path, request.use_ema, note, first_layer=first_layer)
+    names = [name.removeprefix(tower) for name in backbone.state_dict() if name.startswith(tower)]
+    inner = f"{backbone.base_model_prefix}.", "vision_model."
+    weights = read_checkpoint(path, names, request.use_ema, note, inner).weights
     kind = _class_for(weights, config)
     with torch.device("meta"):
         blank = kind(config)

@@ -17,13 +17,18 @@ USUAL_CLASSES = ("argparse.Namespace",)
 
 
 class Skipped(list[Any]):
-    """Stands in for any class or function that a checkpoint names beside its weights, and does nothing."""
+    """Stands in for any class or function that a checkpoint names beside its weights, and does nothing.
+
+    It keeps the plain values of an object such as an `argparse.Namespace` as its `fields`.
+    """
+
+    fields: Any = None
 
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
 
     def __setstate__(self, state: Any) -> None:
-        pass
+        self.fields = state
 
 
 def _plain_dict(*_: Any) -> OrderedDict[Any, Any]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import distributed, nn
 
-from vitprune.core.card import ModelCard, Preprocessing
+from vitprune.core.card import CROP_MODES, ModelCard, Preprocessing
 from vitprune.core.config import AUTO, DEFAULT_MODEL, Config
 from vitprune.core.errors import DownloadError, InputError
 from vitprune.core.progress import Progress
@@ -31,7 +31,7 @@ def open_model(config: Config, module: nn.Module | None, progress: Progress) -> 
         image_size=config.img_size,
         use_ema=config.use_ema,
         head_activation=config.head_activation,
-        has_transform=config.in_memory_transform,
+        needs_processor=not (config.in_memory_transform or (config.mean and config.std)),
     )
     is_demo = not config.names_inputs
     try:
@@ -83,20 +83,31 @@ def with_flags(source: SourceModel, config: Config) -> SourceModel:
         return default if given is None else given * len(default) if len(given) == 1 else given
 
     own = source.preprocessing
+    # A squashed or padded image is not cropped as well, unless that is asked for.
+    usual_crop = 1.0 if config.resize in ("squash", "pad") else own.crop_pct
     preprocessing = replace(
         own,
-        crop_pct=own.crop_pct if config.crop_pct is None else config.crop_pct,
+        crop_pct=usual_crop if config.crop_pct is None else config.crop_pct,
+        crop_mode=CROP_MODES[config.resize] if config.resize else own.crop_mode,
         mean=per_channel(config.mean, own.mean),
         std=per_channel(config.std, own.std),
+        bgr=config.bgr or own.bgr,
+        white_level=config.white_level,
     )
-    given = {"size": config.img_size, "crop": config.crop_pct, "normalisation": config.mean and config.std}
+    given = {
+        "size": config.img_size,
+        "crop": config.crop_pct or config.resize in ("squash", "pad"),
+        "resize": config.resize,
+        "colours": config.bgr,
+        "normalisation": config.mean and config.std,
+    }
     assumed = frozenset(part for part in source.assumed if not given[part])
     return replace(source, preprocessing=preprocessing, assumed=assumed)
 
 
 def preprocessing_note(card: ModelCard, assumed: frozenset[str]) -> str:
     if card.own_transform:
-        return "Preprocessing: your transform."
+        return "Preprocessing: your own, which cannot be stored, so the run has no predict.py."
     parts = _in_words(card.preprocessing)
     listed = "; ".join(text + " (assumed)" * (part in assumed) for part, text in parts.items())
     return f"Preprocessing: {listed}."
@@ -108,9 +119,12 @@ def _in_words(preprocessing: Preprocessing) -> dict[str, str]:
         " ".join(f"{each:.4g}" for each in values) for values in (preprocessing.mean, preprocessing.std)
     )
     resize = {"center": "of the shorter side", "squash": "of both sides", "border": "of the longer side"}
+    colours = {1: "grey", 3: "BGR" if preprocessing.bgr else "RGB"}[channels]
     return {
-        "size": f"{height}x{width} {'grey' if channels == 1 else 'RGB'}",
-        "crop": f"{preprocessing.interpolation} resize {resize[preprocessing.crop_mode]}, "
-        f"centre crop {preprocessing.crop_pct:.3g}",
+        "size": f"{height}x{width}",
+        "colours": colours
+        + (f", white at {preprocessing.white_level:g}" if preprocessing.white_level else ""),
+        "resize": f"{preprocessing.interpolation} resize {resize[preprocessing.crop_mode]}",
+        "crop": f"centre crop {preprocessing.crop_pct:.3g}",
         "normalisation": f"mean {mean}, std {std}",
     }

@@ -9,7 +9,7 @@ from vitprune.core.progress import Progress
 from vitprune.inputs.class_maps import read_class_map
 from vitprune.inputs.classes import Classes, are_names, classes_for, outputs_for
 from vitprune.inputs.images import ImageSet
-from vitprune.inputs.labels import LabelFormat
+from vitprune.inputs.labels import LabelFormat, paired
 from vitprune.inputs.repository import find_repository
 from vitprune.inputs.source_model import SourceModel
 from vitprune.inputs.splits import Splits
@@ -24,7 +24,7 @@ def stated_format(config: Config, source: SourceModel | None) -> LabelFormat:
     """The labels that the flags and the model call for, before the data is read."""
     task = _stated_task(config, source) or "classify"
     size, names = (source.output_size(), source.label_names) if source else (0, ())
-    if config.class_map and LabelFormat(task).has_vectors:
+    if config.class_map:
         return LabelFormat(task, size, read_class_map(config.class_map))
     return LabelFormat(task, size, names if len(names) == size and are_names(names) else ())
 
@@ -92,28 +92,34 @@ def _has_published_weights(config: Config) -> bool:
     return not (repository and repository.is_local)
 
 
-def task_note(task: TaskName, origin: str, classes: Classes, size: int) -> str:
+def task_note(task: TaskName, origin: str, classes: Classes, size: int, is_ordered: bool) -> str:
     if task != "classify":
         count = f", {size} output(s)" if classes.ids else ""
     else:
         count = f", {len(classes.ids)} classes" + f" with one logit, for {classes.labels[-1]}" * (size == 1)
-    return f"Task: {task} ({origin}){count}{' in natural order (assumed)' * classes.order_is_assumed}."
+    order = " in the data's order" if is_ordered else " in natural order (assumed)"
+    return f"Task: {task} ({origin}){count}{order * classes.order_is_assumed}."
 
 
 @torch.no_grad()
 def _by_index(source: SourceModel, size: int, names: tuple[str, ...], splits: Splits) -> Classes | None:
     """The head's classes, if the labels are their indices. Of only some, the model must predict them."""
     indices, ids = tuple(map(str, range(size))), splits.class_ids
-    may_be_names = not splits.has_indices and any(map(str.isdigit, names))
-    if size < 2 or not ids or not set(ids) <= set(indices) or may_be_names:
+    spelled = {index: name for name, index in paired(ids, indices).items()}
+    # Digits in an order that the data states are names, as are those that the model has for names.
+    may_be_names = not splits.has_indices and (
+        any(map(str.isdigit, names)) or (splits.is_ordered and len(ids) == size)
+    )
+    if size < 2 or not ids or len(spelled) < len(ids) or may_be_names:
         return None
+    own = tuple(spelled.get(index, index) for index in indices)
     if len(ids) < size:
-        images = ImageSet(splits.calibration[:TRIAL_IMAGES], source.preprocessing, indices)
+        images = ImageSet(splits.calibration[:TRIAL_IMAGES], source.preprocessing, own)
         picks = source.module(images.batch(len(images))).argmax(dim=1)
         if (picks == torch.tensor(images.labels)).double().mean() < MIN_TRIAL_ACCURACY:
             return None
     is_named = names and not names[0].startswith("LABEL_")
-    return Classes(indices, names if is_named else indices, order_is_assumed=len(ids) == size)
+    return Classes(own, names if is_named else own, order_is_assumed=len(ids) == size)
 
 
 def _stated_task(config: Config, source: SourceModel | None) -> TaskName | None:

@@ -1,22 +1,26 @@
 """The two kinds of workload: a model whose images vitprune prepares, and a module that takes tensors."""
 
 from dataclasses import replace
+from itertools import chain
 
-from torch import nn
+from torch import Tensor, nn
 
 from vitprune.artifacts.model_files import with_task
 from vitprune.core.card import Architecture, ModelCard, ModuleCard
-from vitprune.core.config import Config
+from vitprune.core.config import PREPROCESSING, Config
 from vitprune.core.digest import digest
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.progress import Progress
 from vitprune.inputs import architecture, models
 from vitprune.inputs.classes import Classes, outputs_for
-from vitprune.inputs.images import ImageSet
+from vitprune.inputs.dataset_preprocessing import proven_preprocessing, transform_of
+from vitprune.inputs.images import ImageSet, check_deep_range, evaluation_transform
 from vitprune.inputs.labels import LabelFormat
+from vitprune.inputs.modules import keep_batch_axis
 from vitprune.inputs.source_model import SourceModel, check_same_outputs
 from vitprune.inputs.splits import Splits
+from vitprune.inputs.tables import as_number
 from vitprune.inputs.tensors import TensorSet, check_module, read_tensor
 from vitprune.loading.data import steady_pixels
 from vitprune.loading.model import check_prunable, preprocessing_note
@@ -41,9 +45,9 @@ def image_workload(
     given: Objects,
     progress: Progress,
 ) -> Workload:
-    as_read, preprocessing, size = splits, source.preprocessing, source.output_size()
-    if transform := given.transform:
-        splits = splits.mapped(lambda example: example.transformed(transform, preprocessing.input_size[0]))
+    as_read, size = splits, source.output_size()
+    source, splits = _with_proven_preprocessing(source, splits, given)
+    preprocessing, own_transform = source.preprocessing, not source.preprocessing.mean
     examples = ImageSet(splits.calibration[:CHECKED_IMAGES], preprocessing, ())
     if source.original:
         cause = (
@@ -60,6 +64,7 @@ def image_workload(
     if described.library == "custom" or described.head:
         check_module(dense, examples.batch(CHECKED_IMAGES), task)
     if described.library == "custom" and source.stock:
+        keep_batch_axis(dense, preprocessing.input_size)
         mark_custom(dense, preprocessing.input_size)
         check_prunable(dense, name, config)
     card = ModelCard(
@@ -70,21 +75,26 @@ def image_workload(
         class_ids=classes.ids,
         labels=classes.labels,
         task=task,
-        own_transform=bool(transform),
+        own_transform=own_transform,
         is_stock=not has_family(dense),
         floors_crop=source.floors_crop,
         resizes_inside=config.optimize,
     )
-    progress.note(f"{preprocessing_note(card, source.assumed)} {task_note(task, origin, classes, size)}")
+    progress.note(
+        f"{preprocessing_note(card, source.assumed)} "
+        f"{task_note(task, origin, classes, size, splits.is_ordered)}"
+    )
     dense = with_task(dense.to(config.device).requires_grad_(False), card)
     pruner = Pruner(dense, card.drops_dead_tokens, TASKS[task])
     calibration, selection, test = (ImageSet.of(part, card) for part in splits.parts)
-    pixels = steady_pixels(selection) if given.dataset is not None or transform else b""
+    pixels = steady_pixels(selection) if given.dataset is not None or given.transform else b""
     data_digest = splits.digest + (digest(pixels) if pixels else "")
     return Workload(
         model_name=name,
         fingerprint=weights_digest,
-        inputs_digest=digest(ascii((weights_digest, data_digest, card.class_ids)).encode()),
+        inputs_digest=digest(
+            ascii((weights_digest, data_digest, tuple(map(as_number, card.class_ids)))).encode()
+        ),
         pruner=pruner,
         card=card,
         runtime=open_runtime(config).proxy,
@@ -94,9 +104,37 @@ def image_workload(
         test=test,
         layout=describe_layout(pruner, card.input_shape) if pruner.blocks else None,
         needs_head=classes.needs_new_head,
+        assumed=source.assumed,
         order_is_assumed=classes.order_is_assumed,
         unlabelled=ImageSet.of(splits.unlabelled, card) if splits.unlabelled else None,
     )
+
+
+def _with_proven_preprocessing(
+    source: SourceModel, splits: Splits, given: Objects
+) -> tuple[SourceModel, Splits]:
+    """Returns the model with the preprocessing to store: only a size, if the user's code does the rest."""
+    usual, channels = source.preprocessing, source.preprocessing.input_size[0]
+    gives_tensors = given.dataset is not None and isinstance(splits.calibration[0].read(), Tensor)
+    if given.transform:
+        transform, proven = given.transform, None
+    elif gives_tensors or transform_of(given.dataset):
+        proven = proven_preprocessing(given.dataset, usual, source.floors_crop)
+        transform = _unchanged if gives_tensors else evaluation_transform(usual, source.floors_crop)
+    elif channels in (1, 3):
+        check_deep_range(chain(*splits.parts), usual.white_level)
+        return source, splits
+    else:
+        raise InputError(
+            f"The model takes {channels} channels, and vitprune prepares grey and RGB images only. "
+            "Give vitprune.compress a transform, or a Dataset of float tensors."
+        )
+    splits = splits.mapped(lambda example: example.transformed(transform, channels))
+    return replace(source, preprocessing=proven or usual.size_only, assumed=frozenset()), splits
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def tensor_workload(
@@ -107,7 +145,7 @@ def tensor_workload(
     given: Objects,
     progress: Progress,
 ) -> Workload:
-    unusable = ["img_size", "mean", "std", "crop_pct", "recipe", "new_head"]
+    unusable = ["img_size", *PREPROCESSING, "recipe", "new_head"]
     unusable += ["class_map"] * (not label_format.has_vectors) + ["task"] * (config.task == "features")
     for name in unusable + ["unlabelled"] * (not given.transform):
         if getattr(config, name) != getattr(Config, name):
@@ -117,6 +155,7 @@ def tensor_workload(
     shape = tuple(read_tensor(mapped.calibration[0]).shape)
     dense = models.unfrozen_copy(module).to(config.device).float().requires_grad_(False)
     example = TensorSet(mapped.calibration, shape, LabelFormat()).batch(CHECKED_IMAGES).to(config.device)
+    keep_batch_axis(dense, shape)
     trace_calls(dense, example)
     size = check_module(dense, example, task)
     if label_format.has_vectors:

@@ -1,6 +1,5 @@
 """Eager PyTorch."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vitprune.core.card import WEIGHTS
+from vitprune.core.copying import copy_module
 from vitprune.core.storage import atomic_path
 from vitprune.runtimes.base import KERNEL_PASSES, WARM_UP_PASSES, Engine, Kernel, Runtime
 from vitprune.runtimes.devices import half_precision, synchronize
@@ -25,7 +25,7 @@ class TorchEngine(Engine):
     def __init__(self, model: nn.Module, dtype: str | None = None) -> None:
         self.model = model
         self._dtype = getattr(torch, dtype or "float32")
-        self._running = copy.deepcopy(model).to(self._dtype) if dtype else model
+        self._running = copy_module(model).to(self._dtype) if dtype else model
         self._device = next(model.parameters()).device
 
     def __call__(self, images: Tensor) -> Tensor:

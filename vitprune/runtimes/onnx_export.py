@@ -16,6 +16,7 @@ from onnx import ModelProto, numpy_helper
 from onnxruntime.quantization.onnx_model import ONNXModel
 from torch import Tensor, nn
 
+from vitprune.core.copying import copy_module
 from vitprune.core.errors import InputError, failing_layer, first_line
 from vitprune.runtimes.onnx_attention import AttentionForm, attention_as
 
@@ -55,7 +56,7 @@ def _export(
     model: nn.Module, input_shape: tuple[int, ...], traceable: bool, attention: AttentionForm | None
 ) -> ModelProto:
     if not next(model.parameters()).is_cpu:
-        model = copy.deepcopy(model).cpu()
+        model = copy_module(model).cpu()
     # Given one image, the exporter would take the batch size for a constant.
     example = next(model.parameters()).new_zeros(2, *input_shape)
     is_small = sum(each.nbytes for each in model.parameters()) < MAX_INLINE_BYTES

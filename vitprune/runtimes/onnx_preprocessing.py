@@ -30,7 +30,13 @@ def preprocessing_graph(settings: Preprocessing, floors_crop: bool) -> onnx.Grap
     """Returns the steps of `predict_script.preprocess` as a graph, from `pixels` to `normalised`."""
     if settings.interpolation not in FILTERS:
         raise InputError(f"ONNX has no {settings.interpolation} filter. Leave out --with-preprocessing.")
+    if settings.white_level:
+        raise InputError("--with-preprocessing takes 8-bit images, and this model deeper ones. Leave it out.")
     graph = onnx.parser.parse_graph(_source(settings, floors_crop))
+    used = {name for node in graph.node for name in node.input}
+    # onnxruntime would warn of each constant that this preprocessing does not need.
+    for unused in [each for each in graph.initializer if each.name not in used]:
+        graph.initializer.remove(unused)
     return onnx.compose.add_prefix_graph(graph, "preprocessing/", rename_inputs=False, rename_outputs=False)
 
 
@@ -42,6 +48,8 @@ def _source(settings: Preprocessing, floors_crop: bool) -> str:
     """
     channels, height, width = settings.input_size
     scaled = [int(side / settings.crop_pct) for side in (height, width)]
+    is_reversed = settings.bgr and channels == 3
+    colours = "Gather<axis = 1>(unordered, reversed)" if is_reversed else "Identity(unordered)"
     common = math.gcd(*scaled)
     if settings.crop_mode == "squash":
         resized = "resized = Identity(scaled)"
@@ -61,7 +69,7 @@ def _source(settings: Preprocessing, floors_crop: bool) -> str:
          int64[2] swapped = {{{scaled[1] // common}, {scaled[0] // common}}},
          int64 unit = {{{math.lcm(*scaled)}}}, int64 two = {{2}}, int64 zero = {{0}},
          int64[2] no_pads = {{0, 0}}, int64[1] planes_count = {{{channels}}},
-         float black = {{0}}, float white = {{255}},
+         int64[3] reversed = {{2, 1, 0}}, float black = {{0}}, float white = {{255}},
          float[{channels}, 1, 1] mean = {{{", ".join(str(255.0 * each) for each in settings.mean)}}},
          float[{channels}, 1, 1] std = {{{", ".join(str(255.0 * each) for each in settings.std)}}}>
         {{
@@ -70,7 +78,8 @@ def _source(settings: Preprocessing, floors_crop: bool) -> str:
             images_count = Shape<end = 1>({PIXELS})
             sizes = Concat<axis = 0>(images_count, planes_count, resized)
             planes = Transpose<perm = [0, 3, 1, 2]>({PIXELS})
-            floats = Cast<to = 1>(planes)
+            unordered = Cast<to = 1>(planes)
+            floats = {colours}
             smaller = Resize<{FILTERS[settings.interpolation]}>(floats, , , sizes)
             rounded = Round(smaller)
             clipped = Clip(rounded, black, white)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from vitprune.artifacts.integrity import hash_files
 from vitprune.artifacts.model_files import read_model, write_weights
+from vitprune.artifacts.serving import has_script
 from vitprune.baselines.table import Baselines
-from vitprune.core.card import CARD, WEIGHTS, Card, ModelCard
+from vitprune.core.card import CARD, ONNX, OPENVINO, WEIGHTS, Card, ModelCard
 from vitprune.core.errors import VitpruneError
 from vitprune.core.plan import Plan
 from vitprune.core.result import ImageCounts, ModelFigures, Result
@@ -17,6 +18,7 @@ from vitprune.core.storage import to_json
 from vitprune.core.verdict import with_verdict
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.evaluator.holdout_check import mismatch
+from vitprune.evaluator.script_check import check_script
 from vitprune.evaluator.testing import Model, compare
 from vitprune.inputs.images import ImageSet
 from vitprune.loading.data import with_checked_test
@@ -56,6 +58,9 @@ def verify(
         run.best_model = run.best_plan = None
         dense = baselines.engine(baselines.in_float(runtime)) if baselines else evaluator.deployed_dense()
         pruned = runtime.open(folder, lambda: model)
+        if has_script(card) and isinstance(workload.test, ImageSet):
+            served = folder / (OPENVINO if runtime.file == OPENVINO else ONNX)
+            check_script(served, runtime.deployment, pruned, workload.test.at(plan.image_size))
         # Points are lost against the user's own model, and not against its 16-bit form.
         exact = TorchEngine(workload.dense) if runtime.deployment.dtype else dense
         is_best = bool(baselines and baselines.best.conversion.name == result.found_by)

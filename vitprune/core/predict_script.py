@@ -11,7 +11,9 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +28,8 @@ SERVED: dict[str, Any] = {
     "threads": 0,
     "precision": "f32",
 }
+# Pillow's own limit is below a 200-megapixel phone's.
+MAX_PIXELS = 256_000_000
 WARM_UP_SECONDS, BENCHMARK_SECONDS = 1, 5
 # The fewest calls that a percentile is taken from.
 MIN_PERCENTILE_CALLS = 200
@@ -82,36 +86,45 @@ def open_openvino(path: Path, threads: int) -> Model:
 
 def as_batch(image: Image.Image, model: Model, size: int) -> np.ndarray:
     """Returns a batch that repeats one image, so that its answer depends on no other."""
-    settings = model.card["preprocessing"]
+    settings, image = model.card["preprocessing"], ImageOps.exif_transpose(image)
     if model.takes_pixels:
-        inputs = np.atleast_3d(np.asarray(upright(image, settings["input_size"][0])))
+        inputs = np.atleast_3d(np.asarray(eight_bit(image, settings | {"bgr": False})))
     else:
-        inputs = preprocess(image, settings, model.card.get("floors_crop", False))
+        inputs = preprocess(eight_bit(image, settings), settings, model.card.get("floors_crop", False))
     return np.ascontiguousarray(np.repeat(inputs[None], size, axis=0))
 
 
-def upright(image: Image.Image, channels: int) -> Image.Image:
-    """Returns the image as a viewer shows it, in 8-bit grey or RGB."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion would clip deep values.
-        deep = np.asarray(image)
-        image = Image.fromarray(((deep * 255).round() if image.mode == "F" else deep >> 8).astype(np.uint8))
-    return image.convert("L" if channels == 1 else "RGB")
+def is_deep(image: Image.Image) -> bool:
+    """Tells whether an image has over 8 bits a pixel."""
+    return image.mode.startswith(("I", "F"))
+
+
+def eight_bit(image: Image.Image, settings: dict[str, Any]) -> Image.Image:
+    """Returns the image with 8 bits and the model's channels. Alpha is dropped, as it is in training."""
+    if is_deep(image):
+        # Pillow's own conversion would clip deep values, and not scale them.
+        values, white = np.asarray(image), settings.get("white_level") or (image.mode == "F")
+        scaled = (values * (255 / white)).round() if white else values >> 8
+        image = Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
+    image = image.convert("RGBA") if image.mode == "P" else image
+    if settings["input_size"][0] == 1:
+        return image.convert("L")
+    image = image.convert("RGB")
+    return Image.merge("RGB", image.split()[::-1]) if settings.get("bgr") else image
 
 
 def preprocess(image: Image.Image, settings: dict[str, Any], floors_crop: bool = False) -> np.ndarray:
-    """timm's evaluation transform: resize, crop the centre, and normalise."""
+    """Resizes an 8-bit image, crops its centre and normalises it, exactly as timm's transform does."""
     channels, height, width = settings["input_size"]
-    image = upright(image, channels)
     resample = Image.Resampling[settings["interpolation"].upper()]
     image = image.resize(resized_size(image.size, settings), resample)
     has_border = settings["crop_mode"] == "border"
     fill = tuple(round(255 * mean) for mean in settings["mean"]) if has_border else 0
     canvas = Image.new(image.mode, (width, height), fill)
     canvas.paste(image, (offset(width, image.width, floors_crop), offset(height, image.height, floors_crop)))
-    pixels = np.asarray(canvas).reshape(height, width, channels) / 255
-    return ((pixels - settings["mean"]) / settings["std"]).transpose(2, 0, 1).astype(np.float32)
+    planes = np.asarray(canvas).reshape(height, width, channels).transpose(2, 0, 1)
+    mean, std = (np.array(settings[key], np.float32)[:, None, None] for key in ("mean", "std"))
+    return (np.ascontiguousarray(planes, np.float32) / 255 - mean) / std
 
 
 def resized_size(size: tuple[int, int], settings: dict[str, Any]) -> tuple[int, int]:
@@ -189,10 +202,22 @@ def benchmark(model: Model, batch: np.ndarray) -> str:
 
 def read_batch(path: str, model: Model, size: int) -> np.ndarray:
     try:
-        with Image.open(path) as image:
+        with pixel_limit(), Image.open(path) as image:
             return as_batch(image, model, size)
-    except OSError as error:
+    except (OSError, Image.DecompressionBombError) as error:
         sys.exit(f"Cannot read the image {shown(path)}: {shown(str(error))}")
+
+
+@contextmanager
+def pixel_limit() -> Iterator[None]:
+    """A context in which Pillow opens images of up to `MAX_PIXELS`, and does not warn."""
+    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = before
 
 
 def open_model(path: Path, threads: int) -> Model:
