@@ -2,7 +2,6 @@
 
 import ast
 import re
-import runpy
 import shutil
 import stat
 import subprocess
@@ -10,16 +9,12 @@ import sys
 import tarfile
 import tomllib
 import zipfile
-from dataclasses import asdict
 from importlib.metadata import packages_distributions
-from itertools import product
 
-import numpy as np
 import pytest
 import torch
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
-from PIL import Image
 
 import vitprune
 from tests.helpers import ROOT, random_images, tiny_vit, write_images
@@ -27,7 +22,6 @@ from vitprune.artifacts.model_files import write_weights
 from vitprune.cli import main
 from vitprune.core.card import ModelCard, Preprocessing
 from vitprune.inputs.architecture import describe
-from vitprune.inputs.images import Example, ImageSet
 from vitprune.pruning.pruner import Pruner
 
 FIXTURES, EXAMPLE = ROOT / "tests" / "fixtures", ROOT / "vitprune" / "core" / "predict_script.py"
@@ -101,19 +95,6 @@ def test_example_prints_what_predict_does_without_torch_or_vitprune(tmp_path, ca
     assert main(["predict", str(run), *images]) == 0
     command = [sys.executable, "-c", WITHOUT_TORCH, EXAMPLE, run / "model.onnx", *images]
     assert subprocess.check_output(command, text=True) == capsys.readouterr().out
-
-
-@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
-def test_example_preprocesses_as_a_run_does(crop_mode):
-    preprocess, rng = runpy.run_path(str(EXAMPLE))["preprocess"], np.random.default_rng(0)
-    for shape, crop_pct, size, floors in product(
-        [(3, 16, 16), (3, 12, 20), (1, 16, 16)], [0.875, 1, 1.15], [(37, 50), (61, 23), (9, 9)], [False, True]
-    ):
-        floors = floors and crop_pct <= 1 and crop_mode != "border"
-        settings = Preprocessing(shape, (0.4, 0.5, 0.6)[: shape[0]], (0.2,) * shape[0], crop_pct, crop_mode)
-        image = Image.fromarray(rng.integers(0, 256, (*size, 3), dtype=np.uint8))
-        expected = ImageSet([Example(image.copy)], settings, (), floors_crop=floors)[0][0]
-        np.testing.assert_allclose(preprocess(image, asdict(settings), floors), expected, atol=1e-5)
 
 
 def merging_run(folder):

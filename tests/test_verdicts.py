@@ -177,7 +177,8 @@ def test_a_run_leaves_its_callers_state_warns_of_nothing_and_no_best_so_far_fall
     with warnings.catch_warnings(record=True, action="default") as caught:
         vitprune.compress(dense, data, env=env, runtime="fake", progress=curves, out=tmp_path, **options)
         vitprune.apply(dense, Plan(gelu=(0,)), data.tensors[0])
-        vitprune.load(tmp_path)
+        with pytest.warns(UserWarning, match="stores no preprocessing"):
+            vitprune.load(tmp_path)
     after = global_state()
     logging.getLogger("optuna").setLevel(logging.WARNING)
     after["levels"] = {name: after["levels"].get(name) for name in before["levels"]}

@@ -62,9 +62,9 @@ class Evaluation:
 
 
 def predict_files(run: Path, paths: Sequence[Path]) -> list[dict[str, Any]]:
-    card = _card_for_files(run)
-    if card.task == "features":
+    if read_card(run).task == "features":
         raise InputError(f"{run} holds a backbone, which has no classes. Open it with vitprune.load.")
+    card = _card_for_files(run)
     images = ImageSet.of([Example(partial(read_image, path)) for path in paths], card)
     model = open_delivered(run, card)
     # An int8 linear layer scales a whole batch at once, which would let one file change another's answer.
