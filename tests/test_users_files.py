@@ -128,8 +128,9 @@ def test_a_mistyped_storage_shows_no_password_and_makes_no_file(storage, tmp_pat
         assert (status, "s3cret" in text, list(tmp_path.iterdir())) == (2, False, [])
 
 
-def test_a_revision_on_the_hub_is_taken_for_no_password():
-    assert without_password(name := "--model hf-hub:owner/name@main") == name
+@pytest.mark.parametrize("text", ["--model hf-hub:owner/name@main", "Cannot read shots/12:30/cat@2x.png"])
+def test_a_revision_or_a_path_is_taken_for_no_password(text):
+    assert without_password(text) == text
 
 
 def test_control_characters_in_class_names_are_spelled_out_in_the_card_and_the_report(tmp_path):

@@ -77,8 +77,9 @@ def leaderboard(as_json: bool, out: Path, **flags: Any) -> int:
 def predict(run: Path, images: list[Path], as_json: bool) -> int:
     from vitprune.core.predict_script import as_text
     from vitprune.inference import predict_files
+    from vitprune.outputs.terminal import TerminalProgress
 
-    predictions = predict_files(run, images)
+    predictions = predict_files(run, images, TerminalProgress())
     warn_of_failure(run)
     lines = [f"{printable(each['image'])}\t{as_text(each)}" for each in predictions]
     print(json.dumps(predictions, indent=1) if as_json else "\n".join(lines))

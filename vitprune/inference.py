@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from vitprune import budget
@@ -17,14 +18,14 @@ from vitprune.artifacts.model_files import read_card, read_model, with_task
 from vitprune.core.card import CARD, ModelCard
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
-from vitprune.core.predict_script import prediction
+from vitprune.core.predict_script import prediction, range_fault
 from vitprune.core.profile import Deployment
-from vitprune.core.progress import Progress
+from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Estimate, Result
 from vitprune.core.storage import read_json
 from vitprune.inputs import architecture
 from vitprune.inputs.classes import are_names
-from vitprune.inputs.images import Example, ImageSet, names_digest, read_image, resize
+from vitprune.inputs.images import Example, ImageSet, check_deep_range, names_digest, read_image, resize
 from vitprune.inputs.labels import LabelFormat, paired
 from vitprune.inputs.sources import list_images
 from vitprune.loading.data import read_splits
@@ -39,7 +40,15 @@ from vitprune.runtimes.timing import Repeats, Timing, time_side_by_side
 from vitprune.stages.verify import VERDICT_MIN_ROUNDS, VERDICT_WINDOWS
 
 EVAL_REPEATS = Repeats(seconds=3)
-OWN_SPLITS = SAME_SPLIT, CHANGED_SPLIT = "the run's test split", "a changed test split"
+SAME_SPLIT = "the run's test split"
+
+
+class Images(NamedTuple):
+    """Images to score a model on, their description, and whether it was probably trained on them."""
+
+    examples: Sequence[Example] = ()
+    split: str = ""
+    may_be_seen: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,11 +70,17 @@ class Evaluation:
     speed_target_met: bool | None = None
 
 
-def predict_files(run: Path, paths: Sequence[Path]) -> list[dict[str, Any]]:
+def predict_files(run: Path, paths: Sequence[Path], progress: Progress = SILENT) -> list[dict[str, Any]]:
     if read_card(run).task == "features":
         raise InputError(f"{run} holds a backbone, which has no classes. Open it with vitprune.load.")
     card = _card_for_files(run)
-    images = ImageSet.of([Example(partial(read_image, path)) for path in paths], card)
+
+    def read(path: Path) -> Image.Image:
+        if fault := range_fault(image := read_image(path), asdict(card.preprocessing)):
+            progress.note(f"Warning: {path} {fault}.")
+        return image
+
+    images = ImageSet.of([Example(partial(read, path), name=str(path)) for path in paths], card)
     model = open_delivered(run, card)
     # An int8 linear layer scales a whole batch at once, which would let one file change another's answer.
     outputs = run_over(model, images, "cpu", batch_size=1)[0].numpy()
@@ -91,15 +106,15 @@ def evaluate_run(
     runtime = open_runtime(replace(config, plan=None))
     deployment = runtime.deployment
     # The target device need not hold the images to have its speed verified.
-    examples, split = (
-        ((), "give --data")
+    examples, split, may_be_seen = (
+        Images(split="give --data")
         if on_target and config.lacks_data and not data
         else choose_images(config, card, result, data, progress)
     )
     if card.task == "classify":
         check_classes(examples, card, data)
     images, task = ImageSet.of(examples, card), TASKS[card.task]
-    metric, may_be_seen = task.metric_names[1], bool(result and result.may_be_seen and split in OWN_SPLITS)
+    metric = task.metric_names[1]
     with torch_threads(deployment.threads):
         engine = _open(runtime, run, card)
         if result and (damaged := faults(run, result)):
@@ -182,7 +197,7 @@ def label_format_of(card: ModelCard) -> LabelFormat:
 
 def choose_images(
     config: Config, card: ModelCard, result: Result | None, data: Path | None, progress: Progress
-) -> tuple[Sequence[Example], str]:
+) -> Images:
     label_format = label_format_of(card)
     if data is None and config.in_memory_data:
         raise InputError("This run was given its images as a Dataset. Name a folder with --data.")
@@ -192,17 +207,16 @@ def choose_images(
         test = _as_in(card, splits.test)
         digests = [names_digest(_as_in(card, each.test)) for each in (splits, splits.with_copies) if each]
         if not result or result.test_digest in (None, *digests):
-            return test, SAME_SPLIT
+            return Images(test, SAME_SPLIT, splits.may_be_seen)
         progress.note(
             f"The images of {config.data} have changed since the run, and so has its test split. "
             "The model may have been trained on some of these. Give other images with --data."
         )
-        return test, CHANGED_SPLIT
+        return Images(test, "a changed test split", splits.may_be_seen)
     listing = list_images(data, progress, label_format)
-    for split in ("test", "val"):
-        if listing.examples[split]:
-            return _as_in(card, listing.examples[split]), f"the {split} split"
-    return _as_in(card, listing.examples["train"]), "the whole folder"
+    split = next((each for each in ("test", "val") if listing.examples[each]), "train")
+    check_deep_range(examples := listing.examples[split], card.preprocessing.white_level, is_new_run=False)
+    return Images(_as_in(card, examples), "the whole folder" if split == "train" else f"the {split} split")
 
 
 def _as_in(card: ModelCard, examples: Sequence[Example]) -> list[Example]:

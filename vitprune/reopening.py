@@ -19,6 +19,7 @@ from vitprune.workload import Workload
 
 def reopen(result: Result, space: SearchSpace, workload: Workload, run: Run) -> Result:
     """The stored result. A rebuilt file is measured anew, since it need not equal the lost one."""
+    result = replace(result, may_be_seen=workload.may_be_seen)
     folder, plan = run.config.out, result.plan
     assert folder and plan is not None
     for step in result.steps:

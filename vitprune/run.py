@@ -171,7 +171,9 @@ class Run:
 
     def store(self, result: Result) -> Result:
         for kept in clear_model_card(self.open_folder()) if result.verified_file else ():
-            self.log.note(f"The card and the script are written anew. Your version is now {kept}.")
+            self.log.note(
+                f"A file is written anew. In case you edited it, the earlier one is kept as {kept}."
+            )
         self.write(RESULT, result)
         return self.write_documents(result, self.open_folder())
 

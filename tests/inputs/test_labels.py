@@ -187,6 +187,8 @@ def test_minus_one_is_no_class_in_any_parquet_column(kind, tmp_path):
     assert (workload.card.labels, sum(map(len, workload.splits.parts))) == (("0", "1"), 12)
 
 
-@pytest.mark.parametrize("splits", [("Training", "dev", "Testing"), ("train", "validation", "eval")])
+@pytest.mark.parametrize(
+    "splits", [("Training", "dev", "Testing"), ("train", "validation", "eval"), ("train", "eval", "test")]
+)
 def test_the_split_names_of_the_datasets_library_are_splits(splits, tmp_path):
     assert dense_accuracy(write_folder(tmp_path, splits=splits)) == ACCURACY

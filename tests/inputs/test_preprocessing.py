@@ -18,7 +18,7 @@ from torchvision.datasets import ImageFolder
 
 from tests.helpers import tiny_vit
 from tests.inputs.trained import ACCURACY, NAMES, dense_accuracy, open_evaluator, trained, write_folder
-from tests.test_failed_runs import follow
+from tests.test_failed_runs import follow, printed
 from vitprune import InputError, VitpruneError
 from vitprune.artifacts import serving
 from vitprune.core.card import CROP_MODES, Preprocessing
@@ -191,3 +191,17 @@ def test_an_outage_of_the_hub_is_no_missing_processor(is_in_memory, tmp_path, mo
     assert load(replace(config, mean=MEAN, std=STD), given=given).card.preprocessing.mean == MEAN
     monkeypatch.setattr(repository, "try_to_load_from_cache", lambda *_, **__: repository._CACHED_NO_EXIST)
     assert "normalisation" in load(config, given=given).assumed
+
+
+def test_a_model_of_8_bits_names_the_range_of_deep_images_that_it_is_given_later(
+    twelve_bits, tmp_path, capsys
+):
+    run = follow(tmp_path, write_folder(tmp_path / "usual")).folder
+    Image.fromarray(np.full((16, 16), 200, np.float32)).save(tmp_path / "float.tif")
+    for command, expected in (
+        (["predict", run, tmp_path / "float.tif"], 2),
+        (["predict", run, twelve_bits / "test" / NAMES[0] / "0.png"], 0),
+        (["eval", run, "--data", twelve_bits], 2),
+    ):
+        status, text = printed(capsys, *command)
+        assert status == expected and "values from" in text

@@ -30,6 +30,8 @@ SERVED: dict[str, Any] = {
 }
 # Pillow's own limit is below a 200-megapixel phone's.
 MAX_PIXELS = 256_000_000
+# Deep images that never reach this share of white may not use their format's whole range.
+LEAST_PEAK = 1 / 4
 WARM_UP_SECONDS, BENCHMARK_SECONDS = 1, 5
 # The fewest calls that a percentile is taken from.
 MIN_PERCENTILE_CALLS = 200
@@ -99,11 +101,24 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
+def range_fault(image: Image.Image, settings: dict[str, Any]) -> str | None:
+    """Describes a deep image that would turn out white or nearly black, in a model without a white level."""
+    if not is_deep(image) or settings.get("white_level"):
+        return None
+    values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
+    if values.min() >= 0 and LEAST_PEAK * white <= values.max() <= white:
+        return None
+    found = f"{values.min():g} to {values.max():g}"
+    return f"has values from {found}, but the model takes 0 for black and {white} for white"
+
+
 def eight_bit(image: Image.Image, settings: dict[str, Any]) -> Image.Image:
     """Returns the image with 8 bits and the model's channels. Alpha is dropped, as it is in training."""
     if is_deep(image):
         # Pillow's own conversion would clip deep values, and not scale them.
         values, white = np.asarray(image), settings.get("white_level") or (image.mode == "F")
+        if not settings.get("white_level") and not 0 <= values.min() <= values.max() <= (white or 2**16 - 1):
+            raise ValueError(f"it {range_fault(image, settings)}")
         scaled = (values * (255 / white)).round() if white else values >> 8
         image = Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
     image = image.convert("RGBA") if image.mode == "P" else image
@@ -203,8 +218,11 @@ def benchmark(model: Model, batch: np.ndarray) -> str:
 def read_batch(path: str, model: Model, size: int) -> np.ndarray:
     try:
         with pixel_limit(), Image.open(path) as image:
-            return as_batch(image, model, size)
-    except (OSError, Image.DecompressionBombError) as error:
+            batch = as_batch(image, model, size)
+            if fault := range_fault(image, model.card["preprocessing"]):
+                print(f"Warning: {shown(path)} {fault}.", file=sys.stderr)
+            return batch
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
         sys.exit(f"Cannot read the image {shown(path)}: {shown(str(error))}")
 
 

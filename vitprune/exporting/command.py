@@ -19,9 +19,10 @@ from vitprune.core.progress import Progress
 from vitprune.core.result import Result
 from vitprune.core.storage import read_json, staged_folder, write_json
 from vitprune.core.target import BYTES_PER_MB
+from vitprune.core.verdict import measured_figures
 from vitprune.exporting.record import EXPORT, Exported, ExportOptions
 from vitprune.exporting.writer import PT2, Model, Writer
-from vitprune.inference import OWN_SPLITS, SAME_SPLIT, check_classes, choose_images, open_delivered
+from vitprune.inference import SAME_SPLIT, Images, check_classes, choose_images, open_delivered
 from vitprune.inputs.images import Example, ImageSet
 from vitprune.outputs import wording
 from vitprune.outputs.run_folder import RESULT, SCRIPT, check_empty, check_writable, read_config
@@ -46,12 +47,12 @@ def export_run(run: Path, options: ExportOptions, progress: Progress) -> tuple[E
     writer = Writer(run, config, result, options, progress)
     check_writable("--out", options.out)
     check_empty(options.out)
-    examples, split = _test_examples(writer, config, result, options, progress)
+    examples, split, may_be_seen = _test_examples(writer, config, result, options, progress)
     with staged_folder(options.out) as folder:
         model = writer.write(folder)
         size_mb = sum(each.stat().st_size for each in folder.iterdir()) / BYTES_PER_MB
         measured = _measure(model, examples, run, result, writer, options, progress)
-        broken = {} if writer.is_timed else _broken_limits(result, measured, size_mb)
+        broken = {} if writer.is_timed else _broken_limits(result, measured, size_mb, options)
         # A step is judged by itself, and not by the model that its run delivered.
         inherited = wording.doubt(result) if options.pick is None or result.unverified else None
         warning = " ".join(filter(None, (inherited, *broken.values()))) or None
@@ -76,14 +77,13 @@ def export_run(run: Path, options: ExportOptions, progress: Progress) -> tuple[E
             drop_points=measured.drop_points,
             max_drop=result.target.max_drop,
             warning=warning,
-            may_be_seen=result.may_be_seen and split in OWN_SPLITS,
+            may_be_seen=may_be_seen,
         )
         write_json(folder / CARD, card)
         write_json(folder / EXPORT, exported)
         if writer.file != PT2 and has_script(card):
             (folder / SCRIPT).write_text(script_for(writer.file, deployment, warning), encoding="utf-8")
-    accepted = result.missed if options.force else ()
-    return replace(exported, file=str(options.out / writer.file)), bool(broken.keys() - accepted)
+    return replace(exported, file=str(options.out / writer.file)), bool(broken)
 
 
 def _open_run(run: Path, options: ExportOptions) -> tuple[Config, Result]:
@@ -105,14 +105,14 @@ def _open_run(run: Path, options: ExportOptions) -> tuple[Config, Result]:
 
 def _test_examples(
     writer: Writer, config: Config, result: Result, options: ExportOptions, progress: Progress
-) -> tuple[Sequence[Example], str]:
-    """Returns the images to score the file on, if any are at hand, and their description."""
+) -> Images:
+    """Returns the images to score the file on, if any are at hand."""
     if not (isinstance(card := writer.card, ModelCard) and writer.has_images) or card.task == "features":
-        return (), ""
-    examples, split = choose_images(config, card, result, options.data, progress)
+        return Images()
+    images = choose_images(config, card, result, options.data, progress)
     if card.task == "classify":
-        check_classes(examples, card, options.data)
-    return examples, split
+        check_classes(images.examples, card, options.data)
+    return images
 
 
 def _measure(
@@ -169,8 +169,14 @@ def _outputs(
     return torch.cat([model(decoded[index][0][None]) for index in progress.track(title, range(len(images)))])
 
 
-def _broken_limits(result: Result, measured: Measured, size_mb: float) -> dict[str, str]:
-    """Returns a sentence for each of the run's limits that the file breaks, by the limit's name."""
+def _broken_limits(
+    result: Result, measured: Measured, size_mb: float, options: ExportOptions
+) -> dict[str, str]:
+    """Returns a sentence for each of the run's limits that the file breaks, by the limit's name.
+
+    `--force` accepts what the run itself missed a limit by, and no more than the limit again beyond that.
+    """
+    accepted = {name: measured_figures(result)[name] for name in result.missed if options.force}
     figures = {
         "max_drop": measured.drop_points,
         "max_class_drop": measured.class_drop_points,
@@ -180,5 +186,7 @@ def _broken_limits(result: Result, measured: Measured, size_mb: float) -> dict[s
     return {
         name: f"This file missed a limit: {phrases[name]}. Measured: {forms[name].format(figure)}."
         for name, figure in figures.items()
-        if name in phrases and figure is not None and round(figure, 9) > getattr(result.target, name)
+        if name in phrases
+        and figure is not None
+        and round(figure, 9) > getattr(result.target, name) + accepted.get(name, 0)
     }

@@ -8,7 +8,7 @@ from pathlib import Path
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
 from vitprune.inputs.checking import ImageFile
-from vitprune.inputs.listing import SPLIT_NAMES, Listing
+from vitprune.inputs.listing import Listing, split_names
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
@@ -49,10 +49,9 @@ def files_under(folder: Path, extensions: tuple[str, ...], above: tuple[Path, ..
 
 def _split_folders(root: Path) -> list[tuple[Path, str]]:
     folders = _subfolders(root)
-    splits = [
-        (folder, SPLIT_NAMES[folder.name.lower()]) for folder in folders if folder.name.lower() in SPLIT_NAMES
-    ]
-    others = (folder for folder in folders if folder.name.lower() not in SPLIT_NAMES and holds_images(folder))
+    names = split_names(folder.name for folder in folders)
+    splits = [(folder, names[folder.name.lower()]) for folder in folders if folder.name.lower() in names]
+    others = (folder for folder in folders if folder.name.lower() not in names and holds_images(folder))
     if (other := next(others, None)) is None:
         return splits or [(root, "train")]
     # A lone "train" of bare images among other folders is a class: the vehicle.

@@ -18,15 +18,13 @@ from vitprune.core.card import ModelCard, Preprocessing, TaskName
 from vitprune.core.digest import digest
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.limits import MAX_ASPECT
-from vitprune.core.predict_script import MAX_PIXELS, eight_bit, is_deep, pixel_limit, preprocess
+from vitprune.core.predict_script import LEAST_PEAK, MAX_PIXELS, eight_bit, is_deep, pixel_limit, preprocess
 from vitprune.inputs.copies import Signature
 from vitprune.inputs.labels import LabelFormat
 
 Transform = Callable[[Any], Any]
 # The least and the greatest value of an image of over 8 bits, and the value of white in its format.
 DeepRange = tuple[float, float, float]
-# Deep images that never reach this share of white do not use their format's whole range.
-LEAST_PEAK = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -133,7 +131,7 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         if isinstance(image, Tensor):
             pixels = image.detach().float().cpu().nan_to_num()[: 3 if len(image) >= 3 else 1]
             image = functional.to_pil_image((pixels - pixels.min()) / (pixels.max() - pixels.min() + 1e-12))
-        return eight_bit(image, self._settings | {"input_size": (3,), "bgr": False})
+        return eight_bit(comparable(image), {"input_size": (3,)})
 
     def batch(self, size: int) -> Tensor:
         """The first images, repeated if there are too few."""
@@ -142,7 +140,10 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
     def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         image = self._examples[index].read()
         if isinstance(image, Image.Image):
-            image = eight_bit(image, self._settings)
+            try:
+                image = eight_bit(image, self._settings)
+            except ValueError as error:
+                raise InputError(f"Cannot use the image {self.name(index)}: {error}. Rescale it.") from error
             if self._transform:
                 return self._transform(image), self.labels[index]
             return torch.from_numpy(preprocess(image, self._settings, self._floors_crop)), self.labels[index]
@@ -210,12 +211,14 @@ def comparable(image: Image.Image) -> Image.Image:
     """Returns an 8-bit image for finding copies. A dim deep one is brightened, or all such would be black."""
     if not (found := deep_range(image)):
         return image
-    _, peak, white = found
-    is_usual = LEAST_PEAK * white <= peak <= white or not 0 < peak < np.inf
-    return eight_bit(image, {"input_size": (1,), "white_level": None if is_usual else peak})
+    low, peak, white = found
+    is_usual = low >= 0 and LEAST_PEAK * white <= peak <= white
+    return eight_bit(
+        image, {"input_size": (1,), "white_level": None if is_usual else peak if peak > 0 else white}
+    )
 
 
-def check_deep_range(examples: Iterable[Example], white_level: float | None) -> None:
+def check_deep_range(examples: Iterable[Example], white_level: float | None, is_new_run: bool = True) -> None:
     """Refuses deep images that would turn out nearly black or white, as 12 bits in a 16-bit file do."""
     if not (deep := [each for each in examples if each.deep_range]):
         return
@@ -226,6 +229,8 @@ def check_deep_range(examples: Iterable[Example], white_level: float | None) -> 
     if not 0 <= low <= peak < np.inf:
         raise InputError(f"{found} Rescale them to start at 0, or pass a transform to vitprune.compress.")
     if not white_level and peak and not LEAST_PEAK * white <= peak <= white:
+        if not is_new_run:
+            raise InputError(f"{found} This run's model takes {white:g} for white. Rescale them.")
         likely = 2 ** max(int(peak).bit_length(), 1) - 1 if peak > 1 else peak
         raise InputError(
             f"{found} Give the value that was white in training, such as --white-level {likely:g}, "

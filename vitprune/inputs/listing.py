@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,12 @@ SPLIT_NAMES = {
 MAX_CHECKED_AT_ONCE = 10_000
 # Of more, this many in each split. The rest are checked when they are first read.
 CHECKED_AHEAD = 2_000
+
+
+def split_names(words: Iterable[str]) -> dict[str, str]:
+    """Returns the split of each word. Beside a test split, `eval` means validation, as trainers use it."""
+    has_test = not {"test", "testing"}.isdisjoint(word.lower() for word in words)
+    return SPLIT_NAMES | (dict.fromkeys(("eval", "evaluation"), "val") if has_test else {})
 
 
 class Listing:

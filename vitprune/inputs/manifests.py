@@ -3,14 +3,14 @@
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
 from vitprune.inputs.checking import ImageFile
 from vitprune.inputs.labels import LabelFormat, has_control_characters
-from vitprune.inputs.listing import SPLIT_NAMES, Listing
+from vitprune.inputs.listing import SPLIT_NAMES, Listing, split_names
 from vitprune.inputs.tables import Columns, Row, Table, read_json_lines, read_table, tidy
 
 COLUMNS: Columns = {
@@ -58,11 +58,13 @@ def list_manifests(
     """Of a folder `source`, an image without a split of its own is in that of its subfolder."""
     files: dict[tuple[Path, str], ImageFile] = {}
     in_folder = source.is_dir()
+    stated = (row.cells.get("split", "") for table in tables.values() for row in table.rows)
+    names = split_names([*stated, *(each.name for each in source.glob("*/") if in_folder)])
     for manifest, table in tables.items():
         for row in table.rows:
             path = _path(row, manifest.parent)
             top = path.relative_to(source).parts[0] if in_folder and path.is_relative_to(source) else ""
-            split = split_of(row, SPLIT_NAMES.get(top.lower(), "train"))
+            split = split_of(row, names.get(top.lower(), "train"), names)
             file = ImageFile(str(path), split, label_of(row, label_format))
             if files.setdefault((path, file.split), file) != file:
                 raise InputError(f"{row.place}: {row.cells['path']} has a second label. Give each image one.")
@@ -84,10 +86,10 @@ def _path(row: Row, folder: Path) -> Path:
     return next((folder / form for form in forms if os.path.exists(folder / form)), folder / written)  # noqa: PTH110
 
 
-def split_of(row: Row, default: str) -> str:
-    if (split := row.cells.get("split", default).lower()) not in SPLIT_NAMES:
+def split_of(row: Row, default: str, names: Mapping[str, str] = SPLIT_NAMES) -> str:
+    if (split := row.cells.get("split", default).lower()) not in names:
         raise InputError(f"{row.place}: the split is train, val or test, not '{split}'.")
-    return SPLIT_NAMES[split]
+    return names[split]
 
 
 def label_of(row: Row, label_format: LabelFormat) -> str | None:

@@ -20,7 +20,7 @@ from vitprune.inputs.checking import ImageFile
 from vitprune.inputs.folders import HIDDEN, LISTED_EXTENSIONS, files_under
 from vitprune.inputs.images import Member
 from vitprune.inputs.labels import has_control_characters
-from vitprune.inputs.listing import SPLIT_NAMES, Listing
+from vitprune.inputs.listing import Listing, split_names
 
 # The compressed ones are found only to be refused by name.
 SHARD_EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -86,10 +86,12 @@ def _expanded(pattern: str) -> Iterator[str]:
 def shard_splits(data: Path, shards: Sequence[Path]) -> dict[Path, str]:
     """By the last word for a split in the part of the path that lies within `data`, or in its pattern."""
     root = next(folder for folder in (data, *data.parents) if folder.is_dir())
-    splits = {}
-    for shard in shards:
-        words = re.findall("[a-z]+", str(shard.relative_to(root)).lower())
-        splits[shard] = next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), "")
+    words = {shard: re.findall("[a-z]+", str(shard.relative_to(root)).lower()) for shard in shards}
+    names = split_names(word for each in words.values() for word in each)
+    splits = {
+        shard: next((names[word] for word in each[::-1] if word in names), "")
+        for shard, each in words.items()
+    }
     if any(splits.values()) and not all(splits.values()):
         raise InputError(
             f"The shard {min(splits, key=splits.__getitem__)} names no split, though others do. "

@@ -102,11 +102,12 @@ def with_stated(source: SourceModel, settings: Mapping[str, Any]) -> SourceModel
 
 def stated_size(settings: Mapping[str, Any]) -> int | None:
     """Returns the side of the square images that a checkpoint states it was trained on."""
-    match settings.get("input_size") or settings.get("img_size"):
-        case int(side):
-            return side
-        case [*_, int(height), int(width)] if height == width:
+    # A single number under `input_size` may as well count channels or features.
+    match settings.get("input_size"), settings.get("img_size"):
+        case [int(), int(height), int(width)], _ if height == width:
             return width
+        case _, int(side):
+            return side
     return None
 
 

@@ -122,8 +122,8 @@ def _in_words(preprocessing: Preprocessing) -> dict[str, str]:
     colours = {1: "grey", 3: "BGR" if preprocessing.bgr else "RGB"}[channels]
     return {
         "size": f"{height}x{width}",
-        "colours": colours
-        + (f", white at {preprocessing.white_level:g}" if preprocessing.white_level else ""),
+        "colours": colours,
+        **({"range": f"white at {preprocessing.white_level:g}"} if preprocessing.white_level else {}),
         "resize": f"{preprocessing.interpolation} resize {resize[preprocessing.crop_mode]}",
         "crop": f"centre crop {preprocessing.crop_pct:.3g}",
         "normalisation": f"mean {mean}, std {std}",

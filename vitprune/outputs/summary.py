@@ -170,7 +170,8 @@ def _search_lines(result: Result) -> Iterator[str]:
             for name, value in asdict(recovery).items()
             if name != "epochs" and value is not None
         )
-        yield f"Measured {wording.accuracy_heading(result)} on {wording.validation_images(result)}: {listed}"
+        unit = ", in points above the dense model" * result.may_be_seen
+        yield f"Measured on {wording.validation_images(result)}{unit}: {listed}"
     if shares := wording.lever_shares(result):
         yield shares
 
