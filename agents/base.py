@@ -12,7 +12,7 @@ from vitprune.agents.pareto import distinct, pareto_set, speed_front
 from vitprune.core.config import Config
 from vitprune.core.plan import Plan
 from vitprune.core.policy import Policy
-from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline, Progress
+from vitprune.core.progress import SILENT, Progress
 from vitprune.predictor.base import Problem, Rows
 
 PROPOSALS = 12
@@ -72,7 +72,7 @@ class Searcher(ABC):
         self.pareto: Rows = np.empty(0)
 
     @abstractmethod
-    def search(self, deadline: Deadline) -> None:
+    def search(self) -> None:
         """One round on `self.problem`, which passes the plans that it meets to `self.add`."""
 
     @property
@@ -83,15 +83,13 @@ class Searcher(ABC):
     def traces_front(self) -> bool:
         return self.options.whole_front and not self.rounds
 
-    def propose(
-        self, problem: Problem, evaluated: Collection[Plan] = (), deadline: Deadline = NO_DEADLINE
-    ) -> list[Plan]:
+    def propose(self, problem: Problem, evaluated: Collection[Plan] = ()) -> list[Plan]:
         """New plans that are predicted to meet the target, best first; or the nearest, if none does."""
         self.problem, self.evaluated = problem, evaluated
         if not self.rounds:
             self.pareto = problem.encode(Plan())[None]
             self.best = self.pareto[:0]
-        self.search(deadline)
+        self.search()
         if self.traces_front:
             self.front = tuple(map(self.decode, speed_front(self.problem, self.pareto)))
         self.rounds += 1

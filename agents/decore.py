@@ -8,7 +8,6 @@ from vitprune.agents.base import Searcher
 from vitprune.agents.uniform import widths_alone
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
-from vitprune.core.progress import Deadline
 from vitprune.predictor.layers.actions import REMOVED, Choices, action
 from vitprune.predictor.layers.problem import LayerProblem
 
@@ -18,7 +17,7 @@ THRESHOLDS = 400
 class Decore(Searcher):
     problem_type = LayerProblem
 
-    def search(self, deadline: Deadline) -> None:
+    def search(self) -> None:
         if self.problem.learn_channels is None:
             raise InputError("decore runs the model itself. Give --model and --data.")
         scores, actions = self.problem.learn_channels(), widths_alone(self.problem).actions

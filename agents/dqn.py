@@ -5,7 +5,6 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vitprune.agents.policy import roll_out
 from vitprune.agents.training import Agent
-from vitprune.core.progress import Deadline
 
 
 class Dqn(Agent):
@@ -26,6 +25,6 @@ class Dqn(Agent):
             device="cpu",
         )
 
-    def search(self, deadline: Deadline) -> None:
-        super().search(deadline)
+    def search(self) -> None:
+        super().search()
         self.add(roll_out(self.network, self.problem, 1))

@@ -4,7 +4,6 @@ import numpy as np
 
 from vitprune.agents.greedy import Greedy
 from vitprune.agents.pareto import distinct
-from vitprune.core.progress import Deadline
 
 OFFSPRING, DRAWS = 32, 512
 # Each offspring has the lesser of two draws up to this, and so most have few.
@@ -19,9 +18,9 @@ class Evolution(Greedy):
 
     screens = True
 
-    def search(self, deadline: Deadline) -> None:
+    def search(self) -> None:
         if self.incumbent is None:
-            super().search(deadline)
+            super().search()
             return
         problem, rng = self.problem, np.random.default_rng(self.seed)
         rows = np.tile(problem.encode(self.incumbent), (DRAWS, 1))

@@ -5,7 +5,6 @@ import numpy as np
 from vitprune.agents.base import PROPOSALS, Searcher
 from vitprune.agents.pareto import non_dominated
 from vitprune.core.plan import Masks
-from vitprune.core.progress import Deadline
 from vitprune.predictor.sites.lattice import LatticeProblem
 from vitprune.predictor.sites.polynomial import removed_counts
 from vitprune.predictor.sites.problem import SiteProblem
@@ -14,7 +13,7 @@ from vitprune.predictor.sites.problem import SiteProblem
 class Exact(Searcher):
     problem_type = SiteProblem
 
-    def search(self, deadline: Deadline) -> None:
+    def search(self) -> None:
         if isinstance(self.problem, LatticeProblem):
             self.add(self.problem.points().reshape(-1, self.problem.steps))
         else:

@@ -6,7 +6,6 @@ import numpy as np
 
 from vitprune.agents.base import Searcher
 from vitprune.core.plan import Masks, Plan
-from vitprune.core.progress import Deadline
 from vitprune.predictor.base import Problem
 from vitprune.predictor.layers.actions import Choices
 from vitprune.predictor.layers.problem import LayerProblem
@@ -15,7 +14,7 @@ from vitprune.predictor.sites.problem import SiteProblem
 
 
 class Greedy(Searcher):
-    def search(self, deadline: Deadline) -> None:
+    def search(self) -> None:
         problem = self.problem
         for rows in _site_steps(problem) if isinstance(problem, SiteProblem) else _layer_optima(problem):
             self.add(rows)

@@ -7,7 +7,6 @@ from torch.nn import functional
 
 from vitprune.agents.policy import LogitsPolicy
 from vitprune.core.plan import Floats, Masks
-from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.envs.batched import dynamics_of
 from vitprune.predictor.base import Problem, Rows
 from vitprune.predictor.sites.problem import SPEEDUP, SiteProblem
@@ -25,14 +24,13 @@ def imitate(
     limits: Floats,
     steps: int,
     smoothing: float,
-    deadline: Deadline,
 ) -> None:
     """Behaviour cloning of the best `played` plan for each target. Label smoothing keeps it exploring."""
-    if not steps or deadline.passed:
+    if not steps:
         return
     limits = _with_boundary_targets(limits, problem.predict(played).speedup)
     best = played[problem.predict(played, limits[:, None]).objective.argmax(axis=1)]
-    clone(network, *demonstrations(network, problem, best, limits), steps, smoothing, deadline)
+    clone(network, *demonstrations(network, problem, best, limits), steps, smoothing)
 
 
 def demonstrations(
@@ -50,12 +48,9 @@ def clone(
     actions: Tensor,
     steps: int,
     smoothing: float = 0.0,
-    deadline: Deadline = NO_DEADLINE,
 ) -> None:
     optimiser = torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True)
     for step in range(steps):
-        if deadline.passed:
-            break
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(10 * (step + 1) / steps, 1 - step / steps)
         batch = torch.randint(len(actions), (BATCH_SIZE,))
         logits = network.logits(observations[batch])

@@ -11,7 +11,7 @@ from vitprune.agents.base import Searcher
 from vitprune.core.errors import VitpruneError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import ImagePasses, Sample
-from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline, Progress
+from vitprune.core.progress import SILENT, Progress
 from vitprune.predictor.base import Problem
 
 POLL_SECONDS = 1.0
@@ -85,25 +85,22 @@ def search_loop(
     fit: Callable[[Collection[Sample]], Problem],
     study: Study,
     evaluations: int,
-    deadline: Deadline = NO_DEADLINE,
 ) -> list[Plan]:
     """The study's plans, best first, after `evaluations` more. `fit` gives the problem for its samples.
 
-    One plan is evaluated however late it is. The loop ends early once only plans that miss are left.
+    The loop ends early once only plans that miss are left.
     Screening counts against `evaluations`, by its image passes.
     """
-    known, picks = len(study.samples), list[Plan]()
-    budget, has_searched, is_exhausted = known + evaluations, False, False
+    budget, picks = len(study.samples) + evaluations, list[Plan]()
+    has_searched = is_exhausted = False
     screened = study.screened_evaluations
     while True:
         status = study.status()
         spent = len(status.claimed) + math.ceil(round(study.screened_evaluations - screened, 9))
         left = 0 if is_exhausted else budget - spent
         picks = [plan for plan in picks if plan not in status.claimed]
-        if has_searched and len(study.samples) > known and deadline.passed:
-            break
         if not has_searched or (left > 0 and not (picks or status.abandoned)):
-            picks = _round(searcher, fit(study.samples.values()), study, status.claimed, left, deadline)
+            picks = _round(searcher, fit(study.samples.values()), study, status.claimed, left)
             has_searched, is_exhausted = True, not picks
         elif status.abandoned or left > 0:
             plan = (status.abandoned or picks)[0]
@@ -130,7 +127,6 @@ def _round(
     study: Study,
     claimed: Collection[Plan],
     left: int,
-    deadline: Deadline,
 ) -> list[Plan]:
     """The plans to evaluate: the best proposals and then, where there is room, the most uncertain one.
 
@@ -141,9 +137,9 @@ def _round(
         return any(problem.predict(problem.encode(plan)).shortfall == 0 for plan in plans)
 
     per_round, left = 1 if searcher.screens else problem.evaluations_per_round, max(left, 1)
-    rounds_left, count = math.ceil(left / per_round), min(left, per_round)
+    count = min(left, per_round)
     searcher.incumbent = _best_first(problem, list(study.samples.values()))[0] if study.samples else None
-    plans, best = searcher.propose(problem, claimed, deadline.share(1 / (1 + rounds_left))), max(count - 1, 1)
+    plans, best = searcher.propose(problem, claimed), max(count - 1, 1)
     others = sorted(plans[best:], key=lambda plan: -float(problem.uncertainty(problem.encode(plan))))
     picks = [*plans[:best], *others][:count]
     if any_meets(claimed) and not any_meets(picks):

@@ -18,7 +18,6 @@ from vitprune.agents.policy import MaskedPolicy, restored, roll_out, stored
 from vitprune.agents.training import Agent
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Floats
-from vitprune.core.progress import Deadline
 from vitprune.core.target import Target
 from vitprune.envs.site_dynamics import draw_limits
 from vitprune.predictor.base import Problem
@@ -41,14 +40,14 @@ LOGIT_SHRINKAGE = 0.1
 class Ppo(Agent):
     """For the whole front, one policy is trained on drawn targets as well as the problem's own."""
 
-    def search(self, deadline: Deadline) -> None:
+    def search(self) -> None:
         options = self.options
         if given := options.policy or (not self.rounds and options.initial_policy):
             torch.manual_seed(self.seed)
             self.network = restored(given)
             self._add_rollouts()
         if not options.policy:
-            super().search(deadline)
+            super().search()
             self._add_rollouts()
         self.policy = self.policy or options.policy or stored(self.network)
 
@@ -66,23 +65,21 @@ class Ppo(Agent):
         }
         return PPO(env=env, seed=self.seed, device="cpu", **{**settings, **self.options.hyperparams})
 
-    def train(
-        self, agent: BaseAlgorithm, timesteps: int, advance: Callable[[int], object], deadline: Deadline
-    ) -> None:
+    def train(self, agent: BaseAlgorithm, timesteps: int, advance: Callable[[int], object]) -> None:
         def imitation(targets: int, timesteps_per_step: int, smoothing: float) -> None:
             limits, steps = self._limits(targets), self.options.timesteps // timesteps_per_step
             assert limits is not None
-            imitate(self.network, self.problem, self.pareto, limits, steps, smoothing, deadline)
+            imitate(self.network, self.problem, self.pareto, limits, steps, smoothing)
 
         if self.rounds and self._has_sites:
             for parameter in self.network.action_net.parameters():
                 parameter.data *= LOGIT_SHRINKAGE
         phases = PHASES if self.traces_front else 1
-        draws_curve = self.options.draws_curve and not self.rounds and not deadline.passed
+        draws_curve = self.options.draws_curve and not self.rounds
         curves = [EvaluationCurve(self.problem, timesteps, self.progress)] if draws_curve else []
         for left in range(phases, 0, -1):
             steps = (timesteps - agent.num_timesteps) // left
-            self.learn(agent, steps, advance, deadline.share(1 / (left + phases // 2)), curves)
+            self.learn(agent, steps, advance, curves)
             if left > 1:
                 imitation(IMITATED_TARGETS, TIMESTEPS_PER_IMITATION, LABEL_SMOOTHING)
         if self.traces_front:

@@ -9,7 +9,6 @@ from optuna.trial import TrialState
 
 from vitprune.agents.base import Searcher
 from vitprune.core.plan import PRECISIONS, Plan
-from vitprune.core.progress import Deadline
 from vitprune.envs.layer_dynamics import play
 from vitprune.predictor.base import Problem, Rows
 from vitprune.predictor.layers.actions import action
@@ -25,7 +24,7 @@ Decode = Callable[[np.ndarray], Rows]
 class Tpe(Searcher):
     """For the whole front, a second study has accuracy and speed as its two objectives."""
 
-    def search(self, deadline: Deadline) -> None:
+    def search(self) -> None:
         def for_target(row: Rows) -> tuple[list[float], float]:
             prediction = self.problem.predict(row)
             return [float(prediction.value)], float(prediction.shortfall)
@@ -34,11 +33,11 @@ class Tpe(Searcher):
             outcome = self.problem.outcome(row)
             return [float(outcome.accuracy), -float(outcome.latency_share)], float(outcome.lacks_attention)
 
-        self._study(1, for_target, "Searching with TPE", deadline)
+        self._study(1, for_target, "Searching with TPE")
         if self.traces_front:
-            self._study(2, for_front, "Tracing TPE's front", deadline)
+            self._study(2, for_front, "Tracing TPE's front")
 
-    def _study(self, objectives: int, score: Callable[[Rows], Any], title: str, deadline: Deadline) -> None:
+    def _study(self, objectives: int, score: Callable[[Rows], Any], title: str) -> None:
         space, decode = _parameters(self.problem)
         trials = _DistinctTrials(space, objectives, self.seed)
         known = self.evaluated if type(self.problem) is SiteProblem else ()
@@ -52,8 +51,6 @@ class Tpe(Searcher):
             trial.set_constraint("shortfall", shortfall)
             trials.study.tell(trial, values)
             self.add(row[None])
-            if deadline.passed:
-                break
 
 
 class _DistinctTrials:

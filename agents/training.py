@@ -1,4 +1,4 @@
-"""The parts that the Stable-Baselines3 agents share: their environment, training, deadline and curves."""
+"""The parts that the Stable-Baselines3 agents share: their environment, training and curves."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, 
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from vitprune.agents.base import Searcher
-from vitprune.core.progress import Deadline, Progress
+from vitprune.core.progress import Progress
 from vitprune.envs.batched import BatchedEnv
 from vitprune.predictor.base import Problem, Rows
 from vitprune.predictor.layers.problem import LayerProblem
@@ -44,7 +44,7 @@ class Agent(Searcher):
         env = VecMonitor(BatchedEnv(problem, LAYER_EPISODES, self.add, **options))
         return VecNormalize(env, norm_obs=False, gamma=1.0)
 
-    def search(self, deadline: Deadline) -> None:
+    def search(self) -> None:
         agent = self.algorithm(self.environment())
         agent.set_logger(
             Logger(None, [_Curves(self.progress, "" if self.name == "ppo" else f"{self.name}/")])
@@ -55,23 +55,20 @@ class Agent(Searcher):
         timesteps = self.options.timesteps // (LATER_STEPS_DIVISOR if self.rounds else 1)
         timesteps = max(timesteps, self.problem.steps * agent.n_envs)
         with self.progress.task(f"Searching with {self.name.upper()}", timesteps) as advance:
-            self.train(agent, timesteps, advance, deadline)
+            self.train(agent, timesteps, advance)
 
-    def train(
-        self, agent: BaseAlgorithm, timesteps: int, advance: Callable[[int], object], deadline: Deadline
-    ) -> None:
-        self.learn(agent, timesteps, advance, deadline)
+    def train(self, agent: BaseAlgorithm, timesteps: int, advance: Callable[[int], object]) -> None:
+        self.learn(agent, timesteps, advance)
 
     def learn(
         self,
         agent: BaseAlgorithm,
         timesteps: int,
         advance: Callable[[int], object],
-        deadline: Deadline,
         callbacks: Sequence[BaseCallback] = (),
     ) -> None:
         logged_every = 1 if isinstance(agent, OnPolicyAlgorithm) else agent.n_envs
-        callbacks = [_DeadlineCallback(advance, deadline), *callbacks]
+        callbacks = [_ProgressCallback(advance), *callbacks]
         agent.learn(timesteps, callbacks, logged_every, reset_num_timesteps=False)
 
 
@@ -116,16 +113,16 @@ class CentredRewards(VecEnvWrapper):
         return observations, (rewards - dones * dense_value) / REWARD_UNIT_POINTS, dones, infos
 
 
-class _DeadlineCallback(BaseCallback):
-    """A stop at the deadline, but not before the first episodes have ended."""
+class _ProgressCallback(BaseCallback):
+    """Reports each step of the training to a progress bar."""
 
-    def __init__(self, advance: Callable[[int], object], deadline: Deadline) -> None:
+    def __init__(self, advance: Callable[[int], object]) -> None:
         super().__init__()
-        self._advance, self._deadline = advance, deadline
+        self._advance = advance
 
     def _on_step(self) -> bool:
         self._advance(self.training_env.num_envs)
-        return not (self._deadline.passed and self.locals["dones"].all())
+        return True
 
 
 class _Curves(KVWriter):

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from vitprune.agents.base import Searcher
-from vitprune.core.progress import Deadline
 from vitprune.predictor.layers.actions import REMOVED, Choices, action
 from vitprune.predictor.layers.problem import LayerProblem
 
@@ -13,7 +12,7 @@ from vitprune.predictor.layers.problem import LayerProblem
 class Uniform(Searcher):
     problem_type = LayerProblem
 
-    def search(self, deadline: Deadline) -> None:
+    def search(self) -> None:
         self.add(_uniform_plans(widths_alone(self.problem)))
 
 

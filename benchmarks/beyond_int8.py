@@ -1,6 +1,8 @@
 """Whole runs of `vitprune optimize` against the best free baseline. Run it again to continue."""
 
 import argparse
+import resource
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,31 +22,56 @@ RESULTS = workloads.RESULTS / "beyond-int8"
 
 @dataclass(frozen=True)
 class Case:
-    """A run's flags and its workload, without which it is the demo."""
+    """A run's title, its flags and its workload, without which it is the demo."""
 
+    title: str
     workload: str | None
     flags: dict[str, Any]
 
 
+STEEL, CALTECH = "DINOv2-small on steel defects", "DINOv2-small on Caltech-101"
+# A limit that is wide enough for the step that reaches the speed to be delivered, and so to be tested.
+AT_SPEED = OVER_BEST | {"max_drop": 10}
 CASES = {
-    "digits": Case(None, {}),
-    "2x": Case("dinov2-caltech101", OVER_BEST | {"speedup": 2}),
-    "steel": Case("resnet18-steel", OVER_BEST | {"speedup": 3, "time_limit": 10}),
-    # Without labels the drop is the disagreement. A limit of 1 would rule int8 out as the best baseline.
-    "vit-base": Case("vit-base-imagenet", OVER_BEST | {"speedup": 1.5, "max_drop": 5}),
+    "steel-dinov2": Case(STEEL, "dinov2-steel", OVER_BEST),
+    "steel-dinov2-short": Case(STEEL, "dinov2-steel", OVER_BEST | {"time_limit": 10}),
+    "steel-resnet": Case("ResNet-18 on steel defects", "resnet18-steel", OVER_BEST | {"time_limit": 10}),
+    **{
+        f"caltech-{seed}": Case(CALTECH, "dinov2-caltech101", OVER_BEST | {"time_limit": 15, "seed": seed})
+        for seed in range(3)
+    },
+    "caltech-2.5x": Case(CALTECH, "dinov2-caltech101", AT_SPEED | {"speedup": 2.5}),
+    "caltech-own-size": Case(
+        f"{CALTECH}, at its own size",
+        "dinov2-caltech101",
+        AT_SPEED | {"speedup": 1.7, "levers": ("depth", "width", "tokens", "bits")},
+    ),
+    "vit-base": Case("ViT-B on ImageNet, without labels", "vit-base-imagenet", AT_SPEED | {"speedup": 1.4}),
+    "caltech-depth": Case(
+        f"{CALTECH}, by depth alone", "dinov2-caltech101", {"batch_size": 1, "time_limit": 30}
+    ),
+    "digits": Case("`make run`, on the digits", None, {}),
 }
 
 
 @dataclass(frozen=True)
 class Record:
+    """A run's result, with its machine and the most memory that its process has held."""
+
     machine: str
     result: Result
+    peak_gb: float | None = None
 
     @classmethod
     def of(cls, result: Result) -> "Record":
         """Without the fields that name local files."""
         portable = replace(result, folder=None, notes=(), next_command=None, files=None)
-        return cls(workloads.machine(result.deployment.device), portable)
+        return cls(workloads.machine(result.deployment.device), portable, peak_gb())
+
+
+def peak_gb() -> float:
+    """Returns the most memory that this process has held. It is one case's only if that ran alone."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 
 def measure(name: str, data_root: Path, results: Path) -> Record:
@@ -67,7 +94,7 @@ def _inputs(workload: str | None, flags: dict[str, Any], data_root: Path) -> tup
 
 
 def table(records: Mapping[str, Record]) -> Iterator[str]:
-    yield "| Case | CPU | Plan | Speed-up | Over | Top-1 | Points lost | Minutes | Epochs |"
+    yield "| Case | Plan | Speed-up | Over | Top-1 | Points lost | Minutes | Finetuning | GB |"
     yield "|---" * 9 + "|"
     for name, record in records.items():
         result = record.result
@@ -75,14 +102,14 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
         assert speedup and drop and result.dense and result.pruned
         cells = [
             f"`{name}`",
-            record.machine.split(" (")[0],
             f"{_changes(result.plan)} ({result.found_by})",
             workloads.speedup_text(speedup),
             f"`{result.best_baseline or result.deployment.runtime + '-float32'}`",
             f"{result.dense.accuracy:.1f}, {result.pruned.accuracy:.1f}",
             f"{drop.measured:z.1f} ({drop.low:z.1f} to {drop.high:z.1f})",
-            f"{result.seconds.total / 60:.0f}",
-            f"{result.recovery.epochs if result.recovery else 0:.1f}",
+            f"{result.seconds.total / 60:.1f}",
+            f"{result.seconds.finetune / result.seconds.total:.0%}",
+            f"{record.peak_gb or 0:.1f}",
         ]
         yield f"| {' | '.join(cells)} |"
 

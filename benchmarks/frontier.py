@@ -1,6 +1,5 @@
 """Accuracy against measured speed-up, for vitprune and its peers. Run it again to continue."""
 
-import math
 import time
 from dataclasses import replace
 from functools import cache
@@ -10,30 +9,27 @@ from benchmarks import peers, workloads
 from benchmarks.frontier_record import OURS, Frontier, Point, Spent, encode, table
 from benchmarks.peers import Draft
 from benchmarks.workloads import PROGRESS, machine
+from vitprune.comparison import choose
 from vitprune.core.config import Config
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
-from vitprune.core.progress import Deadline
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.target import Target
-from vitprune.finalists import choose
+from vitprune.pacer import Pacer
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.metrics import Reference
-from vitprune.pruning.trainer import TrainOptions
 from vitprune.run import Run
 from vitprune.runtimes.base import Engine
 from vitprune.runtimes.eager import TorchEngine
 from vitprune.runtimes.onnx import OnnxRuntime
 from vitprune.runtimes.timing import Repeats, time_side_by_side
 from vitprune.spaces.sites import SiteSpace
-from vitprune.stages.search import SEARCHERS_SHARE, Search
+from vitprune.stages.search import Search
 
 PUBLISHED, INT8 = "published", "int8"
 METHODS = (OURS, PUBLISHED, *peers.PEERS, INT8)
 FLOAT_LEVERS = ("depth", "tokens", "resolution")
 REPEATS = Repeats(seconds=10, min_rounds=25)
-# About what a run of 30 minutes gives the search.
-SEARCH_SECONDS = 600
 
 
 class Bench:
@@ -55,7 +51,7 @@ class Bench:
         profile, started = read_profile(self._name, self._evaluator), time.monotonic()
         draft, repair_seconds = self._draft(method, profile, target)
         found = time.monotonic() - repair_seconds
-        epochs = self._recover(draft, Deadline(found + self._seconds))
+        epochs = self._recover(draft, self._seconds - repair_seconds)
         spent = Spent(found - started, time.monotonic() - found, epochs)
         points = [self._point(method, target, draft, spent)]
         if method == OURS:
@@ -70,29 +66,28 @@ class Bench:
         config = replace(self._config, levers=levers, speedup=speedup)
         if method == PUBLISHED:
             config = replace(config, algo="map", compare=())
-        deadline = Deadline.after(SEARCH_SECONDS)
-        search = Search(SiteSpace(config), profile, target, self._evaluator, Run(config, PROGRESS), deadline)
-        findings = search.findings(deadline.share(SEARCHERS_SHARE))
+        search = Search(SiteSpace(config), profile, target, self._evaluator, Run(config, PROGRESS))
+        findings = search.findings()
         if method == PUBLISHED:
             plan, pruner = findings[0].result.plan, self._evaluator.workload.pruner
             return Draft(str(plan), pruner.prune(plan, pruner.identity_replacements())), 0.0
-        plan = choose(findings, target, self._evaluator, deadline).winner.result.plan
+        plan = choose(findings, target, self._evaluator).winner.result.plan
         # The winner is repaired again, so that its repair alone counts toward its recovery.
         started = time.monotonic()
         return Draft(
             str(plan), self._evaluator.candidate(plan).model, plan.image_size
         ), time.monotonic() - started
 
-    def _recover(self, draft: Draft, deadline: Deadline) -> float:
+    def _recover(self, draft: Draft, seconds: float) -> float:
         """Returns the epochs that the time was enough for."""
-        teacher = self._evaluator.teacher
+        teacher, pacer = self._evaluator.teacher, Pacer(seconds)
         if draft.needs_head:
             peers.refit_head(self._evaluator, draft)
         if not self._seconds:
             return 0.0
         before = teacher.score(draft.model, draft.image_size)
         plan = Plan(image_size=draft.image_size)
-        return self._evaluator.train(draft.model, plan, before, TrainOptions(math.inf, deadline))[1]
+        return workloads.finetune(self._evaluator, draft.model, plan, before, pacer)[1]
 
     def _point(
         self, method: str, target: float | None, draft: Draft, spent: Spent, quantized: bool = False

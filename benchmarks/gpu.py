@@ -14,11 +14,11 @@ import vitprune
 from benchmarks import workloads
 from vitprune.core.config import Config
 from vitprune.core.errors import VitpruneError
-from vitprune.core.progress import Deadline
 from vitprune.inputs.architecture import input_size
 from vitprune.inputs.datasets import read_digits
 from vitprune.inputs.demo import train_small_vit
 from vitprune.outputs.summary import print_result
+from vitprune.pacer import Pacer
 from vitprune.pruning.pruner import Pruner
 from vitprune.runtimes.base import open_runtime, runtime_for
 from vitprune.runtimes.devices import half_precision, machine_name
@@ -50,7 +50,7 @@ def small_run(device: str, folder: Path) -> None:
     print_result(vitprune.compress(source.module, digits, progress=workloads.PROGRESS, **options))  # type: ignore[arg-type]
 
 
-def time_published_plan(device: str, deadline: Deadline) -> None:
+def time_published_plan(device: str, pacer: Pacer) -> None:
     """Speed does not depend on the weights, so they are random. All tokens are kept, as published."""
     dense = timm.create_model(MODEL).eval().to(device)
     pruned, deployment = Pruner(dense).prune(PUBLISHED_PLAN), open_runtime(Config(device=device)).deployment
@@ -58,7 +58,7 @@ def time_published_plan(device: str, deadline: Deadline) -> None:
         runtime = runtime_for(
             replace(deployment, runtime=name, batch_size=batch_size, dtype=half_precision(device))
         )
-        if deadline.seconds_left < PAIR_SECONDS:
+        if pacer.seconds_left < PAIR_SECONDS:
             print(f"Not measured, for lack of time: {runtime.deployment}")
             continue
         images = torch.randn(batch_size, *input_size(dense))
@@ -70,12 +70,12 @@ def time_published_plan(device: str, deadline: Deadline) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    device, deadline = parser.parse_args().device, Deadline.after(TOTAL_SECONDS)
+    device, pacer = parser.parse_args().device, Pacer(TOTAL_SECONDS)
     open_runtime(Config(device=device))
     print(f"On {machine_name(device)}, with torch {torch.__version__}", flush=True)
     tests_pass = run_tests()
     small_run(device, workloads.ROOT / "runs")
-    time_published_plan(device, deadline)
+    time_published_plan(device, pacer)
     if not tests_pass:
         raise VitpruneError("The CUDA tests failed or ran out of time. Their output is above.")
 

@@ -1,6 +1,5 @@
 """JointCompress-v0 against its baselines and ablations, at one target. Run it again to continue."""
 
-import math
 import time
 from dataclasses import replace
 from functools import cache
@@ -19,11 +18,11 @@ from vitprune.core.config import Config
 from vitprune.core.intervals import drop_interval
 from vitprune.core.joint import JointProfile
 from vitprune.core.plan import Plan, Precision
-from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.target import Target
 from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.pacer import Pacer
 from vitprune.predictor.layers.probes import random_choices
 from vitprune.predictor.layers.problem import LayerProblem
 from vitprune.pruning.batches import run_over
@@ -31,7 +30,6 @@ from vitprune.pruning.layers import trace_calls
 from vitprune.pruning.metrics import Reference
 from vitprune.pruning.sizes import count_parameters
 from vitprune.pruning.tasks import CLASSIFICATION
-from vitprune.pruning.trainer import TrainOptions
 from vitprune.run import Run
 from vitprune.runtimes.base import Engine
 from vitprune.runtimes.timing import Repeats, time_side_by_side
@@ -97,7 +95,7 @@ class Bench:
 
     def _search(self, name: str, target: Target, config: Config) -> Plan:
         search = Search(LayerSpace(config), self._profile, target, self._evaluator, Run(config, PROGRESS))
-        return search.find(name, Plan(), NO_DEADLINE).result.plan
+        return search.find(name, Plan()).result.plan
 
     def _in_int8(self, plan: Plan) -> Plan:
         evaluator = self._evaluator
@@ -112,8 +110,9 @@ class Bench:
         # The teacher's outputs are shared, and so on no method's clock.
         self._evaluator.teacher.targets({})
         started = time.monotonic()
-        options = TrainOptions(math.inf, Deadline(started + self._seconds))
-        score, epochs = self._evaluator.train(repaired.model, repaired.plan, repaired.score, options)
+        score, epochs = workloads.finetune(
+            self._evaluator, repaired.model, repaired.plan, repaired.score, Pacer(self._seconds)
+        )
         return replace(repaired, score=score), Spent(search_seconds, time.monotonic() - started, epochs)
 
     def _row(

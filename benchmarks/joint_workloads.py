@@ -50,5 +50,5 @@ def cached_profile(path: Path, evaluator: Evaluator, config: Config) -> JointPro
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
         with TemporaryDirectory() as folder, Run(replace(config, out=Path(folder)), PROGRESS) as run:
-            write_json(path, space.measure_profile(evaluator, run, lambda _: None))
+            write_json(path, space.measure_profile(evaluator, run))
     return read_json(path, JointProfile)

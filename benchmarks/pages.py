@@ -28,20 +28,18 @@ from vitprune.core.storage import read_json
 PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "beyond-int8.png"
 TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 # The run whose baselines are shown.
-SHOWN = "2x"
-TICKS = (0.25, 0.5, 1, 2, 4, 8)
-TITLES = {
-    "2x": "DINOv2-small on Caltech-101",
-    "steel": "ResNet-18 on steel defects",
-    "vit-base": "ViT-B on ImageNet, without labels",
-    "digits": "`make run`, on the digits",
-}
+SHOWN = "caltech-0"
+TICKS = (0.06, 0.25, 1, 4, 16)
+# The runs that the README's plot has a panel for.
+PLOTTED = ("steel-dinov2", "steel-resnet", "caltech-0")
 # By the baseline's name after its runtime.
 CONVERSIONS = {"": "The float model", "int8": "Plain int8", "int8-tuned": "Tuned int8"}
 
 
 def stored_runs() -> dict[str, Record]:
-    return {name: read_json(beyond_int8.RESULTS / f"{name}.json", Record) for name in beyond_int8.CASES}
+    """Returns the record of each case that has been measured."""
+    paths = {name: beyond_int8.RESULTS / f"{name}.json" for name in beyond_int8.CASES}
+    return {name: read_json(path, Record) for name, path in paths.items() if path.exists()}
 
 
 def filled(page: Path) -> str:
@@ -80,8 +78,8 @@ def _table(name: str) -> Iterator[str]:
 
 def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
     yield from ("| Run | Target | Speed-up | Over | Top-1, dense and pruned | Minutes |", "|---" * 6 + "|")
-    for name, title in TITLES.items():
-        result = runs[name].result
+    for name, record in runs.items():
+        result, title = record.result, beyond_int8.CASES[name].title
         speedup = result.speedup_over_best or result.speedup
         assert speedup and result.dense and result.pruned
         conversion = (result.best_baseline or "").partition("-")[2]
@@ -89,8 +87,9 @@ def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
         figures = (
             f"{result.dense.accuracy:.1f}%, {result.pruned.accuracy:.1f}% | {result.seconds.total / 60:.0f}"
         )
-        limit = "" if result.target.max_drop is None else f", losing {result.target.max_drop:g}"
-        target = f"{result.target.speedup:g}x{limit}: {'met' if result.target_met else '**missed**'}"
+        asked = [f"{result.target.speedup:g}x" if result.target.speedup else "Fastest"]
+        asked += [] if result.target.max_drop is None else [f"losing {result.target.max_drop:g}"]
+        target = f"{', '.join(asked)}: {'met' if result.target_met else '**missed**'}"
         yield f"| {title} | {target} | {speedup.measured:.2f}x | {over} | {figures} |"
 
 
@@ -117,10 +116,10 @@ def _regret(mean: Estimate, above_lead: Estimate) -> str:
 def plot(runs: Mapping[str, Record]) -> Figure:
     """A panel for each run of `optimize`, whose points were all timed on one machine."""
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    names = [name for name in TITLES if runs[name].result.baselines]
+    names = [name for name in PLOTTED if name in runs]
     for axes, name in zip(figure.subplots(1, len(names), sharex=True), names, strict=True):
         _draw(axes, runs[name].result)
-        axes.set_title(TITLES[name], fontsize="medium")
+        axes.set_title(beyond_int8.CASES[name].title, fontsize="medium")
     figure.supxlabel("measured latency, over the best free conversion's", fontsize="medium")
     figure.supylabel("top-1 (%)", fontsize="medium")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)

@@ -1,6 +1,7 @@
 """The reference workloads, and the flags that every benchmark shares."""
 
 import argparse
+import math
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from benchmarks import steel
 from vitprune.budget import choose_budget
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError, VitpruneError
+from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
 from vitprune.core.progress import Progress
 from vitprune.core.result import Estimate
@@ -22,10 +24,14 @@ from vitprune.evaluator.evaluator import Evaluator
 from vitprune.inputs.splits import Splits
 from vitprune.loading.data import read_splits
 from vitprune.outputs.terminal import TerminalProgress
+from vitprune.pacer import Pacer
+from vitprune.pruning.metrics import Score
+from vitprune.pruning.trainer import TrainOptions
 from vitprune.spaces.site_latency import measure_table
 from vitprune.spaces.site_samples import reuse_samples, sample_plans, start_profile
 from vitprune.spaces.sites import SiteSpace
 from vitprune.stages.load import load
+from vitprune.stages.recover import TRAINING_PASSES
 from vitprune.workload import Objects
 
 ROOT = Path(__file__).parents[1]
@@ -51,7 +57,8 @@ class Reference:
     Attributes:
         uses_labels: Without it, only the test images keep theirs.
         images: Only a workload of ViTPrune-v0 has them.
-        finetune: Writes the dense model's checkpoint, where the data root has none.
+        finetune: Writes the dense model, where the data root has none: the checkpoint of the config's
+            model, or a whole model's folder if the config names none.
     """
 
     config: Config
@@ -86,7 +93,10 @@ WORKLOADS = {
         images=ImageBudget(160, 240, 480, 800, 1_000),
     ),
     "resnet18-steel": Reference(
-        Config(steel.MODEL, data=Path("neu-det"), batch_size=1, num_threads=2), finetune=steel.finetune
+        Config(steel.MODEL, data=Path("neu-det"), batch_size=1, num_threads=2), finetune=steel.finetune_resnet
+    ),
+    "dinov2-steel": Reference(
+        Config(data=Path("neu-det"), batch_size=1, num_threads=2), finetune=steel.finetune_dinov2
     ),
 }
 TRANSFORMERS = [name for name, each in WORKLOADS.items() if each.images]
@@ -117,14 +127,16 @@ def configure(flags: argparse.Namespace) -> Config:
 
 def located(name: str, data_root: Path) -> Config:
     """The workload's config, with its files' paths. A checkpoint that is trained here stays in runs/."""
-    config, finetune = WORKLOADS[name].config, WORKLOADS[name].finetune
+    config, train = WORKLOADS[name].config, WORKLOADS[name].finetune
     data, checkpoint = data_root / str(config.data), config.checkpoint and data_root / config.checkpoint
-    if finetune:
-        checkpoint = ROOT / "runs" / f"{name}.safetensors"
-        if not checkpoint.exists():
-            checkpoint.parent.mkdir(exist_ok=True)
-            finetune(data, checkpoint, PROGRESS)
-    return replace(config, data=data, checkpoint=checkpoint)
+    config = replace(config, data=data, checkpoint=checkpoint)
+    if not train:
+        return config
+    trained = ROOT / "runs" / (f"{name}.safetensors" if config.model else name)
+    if not trained.exists():
+        trained.parent.mkdir(exist_ok=True)
+        train(data, trained, PROGRESS)
+    return replace(config, checkpoint=trained) if config.model else replace(config, model=str(trained))
 
 
 def with_flags(name: str, data_root: Path, flags: dict[str, Any]) -> Config:
@@ -152,6 +164,14 @@ def open_evaluator(name: str, config: Config, work_threads: int | None = None) -
     assert images
     budget = replace(choose_budget(workload, config, config.levers), **images._asdict())
     return Evaluator(workload, budget, PROGRESS)
+
+
+def finetune(
+    evaluator: Evaluator, model: torch.nn.Module, plan: Plan, before: Score, pacer: Pacer
+) -> tuple[Score, float]:
+    """Finetunes a model in place for all of the pacer's time, and returns its score and its epochs."""
+    pace = pacer.pace("finetuning", 1, TRAINING_PASSES * evaluator.budget.image_seconds)
+    return evaluator.train(model, plan, before, TrainOptions(math.inf), pace=pace)
 
 
 def timed_profile(name: str, evaluator: Evaluator) -> Profile:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate, get_worker_info
 
 from vitprune.core.progress import SILENT, Progress
 from vitprune.pruning.micro_batches import MicroBatches
@@ -19,11 +19,36 @@ IMAGES_PER_BATCH, IMAGES_PER_READ = 16, 64
 MAX_READERS = 8
 # Fewer images are read sooner than the readers start.
 MIN_IMAGES = 512
+MAX_CACHED_BYTES = 2**29
+# The greatest value that is cached in 16 bits.
+MAX_HALVED = 1_000
 
 Images = Dataset[tuple[Tensor, int]]
 Key = TypeVar("Key")
 
 _reader_count: ContextVar[int | None] = ContextVar("readers", default=None)
+
+
+class Cached(Dataset[tuple[Tensor, int]]):
+    """Images that are decoded only once, for as many as fit in `MAX_CACHED_BYTES`. Pixels keep 16 bits."""
+
+    def __init__(self, images: Images) -> None:
+        self._images = images
+        self._kept: dict[int, tuple[Tensor, int]] = {}
+
+    def __len__(self) -> int:
+        return size(self._images)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        if index not in self._kept:
+            values, label = self._images[index]
+            # The columns of a table, and unnormalised pixels, can be too large for 16 bits.
+            halved = values.half() if values.ndim == 3 and values.abs().max() < MAX_HALVED else values
+            if len(self._kept) * halved.nbytes >= MAX_CACHED_BYTES or get_worker_info():
+                return halved.float(), label
+            self._kept[index] = halved, label
+        values, label = self._kept[index]
+        return values.float(), label
 
 
 def first(images: Images, count: int) -> Images:

@@ -1,11 +1,13 @@
 """A resize inside a model, so that one made for smaller images still takes the dense model's."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 
-def resize_inputs(layer: nn.Module, size: tuple[int, int], side: int) -> None:
+def resize_inputs(layer: nn.Module, size: tuple[int, ...], side: int) -> None:
     """Makes the layer resize images of `size` to a square, and leave any others as they are.
 
     The antialiased bicubic filter is two matrix products, which every runtime has fast kernels for.
@@ -14,6 +16,17 @@ def resize_inputs(layer: nn.Module, size: tuple[int, int], side: int) -> None:
     layer.register_buffer("resize_rows", _filter(size[0], side).mT.contiguous().to(like), persistent=False)
     layer.register_buffer("resize_columns", _filter(size[1], side).to(like), persistent=False)
     layer.register_forward_pre_hook(_resize)
+
+
+def with_input_resize(model: nn.Module, size: tuple[int, ...], side: int) -> nn.Module:
+    """Returns a model that shares this one's weights, and first resizes images of `size` to a square."""
+    if size == (side, side):
+        return model
+    model = copy.copy(model)
+    for name in ("_buffers", "_non_persistent_buffers_set", "_forward_pre_hooks"):
+        vars(model)[name] = vars(model)[name].copy()
+    resize_inputs(model, size, side)
+    return model
 
 
 def _filter(before: int, after: int) -> Tensor:

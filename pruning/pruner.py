@@ -30,13 +30,21 @@ class Pruner:
         drop_dead_tokens: Whether a model whose head reads only the class token computes no other token
             after its last attention layer. The logits stay the same, but the patch features are gone.
         task: The meaning of the model's outputs.
+        input_shape: The shape of one input. With it, a CNN for smaller images resizes these itself.
     """
 
-    def __init__(self, dense: nn.Module, drop_dead_tokens: bool = False, task: Task = CLASSIFICATION) -> None:
+    def __init__(
+        self,
+        dense: nn.Module,
+        drop_dead_tokens: bool = False,
+        task: Task = CLASSIFICATION,
+        input_shape: tuple[int, ...] | None = None,
+    ) -> None:
         check_unpruned(dense)
         mark_layers(dense)
         self.dense = dense
         self.task = task
+        self._input_shape = input_shape
         self.blocks = [block.eval() for block in self.family.open_blocks()] if has_family(dense) else []
         self.live_tokens = self.family.live_tokens if drop_dead_tokens and self.blocks else None
 
@@ -68,7 +76,13 @@ class Pruner:
         """
         self.check(plan)
         inputs = LeverInputs(
-            self.blocks, self.live_tokens, replacements or self._arbitrary, kept or {}, images, bfloat16
+            self.blocks,
+            self.live_tokens,
+            replacements or self._arbitrary,
+            kept or {},
+            images,
+            bfloat16,
+            self._input_shape,
         )
         model = self.dense
         for lever in LEVERS.values():
@@ -87,6 +101,19 @@ class Pruner:
     ) -> nn.Module:
         """A trainable copy of the `view`."""
         return copy_module(self.view(plan, replacements, kept, images, bfloat16)).requires_grad_()
+
+    @torch.no_grad()
+    def restarted_from(self, finetuned: nn.Module, image_size: int) -> "Pruner":
+        """Returns a pruner whose dense model is this finetuned one, which differs only in its image size."""
+        stock = finetuned
+        if self.blocks:
+            stock = adapt(self.family.stem(image_size)).with_blocks(self.family.blocks)
+        stock, weights = copy_module(stock).eval().requires_grad_(False), finetuned.state_dict()
+        # The finetuned blocks lack only their LayerScale factors, which are folded into their weights.
+        stock.load_state_dict(
+            {name: weights.get(name, torch.ones_like(each)) for name, each in stock.state_dict().items()}
+        )
+        return Pruner(stock, bool(self.live_tokens), self.task)
 
     def first_change(self, plan: Plan) -> int:
         """The number of leading blocks that compute just what the dense model's do."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Floats
-from vitprune.core.progress import Deadline, Progress
+from vitprune.core.progress import Progress
 from vitprune.pruning.blocks import Replacement
 from vitprune.pruning.pruner import Pruner
 
@@ -22,7 +22,6 @@ def learn_site_scores(
     counts: tuple[int, int],
     seed: int,
     progress: Progress,
-    deadline: Deadline,
 ) -> Floats:
     """A score for each site, lowest for those to remove. `counts` is how many of each kind must go.
 
@@ -41,8 +40,6 @@ def learn_site_scores(
         scores -= mask_gradient(pruner, replacements, tokens[batch], answers[batch], keep)
         # A site near the threshold flips in and out, so the last scores alone would be noise.
         total += step * scores
-        if deadline.passed:
-            break
     return total.cpu().double().numpy()
 
 

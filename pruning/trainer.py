@@ -2,18 +2,17 @@
 
 import copy
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
-from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
+from vitprune.core.progress import Progress
 from vitprune.pruning.attention_backward import trainable_attention
 from vitprune.pruning.autocast import autocast
 from vitprune.pruning.metrics import Score
@@ -21,29 +20,33 @@ from vitprune.pruning.micro_batches import MicroBatches
 from vitprune.pruning.process_group import current_group
 
 PROGRESS_STEPS = 100
+# A paced training has this many rounds, each an equal share of its schedule.
+ROUNDS = 20
 
 # This process's images and targets, in parts, and the number of images that all processes have together.
 Batch = tuple[Iterable[tuple[Tensor, Tensor]], int]
+# From the number of a round to the images that it trains on.
+Pace = Callable[[int], float]
 
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """The length of a training. It ends after `epochs` or at the deadline, and its schedule fits either.
-
-    `earlier_epochs` are those that the model has been finetuned for already.
-    """
+    """The settings of a training, which ends after `epochs` or after the rounds of its `Pace`."""
 
     epochs: float
-    deadline: Deadline = NO_DEADLINE
-    validations: int = 3
+    validations: int = 1
     seed: int = 0
     bfloat16: bool = False
     recipe: str = "quick"
-    earlier_epochs: float = 0.0
+
+
+def unpaced(number: int) -> float:
+    """The pace of a training that only its epochs end."""
+    return math.inf
 
 
 class Checkpoint(NamedTuple):
-    """The storage of the trainer's state, which is saved after each epoch and loaded after a stop."""
+    """The storage of the trainer's state, which is saved at the ends of epochs and loaded after a stop."""
 
     load: Callable[[], Mapping[str, Tensor] | None] = lambda: None
     save: Callable[[Mapping[str, Tensor]], None] | None = None
@@ -95,27 +98,29 @@ class Trainer:
         self._steps = self._images_seen = 0
         self._done = 0.0
 
-    def train(self, validate: Callable[[nn.Module], Score], checkpoint: Checkpoint) -> tuple[Score, float]:
-        """The best score, and the epochs trained."""
+    def train(
+        self, validate: Callable[[nn.Module], Score], checkpoint: Checkpoint, pace: Pace = unpaced
+    ) -> tuple[Score, float]:
+        """Returns the best score, and the epochs trained."""
         self._progress.scalar("finetune/selection_accuracy", self._best.accuracy, 0)
         if state := current_group().broadcast(checkpoint.load()):
             self._restore(state)
+        # Under torchrun, only the first process has a pace.
+        pace_of_all = cache(lambda number: current_group().broadcast(pace(number)))
         try:
-            if self._done < 1 and not current_group().broadcast(self._options.deadline.passed):
-                self._loop(validate, checkpoint)
+            if self._done < 1 and pace_of_all(int(self._done * ROUNDS)):
+                self._loop(validate, checkpoint, pace_of_all)
         finally:
             self._model.zero_grad()
             self._model.requires_grad_().load_state_dict(self._best_weights)
         return self._best, self._images_seen / self._recipe.epoch_images
 
-    def _loop(self, validate: Callable[[nn.Module], Score], checkpoint: Checkpoint) -> None:
-        recipe, options, progress, group = self._recipe, self._options, self._progress, current_group()
-        seconds = group.broadcast(options.deadline.seconds_left)
-        started, done_before = time.monotonic(), self._done
+    def _loop(self, validate: Callable[[nn.Module], Score], checkpoint: Checkpoint, pace: Pace) -> None:
+        recipe, options, progress, saved_round = self._recipe, self._options, self._progress, -1
         with progress.task("Finetuning", PROGRESS_STEPS) as advance:
-            advance(int(done_before * PROGRESS_STEPS))
+            advance(int(self._done * PROGRESS_STEPS))
             for parts, count in recipe.batches(self._steps):
-                loss = group.all_reduce(self._backward(parts, count))
+                loss = current_group().all_reduce(self._backward(parts, count))
                 if not loss.isfinite():
                     progress.note(
                         "The finetuning loss is no longer finite. The best weights so far are kept."
@@ -123,12 +128,9 @@ class Trainer:
                     return
                 was = self._done
                 self._images_seen += count
-                by_time = done_before + (1 - done_before) * group.broadcast(
-                    (time.monotonic() - started) / seconds
-                )
-                self._done = done = min(
-                    max(self._images_seen / recipe.epoch_images / options.epochs, by_time), 1
-                )
+                by_rounds = was + count / (ROUNDS * max(pace(int(was * ROUNDS)), 1))
+                by_epochs = self._images_seen / recipe.epoch_images / options.epochs
+                self._done = done = min(max(by_epochs, by_rounds), 1)
                 self.step(recipe.rate_share(was, done))
                 progress.scalar("finetune/loss", loss.item(), self._images_seen)
                 advance(int(done * PROGRESS_STEPS) - int(was * PROGRESS_STEPS))
@@ -136,8 +138,11 @@ class Trainer:
                 is_due = int(done * options.validations) > int(was * options.validations)
                 if ends_epoch if recipe.validates_each_epoch else is_due:
                     self._validate(validate)
-                if checkpoint.save and ends_epoch:
+                # A small model's epoch can take no longer than its checkpoint does.
+                is_new_round = int(done * ROUNDS) > saved_round
+                if checkpoint.save and ends_epoch and (is_new_round or recipe.validates_each_epoch):
                     checkpoint.save(self._state())
+                    saved_round = int(done * ROUNDS)
                 if done >= 1:
                     return
 
@@ -145,7 +150,8 @@ class Trainer:
         """Accumulates the gradients of this process's images, and returns their share of the loss."""
         total = self._parameters[0].new_zeros(())
         for parameter in self._parameters:
-            parameter.grad = torch.zeros_like(parameter)
+            # Fresh tensors of this size would cost a page fault for every few values.
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
 
         def differentiate(images: Tensor, targets: Tensor, part: slice) -> tuple[Tensor, tuple[Tensor, ...]]:
             precision = total.device, self._options.bfloat16

@@ -143,7 +143,7 @@ def test_the_pace_of_the_machine_has_no_say_in_a_benchmarks_images(config, monke
 def test_a_whole_run_is_measured_once_and_stored_without_paths(config, tmp_path, monkeypatch, capsys):
     flags = beyond_int8.OVER_BEST | {"runtime": "fake", "speedup": 1.1, "max_drop": 99, "epochs": 0}
     flags |= {"algo": "greedy", "compare": (), "evaluations": 1, "skip_accuracy_check": True}
-    monkeypatch.setattr(beyond_int8, "CASES", {"tiny": beyond_int8.Case("dinov2-cifar10", flags)})
+    monkeypatch.setattr(beyond_int8, "CASES", {"tiny": beyond_int8.Case("Tiny", "dinov2-cifar10", flags)})
     monkeypatch.setattr(sys, "argv", ["benchmark", "--out", str(tmp_path / "out")])
     beyond_int8.main()
     stored = tmp_path / "out/tiny.json"

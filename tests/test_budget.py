@@ -5,7 +5,6 @@ import pytest
 from tests.inputs.trained import open_evaluator
 from vitprune import budget
 from vitprune.core.config import Config
-from vitprune.core.progress import Deadline
 
 
 @pytest.mark.parametrize("least_width", [8, 128])
@@ -19,11 +18,13 @@ def test_precision_follows_the_width_and_not_a_timing(images, monkeypatch, least
     assert budget.choose_budget(workload, Config(), ["depth"]).bfloat16 == (least_width == 8)
 
 
-def test_a_given_plan_gets_as_many_images_as_a_searched_one(images, monkeypatch, tmp_path):
+def test_counts_grow_with_the_time_and_a_given_plan_gets_as_many_as_a_searched_one(
+    images, monkeypatch, tmp_path
+):
     workload = open_evaluator(images).workload
-    monkeypatch.setattr(budget, "_seconds_per_image", lambda *_, **__: 0.01)
-    monkeypatch.setattr(Deadline, "seconds_left", 480)
-    descent = Config.of({"optimize": True})
-    configs = descent, replace(descent, plan=tmp_path / "plan.json"), replace(descent, speedup=2)
-    shared, given, searched = (budget.choose_budget(workload, each, ["depth"]) for each in configs)
-    assert given == searched and given.repair_images > shared.repair_images
+    monkeypatch.setattr(budget, "_seconds_per_image", lambda *_, **__: 0.1)
+    config = Config.of({"optimize": True})
+    short, long = (budget.choose_budget(workload, config, ["depth"], seconds) for seconds in (200, 2_000))
+    for name in ("repair_images", "selection_images", "views", "probes", "search_effort"):
+        assert getattr(short, name) < getattr(long, name)
+    assert budget.choose_budget(workload, replace(config, plan=tmp_path), ["depth"], 200) == short

@@ -19,53 +19,53 @@ from vitprune.core.config import JOINT_ENV, Config
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.inputs.labels import LabelFormat
 from vitprune.loading.data import open_splits, with_unlabelled
-from vitprune.pruning.recipes.quick import CROPPED, PLAIN_EPOCHS, QuickRecipe
+from vitprune.pruning.recipes.quick import QuickRecipe
 from vitprune.pruning.trainer import TrainOptions
 from vitprune.stages.load import load
 from vitprune.workload import Objects
 
 
 def seen_by(monkeypatch):
-    batches, real = [], QuickRecipe._teacher_outputs
+    batches, real = [], QuickRecipe.loss
 
-    def record(self, images, indices):
-        batches.append((images, indices, outputs := real(self, images, indices)))
-        return outputs
+    def record(self, images, rows):
+        batches.append((images, rows, (self._targets.features[rows], self._targets.logits[rows])))
+        return real(self, images, rows)
 
-    monkeypatch.setattr(QuickRecipe, "_teacher_outputs", record)
+    monkeypatch.setattr(QuickRecipe, "loss", record)
     return batches
 
 
 @pytest.mark.parametrize(
     ("model", "plan", "options"),
     [
-        (tiny_vit, Plan(gelu=(1,), image_size=12), {}),
+        (tiny_vit, Plan(gelu=(1,)), {}),
         (tiny_resnet, Plan(widths={"layer4.0.conv2": 16}), {"img_size": 32}),
     ],
 )
-def test_crops_begin_after_the_plain_epochs_and_get_the_dense_models_outputs(
+def test_every_view_is_trained_on_once_with_the_dense_models_outputs_for_it(
     model, plan, options, images, monkeypatch
 ):
     config = Config.of({"env": JOINT_ENV, "data": images, **options})
     workload = load(config, given=Objects(model()))
-    evaluator = Evaluator(workload, choose_budget(workload, config, config.levers))
+    evaluator = Evaluator(workload, replace(choose_budget(workload, config, config.levers), views=3))
     candidate, batches = evaluator.candidate(plan), seen_by(monkeypatch)
-    evaluator.train(candidate.model, plan, candidate.score, TrainOptions(2, earlier_epochs=PLAIN_EPOCHS - 1))
-    assert [float((each == CROPPED).float().mean()) for _, each, _ in batches] == [0] * 6 + [0.5] * 6
-    pixels, _, (features, logits) = batches[-1]
-    with torch.no_grad():
+    evaluator.train(candidate.model, plan, candidate.score, TrainOptions(3))
+    assert sorted(torch.cat([rows for _, rows, _ in batches]).tolist()) == list(range(3 * 90))
+    for pixels, _, (_, logits) in batches:
         torch.testing.assert_close(logits, workload.dense(pixels), atol=1e-3, rtol=1e-3)
-    assert features.shape[1] == batches[0][2][0].shape[1]
 
 
 def test_unlabelled_images_are_trained_on_but_no_copy_of_a_test_image(images, tmp_path, monkeypatch):
     write_images(tmp_path / "more", 7, (120, 120, 120))
     shutil.copy(next((images / "test" / "red").iterdir()), tmp_path / "more" / "leak.png")
     evaluator = open_evaluator(images, notes := Notes(), unlabelled=tmp_path / "more")
+    evaluator.budget = replace(evaluator.budget, views=3)
+    vars(evaluator).pop("teacher", None)
     assert "takes up to 7 unlabelled images. 1 more are left out" in notes.text
     candidate, batches = evaluator.candidate(plan := Plan(gelu=(1,))), seen_by(monkeypatch)
-    evaluator.train(candidate.model, plan, candidate.score, TrainOptions(1))
-    assert sorted(torch.cat([indices for _, indices, _ in batches]).tolist()) == list(range(90 + 7))
+    evaluator.train(candidate.model, plan, candidate.score, TrainOptions(3))
+    assert sorted(torch.cat([rows for _, rows, _ in batches]).tolist()) == list(range(3 * (90 + 7)))
     for pixels, _, (_, logits) in batches:
         torch.testing.assert_close(logits, evaluator.workload.dense(pixels), atol=1e-3, rtol=1e-3)
 

@@ -20,13 +20,13 @@ PLANS = list(map(Plan.from_mask, all_masks(6)))
 
 
 class Oracle(Searcher):
-    def search(self, deadline):
+    def search(self):
         allowed = all_masks(6)[self.problem.predict(all_masks(6)).shortfall == 0]
         self.add(min(allowed, key=lambda mask: TRUTH.sample(Plan.from_mask(mask)).error)[None])
 
 
 class Dense(Searcher):
-    def search(self, deadline):
+    def search(self):
         self.add(self.problem.encode(Plan())[None])
 
 

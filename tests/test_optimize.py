@@ -14,20 +14,18 @@ from tests import fake_runtime
 from tests.fake_runtime import SECONDS_PER_MAC, FakeEngine
 from tests.helpers import random_images, slow, tiny_vit
 from tests.inputs.trained import open_evaluator, write_folder
-from vitprune import InputError, Plan, Progress, budget, descent, pipeline
+from vitprune import InputError, Plan, Progress, compression
 from vitprune.baselines import table
 from vitprune.cli import build_parser, main
 from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV, Config
-from vitprune.core.joint import JointProfile
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.verdict import with_verdict
-from vitprune.descent import Outcome
 from vitprune.inputs.datasets import read_dataset
 from vitprune.outputs.summary import print_result
 from vitprune.pruning.sizes import count_macs
 from vitprune.runtimes import RUNTIMES
-from vitprune.spaces import layers
+from vitprune.steps import Outcome
 
 BRIEF = {"algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 0, "num_threads": 1}
 FLAGS = [word for name, value in BRIEF.items() for word in (f"--{name.replace('_', '-')}", str(value))]
@@ -162,38 +160,6 @@ def test_a_load_that_slows_int8_alone_leaves_trials_on_the_proxy_comparable(tmp_
     assert evaluator.speedup(same).measured == pytest.approx(evaluator.speedup(int8).measured)
 
 
-@pytest.mark.usefixtures("compiler")
-@pytest.mark.slow
-def test_out_of_time_only_plans_that_can_win_are_built_on_the_slow_runtime(tmp_path, monkeypatch):
-    monkeypatch.setattr(layers, "SEARCH_SHARE", 1e-9)
-    options = {"compare": "uniform", "levers": "width,bits", "speedup": 1.5, "relative_to": "best"}
-    options |= {"max_drop": 100, "time_limit": 30, "out": tmp_path}
-    # Its logits vary enough for the plans' divergences to differ.
-    dense = tiny_vit(depth=2, global_pool="avg")
-    result = vitprune.optimize(dense, TensorDataset(IMAGES), **BRIEF | options)
-    first, second = result.searchers
-    assert (result.found_by, result.target_met) == (first.name, True)
-    assert first.measured_speedup == pytest.approx(result.speedup.measured)
-    assert (second.measured_speedup, second.selection_accuracy) == (None, None)
-
-
-@pytest.mark.parametrize("is_short", [slow(False), True])
-def test_a_time_limit_that_finetuning_needs_leaves_out_the_probes_and_the_compared_searchers(
-    tmp_path, monkeypatch, is_short
-):
-    monkeypatch.setattr(budget, "LEAST_FINETUNING_PASSES", 1e12 * is_short)
-    monkeypatch.setattr(budget, "MAX_RESERVED_SHARE", 1)
-    options = {"compare": "random,uniform", "levers": "width,bits", "speedup": 1.2, "relative_to": "best"}
-    result = optimize(tmp_path, **options, max_drop=100, epochs=0.2)
-    assert [each.name for each in result.searchers] == ["greedy", "random", "uniform"][: 3 - is_short]
-    assert any("left out, to leave time for finetuning: uniform" in each for each in result.notes) == is_short
-    assert (
-        any(each.plan.widths for each in read_json(tmp_path / "profile.json", JointProfile).trials)
-        != is_short
-    )
-    assert result.target_met and result.recovery.epochs
-
-
 def test_baselines_are_headed_agreement_where_only_the_test_images_have_labels(tmp_path, capsys):
     splits = read_dataset(TensorDataset(IMAGES, model()(IMAGES).argmax(dim=1)))
     calibration, selection = (
@@ -218,10 +184,10 @@ def test_a_smaller_image_size_is_a_resize_inside_the_model(tmp_path):
 
 
 def test_a_pruned_model_that_a_baseline_beats_is_not_delivered(tmp_path, monkeypatch):
-    def slow_and_poor(space, profile, evaluator, run, least_speedup):
-        return Outcome(evaluator.candidate(Plan(gelu=(0,))))
+    def slow_and_poor(self, finished):
+        return Outcome(self._evaluator.candidate(Plan(gelu=(0,))), "greedy")
 
-    monkeypatch.setattr(pipeline, "_meet_target", slow_and_poor)
+    monkeypatch.setattr(compression.Compression, "compress", slow_and_poor)
     pooling = tiny_vit(depth=2, global_pool="avg")
     result = vitprune.optimize(pooling, TensorDataset(IMAGES), out=tmp_path, max_drop=50, **BRIEF)
     assert (result.found_by, result.plan.gelu) == (result.best_baseline, ())
@@ -234,7 +200,7 @@ def test_where_no_step_passes_the_best_baseline_is_delivered_though_it_loses_a_l
 
     call, first = FakeEngine.__call__, read_dataset(TensorDataset(IMAGES)).selection[0].read()[None]
     monkeypatch.setattr(FakeEngine, "__call__", with_one_error)
-    monkeypatch.setattr(descent, "too_few_images", lambda *_: "Too few.")
+    monkeypatch.setattr(compression, "too_few_images", lambda *_: "Too few.")
     result = optimize(tmp_path, max_drop=50)
     assert result.found_by == result.best_baseline and result.best_baseline.endswith("int8")
     assert next(each for each in result.baselines if each.name == result.found_by).accuracy < 100
@@ -261,14 +227,15 @@ def test_the_fastest_model_within_a_limit_is_no_slower_than_the_best_baseline(tm
 
 @pytest.mark.parametrize("speedup", [20, 5000])
 @pytest.mark.slow
-def test_a_hopeless_target_gets_the_best_baseline_and_a_command_in_reach(
+def test_a_hopeless_target_gets_the_fastest_accurate_model_and_a_command_in_reach(
     speedup, model_flags, images, tmp_path, capsys
 ):
     (tmp_path / "photos").symlink_to(images / "train" / "red")
     flags = ["optimize", *model_flags, "--data", str(tmp_path / "photos"), *FLAGS, "--speedup", str(speedup)]
     assert main([*flags, "--out", str(tmp_path / "first")]) == 3
     printed, result = capsys.readouterr(), json.loads((tmp_path / "first/result.json").read_text())
-    assert printed.out.startswith(f"Target MISSED: at least {speedup}x faster than the model as given")
+    assert printed.out.startswith("Measured: ") and "as fast as the best free conversion" in printed.out
+    assert f"\nTarget MISSED: at least {speedup}x faster than the model as given" in printed.out
     assert "speedup" in result["missed"] or "max_drop" in result["missed"]
     assert result["next_command"] in printed.out
     assert max(len(line) for line in printed.out.splitlines() if "─" in line) <= 100
@@ -276,14 +243,13 @@ def test_a_hopeless_target_gets_the_best_baseline_and_a_command_in_reach(
     parsed, first = (vars(build_parser().parse_args(each)) for each in (words, flags))
     assert parsed == first | {"speedup": parsed["speedup"]} and parsed["speedup"] < speedup
     if speedup == 5000:
-        assert "In reach, as predicted" in printed.err
-        assert (result["found_by"], result["missed"]) == (result["best_baseline"], ["speedup"])
+        assert "is out of reach" in printed.err and result["missed"] == ["speedup"]
 
 
 def test_run_names_the_missed_limit_and_measures_baselines_only_on_request(tmp_path):
     options = BRIEF | {"runtime": "fake", "speedup": 3, "max_drop": 1}
     plain = vitprune.compress(model(), TensorDataset(IMAGES), out=tmp_path / "a", **options)
-    assert (plain.missed, plain.baselines, plain.speedup_over_given) == (("max_drop",), (), None)
+    assert (plain.missed, plain.baselines, plain.speedup_over_given) == (("speedup",), (), None)
     beside = vitprune.compress(model(), TensorDataset(IMAGES), out=tmp_path / "b", baselines=True, **options)
     assert (beside.plan, beside.deployment) == (plain.plan, plain.deployment)
     assert beside.speedup_over_given.measured == pytest.approx(2 * plain.speedup.measured)

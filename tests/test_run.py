@@ -6,7 +6,6 @@ import subprocess
 import sys
 from dataclasses import replace
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,10 +14,8 @@ from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_s
 from torch.utils.data import TensorDataset
 
 import vitprune
-from tests.helpers import ROOT, all_masks, random_images, slow, tiny_vit, write_images
+from tests.helpers import ROOT, random_images, slow, tiny_vit, write_images
 from vitprune.agents import ppo
-from vitprune.agents.base import Searcher
-from vitprune.agents.registry import SEARCHERS
 from vitprune.cli import main
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config, split_names
 from vitprune.core.profile import Profile
@@ -312,29 +309,6 @@ def test_plan_that_times_too_slow_gives_way_to_the_next(flags, run, tmp_path, mo
     ]
     assert main([*flags, *search, "--out", str(tmp_path)]) == 0
     assert read_json(tmp_path / "plan.json", vitprune.Plan) == timed[1] != timed[0]
-
-
-def test_slow_timings_take_no_search_time_from_a_later_searcher_or_aim(flags, run, tmp_path, monkeypatch):
-    now, granted = [0.0], []
-
-    def hour_long_and_too_slow(evaluator, plan, windows):
-        now[0] += 3600
-        return Estimate(1, 1, 1)
-
-    class Spy(Searcher):
-        def search(self, deadline):
-            granted.append(deadline.seconds_left)
-            self.add(all_masks(4))
-
-    monkeypatch.setattr("vitprune.core.progress.time", SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(Evaluator, "speedup", hour_long_and_too_slow)
-    for name in SEARCHERS:
-        monkeypatch.setitem(SEARCHERS, name, Spy)
-    search = ["--profile", str(run / "profile.json"), "--speedup", "1.01", "--stop-after", "search"]
-    main([*flags, *search, "--time-limit", "10", "--out", str(tmp_path)])
-    assert min(granted) > 30
-    assert len(granted) > 4
-    assert granted == pytest.approx(granted[: len(granted) // 4] * 4)
 
 
 def test_missed_target_gives_status_3_and_still_a_model(flags, run, tmp_path, monkeypatch, capsys):

@@ -75,12 +75,12 @@ def test_a_limit_on_each_class_and_balanced_accuracy_both_catch_that(rare, plann
     assert "lost 50.0 points" in result.warnings[0]
 
 
-def test_a_class_that_harms_the_limit_ends_the_descent(rare, tmp_path, monkeypatch):
+def test_a_class_that_breaks_its_limit_fails_every_step(rare, tmp_path, monkeypatch):
     real = Reference.score
     monkeypatch.setattr(Reference, "score", lambda *each: replace(real(*each), class_drop_points=51))
     options = {"algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 0, "runtime": "fake"}
     result = vitprune.compress(*rare, max_class_drop=50, out=tmp_path, **options)
-    assert ([each.passes for each in result.steps], result.plan) == ([False], Plan())
+    assert ({each.passes for each in result.steps}, result.plan) == ({False}, Plan())
     assert result.steps[0].bound_points < 50
 
 

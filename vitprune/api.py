@@ -164,7 +164,7 @@ def apply(dense: nn.Module, plan: Plan, images: Tensor | None = None, *, fuse: b
     model = as_prunable(dense)
     if not (has_family(model) or is_library_model(dense)) and (shape := _input_shape(model, images)):
         mark_custom(model, shape)
-    pruner = Pruner(model)
+    pruner = Pruner(model, input_shape=_input_shape(model, images))
     pruner.check(plan)
     if plan.in_float == Plan():
         return pruner.dense
@@ -214,7 +214,7 @@ def _repaired(pruner: Pruner, plan: Plan, images: Tensor) -> nn.Module:
             f"The model does not take images of shape {tuple(images.shape)}: {first_line(error)}."
         ) from error
     kept = ChannelSelector(pruner, lambda: images).kept(plan)
-    if not (plan.attention or plan.gelu or plan.image_size or plan.merge):
+    if not (pruner.blocks and (plan.attention or plan.gelu or plan.image_size or plan.merge)):
         return pruner.prune(plan, (), kept, images)
     tokens, size, resized = pruner.family.embed(images), plan.image_size, None
     pruned = pruner.prune(plan, fit_replacements(pruner, tokens), kept, images)

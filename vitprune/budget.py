@@ -1,20 +1,18 @@
-"""The sample budget: how many images each step of a run works on, and for how long models are timed."""
+"""The choice of a run's budget: the counts that fit its memory and its time limit."""
 
 import math
 import statistics
-import timeit
 from collections.abc import Collection
-from dataclasses import dataclass
 
 import numpy as np
 
-from vitprune.core.config import Config
+from vitprune.core.budget import Budget
+from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config
 from vitprune.core.plan import Plan
-from vitprune.core.progress import NO_DEADLINE, Deadline
-from vitprune.core.sequence import EXPECTED_STEPS
 from vitprune.pruning.autocast import autocast, bfloat16_holds, has_bfloat16
 from vitprune.pruning.layers import trace_calls
 from vitprune.runtimes.eager import TorchEngine
+from vitprune.runtimes.timing import wall_clock
 from vitprune.workload import Workload
 
 TIMED_IMAGES, TIMED_CALLS = 8, 4
@@ -27,41 +25,30 @@ EXPORT_SECONDS_PER_LAYER = 0.2
 VERDICT_CALLS = 50
 # On a noisy machine the verdict takes up to five timing windows, and on a quiet one a single window.
 EXPECTED_WINDOWS = 4
-# The full repair, the teacher's pass and about two epochs, in dense passes. No further search gains as much.
-LEAST_FINETUNING_PASSES, MAX_RESERVED_SHARE = 10, 0.5
-
-
-@dataclass(frozen=True)
-class SampleBudget:
-    """Upper bounds on the images of each step. The last three fields are forecasts for the deadlines."""
-
-    bfloat16: bool
-    quick_repair_images: int
-    quick_selection_images: int
-    replacement_images: int
-    repair_images: int
-    selection_images: int
-    training_images: int
-    timing_seconds: float
-    selection_seconds: float
-    least_finetuning_seconds: float
-    verify_seconds: float
+# The share of the time for the teacher's outputs, and the most views of an image that it is spent on.
+TEACHER_SHARE, MAX_VIEWS, EPOCHS_PER_VIEW = 0.06, 16, 2
+# In each environment, the share of the time for evaluations, and the dense passes that one takes.
+EVALUATION_COSTS = {DEPTH_ENV: (0.2, 1.5), JOINT_ENV: (0.03, 3)}
+# What an evaluation takes besides, to copy the model.
+EVALUATION_SECONDS = 0.5
+MAX_PROBES = 10_000
+# With less time than this, the searchers get a part of their steps and trials.
+FULL_SEARCH_SECONDS = 400
 
 
 def choose_budget(
-    workload: Workload, config: Config, levers: Collection[str], deadline: Deadline = NO_DEADLINE
-) -> SampleBudget:
+    workload: Workload, config: Config, levers: Collection[str], seconds: float = math.inf
+) -> Budget:
     """Bounds the activations that are kept, so that memory does not grow with the data; and then the time."""
-    layout, seconds = workload.layout, deadline.seconds_left
+    layout, (evaluation_share, evaluation_passes) = workload.layout, EVALUATION_COSTS[config.env]
     image_seconds = _seconds_per_image(workload, bfloat16=False)
     bfloat16 = _gains_from_autocast(workload)
     # Figures that are reported come from float32 passes; all other passes may use autocast.
     time_ratio = min(_seconds_per_image(workload, bfloat16=True) / image_seconds, 1) if bfloat16 else 1.0
-    attempts = EXPECTED_STEPS if config.target.wants_fastest and not config.plan else 1
     has_grid = bool({"tokens", "resolution"} & set(levers))
-    finalists = attempts * (len(config.searchers) + has_grid)
+    finalists = len(config.searchers) + has_grid
     evaluations = 4 * (layout.depth if layout else 12) + finalists * config.evaluations
-    evaluations += attempts * has_grid * GRID_EVALUATIONS
+    evaluations += has_grid * GRID_EVALUATIONS
 
     def images(most: float, least: int, time_share: float, passes: float) -> int:
         """As many as `passes` dense passes can cover in this share of the time."""
@@ -81,8 +68,10 @@ def choose_budget(
         # Every token of these images is kept.
         most_selected, most_trained = np.clip(50e6 / stream, 64, 2_000), np.clip(250e6 / stream, 256, 50_000)
 
-    quick_images = images(most_quick, 16, time_share=0.2, passes=1.5 * time_ratio * evaluations)
-    selection_images = images(most_selected, 64, time_share=0.12, passes=1 + 3 * attempts + 0.7 * finalists)
+    quick_images = images(
+        most_quick, 16, time_share=evaluation_share, passes=evaluation_passes * time_ratio * evaluations
+    )
+    selection_images = images(most_selected, 64, time_share=0.12, passes=4 + 0.7 * finalists)
     scored_images = int(min(math.ceil(1.5 * quick_images), most_scored))
     if workload.metric:
         # A metric needs every class, however rare.
@@ -91,10 +80,16 @@ def choose_budget(
     least_trained = max(64, 4 * len(workload.card.class_ids))
     training_images = images(most_trained, least_trained, time_share=0.1, passes=time_ratio)
     training_pass_seconds = min(training_images, len(workload.calibration)) * time_ratio * image_seconds
+    views = min(
+        MAX_VIEWS, TEACHER_SHARE * seconds / training_pass_seconds, config.most_epochs / EPOCHS_PER_VIEW
+    )
+    takes_views = len(workload.card.input_shape) == 3 and not workload.is_backbone
+    evaluation_seconds = EVALUATION_SECONDS + evaluation_passes * quick_images * time_ratio * image_seconds
+    export_seconds = EXPORT_SECONDS_PER_LAYER * len(calls)
     timing_seconds = min(MAX_TIMING_SECONDS, 0.025 * seconds)
     verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * image_seconds)
     test_seconds = 1.7 * len(workload.test) * image_seconds
-    return SampleBudget(
+    return Budget(
         bfloat16=bfloat16,
         quick_repair_images=quick_images,
         quick_selection_images=scored_images,
@@ -104,14 +99,15 @@ def choose_budget(
         repair_images=images(most_repaired, 16, time_share=0.15, passes=(1 + 2 * time_ratio) * finalists),
         selection_images=selection_images,
         training_images=training_images,
+        views=max(int(views), 1) if takes_views else 1,
+        probes=int(min(evaluation_share * seconds / evaluation_seconds, MAX_PROBES)),
+        search_effort=min(seconds / FULL_SEARCH_SECONDS, 1.0),
         timing_seconds=timing_seconds,
-        selection_seconds=0.7 * min(selection_images, len(workload.selection)) * image_seconds,
-        least_finetuning_seconds=min(
-            LEAST_FINETUNING_PASSES * training_pass_seconds, MAX_RESERVED_SHARE * seconds
-        ),
-        verify_seconds=EXPORT_SECONDS_PER_LAYER * len(calls)
-        + test_seconds
-        + EXPECTED_WINDOWS * verdict_seconds,
+        image_seconds=time_ratio * image_seconds,
+        step_seconds=2 * export_seconds
+        + timing_seconds
+        + min(selection_images, len(workload.selection)) * image_seconds,
+        verify_seconds=export_seconds + test_seconds + EXPECTED_WINDOWS * verdict_seconds,
     )
 
 
@@ -126,6 +122,6 @@ def _gains_from_autocast(workload: Workload) -> bool:
 def _seconds_per_image(workload: Workload, bfloat16: bool) -> float:
     engine, batch = TorchEngine(workload.dense), workload.calibration.batch
     with autocast(workload.pruner.device, bfloat16):
-        seconds = timeit.repeat(lambda: engine(batch(TIMED_IMAGES)), number=1, repeat=TIMED_CALLS)
+        seconds = [wall_clock(lambda: engine(batch(TIMED_IMAGES)))() for _ in range(TIMED_CALLS)]
     # The first call is cold, and any may meet a slowdown of the machine.
     return statistics.median_low(seconds) / TIMED_IMAGES

@@ -462,6 +462,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--stop-after", choices=CHOICES["stop_after"], help="end the run after this stage")
     add("--resume", action="store_true", help="continue the run in --out, or start it")
+    add("--replay", type=Path, metavar="RUN", help="repeat that run, with its settings, counts and timings")
     add("-P", "--progress", action="store_true", help="redraw the bars live even when not on a terminal")
 
 

@@ -161,7 +161,8 @@ def _time_beside_dense(
     if card.custom_class:
         raise InputError(f"Only your code can make the dense {card.custom_class} to time this model beside.")
     model = architecture.build(card.architecture)
-    input_size = architecture.input_size(model) if card.plan.image_size else card.input_shape
+    is_smaller = card.plan.image_size and not card.resizes_inside
+    input_size = architecture.input_size(model) if is_smaller else card.input_shape
     dense = runtime.build(with_task(model, card).to(runtime.deployment.device), input_size, not card.is_stock)
     timers = dense.timer(resize(batch, input_size[1:])), pruned.timer(batch)
     repeats = Repeats(budget.MAX_TIMING_SECONDS, VERDICT_MIN_ROUNDS)

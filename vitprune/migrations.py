@@ -1,4 +1,4 @@
-"""Migrations of what release 1 left in the folder of a run that is resumed."""
+"""Migrations of what earlier releases left in the folder of a run that is resumed."""
 
 import math
 from collections.abc import Mapping
@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vitprune.core.config import NO_FLAGS, Config
+from vitprune.core.budget import Budget
+from vitprune.core.config import NO_FLAGS, OPTIMIZE_SEARCH, Config
 from vitprune.core.joint import Trial
 from vitprune.core.plan import Plan
-from vitprune.core.storage import read_json, to_json
-from vitprune.outputs.journal import Journal
-from vitprune.outputs.run_folder import CONFIG
+from vitprune.core.storage import coerce, read_json, to_json
+from vitprune.outputs.journal import Journal, plan_key
+from vitprune.outputs.run_folder import BUDGET, CONFIG
 
 FIRST_COMPARE = ("map", "tpe")
 RENAMED = {
@@ -28,18 +29,34 @@ def resumed_config(config: Config) -> Config:
     if not (config.resume and config.out and (config.out / CONFIG).is_file()):
         return config
     stored = read_json(config.out / CONFIG, Config)
-    had_default = (stored.compare, config.compare) == (FIRST_COMPARE, Config.compare)
-    compare = stored.compare if had_default else config.compare
-    return replace(config, compare=compare, **{name: getattr(stored, name) for name in NO_FLAGS})
+    kept = list(NO_FLAGS)
+    if (stored.compare, config.compare) == (FIRST_COMPARE, Config.compare):
+        kept.append("compare")
+    if config.optimize and not (config.out / BUDGET).exists():
+        # Before runs stored their budget, `optimize` had the searchers of `run`.
+        kept += [name for name, default in OPTIMIZE_SEARCH.items() if getattr(config, name) == default]
+    return replace(config, **{name: getattr(stored, name) for name in kept})
 
 
-def budget_fields(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a `SampleBudget`. JointCompress-v0 stored fewer, and derived the rest from one count."""
-    fields = {RENAMED.get(name, name): value for name, value in stored.items() if name != "input_seconds"}
+def budget_fields(journal: Journal) -> dict[str, Any]:
+    """Returns the fields of a `Budget` that the journal kept. JointCompress-v0 derived some of them."""
+    fields = {RENAMED.get(name, name): each.item() for name, each in (journal.recall("effort") or {}).items()}
     if quick := fields.pop("quick_inputs", None):
         fields |= {"bfloat16": False, "quick_repair_images": quick, "quick_selection_images": 2 * quick}
         fields |= {"replacement_images": 4 * quick, "repair_images": 4 * quick}
-    return fields
+    return {name: each for name, each in fields.items() if name in Budget.__dataclass_fields__}
+
+
+def recall_timing(journal: Journal, key: str) -> list[float]:
+    """Returns the figures of a timing that the journal kept, or none."""
+    return [figure for each in (journal.recall(key) or {}).values() for figure in each.flatten().tolist()]
+
+
+def begun_plan(journal: Journal) -> tuple[str, Plan] | None:
+    """Returns the searcher and the plan that a run with a search before its finetuning was last training."""
+    findings = [each["result"] for search in journal.records("search") for each in search["findings"]]
+    plans = [(each["name"], coerce(Plan, each["plan"])) for each in findings]
+    return next((each for each in reversed(plans) if journal.has(f"finetuning {plan_key(each[1])}")), None)
 
 
 def recall_trial(journal: Journal, plan: Plan) -> Trial | None:

@@ -1,34 +1,34 @@
 """A run: from a model, images and a target to a faster model whose speed and accuracy were measured."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 from vitprune import migrations
-from vitprune.aiming import check_recoverable, speedup_in_reach, take_aim
+from vitprune.aiming import take_aim
 from vitprune.baselines.table import Baselines, Row
+from vitprune.compression import Compression
 from vitprune.core.config import Config
-from vitprune.core.errors import OutOfReachError
+from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.progress import Progress
 from vitprune.core.result import Result
 from vitprune.core.storage import read_json
-from vitprune.descent import Outcome, descend
 from vitprune.evaluator.evaluator import Evaluator
+from vitprune.outputs.run_folder import PROFILE
 from vitprune.reopening import reopen
 from vitprune.run import Run
 from vitprune.spaces import SPACES
 from vitprune.spaces.base import SearchSpace
 from vitprune.stages.load import load, open_evaluator
 from vitprune.stages.profile import measure_baselines, measure_profile
-from vitprune.stages.recover import recover, recover_choice, repair_given
+from vitprune.stages.recover import deploy, recover, repair_given
 from vitprune.stages.search import search
 from vitprune.stages.verify import verify
+from vitprune.steps import Outcome
 from vitprune.workload import Objects
 
 
 def run(config: Config, progress: Progress, given: Objects = Objects()) -> Result:
-    """Loads, profiles, searches, recovers and verifies. `--env` picks the search space, and nothing else."""
+    """Loads a model, measures its baselines, compresses it and verifies the result."""
     config = migrations.resumed_config(config)
     with Run(config, progress) as run:
         space = SPACES[config.env](config, run.log)
@@ -37,84 +37,70 @@ def run(config: Config, progress: Progress, given: Objects = Objects()) -> Resul
         plan = read_json(config.plan, Plan) if config.plan else None
         with run.stage("load"):
             workload = load(config, run.log, given)
-            if finished := run.finished_result(plan, workload.inputs_digest):
+            finished = run.finished_result(plan, workload.inputs_digest)
+            if finished and not _is_extended(finished, config):
                 return reopen(finished, space, workload, run)
             evaluator = open_evaluator(space, workload, run)
+        if finished:
+            run.extend(finished)
         baselines = measure_baselines(space, evaluator, run) if config.measures_baselines else None
         if config.stop_after:
             return _stop_early(space, evaluator, baselines, run)
-        result = evaluator.new_result(config)
-        if plan is not None:
-            candidate = recover(repair_given(plan, space, evaluator, run), evaluator, run, run.deadline)
-            return run.finish(
-                verify(_with_plan(result, plan, "user", space), candidate, evaluator, baselines, run)
-            )
-        if config.optimize and baselines:
-            return run.finish(_optimize(result, space, evaluator, baselines, run))
-        space.aim = take_aim(space, evaluator, baselines)
-        profile = measure_profile(space, evaluator, run)
-        outcome = _meet_target(space, profile, evaluator, run)
-        return run.finish(_verify_outcome(result, outcome, space, profile, evaluator, baselines, run))
+        if plan is None:
+            return run.finish(_compress(space, evaluator, baselines, run, finished))
+        candidate = recover(repair_given(plan, space, evaluator, run), evaluator, run)
+        result = _with_plan(evaluator.new_result(config), plan, "user", space)
+        return run.finish(verify(result, candidate, evaluator, baselines, run))
 
 
-def _optimize(
-    result: Result, space: SearchSpace, evaluator: Evaluator, baselines: Baselines, run: Run
+def _is_extended(finished: Result, config: Config) -> bool:
+    """Tells whether a finished run is given a longer time limit, and so goes on from its steps."""
+    if not (finished.time_limit and config.time_limit and config.time_limit > finished.time_limit):
+        return False
+    if not finished.steps or config.stop_after:
+        raise InputError(
+            f"The run in {config.out} has ended, and cannot go on from any step. For a longer --time-limit, "
+            "choose a new --out."
+        )
+    return True
+
+
+def _compress(
+    space: SearchSpace, evaluator: Evaluator, baselines: Baselines | None, run: Run, finished: Result | None
 ) -> Result:
-    """The same search, unless a baseline meets the target, or is the best that there is."""
-    target = run.config.target
+    """Verifies the best model of the loop. `optimize` delivers a baseline where that is as good."""
+    result, target = evaluator.new_result(run.config), run.config.target
+    offered = baselines if run.config.optimize else None
 
-    def deliver(row: Row, reason: str, **fields: Any) -> Result:
+    def deliver(row: Row, reason: str) -> Result:
+        assert baselines
         run.log.note(f"{reason}, so the baseline {row.conversion.name} is delivered.")
         candidate = baselines.candidate(row)
-        delivered = replace(result, plan=candidate.plan, found_by=row.conversion.name, **fields)
+        delivered = replace(result, plan=candidate.plan, found_by=row.conversion.name)
         return verify(delivered, candidate, evaluator, baselines, run)
 
-    if row := baselines.meeting(target):
+    if offered and (row := offered.meeting(target)):
         return deliver(row, "The target needs no pruning")
-    space.aim = take_aim(space, evaluator, baselines)
-    free = baselines.best.over(baselines.in_float(baselines.runtime)).measured * space.aim.proxy_ratio
-    try:
-        profile = measure_profile(space, evaluator, run, partial(check_recoverable, space, evaluator, free))
-    except OutOfReachError as error:
-        reach = max(speedup_in_reach(space, error.profile, target.max_drop or 0), free)
-        run.log.note(f"{error} In reach, as predicted, is a model that is {space.aim.in_words(reach)}.")
-        return deliver(baselines.best, "Nothing is searched", speedup_in_reach=space.aim.as_asked(reach))
-    outcome = _meet_target(space, profile, evaluator, run, least_speedup=free)
-    candidate = outcome.candidate
-    if target.wants_fastest and candidate.plan == Plan():
-        return deliver(baselines.best, "No pruned model is left", steps=outcome.steps)
-    limits_size = target.max_size_mb or target.fewer_params or target.budget
-    speedup = evaluator.deployed_speedup(candidate.plan).measured
-    if not limits_size and (row := baselines.beating(speedup, candidate.score)):
-        return deliver(row, "No pruned model was better in speed or accuracy", steps=outcome.steps)
-    return _verify_outcome(result, outcome, space, profile, evaluator, baselines, run)
-
-
-def _meet_target(
-    space: SearchSpace, profile: Any, evaluator: Evaluator, run: Run, least_speedup: float = 1.0
-) -> Outcome:
-    """One search and recovery; for `--max-drop` alone, a descent through several."""
-    target = space.aim.target
-    if target.wants_fastest:
-        return descend(space, profile, evaluator, run, least_speedup)
-    # The most accurate plan that keeps the other limits is the likeliest to keep the drop as well.
-    choice = search(space, profile, replace(target, max_drop=None), evaluator, run, run.deadline)
-    return Outcome(*recover_choice(choice, evaluator, run))
-
-
-def _verify_outcome(
-    result: Result,
-    outcome: Outcome,
-    space: SearchSpace,
-    profile: Any,
-    evaluator: Evaluator,
-    baselines: Baselines | None,
-    run: Run,
-) -> Result:
-    candidate, choice, steps = outcome
-    result = replace(_with_plan(result, candidate.plan, "none", space), steps=steps)
-    result = verify(result, candidate, evaluator, baselines, run)
-    return space.describe(choice.added_to(result) if choice else result, profile, run)
+    compression = Compression(space, evaluator, baselines, run)
+    outcome = compression.compress(finished)
+    result = replace(result, steps=tuple(compression.steps.figures))
+    if not outcome and offered:
+        return deliver(offered.best, "No pruned model is sure to keep --max-drop")
+    if not outcome:
+        run.log.note("No pruned model is sure to keep --max-drop, so no layer is changed.")
+        evaluator.restart_from(None)
+        outcome = Outcome(evaluator.candidate(Plan()), "none")
+    with run.stage("compress"):
+        candidate = deploy(outcome.candidate, evaluator)
+    if offered and not (target.max_size_mb or target.fewer_params or target.budget):
+        speedup = evaluator.deployed_speedup(candidate.plan, candidate.engine).measured
+        if row := offered.beating(speedup, candidate.score):
+            return deliver(row, "No pruned model was better in speed or accuracy")
+    result = verify(
+        _with_plan(result, candidate.plan, outcome.found_by, space), candidate, evaluator, baselines, run
+    )
+    result = outcome.choice.added_to(result) if outcome.choice else result
+    return space.describe(result, compression.profile, run) if compression.profile else result
 
 
 def _stop_early(
@@ -122,8 +108,15 @@ def _stop_early(
 ) -> Result:
     """`--stop-after`: a profile, or a plan with a predicted verdict."""
     config = run.config
-    space.aim = take_aim(space, evaluator, baselines)
-    profile, target = measure_profile(space, evaluator, run), space.aim.target
+    if evaluator:
+        profile = Compression(space, evaluator, baselines, run).profile_for_target()
+    else:
+        space.aim = take_aim(space, None, None)
+        profile = measure_profile(space, None, run)
+        if config.stop_after != "profile":
+            space.check_reachable(profile)
+        run.write(PROFILE, profile)
+    target = space.aim.target
     deployment = evaluator.runtime.deployment if evaluator and not space.table else profile.deployment
     result = Result(config.env, profile.metric, config.target, deployment)
     if evaluator:
@@ -131,7 +124,7 @@ def _stop_early(
     if baselines:
         result = replace(result, baselines=baselines.figures(), best_baseline=baselines.best.conversion.name)
     if config.stop_after == "search":
-        choice = search(space, profile, target, evaluator, run, run.deadline)
+        choice = search(space, profile, target, evaluator, run)
         winner = choice.winner
         missed = [name for name in config.target.phrases() if name != "max_drop" and winner.shortfall]
         missed += ["max_drop"] * (

@@ -1,14 +1,13 @@
-"""A run: its folder, its clock, its journal, and the best model so far."""
+"""A run: its folder, its pacer, its journal, and the best model so far."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import optuna
 import torch
 from torch import nn
@@ -17,17 +16,18 @@ from vitprune import migrations
 from vitprune.artifacts.model_card import clear_model_card, write_model_card
 from vitprune.artifacts.model_files import write_weights
 from vitprune.artifacts.report import read_run, write_report
-from vitprune.budget import SampleBudget
+from vitprune.core.budget import Budget, Ledger
 from vitprune.core.card import CARD, Card
-from vitprune.core.config import Config
+from vitprune.core.config import Config, replayed_file
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.plan import Plan
-from vitprune.core.progress import NO_DEADLINE, Deadline, Progress
+from vitprune.core.progress import Progress
 from vitprune.core.result import Result, Seconds
 from vitprune.core.scratch import NO_ROOM
 from vitprune.core.storage import read_json, write_failure, write_json
 from vitprune.outputs.journal import ARRANGEMENT, Journal, Tensors, tensor_text, text_tensor
 from vitprune.outputs.run_folder import (
+    BUDGET,
     CONFIG,
     PLAN,
     RESULT,
@@ -37,6 +37,7 @@ from vitprune.outputs.run_folder import (
     create_folder,
 )
 from vitprune.outputs.run_log import RunLog
+from vitprune.pacer import Pacer, Stopwatch
 from vitprune.pruning.batches import reader_count
 from vitprune.pruning.micro_batches import is_out_of_memory
 from vitprune.runtimes.base import open_runtime
@@ -50,8 +51,6 @@ class Run:
     """The context of one run. Nothing is written until `open_folder`, so bad input leaves no files.
 
     Attributes:
-        deadline: The end of `--time-limit`, less the forecast time of the verification.
-        cutoff: After it, the profile and the search take only the steps that a plan needs.
         best_plan: The plan that Ctrl-C saves, while there is no `best_model`.
         best_model: The model that Ctrl-C saves, with its card. Finetuning may still be changing it.
     """
@@ -64,13 +63,11 @@ class Run:
             self.study = SharedStudy(config.storage, config.study_name or "") if config.storage else None
         self.log = RunLog(progress)
         self.journal = Journal()
-        self.deadline = Deadline.after(60 * config.minutes_allowed)
-        self.cutoff = NO_DEADLINE
+        self.pacer = Pacer(60 * config.minutes_allowed, _stored_ledger(config))
         self.best_plan: Plan | None = None
         self.best_model: tuple[nn.Module, Card] | None = None
         self._folder: Path | None = None
         self._settled: dict[str, Tensors] = {}
-        self._started = time.monotonic()
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._contexts = ExitStack()
 
@@ -87,10 +84,13 @@ class Run:
         self._contexts.enter_context(torch.inference_mode(False))
         torch.manual_seed(config.seed)
         settle_allocator()
+        if config.time_limit and not config.replay:
+            self.log.time_left(self.pacer.seconds_left)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._contexts:
+            self.log.time_left(0)
             if isinstance(error, KeyboardInterrupt) and self.journal.folder:
                 self._save_best(self.journal.folder.parent)
             elif isinstance(error, OSError) and error.errno in NO_ROOM:
@@ -106,11 +106,11 @@ class Run:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        started = time.monotonic()
+        watch = Stopwatch()
         try:
             yield
         finally:
-            self._seconds[name] += time.monotonic() - started
+            self._seconds[name] += watch.seconds
 
     def open_folder(self) -> Path:
         if self._folder is None:
@@ -119,28 +119,42 @@ class Run:
             self.log.open_tensorboard(shared / folder.name if shared else folder / TENSORBOARD)
             for key, tensors in self._settled.items():
                 self.journal.keep(key, tensors)
+            self.pacer.save = partial(write_json, folder / BUDGET)
+            if self.pacer.ledger.budget:
+                self.pacer.save(self.pacer.ledger)
         return self._folder
 
     def write(self, name: str, value: Any) -> None:
         write_json(self.open_folder() / name, value)
 
     def settle_budget(
-        self, inputs_digest: str, arrangement: str, choose: Callable[[], SampleBudget]
-    ) -> SampleBudget:
-        """The budget that the run began with. A new one follows the machine's speed, and so would differ."""
+        self, inputs_digest: str, arrangement: str, choose: Callable[[float], Budget]
+    ) -> Budget:
+        """Returns the budget that the run began with, or else chooses one for the time left."""
+        pacer, ledger = self.pacer, self.pacer.ledger
+        if self.config.replay and ledger.inputs_digest != inputs_digest:
+            raise InputError(
+                f"--replay {self.config.replay} began with other weights, images or classes than these. "
+                "Put those back, or leave out --replay."
+            )
         inputs = self.journal.recall("inputs") or {"digest": text_tensor(inputs_digest)}
         _check_same_inputs(tensor_text(inputs["digest"]), inputs_digest)
-        stored = {name: each.item() for name, each in (self.journal.recall("effort") or {}).items()}
-        budget = replace(choose(), **migrations.budget_fields(stored))
-        fields = {name: torch.from_numpy(np.array(each)) for name, each in asdict(budget).items()}
-        self._settled = {"inputs": inputs, "effort": fields}
+        self._settled = {"inputs": inputs}
         if arrangement:
             self._settled[ARRANGEMENT] = {"text": text_tensor(arrangement)}
-        if not self.config.stop_after:
-            self.deadline = self.deadline.less(budget.verify_seconds)
-            if self.config.most_epochs:
-                self.cutoff = self.deadline.less(budget.least_finetuning_seconds)
+        budget = ledger.budget or replace(
+            choose(pacer.seconds_left), **migrations.budget_fields(self.journal)
+        )
+        ledger.budget, ledger.inputs_digest = budget, inputs_digest
+        pacer.seconds -= budget.verify_seconds
+        pacer.step_seconds = budget.step_seconds
         return budget
+
+    def extend(self, finished: Result) -> None:
+        """Counts the time that a finished run took toward this one's longer limit."""
+        self._seconds.update(asdict(finished.seconds))
+        self.pacer.seconds -= finished.seconds.total
+        self.log.time_left(self.pacer.seconds_left)
 
     def finished_result(self, plan: Plan | None, inputs_digest: str) -> Result | None:
         """The result in `--out`, if that holds this run and it has ended."""
@@ -158,16 +172,14 @@ class Run:
         return result
 
     def finish(self, result: Result) -> Result:
-        seconds, limit = (
-            Seconds(**self._seconds, total=time.monotonic() - self._started),
-            self.config.time_limit,
-        )
+        self._seconds["total"] += self.pacer.watch.seconds
+        seconds, limit = Seconds(**self._seconds), self.config.time_limit
         if limit and seconds.total > 60 * limit:
             self.log.note(
                 f"The run ended a measured {seconds.total - 60 * limit:.1f} seconds over its --time-limit "
                 f"of {limit:g}. Loading, the least search and the verification cannot be cut short."
             )
-        return self.store(replace(result, seconds=seconds, notes=tuple(self.log.notes)))
+        return self.store(replace(result, seconds=seconds, time_limit=limit, notes=tuple(self.log.notes)))
 
     def store(self, result: Result) -> Result:
         for kept in clear_model_card(self.open_folder()) if result.verified_file else ():
@@ -195,6 +207,20 @@ class Run:
             write_json(folder / PLAN, self.best_plan)
             kept = "The best plan so far is"
         self.log.note(f"{kept} kept. The same command with --resume --out {folder} continues.")
+
+
+def _stored_ledger(config: Config) -> Ledger:
+    """Returns the ledger of the run that is resumed or replayed, or an empty one."""
+    ledger = Ledger()
+    if config.resume and config.out and (config.out / BUDGET).exists():
+        ledger = read_json(config.out / BUDGET, Ledger)
+    elif config.replay:
+        ledger = read_json(replayed_file(config.replay, BUDGET), Ledger)
+    if (config.time_limit or 0) > (ledger.minutes or 0):
+        # What there was no time for may fit now.
+        ledger.counts = {key: each for key, each in ledger.counts.items() if each or "round" in key}
+        ledger.minutes = config.time_limit
+    return ledger
 
 
 def _check_same_inputs(digest: str | None, inputs_digest: str) -> None:

@@ -1,12 +1,13 @@
 """The workload: the user's dense model, its three splits and its runtime."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from vitprune.core.card import Card
+from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Deployment, Layout
 from vitprune.inputs.images import ImageSet, Transform
@@ -16,6 +17,7 @@ from vitprune.pruning.batches import IMAGES_PER_BATCH
 from vitprune.pruning.layers import BATCH_NORMS, marked, trace_calls
 from vitprune.pruning.metrics import Metric
 from vitprune.pruning.pruner import Pruner
+from vitprune.pruning.sizes import describe_layout
 from vitprune.pruning.tasks import Task
 from vitprune.runtimes.base import Engine, Runtime
 
@@ -95,6 +97,29 @@ class Workload:
         if hasattr(dense, "get_classifier"):
             return [dense.get_classifier()]
         return [marked(dense)[list(trace_calls(dense, self.batch(1)))[-1]]]
+
+    def restarted_from(self, finetuned: nn.Module, image_size: int) -> "Workload":
+        """Returns the workload whose dense model is this one, which was finetuned at a smaller image size."""
+        pruner, card = (
+            self.pruner.restarted_from(finetuned, image_size),
+            self.card.pruned(Plan(image_size=image_size)),
+        )
+        return replace(
+            self,
+            pruner=pruner,
+            card=card,
+            calibration=self.calibration.at(image_size),
+            selection=self.selection.at(image_size),
+            layout=self.layout and describe_layout(pruner, card.input_shape),
+        )
+
+    def takes_size(self, image_size: int) -> bool:
+        """Tells whether the model can be made for square images of this size."""
+        try:
+            self.pruner.view(Plan(image_size=image_size))
+        except InputError:
+            return False
+        return True
 
     def batch(self, count: int, image_size: int | None = None) -> Tensor:
         """The first calibration images, none of them twice, on the model's device."""

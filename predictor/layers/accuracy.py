@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from vitprune.core.joint import GROUP_KINDS, GroupFacts, Trial
-from vitprune.core.plan import PRECISIONS, Floats, Plan
+from vitprune.core.plan import PRECISIONS, Floats
 from vitprune.core.profile import ranked_error
 from vitprune.predictor.layers.actions import REMOVED, Choices, LayerActions, Shapes
 
@@ -53,13 +53,15 @@ class LayerAccuracy:
         self._estimates = _Errors(
             np.array([group.errors for group in profile.groups]).reshape(-1, REMOVED + 1),
             np.array([[layer.errors.get(each, 0.0) for each in PRECISIONS] for layer in profile.layers]),
-            float(profile.setting != Plan()),
+            float(profile.setting != profile.base),
             profile.fits_trend * _correlations(profile.groups),
         )
         self._kinds = np.zeros(self._estimates.groups.shape, dtype=int)
         for kinds, group in zip(self._kinds, profile.groups, strict=True):
             kinds[:], kinds[REMOVED] = GROUP_KINDS.index(group.kind), ATTENTION + (group.kind != "heads")
-        trials = [t for t in profile.trials if t.logit_error and t.plan.setting in (Plan(), profile.setting)]
+        trials = [
+            t for t in profile.trials if t.logit_error and t.plan.setting in (profile.base, profile.setting)
+        ]
         errors = np.array([each.logit_error for each in trials], dtype=float)
         if profile.fits_collapse:
             errors *= [ranked_error(1, each.accuracy or 0, profile.accuracy) for each in trials]
@@ -76,7 +78,7 @@ class LayerAccuracy:
         actions, estimates = self._actions, self._estimates
         choices = np.array([actions.choices(each.plan) for each in trials])
         levels, shapes = actions.levels(choices), actions.shapes(choices)
-        has_setting = np.array([each.plan.setting != Plan() for each in trials])
+        has_setting = np.array([each.plan.setting != actions.profile.base for each in trials])
         sizes = (GELU + 1, len(PRECISIONS), 1, len(self._kinds), len(self._kinds), 1, 1, 1)
         stds = np.repeat([*[KIND_STD] * 3, *[GROUP_STD] * 2, EXPONENT_STD, *TREND_STDS], sizes)
         positions = actions.profile.fits_trend * actions.positions

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Floats, Masks
-from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.predictor.sites.problem import Outcome, SiteProblem
 
 
@@ -48,7 +47,7 @@ class LatticeProblem(SiteProblem):
         return self.canonical(masks)
 
 
-def learn_ranking(problem: SiteProblem, deadline: Deadline = NO_DEADLINE) -> Floats:
+def learn_ranking(problem: SiteProblem) -> Floats:
     """The scores of BoundaryDPT's step 2, or the predictor's own terms when there are no weights.
 
     Latency depends on which sites go, so the counts that the scores are learned for are a first guess.
@@ -58,7 +57,7 @@ def learn_ranking(problem: SiteProblem, deadline: Deadline = NO_DEADLINE) -> Flo
         return guess.scores
     objective = guess.predict(guess.points()).objective
     attention, gelu = np.unravel_index(objective.argmax(), objective.shape)
-    return problem.learn_scores(int(attention), int(gelu), deadline)
+    return problem.learn_scores(int(attention), int(gelu))
 
 
 def lowest_first(scores: Floats, masks: Masks) -> Masks:

@@ -8,7 +8,6 @@ from typing import Protocol
 import numpy as np
 
 from vitprune.core.plan import ATTENTION_SITES, Floats, Masks, Plan
-from vitprune.core.progress import Deadline
 from vitprune.core.target import Target
 from vitprune.predictor.base import Prediction, Problem
 from vitprune.predictor.sites.costs import PlanCosts
@@ -59,7 +58,7 @@ class SiteProblem(Problem):
     count_predictor: AccuracyModel
     costs: PlanCosts
     target: Target
-    learn_scores: Callable[[int, int, Deadline], Floats] | None = None
+    learn_scores: Callable[[int, int], Floats] | None = None
     setting: Plan = Plan()
     setting_points: float = 0.0
 

@@ -22,6 +22,7 @@ class LeverInputs:
         kept: The masks of the channels that stay.
         images: The calibration images that channel-pruned layers are refitted on, if any.
         bfloat16: Whether the passes of that refit may use autocast.
+        input_shape: The shape of one input, if a model without a family is to go on taking that.
     """
 
     blocks: Sequence[PrunedBlock]
@@ -30,6 +31,7 @@ class LeverInputs:
     kept: Kept
     images: Tensor | None
     bfloat16: bool
+    input_shape: tuple[int, ...] | None
 
 
 class Lever(ABC):

@@ -7,7 +7,6 @@ from vitprune.agents.base import SearchOptions
 from vitprune.agents.loop import Screening, Study, search_loop
 from vitprune.agents.registry import SEARCHERS
 from vitprune.core.profile import ImagePasses, Sample
-from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.predictor.sites.fit import build_problem
 from vitprune.predictor.sites.walks import single_site_plans
 
@@ -23,7 +22,7 @@ def truth(plan, origin="search"):
 PROFILE = made_up_profile(6, [truth(plan, "walk") for plan in (Plan(), *single_site_plans(6)[:4])])
 
 
-def refitted(name, evaluations, deadline=NO_DEADLINE, known=()):
+def refitted(name, evaluations, known=()):
     asked = []
     study = Study(name, lambda plan: asked.append(plan) or truth(plan))
     for sample in known:
@@ -32,7 +31,7 @@ def refitted(name, evaluations, deadline=NO_DEADLINE, known=()):
     def fit(samples):
         return build_problem(PROFILE.with_samples(samples), Target(1.5))
 
-    return search_loop(SEARCHERS[name](name, BRIEF), fit, study, evaluations, deadline), asked
+    return search_loop(SEARCHERS[name](name, BRIEF), fit, study, evaluations), asked
 
 
 @pytest.mark.parametrize("name", SITE_SEARCHERS)
@@ -80,11 +79,6 @@ def test_known_plans_compete_and_are_not_evaluated_again():
     again, newly_asked = refitted("exact", 3, known=[truth(plan) for plan in asked])
     assert not set(newly_asked) & set(asked)
     assert truth(again[0]).accuracy >= truth(plans[0]).accuracy
-
-
-def test_a_passed_deadline_still_gives_one_evaluated_plan():
-    plans, asked = refitted("ppo", 6, Deadline.after(0))
-    assert list(plans) == asked[:1] == asked
 
 
 def test_the_loop_ends_when_no_plan_that_meets_the_target_is_left():

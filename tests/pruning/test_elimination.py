@@ -6,7 +6,7 @@ from torch.nn import functional
 from vitprune import Plan
 from vitprune.pruning.attention_backward import MAX_UNFUSED_TOKENS, trainable_attention
 from vitprune.pruning.pruner import Pruner
-from vitprune.pruning.recipes.crops import cropped, draw_crops
+from vitprune.pruning.recipes.views import view_of
 from vitprune.pruning.width import elimination
 from vitprune.pruning.width.elimination import Hessian, eliminate
 from vitprune.pruning.width.selection import ChannelSelector
@@ -59,9 +59,12 @@ def test_trainable_attention_has_the_outputs_and_gradients_of_the_fused_one(toke
     torch.testing.assert_close(own, both(), atol=1e-4, rtol=1e-4)
 
 
-def test_crops_lie_within_the_image_and_cover_at_least_half_of_it():
-    crops = draw_crops(500, torch.Generator().manual_seed(0))
-    assert crops.abs().sum(dim=2).max() <= 1 + 1e-6
-    assert crops[..., :2].det().abs().min() >= 0.5 - 1e-6
-    image, mirror = torch.randn(1, 3, 8, 6), torch.tensor([[[-1.0, 0, 0], [0, 1, 0]]])
-    torch.testing.assert_close(cropped(image, mirror), image.flip(3))
+@pytest.mark.parametrize("index", range(8))
+def test_a_view_is_the_image_its_mirror_or_a_crop_of_at_least_half_of_it(index):
+    # Its two channels hold each pixel's row and column.
+    image = torch.stack(torch.meshgrid(torch.arange(40.0), torch.arange(60.0), indexing="ij"))
+    plain, mirrored, cropped = (view_of(image, view, index, (40, 60)) for view in range(3))
+    assert torch.equal(plain, image) and torch.equal(mirrored, image.flip(2))
+    sides = cropped.amax(dim=(1, 2)) - cropped.amin(dim=(1, 2)) + 1
+    assert 0.49 <= sides.prod() / (40 * 60) <= 1.03
+    assert torch.equal(cropped, view_of(image, 2, index, (40, 60)))

@@ -12,7 +12,7 @@ import vitprune
 from tests.helpers import random_images, tiny_vit
 from vitprune import Plan
 from vitprune.core.profile import Sample
-from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline
+from vitprune.core.progress import SILENT
 from vitprune.inputs.images import resize
 from vitprune.pruning.autocast import autocast, bfloat16_holds
 from vitprune.pruning.families import adapt
@@ -192,7 +192,7 @@ def test_learned_scores_single_out_the_only_layers_that_do_anything(bfloat16, se
     answers = dense(CALIBRATION).argmax(dim=1)
     with autocast(CPU, bfloat16):
         replacements = fit_replacements(pruner, tokens)
-        scores = learn_site_scores(pruner, replacements, tokens, answers, (3, 3), seed, SILENT, NO_DEADLINE)
+        scores = learn_site_scores(pruner, replacements, tokens, answers, (3, 3), seed, SILENT)
     assert (scores[0::2].argmax(), scores[1::2].argmax()) == (1, 0)
 
 
@@ -239,9 +239,8 @@ def test_finetuning_brings_the_student_nearer_its_teacher(finetune):
     [
         (TrainOptions(epochs=1), {"TRANSFORMER_LEARNING_RATE": 30}),
         (TrainOptions(epochs=1), {"FEATURE_WEIGHT": float("nan")}),
-        (TrainOptions(epochs=5, deadline=Deadline.after(0)), {}),
     ],
-    ids=["ruinous rate", "NaN loss", "no time"],
+    ids=["ruinous rate", "NaN loss"],
 )
 def test_finetuning_never_makes_things_worse(finetune, options, constants):
     dense, run = finetune

@@ -1,7 +1,7 @@
 """`vitprune leaderboard`: searchers' true regret on the bundled ground truth. It needs no weights."""
 
+import inspect
 import pkgutil
-import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +25,7 @@ from vitprune.core.storage import atomic_path, read_json, write_json
 from vitprune.core.target import Target
 from vitprune.envs import bundled
 from vitprune.outputs.run_folder import check_writable, read_policy
+from vitprune.pacer import Stopwatch
 from vitprune.predictor.sites.fit import build_problem
 from vitprune.predictor.sites.problem import SiteProblem
 from vitprune.runtimes.devices import torch_threads
@@ -78,6 +79,8 @@ def searcher_class(name: str) -> type[Searcher]:
         raise InputError(f"{advice}, from PYTHONPATH. {name} fails: {first_line(error)}.") from error
     if not (isinstance(kind, type) and issubclass(kind, Searcher)):
         raise InputError(f"{advice}, not {name}.")
+    if len(inspect.signature(kind.search).parameters) != 1:
+        raise InputError(f"The search method of {name} must take no argument. Write it as search(self).")
     return kind
 
 
@@ -92,10 +95,10 @@ def search(truth: GroundTruth, searcher: Searcher, speedup: float, evaluations: 
         return truth.sample(plan)
 
     costs: dict[int, float] = {}
-    study, started = Study(searcher.name, evaluate), time.monotonic()
+    study, watch = Study(searcher.name, evaluate), Stopwatch()
     study.screening = Screening(truth.screen, truth.passes)
     search_loop(searcher, fit, study, evaluations)
-    seconds, errors = time.monotonic() - started, truth.errors
+    seconds, errors = watch.seconds, truth.errors
     allowed = np.flatnonzero(fit(()).predict(truth.masks).shortfall == 0)
     best, worst = allowed[errors[allowed].argmin()], allowed[errors[allowed].argmax()]
     chosen = [

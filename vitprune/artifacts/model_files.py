@@ -79,8 +79,10 @@ def read_model(run: Path, dense: nn.Module | None = None) -> nn.Module:
 
 
 def _with_weights(model: nn.Module, card: Card, run: Path) -> nn.Module:
-    if not card.is_stock:
-        model = Pruner(model, card.drops_dead_tokens).prune(replace(card.plan, widths=None))
+    if card.plan.image_size or not card.is_stock:
+        model = Pruner(model, card.drops_dead_tokens, input_shape=card.input_shape).prune(
+            replace(card.plan, widths=None)
+        )
     weights = read_file(run / WEIGHTS)
     if card.plan.widths:
         model = shaped_like(model, weights)

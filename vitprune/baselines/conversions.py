@@ -51,6 +51,9 @@ def conversions(config: Config, own: Runtime, progress: Progress) -> list[Conver
             continue
         is_own = name == config.runtime and not config.optimize
         found += [each for each in _on(runtime, config.dtype is None, is_own) if each.name != "torch-float32"]
+    if config.optimize:
+        # Where an int8 model keeps the limits, the runtimes without int8 need not be built.
+        found[1:] = sorted(found[1:], key=lambda each: not each.runtime.linear_precisions)
     return found
 
 

@@ -1,11 +1,10 @@
 """The baselines' measurements, and the choices that follow from them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
-import torch
 
 from vitprune.baselines.conversions import GIVEN, Conversion, conversions
 from vitprune.core.config import AUTO
@@ -67,6 +66,7 @@ class Baselines:
         self.images = count if evaluator.workload.metric else min(count, int(most))
         self._built = cache(partial(Conversion.build, workload=evaluator.teacher.worker.workload))
         self._whole_score = cache(partial(self._recalled_score, count=None))
+        self._max_drop = USUAL_DROP_POINTS if config.max_drop is None else config.max_drop
         with shared_exports():
             self.rows = self._measure(conversions(config, run.runtime, run.log))
         self.given = self.rows[0]
@@ -76,7 +76,6 @@ class Baselines:
             for row in self.rows
             if not is_named or row.conversion.runtime.deployment.runtime == config.runtime
         ]
-        self._max_drop = USUAL_DROP_POINTS if config.max_drop is None else config.max_drop
         keeping = (row for row in self._fastest_first(self._deliverable) if self._keeps(row, self._max_drop))
         self.best = next(keeping, None) or max(self._deliverable, key=_accuracy)
         chooses = config.optimize or config.runtime == AUTO
@@ -178,9 +177,11 @@ class Baselines:
         )
 
     def _measure(self, offered: Sequence[Conversion]) -> list[Row]:
-        journal, log = self._run.journal, self._run.log
+        log = self._run.log
         scores: dict[Conversion, Score] = {}
         for each in log.track("Converting the dense model", offered):
+            if self._cannot_win(each, scores):
+                continue
             deployments = [other.runtime.deployment for other in scores]
             # Where the float model has failed, so would its int8 form.
             if each.is_int8 and each.runtime.deployment not in deployments:
@@ -192,14 +193,21 @@ class Baselines:
                     raise
                 log.note(f"The baselines leave out {each.name}. {error}")
 
-        def time() -> Tensors:
+        def time() -> Floats:
             timers = [self._evaluator.timer(self._built(each)[0]) for each in scores]
             repeats = Repeats(self._evaluator.budget.timing_seconds / 3, MIN_ROUNDS)
             timing = time_side_by_side(timers, repeats, log, "Timing the baselines")
-            return {"ms": torch.from_numpy(timing.blocks_ms)}
+            return timing.blocks_ms.ravel()
 
-        times_ms = journal.once(f"baselines {[each.name for each in scores]}", time)["ms"].numpy()
-        return list(map(Row, scores, scores.values(), times_ms.T))
+        times_ms = self._evaluator.timed(f"baselines {[each.name for each in scores]}", time)
+        return list(map(Row, scores, scores.values(), np.reshape(times_ms, (-1, len(scores))).T))
+
+    def _cannot_win(self, conversion: Conversion, scores: Mapping[Conversion, Score]) -> bool:
+        """Tells whether `optimize` can spare a runtime without int8, since an int8 model keeps the limits."""
+        if not self._run.config.optimize or conversion.name == GIVEN or conversion.runtime.linear_precisions:
+            return False
+        in_int8 = (each for each in scores if each.is_int8)
+        return any(self._keeps(Row(each, scores[each], np.ones(1)), self._max_drop) for each in in_int8)
 
     def _recalled_score(self, conversion: Conversion, count: int | None) -> Score:
         count = count or len(self._evaluator.teacher.selection.labels)

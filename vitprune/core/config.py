@@ -53,6 +53,22 @@ OPTIMIZE_DEFAULTS: dict[str, Any] = {
     "time_limit": 30.0,
 }
 
+# On every reference workload, greedy search has measured as well as PPO, in a fraction of the time.
+OPTIMIZE_SEARCH: dict[str, Any] = {"algo": "greedy", "compare": (), "evaluations": 1}
+# Each of these flags is for a searcher or a predictor that `optimize` would otherwise leave out.
+RESEARCH_FLAGS = ("trained_agent", "hyperparams", "n_timesteps", "sample_epochs")
+# These say where a run is and how far it goes, so neither a resumed run nor a replay shares them.
+PLACE_FLAGS = (
+    "resume",
+    "stop_after",
+    "out",
+    "log_folder",
+    "tensorboard_log",
+    "num_workers",
+    "data_from_run",
+    "replay",
+)
+
 CHOICES = {
     "dtype": get_args(DType),
     "relative_to": get_args(RelativeTo),
@@ -163,15 +179,27 @@ class Config:
     resize: Literal["crop", "squash", "pad"] | None = None
     bgr: bool = False
     white_level: float | None = None
+    replay: Path | None = None
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> "Config":
         """The configuration with the defaults of the command and the environment that the flags name."""
+        if replay := flags.get("replay"):
+            stored = vars(read_json(replayed_file(Path(replay), "config.json"), cls))
+            # The objects of a run in Python have to be given again.
+            own = (
+                *PLACE_FLAGS,
+                "storage",
+                "study_name",
+                *(name for name in stored if name.startswith("in_memory")),
+            )
+            flags = {name: each for name, each in stored.items() if name not in own} | dict(flags)
         if flags.get("optimize"):
             criterion = {"importance": "obs"} if flags.get("env", JOINT_ENV) == JOINT_ENV else {}
             counts_epochs = flags.get("recipe") == "paper" or flags.get("sample_epochs")
             limit = {"time_limit": None} if counts_epochs else {}
-            flags = OPTIMIZE_DEFAULTS | criterion | limit | dict(flags)
+            search = {} if any(map(flags.get, RESEARCH_FLAGS)) else OPTIMIZE_SEARCH
+            flags = OPTIMIZE_DEFAULTS | search | criterion | limit | dict(flags)
         defaults = JOINT_DEFAULTS if flags.get("env") == JOINT_ENV else {}
         if defaults and flags.get("runtime") in ("torch", "compile"):
             defaults = defaults | {"levers": ("depth", "width")}
@@ -321,6 +349,13 @@ class Config:
     def searchers(self) -> tuple[str, ...]:
         """The lead searcher, and then the others."""
         return tuple(dict.fromkeys((self.algo, *self.compare)))
+
+
+def replayed_file(run: Path, name: str) -> Path:
+    """Returns the path of a file that `--replay` needs from a run's folder."""
+    if not (run / name).is_file():
+        raise InputError(f"--replay {run} has no {name}. Give the folder of a run that has one.")
+    return run / name
 
 
 def flag(name: str) -> str:

@@ -16,14 +16,6 @@ class DownloadError(InputError):
     """Pretrained weights could not be fetched."""
 
 
-class OutOfReachError(InputError):
-    """A target that is predicted to be missed, by this `profile`."""
-
-    def __init__(self, message: str, profile: Any = None) -> None:
-        super().__init__(message)
-        self.profile = profile
-
-
 def first_line(error: BaseException) -> str:
     """A library's message, cut short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()

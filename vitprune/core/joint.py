@@ -86,7 +86,8 @@ class JointProfile:
     `between_ms` is the time outside their kernels. The other figures are the dense model's.
     `levers` are those that it was measured for, and `timed_on` the machine of a `--latency-table`.
     With `fits_collapse`, errors are fitted as `ranked_error` gives them. With `fits_trend`, the estimates'
-    corrections have a trend over the blocks.
+    corrections have a trend over the blocks. With a `base` setting, the model was finetuned under that
+    before it was profiled, and errors are against the finetuned model.
     """
 
     model: str
@@ -110,6 +111,7 @@ class JointProfile:
     env: Literal["JointCompress-v0"] = "JointCompress-v0"
     fits_collapse: bool = False
     fits_trend: bool = False
+    base: Plan = Plan()
 
     def __post_init__(self) -> None:
         groups, layers = {each.name for each in self.groups}, {each.name for each in self.layers}

@@ -1,10 +1,7 @@
-"""How library code tells its caller what is going on, and learns how much time it has."""
+"""How library code tells its caller what is going on."""
 
-import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,6 +15,9 @@ class Progress:
 
     def figures(self, text: str) -> None:
         """A table of figures that are final before the run is, in plain text."""
+
+    def time_left(self, seconds: float) -> None:
+        """The time that the whole run has left. A run with a time limit tells it, and 0 at its end."""
 
     def scalar(self, tag: str, value: float, step: int) -> None:
         """A point on a curve."""
@@ -34,32 +34,3 @@ class Progress:
 
 
 SILENT = Progress()
-
-
-@dataclass(frozen=True, order=True)
-class Deadline:
-    """A moment on the monotonic clock. The default never comes."""
-
-    at: float = math.inf
-
-    @classmethod
-    def after(cls, seconds: float) -> "Deadline":
-        return cls(time.monotonic() + seconds)
-
-    @property
-    def seconds_left(self) -> float:
-        return max(self.at - time.monotonic(), 0.0)
-
-    @property
-    def passed(self) -> bool:
-        return self.seconds_left == 0
-
-    def less(self, seconds: float) -> "Deadline":
-        return Deadline(self.at - seconds)
-
-    def share(self, fraction: float) -> "Deadline":
-        """The deadline of a stage that may use this much of the time left."""
-        return Deadline.after(fraction * self.seconds_left)
-
-
-NO_DEADLINE = Deadline()

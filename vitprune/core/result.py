@@ -136,12 +136,15 @@ class Recovery:
 
 @dataclass(frozen=True)
 class Step:
-    """A model of the descent for `--max-drop` alone, whose files are in `steps/NUMBER`.
+    """A finetuned model that a run measured and could deliver. Its files are in `steps/NUMBER`.
 
     Attributes:
         speedup: Measured over the dense float model, in a short timing.
         drop_points: Measured on so many `images` of the selection split.
-        bound_points: That with the margin for chance, by which the model `passes`.
+        bound_points: The most that it loses, at 90% confidence.
+        passes: Whether it keeps the limits on accuracy.
+        is_on_target: Whether it was made for the target's other limits, and not as a fallback.
+        found_by: The searcher of its plan.
     """
 
     number: int
@@ -151,6 +154,8 @@ class Step:
     bound_points: float
     passes: bool
     images: int
+    is_on_target: bool = False
+    found_by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -166,6 +171,8 @@ class LeverShares:
 
 @dataclass(frozen=True)
 class Seconds:
+    """The time of each stage. `finetune` is the part of `compress` that went into training."""
+
     load: float = 0.0
     profile: float = 0.0
     search: float = 0.0
@@ -173,6 +180,7 @@ class Seconds:
     verify: float = 0.0
     total: float = 0.0
     baselines: float = 0.0
+    finetune: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -188,6 +196,7 @@ class Result:
         may_be_seen: Whether the test images were carved out of those that the model was probably trained on.
             Its accuracy on them is then too high, and is not shown.
         selection_accuracy: The dense model's accuracy on the selection images.
+        time_limit: The minutes that the run was given.
     """
 
     env: str
@@ -231,6 +240,7 @@ class Result:
     unverified: str | None = None
     may_be_seen: bool = False
     selection_accuracy: float | None = None
+    time_limit: float | None = None
 
     @property
     def predicted_dense_accuracy(self) -> float:

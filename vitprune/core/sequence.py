@@ -1,26 +1,51 @@
-"""`--max-drop` alone: the speed-ups to try, and the test that each step's model must pass.
-
-The order is fixed beforehand, and the first failure ends it. So a model that truly loses more than the limit
-is delivered only if the first such model passes, and the risk needs no correction for the number of steps.
-"""
+"""The test that each step's model must pass, and the speed-up that the next step aims at."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Floats, Masks
+from vitprune.core.result import Step
 
-# The chance, at most, that a model passes on the selection images though it truly loses more than the limit.
+# The greatest chance that a model passes on the selection images though it truly breaks the limit.
 RISK = 0.1
-# Over the fastest model that needs no pruning.
-STEP_SPEEDUPS = (1.2, 1.5, 1.9, 2.5, 4, 8)
-EXPECTED_STEPS = 4
+# The least and the greatest factor by which a step is bolder than the fastest that kept the limit.
+MIN_GAIN, MAX_GAIN = 1.15, 1.6
+# The points lost grow about as this power of the speed-up.
+DROP_ELASTICITY = 3
+# A step is not worth its time for less than this factor.
+LEAST_GAIN = 1.05
 
 
-def step_speedups(least: float, greatest: float) -> list[float]:
-    speedups = [least * each for each in STEP_SPEEDUPS if least * each < greatest]
-    return speedups or [math.sqrt(least * greatest)]
+def next_speedup(steps: Sequence[Step], free: float, max_drop: float, least_bound: float) -> float | None:
+    """Returns the speed-up to try next, or None once the steps have closed in on the limit.
+
+    Args:
+        free: The speed-up that needs no cut.
+        least_bound: The bound of a model that loses nothing.
+    """
+    passed = [each for each in steps if each.passes and each.speedup > free]
+    fastest = max(passed, key=lambda each: (each.speedup, -each.bound_points), default=None)
+    kept = fastest.speedup if fastest else free
+    if broken := [each.speedup for each in steps if not each.passes and each.speedup > kept]:
+        goal = math.sqrt(kept * min(broken))
+        return goal if goal >= LEAST_GAIN * kept else None
+    used = max(fastest.bound_points - least_bound if fastest else 0, 1e-9)
+    room = max(max_drop - least_bound, 0) / used
+    return kept * min(max(room ** (1 / DROP_ELASTICITY), MIN_GAIN), MAX_GAIN)
+
+
+def best_step(steps: Sequence[Step]) -> Step | None:
+    """Returns the step to deliver: one that meets every limit, or else the fastest that keeps the accuracy.
+
+    Of equals it is the last, which was finetuned the longest.
+    """
+    passed = (each for each in steps if each.passes)
+    return max(
+        passed, key=lambda each: (math.inf if each.is_on_target else each.speedup, each.number), default=None
+    )
 
 
 def worst_case_drop(dense_correct: Masks | Floats, pruned_correct: Masks | Floats) -> float:
@@ -28,7 +53,7 @@ def worst_case_drop(dense_correct: Masks | Floats, pruned_correct: Masks | Float
 
 
 def too_few_images(max_drop: float, dense_correct: Masks | Floats) -> str | None:
-    """The reason why not even the dense model would pass, if that is so."""
+    """Returns the reason why not even the dense model would pass, if that is so."""
     if worst_case_drop(dense_correct, dense_correct) <= max_drop:
         return None
     # With no disagreement at all, the bound falls in step with the number of images.

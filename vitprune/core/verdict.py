@@ -12,7 +12,15 @@ from vitprune.core.secrets import without_password
 from vitprune.core.target import BYTES_PER_MB
 
 # They name this run's folder or its objects in Python, and so do not carry over.
-NOT_REPEATED = ("out", "resume", "optimize", "in_memory_model", "in_memory_data", "in_memory_transform")
+NOT_REPEATED = (
+    "out",
+    "resume",
+    "replay",
+    "optimize",
+    "in_memory_model",
+    "in_memory_data",
+    "in_memory_transform",
+)
 # Twice the finetuning gains about this much.
 POINTS_FROM_MORE_TIME = 1.0
 # A limit that is suggested leaves this much room for the next timing's noise.
@@ -79,8 +87,7 @@ def _warnings(result: Result) -> Iterator[str]:
 def _changes(result: Result, config: Config) -> dict[str, Any]:
     """The flags to change. A missed limit gets the figure in reach, and a drop more time or less speed."""
     target, figures, changes = result.target, measured_figures(result), dict[str, Any]()
-    assert result.asked_speedup
-    gain = result.speedup_in_reach / result.asked_speedup.measured if result.speedup_in_reach else 1.0
+    gain = 1.0
     if "max_drop" in result.missed and target.max_drop is not None:
         if any(each.name == result.found_by for each in result.baselines):
             # It kept the limit on the selection images, and so would be delivered again.

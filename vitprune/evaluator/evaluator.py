@@ -1,7 +1,7 @@
 """The evaluator, which builds, scores and times plans, and does each only once."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Literal
@@ -10,23 +10,24 @@ import torch
 from torch import nn
 
 from vitprune import migrations
-from vitprune.budget import SampleBudget
+from vitprune.core.budget import Budget
 from vitprune.core.config import Config
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import ImagePasses, Origin, Sample
-from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline, Progress
+from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Estimate, Recovery, Result
 from vitprune.evaluator.teacher import Teacher
 from vitprune.evaluator.worker import Worker, quick_images
 from vitprune.outputs.journal import Journal, Tensors, plan_key
+from vitprune.pacer import Pacer
 from vitprune.pruning.autocast import autocast
 from vitprune.pruning.batches import size
 from vitprune.pruning.blocks import Replacement
-from vitprune.pruning.metrics import Score
+from vitprune.pruning.metrics import Reference, Score
 from vitprune.pruning.repair.activations import screened_images
 from vitprune.pruning.site_scores import learn_site_scores
 from vitprune.pruning.sizes import count_parameters
-from vitprune.pruning.trainer import Checkpoint, TrainOptions
+from vitprune.pruning.trainer import Checkpoint, Pace, TrainOptions, unpaced
 from vitprune.pruning.width.channels import Kept
 from vitprune.pruning.width.selection import ChannelSelector
 from vitprune.runtimes.base import Engine, Runtime
@@ -40,9 +41,10 @@ Repair = Literal["quick", "full"] | None
 
 @dataclass(frozen=True)
 class Candidate:
-    """A pruned float model, with the score on the selection split that it has at the plan's precisions.
+    """A pruned float model, with its score on the selection split: its `engine`'s, or else its own.
 
     A baseline has the dense model itself, and the runtime and the engine of its `conversion`.
+    `engine` is the quantized model as it is deployed, if that has been built.
     """
 
     plan: Plan
@@ -50,6 +52,7 @@ class Candidate:
     score: Score
     recovery: Recovery | None = None
     conversion: tuple[Runtime, Engine] | None = None
+    engine: Engine | None = None
 
 
 class Evaluator:
@@ -57,24 +60,29 @@ class Evaluator:
 
     Attributes:
         runtime: The runtime that the model is delivered on. The workload's may be a quicker proxy.
+        base_size: The image size of the finetuned model that cuts are made from; None for the dense model.
         repair_name: The quick repair's description. Samples compare only if they have the same one.
         known: Samples from an earlier run or from another worker, which are not measured again.
-        reference: A quantized engine on `runtime` to time plans beside, with its speed-up over the dense
-            float model. Under another load, that model would slow down otherwise than they do.
+        reference: The engine to time plans beside, with its speed-up over the dense float model. Under
+            another load, that model would slow down otherwise than the one that the target names.
     """
 
     def __init__(
         self,
         workload: Workload,
-        budget: SampleBudget,
+        budget: Budget,
         progress: Progress = SILENT,
         journal: Journal | None = None,
         seed: int = 0,
+        pacer: Pacer | None = None,
     ) -> None:
         self.workload, self.budget, self.progress = workload, budget, progress
         self.runtime = workload.runtime
         self._deployed_dense: Engine | None = None
         self.journal = journal or Journal()
+        self.pacer = pacer or Pacer()
+        self.base_size: int | None = None
+        self._base_reference: Reference | None = None
         self._seed = seed
         self._quick_images = quick_images(workload, budget, None)
         self.repair_name = "quick repair on {} images, scored on {}".format(*map(size, self._quick_images))
@@ -99,11 +107,16 @@ class Evaluator:
     @cached_property
     def channels(self) -> ChannelSelector:
         # The importance depends on the head, which the teacher fits.
+        base, budget = self.teacher.worker.base, self.teacher.worker.base_budget
         read, more = (
-            partial(self.teacher.worker.workload.batch, count)
-            for count in (self.budget.quick_selection_images, self.budget.repair_images)
+            partial(base.batch, count) for count in (budget.quick_selection_images, budget.repair_images)
         )
-        return ChannelSelector(self.workload.pruner, read, self._seed, self.progress, self.journal.once, more)
+        suffix = f" at {self.base_size}" if self.base_size else ""
+
+        def once(key: str, compute: Callable[[], Tensors]) -> Tensors:
+            return self.journal.once(key + suffix, compute)
+
+        return ChannelSelector(base.pruner, read, self._seed, self.progress, once, more)
 
     @cached_property
     def dense_engine(self) -> Engine:
@@ -130,6 +143,31 @@ class Evaluator:
         if runtime.proxy.deployment != self.workload.deployment:
             self.workload = replace(self.workload, runtime=runtime.proxy)
 
+    def restart_from(self, finetuned: Candidate | None) -> None:
+        """Makes later cuts from a model that was finetuned at a smaller size, or from the dense model again.
+
+        A trial then costs only what the small images do, and its errors are measured against that model.
+        """
+        worker, self.base_size = self.teacher.worker, finetuned.plan.image_size if finetuned else None
+        worker.restart_from(finetuned.model if finetuned else None, self.base_size)
+        for cached in ("replacements", "channels"):
+            vars(self).pop(cached, None)
+        self._base_reference = None
+        if finetuned:
+            count = worker.base_budget.quick_selection_images
+            outputs = worker.selection_outputs(finetuned.model, self.base_size, count)[0]
+            self._base_reference = replace(
+                self.teacher.selection.first(count),
+                dense_logits=outputs[: len(self.teacher.selection.labels)],
+            )
+            self.repair_name = "quick repair on {} images, scored on {}".format(
+                *map(size, quick_images(worker.base, worker.base_budget, None))
+            )
+
+    def timed(self, key: str, measure: Callable[[], Iterable[float]]) -> list[float]:
+        """Returns the figures of a timing, which a run measures only once."""
+        return self.pacer.timings(key, lambda: migrations.recall_timing(self.journal, key) or measure())
+
     def deployed_dense(self) -> Engine:
         """The dense float model on `runtime`, with its fitted head."""
         if self._deployed_dense is None:
@@ -154,16 +192,19 @@ class Evaluator:
 
     def build(self, plan: Plan, repair: Repair) -> nn.Module:
         """The plan's float model. Unrepaired, it shares the dense weights, and is only for timing."""
-        workload, budget = self.workload, self.budget
         kept = self.kept(plan)
         if not repair:
-            return workload.pruner.view(plan, kept=kept)
+            return self.workload.pruner.view(plan, kept=kept)
         worker, has_sites = self.teacher.worker, plan.attention or plan.gelu
+        base, budget = worker.base, worker.base_budget
+        if self.base_size:
+            assert plan.image_size == self.base_size
+            plan = replace(plan, image_size=None)
         count = budget.quick_repair_images if repair == "quick" else budget.repair_images
-        images = workload.batch(count) if kept else None
+        images = base.batch(count) if kept else None
         replacements = self.replacements if has_sites else ()
-        model = workload.pruner.prune(plan, replacements, kept, images, budget.bfloat16)
-        if has_sites or plan.image_size or plan.merge or (workload.layout and plan.importance == "obs"):
+        model = base.pruner.prune(plan, replacements, kept, images, budget.bfloat16)
+        if base.layout and (has_sites or plan.image_size or plan.merge or plan.importance == "obs"):
             worker.repair(model, plan, kept, repair == "quick")
         return model
 
@@ -224,16 +265,19 @@ class Evaluator:
         ratio = self.speedup(plan).measured
         self._proxy_reference = self._engine_to_measure(plan), ratio
 
-    def deployed_speedup(self, plan: Plan) -> Estimate:
-        """The speed-up on `runtime`, which may take a minute to build the plan."""
+    def deployed_speedup(self, plan: Plan, engine: Engine | None = None) -> Estimate:
+        """Returns the speed-up on `runtime`. Without its `engine`, the plan may take a minute to build."""
         if not self.has_proxy:
             return self.speedup(plan)
 
         def time() -> Estimate:
-            # Calibrated, since the images decide whether SmoothQuant's products are added.
-            engine = self.workload.float_engine(self._trial_model(plan, "quick"), plan, self.runtime)
-            engine = self.quantize(engine, plan, self.budget.quick_repair_images)
-            return self._speedup_by(self.reference or (self.deployed_dense(), 1.0), engine, plan)
+            built = engine
+            if not built:
+                # Calibrated, since the images decide whether SmoothQuant's products are added.
+                model = self._trial_model(plan, "quick" if plan.image_size == self.base_size else None)
+                built = self.workload.float_engine(model, plan, self.runtime)
+                built = self.quantize(built, plan, self.budget.quick_repair_images)
+            return self._speedup_by(self.reference or (self.deployed_dense(), 1.0), built, plan)
 
         return self._timed_once(f"deployed {plan_key(plan)}", time)
 
@@ -263,22 +307,23 @@ class Evaluator:
         size_bytes, params = self._once(f"size {plan_key(plan)}", measure)["sizes"].tolist()
         return size_bytes, params
 
-    def site_scores(
-        self, attention: int, gelu: int, deadline: Deadline = NO_DEADLINE, seed: int = 0
-    ) -> Floats:
+    def site_scores(self, attention: int, gelu: int, seed: int = 0) -> Floats:
         """The scores of BoundaryDPT's step 2, for removing so many sites of each kind."""
 
         def learn() -> Tensors:
             cache, pruner = self.teacher.worker.activations(), self.workload.pruner
             inputs = (self.replacements, cache.calibration_trace[0], cache.calibration.answers)
             with autocast(pruner.device, self.budget.bfloat16):
-                scores = learn_site_scores(pruner, *inputs, (attention, gelu), seed, self.progress, deadline)
+                scores = learn_site_scores(pruner, *inputs, (attention, gelu), seed, self.progress)
             return {"scores": torch.from_numpy(scores)}
 
         return self.journal.once(f"sites {attention} {gelu} {seed}", learn)["scores"].numpy()
 
-    def candidate(self, plan: Plan) -> Candidate:
-        """The plan after the full repair. A setting keeps the dense weights if those score better."""
+    def candidate(self, plan: Plan, in_float: bool = False) -> Candidate:
+        """Returns the plan after the full repair, scored at its precisions or else `in_float`.
+
+        A plan that only shrinks the image or merges tokens keeps the dense weights if those score better.
+        """
         key, pruner = f"repair {plan_key(plan)}", self.workload.pruner
         if weights := self.journal.recall(key):
             model = pruner.prune(plan, kept=self.kept(plan))
@@ -286,15 +331,24 @@ class Evaluator:
         else:
             model = self.build(plan, "full")
             self.journal.keep(key, model.state_dict())
-        models = [model, pruner.prune(plan)] if plan == plan.setting and plan.in_float != Plan() else [model]
-        candidates = (Candidate(plan, each, self.deployed_score(each, plan)) for each in models)
+        is_setting = plan == plan.setting and plan.in_float != Plan() and not self.base_size
+        models = [model, pruner.prune(plan)] if is_setting else [model]
+        candidates = (self.scored(each, plan, in_float) for each in models)
         return max(candidates, key=lambda each: each.score.rank)
 
-    def deployed_score(self, model: nn.Module, plan: Plan) -> Score:
-        return self.teacher.score(self.engine(model, plan) if plan.is_quantized else model, plan.image_size)
+    def scored(self, model: nn.Module, plan: Plan, in_float: bool = False) -> Candidate:
+        """Returns a model with its score at the plan's precisions, or else `in_float`."""
+        engine = self.engine(model, plan) if plan.is_quantized and not in_float else None
+        return Candidate(plan, model, self.teacher.score(engine or model, plan.image_size), engine=engine)
 
     def train(
-        self, model: nn.Module, plan: Plan, before: Score, options: TrainOptions, name: str | None = None
+        self,
+        model: nn.Module,
+        plan: Plan,
+        before: Score,
+        options: TrainOptions,
+        name: str | None = None,
+        pace: Pace = unpaced,
     ) -> tuple[Score, float]:
         """Finetunes in place and in float. Returns the best score and the epochs trained.
 
@@ -310,7 +364,7 @@ class Evaluator:
         targets = teacher.targets(self.kept(plan)) if options.recipe == "quick" else None
         selection = teacher.selection.first(len(before.divergences))
         return teacher.worker.train(
-            model, plan.image_size, targets, selection, before, options, checkpoint=checkpoint
+            model, plan.image_size, targets, selection, before, options, checkpoint=checkpoint, pace=pace
         )
 
     def _speedup_by(
@@ -323,9 +377,10 @@ class Evaluator:
     def _score(self, plan: Plan, rival: Score | None) -> Score | None:
         self._last_scored = plan
         model = self._trial_engine(plan, "quick") if plan.is_quantized else self._trial_model(plan, "quick")
-        if isinstance(model, nn.Module) and self.workload.layout and not plan.widths:
+        if isinstance(model, nn.Module) and self.workload.layout and not (plan.widths or self.base_size):
             return self.teacher.worker.score_from_cache(model, plan, rival)
-        return self.teacher.score(model, plan.image_size, self.budget.quick_selection_images)
+        count = self.teacher.worker.base_budget.quick_selection_images
+        return self.teacher.score(model, plan.image_size, count, reference=self._base_reference)
 
     def _engine_to_measure(self, plan: Plan) -> Engine:
         return self._trial_engine(plan, "quick" if plan == self._last_scored else None)
@@ -338,8 +393,7 @@ class Evaluator:
         return self.quantize(self._trial_export(plan.in_float, repair), plan, images)
 
     def _timed_once(self, key: str, time: Callable[[], Estimate]) -> Estimate:
-        timed = self._once(key, lambda: {"ratios": torch.tensor(astuple(time())[:3], dtype=torch.float64)})
-        return Estimate(*timed["ratios"].tolist())
+        return Estimate(*self.timed(key, lambda: astuple(time())[:3]))
 
     def _once(self, key: str, compute: Callable[[], Tensors]) -> Tensors:
         if self._recall(key) is None:

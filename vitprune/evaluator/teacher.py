@@ -1,6 +1,7 @@
 """The teacher: the dense model's outputs, which are computed once and serve to score and to distil."""
 
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
+from vitprune.core.sequence import worst_case_drop
 from vitprune.evaluator.worker import Worker
 from vitprune.outputs.journal import Journal, Tensors
 from vitprune.pruning.batches import first, run_over
@@ -22,7 +24,7 @@ from vitprune.runtimes.base import Engine
 # The relative depths of the layers whose inputs are distilled. A transformer has only the last.
 TAP_DEPTHS = (0.5, 0.75, 1.0)
 MAX_STORED_CLASSES = 200
-# A descent tests few models, so each test can afford this many times the images that rank the finalists.
+# A run tests few steps, so each test can afford this many times the images that rank the finalists.
 EXTENSION = 8
 LABELS_TRAIN_ALL = (
     "Finetuning trains every block on the labels, while the dense model had only its head fitted. "
@@ -37,6 +39,7 @@ class Teacher:
         self.worker = worker
         self._workload = workload = worker.workload
         self._journal, self._progress = journal, worker.progress
+        self._has_taught = False
         if workload.needs_head:
             self._fit_head()
         self.selection = self._reference(worker.budget.selection_images)
@@ -50,16 +53,27 @@ class Teacher:
             return self.selection
         return self._reference(EXTENSION * count)
 
+    @cached_property
+    def extended_score(self) -> Score:
+        """The dense model's own score on the `extended` images."""
+        return self.extended.score(self.extended.dense_logits)
+
+    @property
+    def least_bound(self) -> float:
+        """The points that a model with the dense model's answers may lose, for all that those images show."""
+        correct = self.extended_score.correct
+        return 0.0 if self._workload.metric else worst_case_drop(correct, correct)
+
     def score(
         self,
         model: nn.Module | Engine,
         image_size: int | None = None,
         count: int | None = None,
         is_quantized: bool = True,
-        is_extended: bool = False,
+        reference: Reference | None = None,
     ) -> Score:
-        """The score on the selection images, or on the first `count`."""
-        workload, reference = self._workload, (self.extended if is_extended else self.selection).first(count)
+        """The score on the selection images, or on the first `count`. A `reference` may have others."""
+        workload, reference = self._workload, (reference or self.selection).first(count)
         if isinstance(model, nn.Module):
             return reference.score(self.worker.selection_outputs(model, image_size, len(reference.labels))[0])
         images = first(workload.selection.at(image_size), len(reference.labels))
@@ -68,12 +82,7 @@ class Teacher:
 
     def targets(self, kept: Kept) -> TeacherOutputs:
         """The targets for a student with these channels."""
-        workload, outputs = self._workload, self._outputs
-        if workload.unlabelled:
-            more = self._journal.once("teacher unlabelled", partial(self._read, 1))
-            outputs = outputs | {
-                name: torch.cat([outputs[name], more[name]]) for name in more if name != "labels"
-            }
+        workload, outputs = self._workload, self._all_outputs
         if workload.is_backbone:
             return TeacherOutputs(outputs["features"], None, None)
         task, labels = workload.task, outputs["labels"]
@@ -84,8 +93,9 @@ class Teacher:
             logits = task.canonical(outputs["logits"])
             task = task.scaled_to(logits)
         uses_labels = task.can_train_on(labels, self.selection.dense_logits.shape[1])
-        if uses_labels and workload.needs_head:
+        if uses_labels and workload.needs_head and not self._has_taught:
             self._progress.note(LABELS_TRAIN_ALL)
+        self._has_taught = True
         layers, channels = marked(workload.dense), []
         columns = torch.arange(outputs["features"].shape[1]).split(list(self._taps.values()))
         for name, own in zip(self._taps, columns, strict=True):
@@ -106,7 +116,6 @@ class Teacher:
             taps=tuple(self._taps),
             scales=scales,
             task=task,
-            channels=torch.cat(channels),
         )
 
     @cached_property
@@ -145,15 +154,26 @@ class Teacher:
     def _outputs(self) -> Tensors:
         return self._journal.once("teacher", partial(self._read, 0))
 
+    @cached_property
+    def _all_outputs(self) -> Tensors:
+        """The outputs for each view in turn of the calibration images and then the unlabelled ones."""
+        parts = range(1 + bool(self._workload.unlabelled))
+        read = [self._outputs]
+        for view, part in list(product(range(self.worker.budget.views), parts))[1:]:
+            key = "teacher" + " unlabelled" * part + f" view {view}" * bool(view)
+            read.append(self._journal.once(key, partial(self._read, part, view)))
+        names = [name for name in read[0] if name != "labels"]
+        return read[0] | {name: torch.cat([each[name] for each in read]) for name in names}
+
     def _reference(self, count: int) -> Reference:
         workload = self._workload
         outputs = self.worker.selection_outputs(workload.dense, None, count, "Scoring the dense model")
         return Reference(*outputs, workload.metric, workload.task)
 
-    def _read(self, part: int) -> Tensors:
+    def _read(self, part: int, view: int = 0) -> Tensors:
         student = as_student(self._workload.dense, list(self._taps))
         joined, labels = self.worker.training_outputs(
-            partial(_joined_outputs, student, not self._wide_head), part
+            partial(_joined_outputs, student, not self._wide_head), part, view
         )
         if self._workload.is_backbone:
             return {"features": joined}

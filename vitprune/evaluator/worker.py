@@ -4,33 +4,39 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset
 
-from vitprune.budget import SampleBudget
+from vitprune.core.budget import Budget
 from vitprune.core.card import ModelCard
 from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.inputs.images import ImageSet
 from vitprune.pruning.autocast import autocast
-from vitprune.pruning.batches import Images, first, run_over
+from vitprune.pruning.batches import Cached, Images, first, run_over, size
 from vitprune.pruning.blocks import Replacement
 from vitprune.pruning.metrics import Reference, Score
 from vitprune.pruning.process_group import ProcessGroup, current_group
+from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.recipes.paper import PaperRecipe, augmentation
-from vitprune.pruning.recipes.quick import LiveTeacher, QuickRecipe, TeacherOutputs
+from vitprune.pruning.recipes.quick import QuickRecipe, TeacherOutputs
+from vitprune.pruning.recipes.views import View
 from vitprune.pruning.repair.activations import ActivationCache, embed
 from vitprune.pruning.repair.residual import dense_trace, fit_replacements, repair_stream
-from vitprune.pruning.trainer import Checkpoint, Recipe, Trainer, TrainOptions
+from vitprune.pruning.trainer import Checkpoint, Pace, Recipe, Trainer, TrainOptions, unpaced
 from vitprune.pruning.width.channels import Kept
 from vitprune.scale.torchrun import Replica, collective
 from vitprune.workload import Workload
 
 Function = Callable[[Tensor], Tensor]
 
+# A smaller image size allows more images in the same time and memory, but none beyond this.
+MAX_SCALED_IMAGES = 384
 
-def quick_images(workload: Workload, budget: SampleBudget, image_size: int | None) -> tuple[Images, Images]:
+
+def quick_images(workload: Workload, budget: Budget, image_size: int | None) -> tuple[Images, Images]:
     """The calibration and the selection images of the quick repair."""
     return (
         first(workload.calibration.at(image_size), budget.quick_repair_images),
@@ -39,17 +45,47 @@ def quick_images(workload: Workload, budget: SampleBudget, image_size: int | Non
 
 
 class Worker(Replica):
-    def __init__(self, workload: Workload, budget: SampleBudget, progress: Progress) -> None:
+    """Runs the jobs of one process.
+
+    Attributes:
+        base: The workload whose model the cuts are made from, and repaired toward.
+        base_budget: The counts of images for those repairs.
+    """
+
+    def __init__(self, workload: Workload, budget: Budget, progress: Progress) -> None:
         super().__init__(workload, budget, progress)
-        self._pruner = workload.pruner
+        self.base, self.base_budget = workload, budget
         self._autocast = partial(autocast, workload.pruner.device, budget.bfloat16)
         self._caches: dict[ProcessGroup, ActivationCache] = {}
+        parts = filter(None, (workload.calibration, workload.unlabelled))
+        self._training_parts = [Cached(first(each, budget.training_images)) for each in parts]
+
+    @property
+    def _pruner(self) -> Pruner:
+        return self.base.pruner
 
     @collective
-    def training_outputs(self, function: Function, part: int = 0) -> tuple[Tensor, Tensor]:
-        """The outputs on the calibration images; for `part` 1, on the unlabelled ones."""
+    def restart_from(self, finetuned: nn.Module | None, image_size: int | None) -> None:
+        """Makes a model that was finetuned at a smaller size the base, or the dense model again."""
+        self.base, self.base_budget = self.workload, self.budget
+        self._caches.clear()
+        if finetuned and image_size:
+            self.base = self.workload.restarted_from(finetuned.to(self._pruner.device), image_size)
+            gain = math.prod(self.workload.card.input_shape[1:]) / image_size**2
+            names = ("quick_repair_images", "quick_selection_images", "replacement_images", "repair_images")
+            counts = {name: getattr(self.budget, name) for name in names}
+            scaled: Any = {
+                name: max(min(int(gain * each), MAX_SCALED_IMAGES), each) for name, each in counts.items()
+            }
+            self.base_budget = replace(self.budget, **scaled)
+
+    @collective
+    def training_outputs(self, function: Function, part: int = 0, view: int = 0) -> tuple[Tensor, Tensor]:
+        """Returns the outputs on a view of the calibration images; for `part` 1, of the unlabelled ones."""
+        offset = part * size(self._training_parts[0])
         with self._autocast():
-            return self._run(function, self._training_parts(None)[part], "Reading the dense features")
+            images = View(self._training_parts[part], view, offset)
+            return self._run(function, images, "Reading the dense features")
 
     @collective
     def selection_outputs(
@@ -66,12 +102,14 @@ class Worker(Replica):
     @collective
     def fit_replacements(self) -> list[Replacement]:
         with self._autocast():
-            return fit_replacements(self._pruner, self._tokens(self.budget.replacement_images), self.progress)
+            return fit_replacements(
+                self._pruner, self._tokens(self.base_budget.replacement_images), self.progress
+            )
 
     def activations(self) -> ActivationCache:
         """Inside a collective job the cache has this process's images, and outside one all of them."""
         if (group := current_group()) not in self._caches:
-            images_at = partial(quick_images, self.workload, self.budget)
+            images_at = partial(quick_images, self.base, self.base_budget)
             with self._autocast():
                 self._caches[group] = ActivationCache(self._pruner, images_at, self.workload.metric)
         return self._caches[group]
@@ -79,7 +117,7 @@ class Worker(Replica):
     @collective
     def repair(self, model: nn.Module, plan: Plan, kept: Kept, quick: bool) -> None:
         def trace(image_size: int | None) -> Iterator[Tensor]:
-            return dense_trace(self._pruner, self._tokens(self.budget.repair_images, image_size))
+            return dense_trace(self._pruner, self._tokens(self.base_budget.repair_images, image_size))
 
         with self._autocast():
             if quick:
@@ -109,16 +147,14 @@ class Worker(Replica):
         options: TrainOptions,
         *,
         checkpoint: Checkpoint = Checkpoint(),
+        pace: Pace = unpaced,
     ) -> tuple[Score, float]:
         """The best score and the epochs trained. Without `targets`, it follows the paper's recipe."""
 
         def validate(student: nn.Module) -> Score:
             return selection.score(self.selection_outputs(student, image_size, len(selection.labels))[0])
 
-        # The last validation comes after the training.
-        share = len(selection.labels) / min(len(self.workload.selection), self.budget.selection_images)
-        deadline = options.deadline.less(share * self.budget.selection_seconds)
-        options = replace(options, deadline=deadline, bfloat16=self.budget.bfloat16)
+        options = replace(options, bfloat16=self.budget.bfloat16)
         # Under a fitted head the blocks have the labels to learn, however near the teacher they are.
         error = math.inf if self.workload.needs_head else before.logit_error / (selection.logit_std or 1)
         recipe = (
@@ -126,7 +162,7 @@ class Worker(Replica):
             if targets
             else self._paper_recipe(model, image_size, options)
         )
-        return Trainer(model, before, recipe, options, self.progress).train(validate, checkpoint)
+        return Trainer(model, before, recipe, options, self.progress).train(validate, checkpoint, pace)
 
     def _quick_recipe(
         self,
@@ -136,29 +172,20 @@ class Worker(Replica):
         options: TrainOptions,
         relative_error: float,
     ) -> Recipe:
-        card = self.workload.card
-        dense_sized: Images = ConcatDataset(self._training_parts(None))
-        is_resized = image_size and card.pruned(Plan(image_size=image_size)).input_shape != card.input_shape
-        images: Images = ConcatDataset(self._training_parts(image_size)) if is_resized else dense_sized
-        live = LiveTeacher(self._pruner.dense, dense_sized, options.earlier_epochs)
-        takes_crops = len(card.input_shape) == 3
-        return QuickRecipe(
-            model, images, targets, options.seed, live if takes_crops else None, relative_error
-        )
+        # A model for a smaller size takes that size too, whether or not it has a resize of its own.
+        shape = (image_size, image_size) if image_size else None
+        images: Images = ConcatDataset(self._training_parts)
+        return QuickRecipe(model, images, targets, options.seed, shape, relative_error)
 
     def _paper_recipe(self, model: nn.Module, image_size: int | None, options: TrainOptions) -> Recipe:
         images, card = self.workload.calibration, self.workload.card
         assert isinstance(images, ImageSet) and isinstance(card, ModelCard)
         classes = len(card.labels) if set(images.labels) == set(range(len(card.labels))) else None
         augmented = images if card.own_transform else images.transformed_by(augmentation(card.preprocessing))
-        return PaperRecipe(model, self._pruner.dense, augmented, classes, image_size, options)
-
-    def _training_parts(self, image_size: int | None) -> list[Images]:
-        parts = filter(None, (self.workload.calibration, self.workload.unlabelled))
-        return [first(each.at(image_size), self.budget.training_images) for each in parts]
+        return PaperRecipe(model, self.workload.dense, augmented, classes, image_size, options)
 
     def _tokens(self, count: int, image_size: int | None = None) -> Tensor:
-        return embed(self._pruner, first(self.workload.calibration.at(image_size), count), image_size)[0]
+        return embed(self._pruner, first(self.base.calibration.at(image_size), count), image_size)[0]
 
     def _run(self, function: Function, images: Images, title: str) -> tuple[Tensor, Tensor]:
         group, progress = current_group(), self.progress if title else SILENT

@@ -96,7 +96,11 @@ def _open_run(run: Path, options: ExportOptions) -> tuple[Config, Result]:
         on_cpu = Config(batch_size=config.batch_size, num_threads=config.num_threads)
         result = Result(config.env, config.metric, config.target, open_runtime(on_cpu).deployment)
     if options.pick is not None and options.pick not in (numbers := [each.number for each in result.steps]):
-        offered = f"Give 1 to {len(numbers)}." if numbers else "Only --max-drop alone makes steps."
+        offered = (
+            f"Give 1 to {len(numbers)}."
+            if numbers
+            else "Only a run with --max-drop or a smaller image has steps."
+        )
         raise InputError(f"--pick {options.pick} is no step of {run}. {offered}")
     if (doubt := wording.doubt(result)) and options.pick is None and not options.force:
         raise InputError(f"{run}: {doubt} To export it all the same, add --force.")

@@ -78,14 +78,15 @@ def image_workload(
         own_transform=own_transform,
         is_stock=not has_family(dense),
         floors_crop=source.floors_crop,
-        resizes_inside=config.optimize,
+        # A CNN's architecture states no image size, so only its card can remember the dense one.
+        resizes_inside=config.optimize or not has_family(dense),
     )
     progress.note(
         f"{preprocessing_note(card, source.assumed)} "
         f"{task_note(task, origin, classes, size, splits.is_ordered)}"
     )
     dense = with_task(dense.to(config.device).requires_grad_(False), card)
-    pruner = Pruner(dense, card.drops_dead_tokens, TASKS[task])
+    pruner = Pruner(dense, card.drops_dead_tokens, TASKS[task], card.input_shape)
     calibration, selection, test = (ImageSet.of(part, card) for part in splits.parts)
     pixels = steady_pixels(selection) if given.dataset is not None or given.transform else b""
     data_digest = splits.digest + (digest(pixels) if pixels else "")
@@ -171,7 +172,7 @@ def tensor_workload(
     progress.note(
         f"Preprocessing: yours, to tensors of shape {shape}. Task: {task} ({origin}), {size} output(s)."
     )
-    pruner, weights_digest = Pruner(dense, task=TASKS[task]), fingerprint(dense)
+    pruner, weights_digest = Pruner(dense, task=TASKS[task], input_shape=shape), fingerprint(dense)
     label_format = LabelFormat(task, len(classes.ids), classes.ids)
     calibration, selection, test = (TensorSet(part, shape, label_format) for part in mapped.parts)
     return Workload(

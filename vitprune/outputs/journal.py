@@ -5,10 +5,11 @@ computing it. So no stage needs to know where the run was stopped.
 """
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from filelock import FileLock, Timeout
@@ -90,16 +91,7 @@ class Journal:
 
     def recall(self, key: str) -> Tensors | None:
         """An entry that a loss of power has damaged counts as absent."""
-        if not self.has(key):
-            return None
-        path = self._path(key)
-        try:
-            with utf8_path(path) as opened, safe_open(opened, "pt") as file:
-                version = (file.metadata() or {}).get("format_version", "")
-                check_version(path, int(version) if version.isdigit() else None)
-                return {name: file.get_tensor(name).clone() for name in file.offset_keys()}
-        except SafetensorError:
-            return None
+        return _read(self._path(key)) if self.has(key) else None
 
     def keep(self, key: str, tensors: Mapping[str, Tensor]) -> None:
         if self.folder:
@@ -122,9 +114,24 @@ class Journal:
         self.keep(key, {"json": text_tensor(json.dumps(as_fields(record := compute())))})
         return record
 
+    def records(self, word: str) -> list[Any]:
+        """Returns the fields of every record whose key begins with this word, the oldest first."""
+        paths = sorted(self.folder.glob(f"{word}-*") if self.folder else (), key=os.path.getmtime)
+        return [json.loads(tensor_text(each["json"])) for each in map(_read, paths) if each]
+
     def _path(self, key: str) -> Path:
         assert self.folder
         return self.folder / f"{key.split()[0]}-{digest(key.encode())}.safetensors"
+
+
+def _read(path: Path) -> Tensors | None:
+    try:
+        with utf8_path(path) as opened, safe_open(opened, "pt") as file:
+            version = (file.metadata() or {}).get("format_version", "")
+            check_version(path, int(version) if version.isdigit() else None)
+            return {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+    except SafetensorError:
+        return None
 
 
 def recall_text(run: Path, key: str) -> str:

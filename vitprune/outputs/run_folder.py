@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from vitprune.core.config import Config, flag
+from vitprune.core.config import PLACE_FLAGS, Config, flag
 from vitprune.core.errors import InputError
 from vitprune.core.policy import POLICY, Policy
 from vitprune.core.scratch import utf8_path
@@ -30,16 +30,8 @@ TENSORBOARD, ANALYSIS, UNFINISHED = "tensorboard", "analysis.json", "unfinished"
 CHANGES, REPORT = "changes.json", "report.html"
 
 README, SCRIPT, STEPS = "README.md", "predict.py", "steps"
-# These say where a run is and how far it goes, and so may change when it is resumed.
-FREE_ON_RESUME = (
-    "resume",
-    "stop_after",
-    "out",
-    "log_folder",
-    "tensorboard_log",
-    "num_workers",
-    "data_from_run",
-)
+BUDGET = "budget.json"
+FREE_ON_RESUME = (*PLACE_FLAGS, "time_limit")
 
 
 def create_folder(config: Config, lock: Callable[[Path], None] = lambda _: None) -> Path:

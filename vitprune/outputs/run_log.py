@@ -36,6 +36,9 @@ class RunLog(Progress):
     def figures(self, text: str) -> None:
         self._caller.figures(text)
 
+    def time_left(self, seconds: float) -> None:
+        self._caller.time_left(seconds)
+
     def task(self, title: str, total: int) -> AbstractContextManager[Callable[[int], object]]:
         return self._caller.task(title, total)
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from vitprune.core.result import Estimate, ModelFigures, Result
-from vitprune.core.target import BYTES_PER_MB
+from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.core.text import printable
 from vitprune.outputs import wording
 
@@ -46,7 +46,13 @@ def _verdict_lines(result: Result) -> Iterator[str]:
     if result.target_met is not None:
         basis = " (speed predicted; verify it on the target with vitprune eval)" if result.on_target else ""
         basis = basis if result.verified_file else " (predicted; no model was made)"
-        yield f"Target {wording.verdict(result)}{basis}: {result.target}"
+        if opening := wording.headline(result):
+            yield opening
+        yield (
+            f"Target {wording.verdict(result)}{basis}: {result.target}"
+            if result.target != Target() or not result.target_met
+            else "No target was given."
+        )
     yield from wording.missed_limits(result)
     yield from (f"Warning: {each}" for each in result.warnings)
     if result.next_command:

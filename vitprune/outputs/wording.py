@@ -1,10 +1,13 @@
 """The verdict and the baselines in words, for the terminal, the report and the model card."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from vitprune.core.plan import Plan
 from vitprune.core.profile import PRECISION_HINTS, Deployment
 from vitprune.core.result import Baseline, Estimate, Result, Step
+from vitprune.core.sequence import best_step
 from vitprune.core.target import REFERENCES, Target
 from vitprune.core.verdict import measured_figures
 
@@ -40,7 +43,7 @@ MAY_BE_SEEN = (
     "more may be lost. For a true figure, put images that the model has never seen in val/ and test/, "
     "beside train/, and give the folder that holds the three."
 )
-STEP_HEADERS = ("step", "speed-up", "points lost", "with margin", "limit", "plan")
+STEP_HEADERS = ("step", "speed-up", "points lost", "at most (90%)", "limit", "plan")
 
 
 def metric_name(metric: str) -> str:
@@ -138,24 +141,75 @@ def steps_title(result: Result) -> str:
 
 
 def step_rows(result: Result) -> list[tuple[str, ...]]:
+    delivered = best_step([each for each in result.steps if each.plan == result.plan])
     return [
         (
-            str(step.number) + " (delivered)" * (step.plan == result.plan and step.passes),
+            str(step.number) + " (delivered)" * (step is delivered),
             f"{step.speedup:.2f}x",
             f"{step.drop_points:z.2f}",
             f"{step.bound_points:z.2f}",
-            _step_verdict(step, result.target.max_drop or 0),
+            _step_verdict(step, result.target),
             str(step.plan),
         )
         for step in result.steps
     ]
 
 
-def _step_verdict(step: Step, max_drop: float) -> str:
+def step_line(step: Step, target: Target, free: float, is_over_best: bool) -> str:
+    """Returns a step's measurements as a sentence. `free` is the speed-up that needs no search."""
+    reference = REFERENCES["best"] if is_over_best else "the dense float model"
+    verdicts = {
+        "kept": "It keeps the limit.",
+        "not sure": "It is not sure to keep the limit.",
+        "over": "It breaks the limit.",
+    }
+    return (
+        f"Step {step.number} measures {step.speedup / free:.2f}x over {reference}, and loses "
+        f"{step.drop_points:z.1f} points on {step.images:,} validation images (at 90% confidence, at most "
+        f"{step.bound_points:z.1f}). "
+        + f"{verdicts[_step_verdict(step, target)]} " * (target.max_drop is not None)
+        + plan_in_words(step.plan)
+    )
+
+
+def _step_verdict(step: Step, target: Target) -> str:
     """A step that fails with its bound within the limit has failed `--max-class-drop`."""
     if step.passes:
         return "kept"
-    return "not sure" if step.drop_points <= max_drop < step.bound_points else "over"
+    is_unsure = target.wants_fastest and step.drop_points <= (target.max_drop or 0) < step.bound_points
+    return "not sure" if is_unsure else "over"
+
+
+def plan_in_words(plan: Plan) -> str:
+    """Returns a sentence that says what a plan changes."""
+
+    def counted(count: int, noun: str) -> str:
+        return f"{count} {noun}" + "s" * (count != 1)
+
+    precisions = Counter((plan.precisions or {}).values())
+    changes = [
+        plan.image_size and f"works on images of {plan.image_size} px",
+        plan.merge and f"merges {counted(sum(plan.merge), 'token')} away",
+        plan.attention and f"drops {counted(len(plan.attention), 'attention layer')}",
+        plan.gelu and f"drops {counted(len(plan.gelu), 'GELU')}",
+        plan.widths and f"narrows {counted(len(plan.widths), 'layer')}",
+        *(f"runs {counted(count, 'layer')} in {name}" for name, count in precisions.items()),
+        plan.linear_precision and f"runs its linear layers in {plan.linear_precision}",
+    ]
+    *most, last = [str(each) for each in changes if each] or ["keeps every layer as it is"]
+    return f"The model {', '.join(most)}{' and ' * bool(most)}{last}."
+
+
+def headline(result: Result) -> str | None:
+    """Returns the verdict's opening: the speed-up, the points lost and the plan."""
+    speedup, drop = result.speedup_over_best or result.speedup, result.drop_points
+    if not (speedup and drop and result.plan is not None) or result.on_target:
+        return None
+    reference = REFERENCES["best"] if result.speedup_over_best else "the dense float model"
+    return (
+        f"Measured: {speedup.measured:.2f}x as fast as {reference}, with {drop.measured:z.2f} points lost. "
+        f"{plan_in_words(result.plan)}"
+    )
 
 
 def openvino_lines(path: str, deployment: Deployment) -> str:

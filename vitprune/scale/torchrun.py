@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import distributed
 
-from vitprune.budget import SampleBudget
+from vitprune.core.budget import Budget
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.progress import SILENT, Progress
 from vitprune.pruning.process_group import SINGLE_PROCESS, ProcessGroup, current_group
@@ -81,9 +81,7 @@ class Rank:
         distributed.all_gather_object(errors, self._error)
         return errors
 
-    def _join(
-        self, kind: "type[Replica]", number: int, budget: SampleBudget, name: str, arguments: Any
-    ) -> None:
+    def _join(self, kind: "type[Replica]", number: int, budget: Budget, name: str, arguments: Any) -> None:
         assert self.workload
         if number not in self._replicas:
             self._replicas[number] = kind(self.workload, budget, SILENT)
@@ -107,7 +105,7 @@ class Replica:
 
     _numbers = itertools.count()
 
-    def __init__(self, workload: Workload, budget: SampleBudget, progress: Progress) -> None:
+    def __init__(self, workload: Workload, budget: Budget, progress: Progress) -> None:
         self.workload, self.budget, self.progress = workload, budget, progress
         self.number = next(self._numbers)
         self.rank = next((each for each in _rank_zero if each.workload is workload), None)

@@ -1,7 +1,7 @@
 """The interface of a search space, and the checks that all of them share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
@@ -12,12 +12,12 @@ from vitprune.agents.registry import searchers_for
 from vitprune.core.aim import Aim
 from vitprune.core.config import ALL_LEVERS, JOINT_ENV, Config, flag
 from vitprune.core.device_table import DeviceTable
-from vitprune.core.errors import InputError, OutOfReachError
+from vitprune.core.errors import InputError
 from vitprune.core.joint import JointProfile, Trial
 from vitprune.core.plan import PRECISIONS, Plan, Precision
 from vitprune.core.policy import Policy
 from vitprune.core.profile import Profile, Sample
-from vitprune.core.progress import SILENT, Deadline, Progress
+from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import OnTarget, Result
 from vitprune.core.storage import read_json
 from vitprune.core.target import Target
@@ -83,11 +83,6 @@ class SearchSpace(ABC, Generic[P]):
     @property
     def searchers(self) -> tuple[str, ...]:
         return self.config.searchers
-
-    @property
-    def search_share(self) -> float:
-        """The search stage's share of the time that the profile leaves. Finetuning gets the rest."""
-        return 0.5
 
     @property
     def given_policy(self) -> Policy | None:
@@ -162,12 +157,14 @@ class SearchSpace(ABC, Generic[P]):
 
     def check_reachable(self, profile: P) -> None:
         wanted, target = self.aim.target.speedup, self.config.target
-        is_converted = self.config.optimize or self.aim.target != target
-        if is_converted and wanted and wanted > max(greatest := self.greatest_speedup(profile), 1):
-            raise OutOfReachError(
+        if (
+            self.aim.target != target
+            and wanted
+            and wanted > max(greatest := self.greatest_speedup(profile), 1)
+        ):
+            raise InputError(
                 f"The target, {target}, is out of reach: the fastest plan is predicted to be "
-                f"{self.aim.in_words(greatest)}. Ask for less.",
-                profile,
+                f"{self.aim.in_words(greatest)}. Ask for less."
             )
         self.check_limits(profile)
 
@@ -198,11 +195,11 @@ class SearchSpace(ABC, Generic[P]):
         """The searcher of settings that comes before the others, if there is one."""
         return None
 
-    def aimed_at(self, profile: P, target: Target, evaluator: Evaluator, deadline: Deadline) -> P:
+    def aimed_at(self, profile: P, target: Target, evaluator: Evaluator) -> P:
         """The profile under the setting that suits the target, where the profile holds the setting."""
         return profile
 
-    def speedup_ceiling(self, profile: P, workload: Workload) -> float:
+    def speedup_ceiling(self, profile: P, evaluator: Evaluator) -> float:
         """The greatest speed-up under any setting, and not only under the one that the profile holds."""
         return self.greatest_speedup(profile)
 
@@ -210,8 +207,8 @@ class SearchSpace(ABC, Generic[P]):
         """The setting that the profile holds."""
         return Plan()
 
-    def other_settings(self, profile: P, target: Target) -> list[Plan]:
-        """The profile's plans under other settings that were measured to be fast enough, best first."""
+    def image_sizes(self, workload: Workload) -> list[int]:
+        """Returns the smaller sizes that are finetuned before any cut is searched, the largest first."""
         return []
 
     def record_samples(self, profile: P, samples: Collection[Sample], run: Run) -> None:
@@ -237,11 +234,8 @@ class SearchSpace(ABC, Generic[P]):
         """The `table`'s prediction. A plan that it lacks a cost of is an error."""
 
     @abstractmethod
-    def measure_profile(self, evaluator: Evaluator, run: Run, check: Callable[[P], None]) -> P:
-        """`check` gets the first profile that can predict, at the dense setting, and may end the run."""
-
-    @abstractmethod
-    def with_sample(self, profile: P, sample: Sample) -> P: ...
+    def measure_profile(self, evaluator: Evaluator, run: Run) -> P:
+        """Returns the profile of the model that the evaluator makes its cuts from."""
 
     @abstractmethod
     def check_limits(self, profile: P) -> None:

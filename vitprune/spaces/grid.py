@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from vitprune.agents.loop import Study
 from vitprune.core.plan import MERGE_KINDS, MergeKind, Plan, Precision
 from vitprune.core.profile import Profile
-from vitprune.core.progress import Deadline
 from vitprune.core.target import Target
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.predictor.sites.costs import PlanCosts, plan_speedup
@@ -63,12 +62,12 @@ class Grid:
         self._evaluator, self._measure = evaluator, measure
         self.study = Study(NAME, evaluator.sample, evaluator.progress)
 
-    def search(self, aim: Target, deadline: Deadline) -> list[Plan]:
+    def search(self, aim: Target) -> list[Plan]:
         """The plans, best first. Rounds pick the kind of merge, and then the levers' shares."""
         wanted = aim.speedup or 1.0
         sizes, curves = self._sizes(wanted), list[Curve]()
         if "tokens" in self._levers:
-            kind = self._best_kind(wanted, deadline.share(0.5))
+            kind = self._best_kind(wanted)
             curves += [partial(self._merged, size, kind, share) for share in (1, 0.5) for size in sizes]
         curves += [partial(self._completed, Plan(image_size=size)) for size in sizes]
         curve_of: dict[Plan, Curve] = {}
@@ -76,8 +75,8 @@ class Grid:
             curve_of.setdefault(curve(wanted), curve)
         fast_enough = [plan for plan in curve_of if self._speedup(plan) >= wanted]
         if not fast_enough:
-            return self._rank([fastest_plan(self._layout, self._speedup, self._levers)], deadline)
-        ranked = self._rank(fast_enough, deadline)
+            return self._rank([fastest_plan(self._layout, self._speedup, self._levers)])
+        ranked = self._rank(fast_enough)
         for plan in ranked[:CURVES_TUNED]:
             if (tuned := tune(curve_of[plan], wanted, self._measure)) is not None:
                 return [tuned, *ranked]
@@ -88,12 +87,10 @@ class Grid:
         setting = best.in_float.setting
         return eased(self._layout, setting) if meets_target and best == best.setting else setting
 
-    def _rank(self, plans: Iterable[Plan], deadline: Deadline) -> list[Plan]:
-        """The least error first. Those that were rejected early, or that no time was left for, come last."""
+    def _rank(self, plans: Iterable[Plan]) -> list[Plan]:
+        """The least error first. Those that were rejected early come last."""
         plans, best, samples = list(dict.fromkeys(plans)), None, self.study.samples
         for plan in self._evaluator.progress.track("Evaluating the grid's plans", plans):
-            if best is not None and deadline.passed:
-                break
             if score := self._evaluator.score(plan, rival=best):
                 self.study.record(self._evaluator.sample(plan))
                 best = score if best is None or score.logit_error < best.logit_error else best
@@ -108,10 +105,10 @@ class Grid:
             lambda plan: self._speedup(plan) / self._speedup(Plan()),
         )
 
-    def _best_kind(self, wanted: float, deadline: Deadline) -> MergeKind:
+    def _best_kind(self, wanted: float) -> MergeKind:
         kinds = dict.fromkeys([LIKELIEST_KIND, *MERGE_KINDS])
         by_plan = {self._merged(None, each, 1, wanted): each for each in kinds}
-        return by_plan[self._rank(by_plan, deadline)[0]]
+        return by_plan[self._rank(by_plan)[0]]
 
     def _sizes(self, wanted: float) -> list[int | None]:
         """The dense size, and a few down to the first that is fast enough by itself."""

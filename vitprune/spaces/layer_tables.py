@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 from torch import nn
 
+from vitprune.core.digest import digest
 from vitprune.core.joint import GroupFacts, JointProfile, KernelCost, LayerFacts
 from vitprune.core.plan import Importance, Plan, Precision
 from vitprune.evaluator.evaluator import Evaluator
@@ -28,17 +29,27 @@ MIN_SHARE_BETWEEN_KERNELS = 0.05
 
 def measure_tables(evaluator: Evaluator, importance: Importance, levers: tuple[str, ...]) -> JointProfile:
     """A profile without trials. A run that only quantizes needs no groups, and so no dependency graph."""
-    workload, calls = evaluator.workload, _calls(evaluator.workload, Plan())
+    workload, base = evaluator.workload, Plan(image_size=evaluator.base_size)
+    calls = _calls(workload, base)
     groups = list(evaluator.channels.groups.values()) if {"width", "depth"} & set(levers) else []
-    # Many layers have the same shapes.
-    time_kernels, offered = cache(workload.runtime.time_kernels), evaluator.dense_engine.precisions()
+    offered = evaluator.dense_engine.precisions()
+
+    def time_kernels(kernels: tuple[Kernel, ...]) -> list[float]:
+        # Many layers have the same shapes, and so the same key.
+        key = f"kernels {digest(repr(kernels).encode())}"
+        return evaluator.timed(key, partial(workload.runtime.time_kernels, kernels))
+
     layers = [
         _layer(evaluator, name, calls[name], groups, offered.get(name, ()), time_kernels)
         for name in evaluator.progress.track("Timing kernels", list(calls))
     ]
     repeats = Repeats(0.2 * evaluator.budget.timing_seconds)
-    latency_ms = time_side_by_side([evaluator.timer(evaluator.dense_engine)], repeats).latency_ms()
-    between_ms = latency_ms - sum(layer.costs[0].latency_ms for layer in layers)
+    timers = [evaluator.timer(evaluator.dense_engine)]
+    (latency_ms,) = evaluator.timed(
+        "profiled latency", lambda: [time_side_by_side(timers, repeats).latency_ms()]
+    )
+    base_ms = latency_ms / evaluator.speedup(base, 1).measured if base.image_size else latency_ms
+    between_ms = base_ms - sum(layer.costs[0].latency_ms for layer in layers)
     return JointProfile(
         model=workload.model_name,
         fingerprint=workload.fingerprint,
@@ -48,7 +59,7 @@ def measure_tables(evaluator: Evaluator, importance: Importance, levers: tuple[s
         importance=importance,
         accuracy=evaluator.teacher.dense_score.accuracy,
         latency_ms=latency_ms,
-        between_ms=max(between_ms, MIN_SHARE_BETWEEN_KERNELS * latency_ms),
+        between_ms=max(between_ms, MIN_SHARE_BETWEEN_KERNELS * base_ms),
         params=count_parameters(workload.dense),
         size_bytes=evaluator.dense_engine.size_bytes,
         groups=tuple(_group(each, evaluator.channels.unit_errors(importance, each)) for each in groups),
@@ -57,6 +68,8 @@ def measure_tables(evaluator: Evaluator, importance: Importance, levers: tuple[s
         levers=levers,
         fits_collapse=True,
         fits_trend=True,
+        setting=base,
+        base=base,
     )
 
 
@@ -76,7 +89,7 @@ def without_slow_int4(profile: JointProfile) -> JointProfile:
     speedups = {
         next(iter(kinds)): trial.speedup
         for trial in profile.trials
-        if trial.speedup and trial.plan.in_float == Plan()
+        if trial.speedup and trial.plan.in_float == profile.base
         if len(kinds := set((trial.plan.precisions or {}).values())) == 1
     }
     if speedups.get("int4", math.inf) > speedups.get("int8", 0):

@@ -1,9 +1,9 @@
 """The search space of JointCompress-v0: a width and a precision for each layer, after HAD-MC 2.0."""
 
-import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from vitprune import migrations
 from vitprune.agents.greedy import greedy_plan
@@ -11,33 +11,30 @@ from vitprune.core.config import DEPTH_ENV, Config
 from vitprune.core.errors import InputError
 from vitprune.core.joint import JointProfile, Trial
 from vitprune.core.plan import PRECISIONS, Floats, Plan
-from vitprune.core.profile import Sample
-from vitprune.core.progress import NO_DEADLINE, SILENT, Deadline, Progress
+from vitprune.core.profile import Layout, Sample
+from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import OnTarget, Result
 from vitprune.core.target import Target
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.outputs import figures
 from vitprune.predictor.layers import probes
-from vitprune.predictor.layers.actions import Choices, LayerActions
+from vitprune.predictor.layers.actions import LayerActions
 from vitprune.predictor.layers.problem import LayerProblem, Reward
 from vitprune.predictor.sites.settings import fastest_plan
 from vitprune.run import Run
-from vitprune.spaces.base import SETTING_LEVERS, SearchSpace
-from vitprune.spaces.layer_settings import SettingSearch, trial_error
+from vitprune.spaces.base import SearchSpace
+from vitprune.spaces.layer_merges import MergeSearch
 from vitprune.spaces.layer_tables import measure_tables, under_setting, without_slow_int4
 from vitprune.workload import Workload
 
-# Of the time left, so that finetuning gets most of a run.
-PROFILE_SHARE, SEARCH_SHARE = 0.1, 0.08
-PROFILE_SHARE_ALONE = 0.5
-# Past this, finetuning gains more from the time than the trial of another setting does.
-MAX_PROFILE_SHARE = 0.25
-# Of the profile's time. A site's estimate can be wrong tenfold, and its probe is the quickest.
-SITES_SHARE = 0.25
-# Of what is left of the profile's time.
-GROUPS_SHARE, SETTINGS_SHARE = 0.2, 0.8
-# Of the dense accuracy. A trial below this is not worth building as a finalist.
-COLLAPSED_SHARE = 0.5
+# Building and timing a model takes about as long as this many probes.
+PROBES_PER_TIMING = 10
+# With fewer patches, a merge's own operators take about as long as the tokens that it saves.
+MIN_MERGED_PATCHES = 40
+# Each image size on trial has at most this share of the last one's side.
+SIZE_RATIO = 0.88
+# A CNN's sizes are multiples of this, and leave its last layers at least two places a side.
+CNN_STEP, MIN_CNN_SIDE = 16, 48
 
 
 class LayerSpace(SearchSpace[JointProfile]):
@@ -48,24 +45,16 @@ class LayerSpace(SearchSpace[JointProfile]):
         ("budget", "search_space", "map_from", "sample_epochs"),
         f"needs --env {DEPTH_ENV}, whose predictor counts the sites. Give that, or leave it out.",
     )
-    # A busy machine slows large float kernels most, which adds to a speed-up over them.
-    aim_margin, trial_margin = 1.1, 1.07
+    aim_margin, trial_margin = 1.055, 1.03
     times_every_plan = True
 
     def __init__(self, config: Config, progress: Progress = SILENT) -> None:
         super().__init__(config, progress)
         self._reward = Reward.of(config.env_kwargs)
-        if config.relative_to == "best":
-            # The best baseline has the same kernels, and slows down alike.
-            self.aim_margin, self.trial_margin = 1.06, 1.04
         if config.stop_after == "search" and config.target.wants_fastest:
             raise InputError("--max-drop alone is judged on finetuned models. Leave out --stop-after.")
         if self.table and not self.table.layers:
             raise self.table_error(f"is of {DEPTH_ENV}")
-
-    @property
-    def search_share(self) -> float:
-        return SEARCH_SHARE
 
     def check_workload(self, workload: Workload) -> None:
         if (task := workload.card.task) != "classify" and "decore" in (
@@ -143,94 +132,94 @@ class LayerSpace(SearchSpace[JointProfile]):
             self.table.machine, self.table.deployment, speedup, self._timings.latency_ms / speedup
         )
 
-    def measure_profile(
-        self, evaluator: Evaluator, run: Run, check: Callable[[JointProfile], None]
-    ) -> JointProfile:
-        deadline = run.deadline.share(PROFILE_SHARE_ALONE if self.config.stop_after else PROFILE_SHARE)
-        latest = min(run.deadline.share(1 if self.config.stop_after else MAX_PROFILE_SHARE), run.cutoff)
-        sites_seconds, deadline = SITES_SHARE * deadline.seconds_left, min(deadline, run.cutoff)
-        profile = self.stored or measure_tables(evaluator, self.config.importance, self.levers)
+    def image_sizes(self, workload: Workload) -> list[int]:
+        if self.config.profile and self.stored:
+            return list(filter(None, [self.stored.base.image_size]))
+        if "resolution" not in self.levers or self.table:
+            return []
+        step, least = (
+            (workload.layout.patch_size, 2 * workload.layout.patch_size)
+            if workload.layout
+            else (CNN_STEP, MIN_CNN_SIDE)
+        )
+        sizes = [min(workload.card.input_shape[1:])]
+        while (smaller := int(SIZE_RATIO * sizes[-1] / step) * step) >= least:
+            sizes.append(smaller)
+        return list(takewhile(workload.takes_size, sizes[1:]))
+
+    def measure_profile(self, evaluator: Evaluator, run: Run) -> JointProfile:
+        """Estimates each cut's error from gradients, and corrects that by the probes of the budget."""
+        stored = self.stored if self.stored and self.stored.base.image_size == evaluator.base_size else None
+        profile = stored or measure_tables(evaluator, self.config.importance, self.levers)
         profile = self.with_table(profile) if self.table else profile
-        if self.stored:
+        if stored:
             return profile
         run.open_folder()
-        actions = LayerActions(profile, self.levers)
-
-        def probed(profile: JointProfile, title: str, rows: Iterable[Choices], by: Deadline) -> JointProfile:
-            for choices in self.progress.track(title, list(rows)):
-                if not (by.passed or run.cutoff.passed):
-                    profile = self.with_sample(profile, self.evaluate(actions.plan(choices), evaluator))
-            return profile
-
-        profile = probed(profile, "Probing each kind of group", probes.kind_probes(actions), NO_DEADLINE)
-        for plan in self._whole_plans(profile):
-            is_due = "int8" in (plan.precisions or {}).values() or not run.cutoff.passed
-            if is_due and not (plan.widths or plan.attention or plan.gelu):
-                profile = profile.with_trials(self._tried(plan, evaluator))
-        check(profile)
-        profile = probed(
-            profile, "Probing each site", probes.site_probes(actions), Deadline.after(sites_seconds)
-        )
-        groups_by = deadline.share(GROUPS_SHARE)
-        profile = probed(profile, "Probing each group", probes.group_probes(actions), groups_by)
         if self.varies_setting and self.table:
             self.progress.note(
                 "The latency table has costs at one image size, so tokens and resolution stay."
             )
-        profile = self.aimed_at(profile, self.aim.target, evaluator, deadline.share(SETTINGS_SHARE), latest)
-        for plan in self.progress.track(
-            "Trying whole models", self._initial_plans(profile) + self._whole_plans(profile)
-        ):
-            if not deadline.passed:
+        actions, count = LayerActions(profile, self.levers), evaluator.budget.probes
+        single = [*probes.site_probes(actions), *probes.group_probes(actions)]
+        for choices in self.progress.track("Probing cuts", [*probes.kind_probes(actions), *single[:count]]):
+            sample = self.evaluate(actions.plan(choices), evaluator)
+            profile = profile.with_trials(
+                Trial(sample.plan, accuracy=sample.accuracy, logit_error=sample.logit_error)
+            )
+        whole = self._whole_plans(profile)
+        uncut = [plan for plan in whole if plan.in_float == profile.base]
+        for plan in self.progress.track("Timing each precision", uncut):
+            profile = profile.with_trials(self._tried(plan, evaluator))
+        if timings := max(count - len(single), 0) // PROBES_PER_TIMING:
+            cut = [*self._initial_plans(profile), *(plan for plan in whole if plan not in uncut)]
+            for plan in self.progress.track("Timing cut models", cut[:timings]):
                 profile = profile.with_trials(self._tried(plan, evaluator))
         return profile
 
-    def aimed_at(
-        self,
-        profile: JointProfile,
-        target: Target,
-        evaluator: Evaluator,
-        deadline: Deadline,
-        latest: Deadline = NO_DEADLINE,
-    ) -> JointProfile:
-        if self.table or not (self.varies_setting and target.speedup):
+    def aimed_at(self, profile: JointProfile, target: Target, evaluator: Evaluator) -> JointProfile:
+        layout = self._layout_to_merge(profile, evaluator)
+        if not (layout and target.speedup):
             return profile
-        aim = replace(target, speedup=self.aim_margin * target.speedup, max_drop=None)
-        search = SettingSearch(
-            under_setting(profile, Plan(), evaluator.workload),
+        under = partial(under_setting, workload=evaluator.workload)
+        search = MergeSearch(
+            under(profile, profile.base),
+            layout,
             self.trial_margin * target.speedup,
-            evaluator.workload,
-            partial(self._problem, target=aim),
+            under,
+            partial(
+                self._problem, target=replace(target, speedup=self.aim_margin * target.speedup, max_drop=None)
+            ),
             partial(self._tried, evaluator=evaluator),
             lambda plan: evaluator.sample(plan).logit_error or 0,
         )
-        with self.progress.task("Trying settings", 1):
-            return search.best("resolution" in self.levers, "tokens" in self.levers, deadline, latest)
+        with self.progress.task("Trying merges", 1):
+            return search.best()
 
-    def speedup_ceiling(self, profile: JointProfile, workload: Workload) -> float:
-        if self.table or not (self.varies_setting and workload.layout):
+    def speedup_ceiling(self, profile: JointProfile, evaluator: Evaluator) -> float:
+        if not (layout := self._layout_to_merge(profile, evaluator)):
             return self.greatest_speedup(profile)
 
-        def greatest(setting: Plan) -> float:
-            return self.greatest_speedup(under_setting(profile, setting, workload))
+        def greatest(merges: Plan) -> float:
+            setting = replace(merges, image_size=profile.base.image_size)
+            return self.greatest_speedup(under_setting(profile, setting, evaluator.workload))
 
-        return greatest(fastest_plan(workload.layout, greatest, set(self.levers) & set(SETTING_LEVERS)))
+        return greatest(fastest_plan(layout, greatest, ["tokens"]))
+
+    def _layout_to_merge(self, profile: JointProfile, evaluator: Evaluator) -> Layout | None:
+        """Returns the profiled model's layout, if merging its tokens is worth a trial."""
+        layout = evaluator.teacher.worker.base.layout
+        if (
+            not layout
+            or "tokens" not in self.levers
+            or self.table
+            or profile.setting.image_size != evaluator.base_size
+        ):
+            return None
+        has_other_cuts = {"depth", "width"} & set(self.levers)
+        return None if has_other_cuts and layout.patches() < MIN_MERGED_PATCHES else layout
 
     def setting(self, profile: JointProfile) -> Plan:
         return profile.setting
-
-    def other_settings(self, profile: JointProfile, target: Target) -> list[Plan]:
-        least = self.trial_margin * (target.speedup or math.inf)
-        trials = [
-            t for t in profile.trials if t.plan.setting != profile.setting and (t.speedup or 0) >= least
-        ]
-        trials = [each for each in trials if (each.accuracy or 0) >= COLLAPSED_SHARE * profile.accuracy]
-        return [each.plan for each in sorted(trials, key=partial(trial_error, profile=profile))]
-
-    def with_sample(self, profile: JointProfile, sample: Sample) -> JointProfile:
-        return profile.with_trials(
-            Trial(sample.plan, accuracy=sample.accuracy, logit_error=sample.logit_error)
-        )
 
     def dense_latency_ms(self, profile: JointProfile | None = None) -> float:
         return (profile or self._timings).latency_ms

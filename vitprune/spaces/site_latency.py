@@ -73,7 +73,8 @@ def measure_table(evaluator: Evaluator, precisions: Mapping[Precision | None, bo
         engine = evaluator.quantize(export(probe.plan.in_float, probe.depth), probe.plan, 1)
         return evaluator.timer(engine, probe.plan.image_size)
 
-    times_ms = time_all(evaluator, [partial(timer, each) for each in chosen])
+    timers = [partial(timer, each) for each in chosen]
+    times_ms = np.array(evaluator.timed(f"layers {dict(precisions)}", partial(time_all, evaluator, timers)))
     models = [dense_layers(layout), *(each.layers(layout) for each in chosen)]
     checks = [each.plan for each in chosen if each.role == "check"]
     fitted = len(models) - len(checks)

@@ -11,7 +11,6 @@ from torch import nn
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import LatencyTable, Profile, Sample
-from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.predictor.sites.walks import single_site_plans, three_walks, walk_plans
 from vitprune.pruning.blocks import ConstantBranch, Replacement
@@ -52,9 +51,7 @@ def reuse_samples(profile: Profile, evaluator: Evaluator) -> Profile:
     return profile
 
 
-def sample_plans(
-    profile: Profile, evaluator: Evaluator, save: Save, deadline: Deadline = NO_DEADLINE
-) -> Profile:
+def sample_plans(profile: Profile, evaluator: Evaluator, save: Save) -> Profile:
     """Measures each site alone, then MAP's walks in the order that those give. Samples at hand are kept.
 
     With borrowed samples, only the dense model is measured.
@@ -75,9 +72,8 @@ def sample_plans(
     for plan in evaluator.progress.track("Measuring each site", single_site_plans(profile.layout.depth)):
         measure(plan, on_walk=False)
     walks = walk_plans(_site_errors(samples.values(), profile.layout.depth))
-    for plan in evaluator.progress.track("Measuring MAP's walks", walks):
-        if plan in samples or not deadline.passed:
-            measure(plan, on_walk=True)
+    for plan in evaluator.progress.track("Measuring MAP's walks", walks[: evaluator.budget.probes]):
+        measure(plan, on_walk=True)
     return replace(profile, samples=tuple(samples.values()))
 
 
@@ -95,7 +91,7 @@ def train_walks(profile: Profile, evaluator: Evaluator, options: TrainOptions, s
             model = Pruner(evaluator.workload.dense).prune(Plan())
             for plan in evaluator.progress.track("Training along a walk", walk):
                 remove_further(model, plan, evaluator.replacements)
-                score, _ = evaluator.train(model, plan, teacher.score(model), replace(options, validations=1))
+                score, _ = evaluator.train(model, plan, teacher.score(model), options)
                 samples[plan] = sample(plan, score)
         profile = replace(profile, trained_walks=tuple(samples.values()))
         save(profile)

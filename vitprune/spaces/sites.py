@@ -1,6 +1,6 @@
 """The search space of ViTPrune-v0: sites, with tokens, resolution and bits as choices around them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -38,9 +38,6 @@ from vitprune.spaces.site_samples import (
 )
 from vitprune.workload import Workload
 
-# Of the time left. Beside other levers few sites go, so MAP's walks need not get far.
-PROFILE_SHARE, PROFILE_SHARE_WITH_SETTINGS = 0.45, 0.14
-SEARCH_SHARE_WITH_SETTINGS = 0.3
 INT8 = Plan(linear_precision="int8")
 MIN_INT8_SPEEDUP, MAX_INT8_DROP_POINTS = 1.03, 5
 
@@ -72,10 +69,6 @@ class SiteSpace(SearchSpace[Profile]):
     def searchers(self) -> tuple[str, ...]:
         return self.config.searchers if "depth" in self.levers else ()
 
-    @property
-    def search_share(self) -> float:
-        return SEARCH_SHARE_WITH_SETTINGS if self.varies_setting else super().search_share
-
     def profile_terms(self, profile: Profile, workload: Workload) -> dict[str, tuple[object, object]]:
         assert workload.layout
         return {"image sizes": (_outline(profile.layout), _outline(workload.layout))}
@@ -106,26 +99,21 @@ class SiteSpace(SearchSpace[Profile]):
         predictions = float(costs.speedup(mask)), float(costs.latency_ms(mask))
         return OnTarget(table.machine, table.deployment, *predictions, table.latency.check_error_percent)
 
-    def measure_profile(self, evaluator: Evaluator, run: Run, check: Callable[[Profile], None]) -> Profile:
+    def measure_profile(self, evaluator: Evaluator, run: Run) -> Profile:
         config = self.config
         profile = self._timed_profile(evaluator)
-        if config.stop_after != "profile":
+        if config.stop_after != "profile" and not config.optimize:
             self.check_reachable(profile)
         save = partial(run.write, PROFILE)
         save(profile)
         if not config.profile:
-            share = PROFILE_SHARE_WITH_SETTINGS if self.varies_setting else PROFILE_SHARE
-            profile = sample_plans(profile, evaluator, save, run.deadline.share(share))
-        check(profile)
+            profile = sample_plans(profile, evaluator, save)
         if config.sample_epochs:
             self.progress.note("MAP alone, which map and the lattice use, predicts the finetuned accuracy.")
             profile = train_walks(
                 profile, evaluator, TrainOptions(config.sample_epochs, seed=config.seed), save
             )
         return profile
-
-    def with_sample(self, profile: Profile, sample: Sample) -> Profile:
-        return profile.with_samples([sample])
 
     def dense_latency_ms(self, profile: Profile | None = None) -> float:
         timed = profile or self.table

@@ -45,9 +45,9 @@ def open_evaluator(space: SearchSpace, workload: Workload, run: Run) -> Evaluato
         space.usable_levers(workload)
     else:
         space.check_workload(workload)
-    choose = partial(choose_budget, workload, config, space.levers, run.deadline)
+    choose = partial(choose_budget, workload, config, space.levers)
     budget = run.settle_budget(workload.inputs_digest, workload.splits.arrangement, choose)
-    evaluator = Evaluator(workload, budget, run.log, run.journal, config.seed)
+    evaluator = Evaluator(workload, budget, run.log, run.journal, config.seed, run.pacer)
     evaluator.deploy_on(run.runtime)
     if not config.skip_accuracy_check:
         check_labels(workload, evaluator.teacher.selection)

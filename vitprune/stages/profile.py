@@ -1,6 +1,5 @@
 """Profile: the measurements that the predictors are fitted to, on this machine or on the target device."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -43,23 +42,23 @@ def measure_baselines(space: SearchSpace, evaluator: Evaluator, run: Run) -> Bas
             run.log.note(correction)
         runtime = baselines.runtime
         evaluator.deploy_on(runtime, baselines.engine(baselines.in_float(runtime)))
-        is_over_best = run.config.relative_to == "best" or (
-            run.config.optimize and space.aim.target.wants_fastest
+        # Plans are timed beside the model that the verdict will time them beside.
+        target = run.config.target
+        row = (
+            baselines.best
+            if run.config.optimize and target.wants_fastest
+            else baselines.reference(target, runtime)
         )
-        if is_over_best and baselines.best.conversion.runtime.deployment == runtime.deployment:
-            ratio = baselines.best.over(baselines.in_float(runtime)).measured
-            evaluator.reference = baselines.engine(baselines.best), ratio
+        evaluator.reference = baselines.engine(row), row.over(baselines.in_float(runtime)).measured
         space.check_workload(evaluator.workload)
     return baselines
 
 
-def measure_profile(
-    space: SearchSpace[P], evaluator: Evaluator | None, run: Run, check: Callable[[P], None] = lambda _: None
-) -> P:
-    """The run's profile. Without an evaluator, it is the stored one."""
+def measure_profile(space: SearchSpace[P], evaluator: Evaluator | None, run: Run) -> P:
+    """Returns the run's profile. Without an evaluator, it is the stored one."""
     with run.stage("profile"):
         if evaluator:
-            profile = space.measure_profile(evaluator, run, check)
+            profile = space.measure_profile(evaluator, run)
         else:
             assert space.stored
             profile = space.with_table(space.stored) if space.table else space.stored
@@ -70,9 +69,6 @@ def measure_profile(
         # A profile that took long is kept, even if it shows the target to be out of reach.
         if run.journal.folder:
             run.write(PROFILE, profile)
-        if run.config.stop_after != "profile":
-            space.check_reachable(profile)
-        run.write(PROFILE, profile)
     return profile
 
 

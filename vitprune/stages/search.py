@@ -1,7 +1,6 @@
 """Search: each searcher's best plan that is measured to meet the target, and the choice among them."""
 
 import math
-import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,39 +13,34 @@ from vitprune.agents.base import Searcher, SearchOptions
 from vitprune.agents.loop import Study, search_loop
 from vitprune.agents.pareto import speed_front
 from vitprune.agents.registry import SEARCHERS
+from vitprune.comparison import Choice, Finding, choose
 from vitprune.core.joint import Trial
 from vitprune.core.plan import Plan
 from vitprune.core.policy import Policy
 from vitprune.core.profile import Sample
-from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.core.result import FrontPoint, SearcherResult
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.finalists import Choice, Finding, choose
 from vitprune.outputs import figures
 from vitprune.outputs.run_folder import write_policy
+from vitprune.pacer import Stopwatch
 from vitprune.predictor.sites.problem import SiteProblem
 from vitprune.run import Run
 from vitprune.scale.study import SharedSearch
 from vitprune.spaces.base import SearchSpace
-from vitprune.spaces.grid import NAME as GRID
 
-# Of the stage's time. In the rest, finalists are repaired.
-SEARCHERS_SHARE = 0.7
-# Of the searchers' time.
-GRID_SHARE, NEW_AIM_SHARE = 0.6, 0.7
+# The most aims that a searcher is given, and the most of its plans that are timed for each.
 AIMS, PLANS_TIMED = 3, 3
-# However short the time, the lead searcher has one to be compared with.
-LEAST_SEARCHERS = 2
-SIZE_MARGIN, STEP_MARGIN = 0.99, 0.95
-# A plan that is this much faster than the aim, or than the target, wastes accuracy. The searcher aims lower.
-OVER_AIM, OVER_TARGET = 1.06, 1.125
+# The search aims this far below a limit on the size. A step may fall this far short of its speed-up.
+SIZE_MARGIN, STEP_MARGIN = 0.99, 0.9
+# A plan that is this much faster than the target wastes accuracy, so the searcher aims lower.
+OVER_TARGET = 1.085
 # A smaller change of the aim gives the same plans, unless the costs have been refitted.
 MIN_AIM_CHANGE = 0.02
 LOGGED_FLAGS = ("env", "algo", "seed", "n_timesteps", "n_trials", "evaluations", "search_space")
 
 # From an aim to plans, best first.
-Propose = Callable[[Target, Deadline], list[Plan]]
+Propose = Callable[[Target], list[Plan]]
 
 
 @dataclass(frozen=True)
@@ -62,31 +56,29 @@ def search(
     target: Target,
     evaluator: Evaluator | None,
     run: Run,
-    deadline: Deadline,
+    is_step: bool = False,
 ) -> Choice:
-    """The winning plan. Without an evaluator, every figure is a prediction."""
-    # A run that stops here has no finetuning to leave time for.
-    chosen_by = deadline if run.config.stop_after else deadline.share(space.search_share)
-    searched_by = chosen_by.share(SEARCHERS_SHARE)
+    """Returns the winning plan. Without an evaluator, every figure is a prediction.
+
+    A plan that `is_step` toward the fastest model need only come near its speed-up, which saves builds.
+    """
 
     def find() -> Searched:
-        turns = Search(space, profile, target, evaluator, run, chosen_by)
-        searched = Searched(tuple(turns.findings(searched_by)))
+        turns = Search(space, profile, target, evaluator, run, is_step)
+        searched = Searched(tuple(turns.findings()))
         if turns.policy:
             write_policy(run.open_folder(), turns.policy)
         return searched
 
     with run.stage("search"):
         _log_hyperparameters(space, run)
-        # A resumed search would get further in its time, and its new plan would lose the finetuning so far.
-        searched = (
-            find() if run.config.stop_after else run.journal.record_once(f"search {target}", Searched, find)
-        )
+        key = f"findings {target} under {space.setting(profile)}"
+        searched = find() if run.config.stop_after else run.journal.record_once(key, Searched, find)
         findings = searched.findings
         space.record_samples(profile, [sample for each in findings for sample in each.samples], run)
         if front := findings[0].front:
             run.log.picture("search/front", figures.front(front, [each.result for each in findings]))
-        return choose(findings, target, evaluator, chosen_by)
+        return choose(findings, target, evaluator)
 
 
 def _log_hyperparameters(space: SearchSpace, run: Run) -> None:
@@ -102,7 +94,7 @@ def _log_hyperparameters(space: SearchSpace, run: Run) -> None:
 
 
 class Search:
-    """The searchers' turns. After `chosen_by`, only the leading plan will get its full repair.
+    """Runs each searcher in order, and measures whether its best plan meets the target.
 
     Attributes:
         policy: That of the last searcher that has one.
@@ -115,56 +107,38 @@ class Search:
         target: Target,
         evaluator: Evaluator | None,
         run: Run,
-        chosen_by: Deadline = NO_DEADLINE,
+        is_step: bool = False,
     ) -> None:
         self.policy: Policy | None = None
         self._space, self._profile, self._target = space, profile, target
-        self._evaluator, self._run, self._chosen_by = evaluator, run, chosen_by
-        self._leading_divergence, self._deployed = math.inf, set[Plan]()
-        self._least_error, self._has_met = math.inf, False
+        self._evaluator, self._run, self._is_step = evaluator, run, is_step
+        self._least_error = math.inf
         self._on_proxy = bool(evaluator and evaluator.has_proxy and not space.table)
-        # A step of a descent need only come near its speed-up, which saves builds and rounds.
-        self._is_step = space.aim.target.wants_fastest and bool(target.speedup)
-        self._builds_finalists = self._on_proxy and not self._is_step
-        self._trial_margin = STEP_MARGIN if self._is_step else space.trial_margin
+        self._times_deployed = self._on_proxy and not is_step
+        self._trial_margin = STEP_MARGIN if is_step else space.trial_margin
 
-    def findings(self, deadline: Deadline) -> list[Finding]:
-        """The grid, where there is one, picks the setting under which the others search."""
+    def findings(self) -> list[Finding]:
+        """Returns each searcher's best plan. A grid first picks the setting under which the others search."""
         space, setting, last = self._space, self._space.setting(self._profile), []
         if grid := self._evaluator and space.grid(self._profile, self._target, self._evaluator):
-            last = [
-                self._measured(grid.study, grid.search, deadline.share(GRID_SHARE if space.searchers else 1))
-            ]
+            last = [self._measured(grid.study, grid.search)]
             setting = grid.setting_for_depth(last[0].result.plan, not last[0].shortfall)
         elif space.varies_setting and not self._target.speedup:
             self._run.log.note(
                 "Tokens and resolution are tried only toward a --speedup, so they stay as they are."
             )
-        # Fixed beforehand, so that one searcher's overrun takes no time from another.
-        seconds = deadline.seconds_left / max(len(space.searchers), 1)
-        findings: list[Finding] = []
-        for name in space.searchers:
-            if len(findings) >= LEAST_SEARCHERS and self._has_met and self._run.cutoff.passed:
-                left_out = ", ".join(space.searchers[len(findings) :])
-                self._run.log.note(
-                    f"These searchers are left out, to leave time for finetuning: {left_out}. "
-                    "Give a longer --time-limit to compare them."
-                )
-                break
-            findings.append(self.find(name, setting, Deadline.after(seconds)))
-        if self._evaluator and (others := space.other_settings(self._profile, self._target)):
-            study = Study(GRID, partial(space.evaluate, evaluator=self._evaluator), self._run.log)
-            last = [self._measured(study, lambda *_: others[:1], deadline)]
-        return findings + last
+        return [self.find(name, setting) for name in space.searchers] + last
 
-    def find(self, name: str, setting: Plan, deadline: Deadline) -> Finding:
-        config, started = self._run.config, time.monotonic()
+    def find(self, name: str, setting: Plan) -> Finding:
+        """Returns one searcher's best plan under this setting."""
+        config, watch = self._run.config, Stopwatch()
+        effort = self._evaluator.budget.search_effort if self._evaluator else 1
         # PPO's policy is stored, and is to serve other targets as well.
         whole_front = self._space.problem_type is SiteProblem and name in (config.algo, "ppo")
         options = SearchOptions(
             config.seed,
-            config.n_timesteps,
-            config.n_trials,
+            math.ceil(effort * config.n_timesteps),
+            math.ceil(effort * config.n_trials),
             config.hyperparams,
             policy=self._space.given_policy,
             whole_front=whole_front,
@@ -175,10 +149,10 @@ class Search:
         if self._evaluator:
             study = self._study(name, setting, self._evaluator)
             study.screening = self._space.screening(self._evaluator)
-            finding = self._measured(study, partial(self._propose, searcher, study, setting), deadline)
+            finding = self._measured(study, partial(self._propose, searcher, study, setting))
         else:
-            plan = searcher.propose(self._problem(self._target, setting, ()), (), deadline)[0]
-            finding = self._finding(name, plan, (), None, started)
+            plan = searcher.propose(self._problem(self._target, setting, ()))[0]
+            finding = self._finding(name, plan, (), None, watch.seconds)
         self.policy = searcher.policy or self.policy
         return replace(finding, front=self._front(searcher, setting, finding.samples))
 
@@ -202,21 +176,18 @@ class Search:
             name, evaluate, self._run.log, self._run.study, key, len(evaluator.workload.pruner.blocks)
         )
 
-    def _propose(
-        self, searcher: Searcher, study: Study, setting: Plan, aim: Target, deadline: Deadline
-    ) -> list[Plan]:
+    def _propose(self, searcher: Searcher, study: Study, setting: Plan, aim: Target) -> list[Plan]:
         """A new aim gets one more round."""
         evaluations = self._run.config.evaluations
         if searcher.rounds:
             evaluations = min(evaluations, self._space.problem_type.evaluations_per_round)
-        return search_loop(searcher, partial(self._problem, aim, setting), study, evaluations, deadline)
+        return search_loop(searcher, partial(self._problem, aim, setting), study, evaluations)
 
-    def _measured(self, study: Study, propose: Propose, deadline: Deadline) -> Finding:
+    def _measured(self, study: Study, propose: Propose) -> Finding:
         """The best proposal that really meets the target. When none is near it, the searcher aims again."""
         space, target, evaluator = self._space, self._target, self._evaluator
         assert evaluator
-        started = time.monotonic()
-        seconds = deadline.seconds_left
+        watch = Stopwatch()
         greatest = space.greatest_speedup(self._profile)
         trials: dict[Plan, Trial] = {}
         speed, size = space.aim_margin, SIZE_MARGIN
@@ -225,10 +196,10 @@ class Search:
             aim = replace(
                 target, speedup=speedup, max_size_mb=target.max_size_mb and target.max_size_mb * size
             )
-            plans, known = propose(aim, deadline), len(trials)
-            timed = 1 if self._builds_finalists else None if space.times_every_plan else PLANS_TIMED
+            plans, known = propose(aim), len(trials)
+            timed = 1 if self._times_deployed else None if space.times_every_plan else PLANS_TIMED
             for plan in plans[:timed]:
-                trials[plan] = self._trial(plan, study, evaluator)
+                trials[plan] = self._trial(plan, evaluator)
                 if not (self._miss(trials[plan]) or space.times_every_plan):
                     break
             plan = min(trials, key=lambda each: (self._miss(trials[each]), trials[each].speedup))
@@ -244,26 +215,21 @@ class Search:
                 size = last[1]
             elif (speed, size) == last or (speedup == greatest and size == last[1]):
                 break
-            if self._has_met and (self._run.cutoff.passed or (self._is_step and deadline.passed)):
-                break
-            deadline = Deadline.after(NEW_AIM_SHARE * seconds)
         least_miss = min(map(self._miss, trials.values()))
-        self._has_met |= not least_miss
         plans = [plan for plan in trials if self._miss(trials[plan]) == least_miss]
         for plan in set(plans) - set(study.samples):
             study.record(study.evaluate(plan))
         samples = tuple(study.samples.values())
-        findings = {plan: self._finding(study.name, plan, samples, trials[plan], started) for plan in plans}
-        best = findings[
+        findings = {
+            plan: self._finding(study.name, plan, samples, trials[plan], watch.seconds) for plan in plans
+        }
+        return findings[
             min(plans, key=lambda p: (findings[p].shortfall, -findings[p].priority, study.samples[p].error))
         ]
-        if not (best.shortfall or best.priority):
-            self._leading_divergence = min(self._leading_divergence, best.divergence)
-        return best
 
     def _overshoots(self, trial: Trial) -> bool:
-        wanted, most = self._target.speedup, min(OVER_AIM * self._space.aim_margin, OVER_TARGET)
-        return bool(wanted and trial.speedup and trial.speedup > most * wanted)
+        wanted = self._target.speedup
+        return bool(wanted and trial.speedup and trial.speedup > OVER_TARGET * wanted)
 
     def _corrected_margin(self, plan: Plan, trial: Trial, study: Study) -> float | None:
         """The margin, times the error that the refitted costs still make on a plan that is off the aim."""
@@ -275,20 +241,15 @@ class Search:
         problem = self._problem(self._target, plan.setting, study.samples.values())
         return space.aim_margin * float(problem.predict(problem.encode(plan)).speedup) / trial.speedup
 
-    def _trial(self, plan: Plan, study: Study, evaluator: Evaluator) -> Trial:
-        """A plan that can still win is timed on the deployed runtime too, which is slow to build."""
+    def _trial(self, plan: Plan, evaluator: Evaluator) -> Trial:
+        """Measures a plan. Where the search runs on a proxy, the deployed runtime has the last word."""
         deployed = self._space.deployed(plan, self._profile)
         trial = self._space.measure(deployed, evaluator)
-        if not self._builds_finalists or (plan not in self._deployed and self._cannot_win(plan, study)):
+        if not self._times_deployed:
             return trial
-        self._deployed.add(plan)
-        speedup = evaluator.deployed_speedup(deployed).measured
-        return replace(trial, speedup=speedup * self._space.aim.proxy_ratio)
-
-    def _cannot_win(self, plan: Plan, study: Study) -> bool:
-        if not self._chosen_by.passed:
-            return False
-        return ((study.samples.get(plan) or study.evaluate(plan)).divergence or 0) > self._leading_divergence
+        return replace(
+            trial, speedup=evaluator.deployed_speedup(deployed).measured * self._space.aim.proxy_ratio
+        )
 
     def _miss(self, trial: Trial) -> float:
         """The measured shortfall in speed and size, as a share of the dense model's or of the limit."""
@@ -302,10 +263,10 @@ class Search:
         return sum(max(gap, 0) for gap in gaps)
 
     def _finding(
-        self, name: str, plan: Plan, samples: Collection[Sample], trial: Trial | None, started: float
+        self, name: str, plan: Plan, samples: Collection[Sample], trial: Trial | None, seconds: float
     ) -> Finding:
         """The figures that it shows are those of a predictor that has not seen the plan."""
-        target, seconds = self._target, time.monotonic() - started
+        target = self._target
         # The limits that were measured need no prediction.
         predicted = replace(target, speedup=None, max_size_mb=None, fewer_params=None) if trial else target
         problem = self._problem(predicted, plan.setting, samples)
@@ -316,7 +277,7 @@ class Search:
         )
         fitted, shown = (each.predict(each.encode(plan)) for each in (problem, unseen))
         ratio = self._space.aim.proxy_ratio
-        is_timed = plan in self._deployed if self._on_proxy else not self._space.table
+        is_timed = self._times_deployed if self._on_proxy else not self._space.table
         measured = trial.speedup / ratio if trial and trial.speedup and is_timed else None
         deployed, accuracy = self._space.deployed(plan, self._profile), float(shown.accuracy)
         drop = unseen.dense_accuracy - accuracy
@@ -335,7 +296,6 @@ class Search:
             shortfall=float(fitted.shortfall) + (self._miss(trial) if trial else 0),
             priority=0.0 if unseen.maximises_accuracy else float(fitted.value),
             predicted_drop_points=drop,
-            divergence=next((each.divergence or 0.0 for each in samples if each.plan == plan), 0.0),
             samples=tuple(samples),
         )
 

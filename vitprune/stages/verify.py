@@ -144,7 +144,8 @@ def write_model(
             # The error of 16 bits shows in the test.
             if not writer.deployment.dtype:
                 _check_export(TorchEngine(model), engine, images, plan, folder / file)
-            engine = evaluator.quantize(engine, plan, evaluator.budget.repair_images)
+            built = candidate.engine if writer is runtime else None
+            engine = built or evaluator.quantize(engine, plan, evaluator.budget.repair_images)
         engine.save(folder / file, metadata)
     return model
 

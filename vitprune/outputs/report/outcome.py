@@ -31,6 +31,7 @@ def verdict(run: RunRecord) -> Section:
             f"and scored on {result.images.test:,} test images."
         )
     body = [
+        tag("p", tag("strong", opening)) if (opening := wording.headline(result)) else None,
         tag("p", words),
         *(tag("p", line, class_="worse") for line in (*wording.missed_limits(result), *result.warnings)),
         *([tag("p", "Try next:"), tag("pre", result.next_command)] if result.next_command else []),
@@ -107,7 +108,7 @@ def steps(run: RunRecord) -> Section | None:
     if not run.result.steps:
         return None
     shown = table([each.capitalize() for each in wording.STEP_HEADERS], wording.step_rows(run.result))
-    return Section("steps", "Ever faster models", [remark(f"{wording.steps_title(run.result)}."), shown])
+    return Section("steps", "Steps", [remark(f"{wording.steps_title(run.result)}."), shown])
 
 
 def _model_table(run: RunRecord) -> Html | None:

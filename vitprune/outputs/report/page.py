@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 
-from vitprune.outputs.report import changes, depth, layers, outcome, search
+from vitprune.outputs.report import changes, course, depth, layers, outcome, search
 from vitprune.outputs.report.markup import Html, Section, tag
 from vitprune.outputs.report.run import RunRecord
 
 # Each gives None for a run that lacks its data.
 SECTIONS: tuple[Callable[[RunRecord], Section | None], ...] = (
     outcome.verdict,
+    course.trade_off,
     outcome.baselines,
     outcome.steps,
     search.front,
@@ -21,6 +22,7 @@ SECTIONS: tuple[Callable[[RunRecord], Section | None], ...] = (
     outcome.recovery,
     changes.classes,
     changes.images,
+    course.time_spent,
     outcome.loading,
 )
 CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

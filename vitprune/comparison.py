@@ -1,21 +1,14 @@
 """The choice among the searchers' best plans, and the comparison of the lead searcher with the others."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Sample
-from vitprune.core.progress import NO_DEADLINE, Deadline
 from vitprune.core.result import FrontPoint, Result, SearcherResult
 from vitprune.core.target import Target
 from vitprune.evaluator.evaluator import Candidate, Evaluator
-
-# A full repair does not close a gap in divergence as wide as this.
-REJECTION_RATIO, REJECTION_NATS = 4, 0.5
-# Nor does finetuning close one in the logit error.
-RIVAL_ERROR_RATIO = 1.3
 
 
 @dataclass(frozen=True)
@@ -25,31 +18,25 @@ class Finding:
     Attributes:
         shortfall: 0 if the plan should meet the target.
         priority: Its predicted value, where that is not its accuracy; greater is better.
-        divergence: Its KL divergence after the quick repair; 0 without weights.
     """
 
     result: SearcherResult
     shortfall: float
     priority: float = 0.0
     predicted_drop_points: float = 0.0
-    divergence: float = 0.0
     samples: tuple[Sample, ...] = ()
     front: tuple[FrontPoint, ...] = ()
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The outcome of a search. `candidate` is the winner's repaired model, if there were weights.
-
-    `rivals` are the other repaired plans that finetuning could put ahead of it.
-    """
+    """The outcome of a search. `candidate` is the winner's repaired model, if there were weights."""
 
     winner: Finding
     searchers: tuple[SearcherResult, ...]
     comparison: str | None
     candidate: Candidate | None
     front: tuple[FrontPoint, ...]
-    rivals: tuple[tuple[Finding, Candidate], ...] = ()
 
     def added_to(self, result: Result) -> Result:
         """The result with the search's figures, and with its predictions beside any measurements."""
@@ -66,19 +53,15 @@ class Choice:
         )
 
 
-def choose(
-    findings: Sequence[Finding], target: Target, evaluator: Evaluator | None, deadline: Deadline = NO_DEADLINE
-) -> Choice:
-    """Repairs in full the contenders that there is time for, and takes the best on the selection split."""
-    repaired: dict[Plan, Candidate] = {}
-    for plan in _contenders(findings):
-        if evaluator and not (repaired and deadline.passed):
-            repaired[plan] = evaluator.candidate(plan)
+def choose(findings: Sequence[Finding], target: Target, evaluator: Evaluator | None) -> Choice:
+    """Repairs each searcher's plan in full, and takes the best on the selection split."""
+    plans = dict.fromkeys(each.result.plan for each in findings)
+    # A plan that is compared with no other need not be quantized before its finetuning.
+    repaired = {plan: evaluator.candidate(plan, len(plans) == 1) for plan in plans} if evaluator else {}
 
     def rank(finding: Finding) -> tuple[float, ...]:
-        result, candidate = finding.result, repaired.get(finding.result.plan)
-        without_repair = (-math.inf, -finding.divergence) if evaluator else (result.predicted_accuracy,)
-        accuracy = candidate.score.rank if candidate else without_repair
+        result = finding.result
+        accuracy = repaired[result.plan].score.rank if repaired else (result.predicted_accuracy,)
         return (-finding.shortfall, finding.priority, *accuracy)
 
     winner = max(findings, key=rank)
@@ -89,22 +72,7 @@ def choose(
     searchers = tuple(
         replace(each.result, selection_accuracy=accuracy.get(each.result.plan)) for each in findings
     )
-    best = repaired.get(winner.result.plan)
-    alike = {each.result.plan: each for each in reversed(findings) if rank(each)[:2] == rank(winner)[:2]}
-    rivals = tuple(
-        (alike[plan], each)
-        for plan, each in repaired.items()
-        if best and each is not best and plan in alike
-        if each.score.logit_error < RIVAL_ERROR_RATIO * best.score.logit_error
-    )
-    return Choice(winner, searchers, comparison, best, findings[0].front, rivals)
-
-
-def _contenders(findings: Sequence[Finding]) -> list[Plan]:
-    """The plans that are worth a full repair, which takes minutes on a large model. The likeliest first."""
-    findings = sorted(findings, key=lambda each: (each.shortfall, -each.priority, each.divergence))
-    bound = math.inf if findings[0].priority else REJECTION_RATIO * findings[0].divergence + REJECTION_NATS
-    return list(dict.fromkeys(each.result.plan for each in findings if each.divergence <= bound))
+    return Choice(winner, searchers, comparison, repaired.get(winner.result.plan), findings[0].front)
 
 
 def _compare(lead: Finding, rival: Finding, target: Target, repaired: dict[Plan, Candidate]) -> str:
@@ -130,12 +98,6 @@ def _compare(lead: Finding, rival: Finding, target: Target, repaired: dict[Plan,
     if not repaired:
         points = round(ours.predicted_accuracy - theirs.predicted_accuracy, 2)
         return sentence(points, f"{points:+.2f} points, predicted")
-    if not {ours.plan, theirs.plan} <= repaired.keys():
-        divergences = (
-            f"a divergence of {lead.divergence:#.3g} against {rival.divergence:#.3g} from the dense model"
-        )
-        repair = next((each.recovery for each in lead.samples if each.recovery), "quick repair")
-        return sentence(rival.divergence - lead.divergence, f"{divergences}, measured after the {repair}")
     our_score, their_score = repaired[ours.plan].score, repaired[theirs.plan].score
     images = f"{len(our_score.divergences):,} selection images"
     if not our_score.has_labels:

@@ -1,0 +1,210 @@
+"""The loop of a run: its floor, its steps, the limit on accuracy, and its replay."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+import vitprune
+from tests.helpers import random_images, slow, tiny_vit
+from tests.joint_models import tiny_resnet
+from vitprune import InputError, Plan, compression, sizing, steps
+from vitprune.cli import main
+from vitprune.core.config import DEPTH_ENV, JOINT_ENV
+from vitprune.core.result import Result, Step
+from vitprune.core.sequence import RISK, best_step, next_speedup, too_few_images, worst_case_drop
+from vitprune.evaluator.teacher import Teacher
+from vitprune.outputs.wording import plan_in_words, step_rows
+from vitprune.pacer import Pacer
+from vitprune.pruning.pruner import Pruner
+from vitprune.stages import load
+
+BRIEF = {"runtime": "fake", "algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 1}
+JOINT = BRIEF | {"env": JOINT_ENV, "levers": "resolution,depth,width", "num_threads": 1}
+DATA = TensorDataset(random_images(60))
+
+
+@pytest.fixture
+def limit_speed(monkeypatch):
+    """Makes the steps up to a speed-up keep the limit on accuracy, and all faster ones break it."""
+    measure = steps.Steps._measure
+
+    def limit(most):
+        def judged(self, number, candidate):
+            step = measure(self, number, candidate)
+            lost = 0 if step.speedup <= most else 9
+            return replace(step, drop_points=lost, bound_points=lost, passes=not lost)
+
+        monkeypatch.setattr(steps.Steps, "_measure", judged)
+        monkeypatch.setattr(compression, "too_few_images", lambda *_: None)
+        monkeypatch.setattr(Teacher, "least_bound", 0)
+        monkeypatch.setattr(sizing, "LEFT_SHARE", 0)
+
+    return limit
+
+
+@pytest.mark.parametrize("images", [300, 1000])
+def test_a_model_at_the_limit_passes_as_seldom_as_the_risk_says(images):
+    rng, dense = np.random.default_rng(0), np.arange(images) < 0.9 * images
+    # 3.6 points lost and 1.5 gained.
+    flips = rng.random((1000, images)) < np.where(dense, 0.04, 0.15)
+    assert RISK / 2 < np.mean([worst_case_drop(dense, dense ^ each) <= 2.1 for each in flips]) < 1.3 * RISK
+
+
+def test_too_few_images_are_named():
+    assert "50 selection images are too few" in too_few_images(1, np.ones(50, dtype=bool))
+    assert too_few_images(1, np.ones(300, dtype=bool)) is None
+
+
+@pytest.mark.parametrize(
+    ("drop", "bound", "passes", "verdict"),
+    [(0, 0.9, True, "kept"), (0.9, 1.5, False, "not sure"), (15, 17, False, "over"), (0, 0.9, False, "over")],
+)
+def test_only_a_step_that_fails_by_its_margin_alone_is_not_sure(drop, bound, passes, verdict):
+    step = Step(1, Plan(), 2, drop, bound, passes, 1000)
+    (row,) = step_rows(Result(DEPTH_ENV, "top1", vitprune.Target(max_drop=1), None, steps=(step,)))
+    assert verdict in row
+
+
+def test_steps_are_tested_on_more_images_than_a_short_time_limit_ranks_on(tmp_path, monkeypatch):
+    choose, counts = load.choose_budget, set()
+    monkeypatch.setattr(load, "choose_budget", lambda *each: replace(choose(*each), selection_images=64))
+    monkeypatch.setattr(steps, "worst_case_drop", lambda _, correct: counts.add(len(correct)) or 9)
+    data = TensorDataset(random_images(1500))
+    result = vitprune.compress(tiny_vit(), data, max_drop=1, out=tmp_path, **BRIEF | {"epochs": 0})
+    assert result.scored_images == 64
+    assert counts == {result.images.selection} and result.images.selection > 255
+
+
+@pytest.mark.parametrize("limit", [1.2, 2, 3.7, 9])
+def test_steps_close_in_on_the_fastest_speed_that_keeps_the_limit(limit):
+    made = []
+    while goal := next_speedup(made, 1, max_drop=1, least_bound=0.2):
+        bound = 0.2 + 0.8 * (goal / limit) ** 3
+        made.append(Step(len(made) + 1, Plan(), goal, bound, bound, bound <= 1, 1000))
+    assert limit / 1.11 <= best_step(made).speedup <= limit and len(made) <= 9
+
+
+@pytest.mark.parametrize("env", [DEPTH_ENV, slow(JOINT_ENV)])
+def test_a_bold_step_that_fails_is_followed_by_a_milder_one_and_can_be_exported(env, tmp_path, limit_speed):
+    limit_speed(1.65 if env == JOINT_ENV else 1.5)
+    result = vitprune.compress(
+        tiny_vit(), DATA, env=env, levers="depth", max_drop=1, out=(run := tmp_path / "run"), **BRIEF
+    )
+    bold, milder = result.steps[:2]
+    assert not bold.passes and milder.speedup < bold.speedup
+    kept = max((each for each in result.steps if each.passes), key=lambda each: each.speedup)
+    assert result.plan == kept.plan and result.speedup.measured == pytest.approx(kept.speedup)
+    assert any("can confirm a limit of" in each for each in result.notes)
+    assert sum(each.startswith("Step ") for each in result.notes) == len(result.steps)
+    assert (run / "report.html").read_text().partition('id="trade-off"')[2].count("<title>Step") == len(
+        result.steps
+    )
+    assert main(["export", str(run), "--pick", "1", "--out", str(tmp_path / "bold")]) == 0
+    assert Plan(**json.loads((tmp_path / "bold/model.json").read_text())["plan"]) == bold.plan
+    assert main(["export", str(run), "--pick", "99", "--out", str(tmp_path / "none")]) == 2
+
+
+def test_the_limit_on_accuracy_wins_over_the_speed(tmp_path, limit_speed):
+    limit_speed(1.6)
+    result = vitprune.compress(tiny_vit(), DATA, speedup=2.2, max_drop=100, out=tmp_path, **BRIEF)
+    assert result.steps[0].speedup >= 2.2 and not result.steps[0].passes
+    assert result.missed == ("speedup",) and 1.2 < result.speedup.measured <= 1.6
+
+
+def test_the_smaller_image_comes_first_and_the_run_never_delivers_less(tmp_path, limit_speed):
+    limit_speed(7)
+    result = vitprune.compress(tiny_vit(depth=2), DATA, max_drop=1, out=tmp_path, **JOINT)
+    floor, cut = result.steps[:2]
+    assert floor.plan == Plan(image_size=8) and floor.passes
+    assert cut.plan.image_size == 8 and cut.speedup > floor.speedup
+    assert result.speedup.measured >= floor.speedup * (1 - 1e-9)
+
+
+def test_a_floor_that_fails_is_followed_by_a_larger_image(tmp_path, limit_speed):
+    limit_speed(4)
+    result = vitprune.compress(
+        tiny_vit(depth=2), DATA, max_drop=1, out=tmp_path, **JOINT | {"levers": "resolution"}
+    )
+    assert [each.plan.image_size for each in result.steps] == [8, 12] and result.plan == Plan(image_size=12)
+
+
+def test_no_image_is_so_small_that_it_overshoots_the_speed(tmp_path, limit_speed):
+    limit_speed(100)
+    result = vitprune.compress(tiny_vit(), DATA, speedup=3, out=tmp_path, **JOINT)
+    assert result.plan.image_size == 12 and 3 <= result.speedup.measured <= 3.3
+
+
+@torch.no_grad()
+def test_cuts_start_from_the_finetuned_weights_though_layer_scale_was_folded_into_them():
+    pruner, images = Pruner(tiny_vit(init_values=0.3), drop_dead_tokens=True), random_images(4)
+    finetuned = pruner.prune(Plan(image_size=12))
+    for parameter in finetuned.parameters():
+        parameter += 0.05 * torch.randn_like(parameter)
+    restarted = pruner.restarted_from(finetuned, 12)
+    for model in (restarted.dense, restarted.view(Plan())):
+        torch.testing.assert_close(model(images), finetuned(images), atol=1e-5, rtol=1e-4)
+
+
+def test_a_cnn_gets_a_smaller_image_and_still_takes_its_own_size(tmp_path, limit_speed):
+    limit_speed(100)
+    images = torch.randn(40, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    options = JOINT | {"levers": "resolution,width", "img_size": 64, "speedup": 2.2, "out": tmp_path}
+    result = vitprune.compress(tiny_resnet(), TensorDataset(images), **options)
+    assert result.plan.image_size == 48 and result.plan.widths
+    with pytest.warns(UserWarning, match="your own transform or tensors"):
+        loaded = vitprune.load(tmp_path)
+    small = torch.nn.functional.interpolate(images, 48, mode="bicubic", antialias=True)
+    torch.testing.assert_close(loaded(images), loaded(small), atol=1e-4, rtol=1e-3)
+
+
+def test_a_replay_beside_a_busy_process_gives_the_same_weights(tmp_path, limit_speed, monkeypatch):
+    """The runtime is a real one, and the finetuning is as long as the clock allows."""
+    limit_speed(100)
+    monkeypatch.setattr(Pacer, "seconds_left", property(lambda self: 3 + self.step_seconds))
+    monkeypatch.setattr(compression, "MAX_STEPS", 1)
+    options = JOINT | {
+        "runtime": "torch",
+        "epochs": None,
+        "time_limit": 5,
+        "fewer_params": 30,
+        "speedup": 1.05,
+    }
+    first = vitprune.compress(tiny_vit(depth=2), DATA, out=tmp_path / "first", **options)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            again = vitprune.compress(
+                tiny_vit(depth=2), DATA, replay=tmp_path / "first", out=tmp_path / "again"
+            )
+        finally:
+            busy.kill()
+    assert first.recovery.epochs > 1 and again.recovery == first.recovery
+    weights = [(tmp_path / each / "model.safetensors").read_bytes() for each in ("first", "again")]
+    assert weights[0] == weights[1]
+    with pytest.raises(InputError, match=r"--replay .* began with other weights"):
+        vitprune.compress(tiny_vit(depth=3), DATA, replay=tmp_path / "first", out=tmp_path / "other")
+    with pytest.raises(InputError, match=r"--replay .* has no config.json"):
+        vitprune.compress(tiny_vit(depth=2), DATA, replay=tmp_path)
+
+
+def test_a_longer_time_limit_goes_on_from_the_steps_of_a_finished_run(tmp_path, limit_speed, monkeypatch):
+    limit_speed(100)
+    monkeypatch.setattr(compression, "MAX_STEPS", 1)
+    options = JOINT | {"max_drop": 1, "out": tmp_path, "resume": True}
+    first = vitprune.compress(tiny_vit(depth=3), DATA, time_limit=10, **options)
+    assert vitprune.compress(tiny_vit(depth=3), DATA, time_limit=10, **options).steps == first.steps
+    longer = vitprune.compress(tiny_vit(depth=3), DATA, time_limit=20, **options)
+    assert longer.steps[:-1] == first.steps and longer.speedup.measured > first.speedup.measured
+    assert longer.seconds.total > first.seconds.total
+
+
+def test_a_plan_is_told_in_words():
+    plan = Plan((1, 2), (3,), 56, precisions={"a": "int8"})
+    assert plan_in_words(plan) == (
+        "The model works on images of 56 px, drops 2 attention layers, drops 1 GELU and runs 1 layer in int8."
+    )

@@ -1,0 +1,118 @@
+"""A run's steps: the finetuned models that it has measured and stored, and could deliver."""
+
+from dataclasses import dataclass, replace
+
+from vitprune.artifacts.integrity import check_files, step_prefix
+from vitprune.artifacts.model_files import read_model
+from vitprune.baselines.table import Baselines
+from vitprune.comparison import Choice
+from vitprune.core.card import CARD, WEIGHTS
+from vitprune.core.result import Result, Step
+from vitprune.core.sequence import best_step, worst_case_drop
+from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.outputs.journal import plan_key
+from vitprune.outputs.wording import step_line
+from vitprune.run import Run
+from vitprune.spaces.base import SearchSpace
+from vitprune.stages.recover import deploy
+from vitprune.stages.verify import write_model
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A finetuned model, with its searcher's name and the search that found its plan, if there was one."""
+
+    candidate: Candidate
+    found_by: str
+    choice: Choice | None = None
+
+
+class Steps:
+    """Tests, times and stores each finetuned model.
+
+    Attributes:
+        figures: Each step's measurements, in order.
+        free: The speed-up over the dense float model that needs no search.
+    """
+
+    def __init__(
+        self, space: SearchSpace, evaluator: Evaluator, baselines: Baselines | None, run: Run
+    ) -> None:
+        self.figures: list[Step] = []
+        self.free = (
+            baselines.best.over(baselines.in_float(baselines.runtime)).measured
+            if baselines and run.config.optimize
+            else 1.0
+        )
+        self._outcomes: list[Outcome] = []
+        self._space, self._evaluator, self._run = space, evaluator, run
+
+    def __getitem__(self, step: Step) -> Outcome:
+        return self._outcomes[step.number - 1]
+
+    @property
+    def best(self) -> Step | None:
+        return best_step(self.figures)
+
+    def add(self, outcome: Outcome, is_on_target: bool) -> None:
+        """Measures a model as the next step. Ctrl-C then saves the best step so far."""
+        run, number, plan = self._run, len(self.figures) + 1, outcome.candidate.plan
+
+        def measure() -> Step:
+            nonlocal outcome
+            with run.pacer.measuring_step():
+                outcome = replace(outcome, candidate=deploy(outcome.candidate, self._evaluator))
+                step = self._measure(number, outcome.candidate)
+                folder = run.open_folder() / step_prefix(number)
+                folder.mkdir(parents=True, exist_ok=True)
+                write_model(
+                    folder, outcome.candidate, self._evaluator.workload.card.pruned(plan), self._evaluator
+                )
+            return replace(step, is_on_target=is_on_target, found_by=outcome.found_by)
+
+        with run.stage("compress"):
+            step = run.journal.record_once(f"step {number} {plan_key(plan)}", Step, measure)
+        self.figures.append(step)
+        self._outcomes.append(outcome)
+        run.log.note(step_line(step, run.config.target, self.free, run.config.optimize))
+        if best := self.best:
+            run.best_model = self[best].candidate.model, self._evaluator.workload.card.pruned(best.plan)
+
+    def reopen(self, finished: Result) -> None:
+        """Takes up the steps of a finished run, from their files."""
+        folder, workload = self._run.open_folder(), self._evaluator.workload
+        for step in finished.steps:
+            check_files(folder, (CARD, WEIGHTS), step_prefix(step.number))
+            model = read_model(folder / step_prefix(step.number), workload.dense).to(workload.pruner.device)
+            candidate = self._evaluator.scored(model, step.plan, in_float=True)
+            recovery = finished.recovery if step.plan == finished.plan else None
+            self.figures.append(step)
+            self._outcomes.append(Outcome(replace(candidate, recovery=recovery), step.found_by or "none"))
+
+    def _measure(self, number: int, candidate: Candidate) -> Step:
+        """Tests a model on as many selection images as the run can afford.
+
+        For the fastest model within a limit, that limit must hold at 90% confidence, or the steps would
+        end on a model that passed by luck. With a speed to reach, the measured loss decides.
+        """
+        evaluator, target, plan, score = (
+            self._evaluator,
+            self._run.config.target,
+            candidate.plan,
+            candidate.score,
+        )
+        teacher, reference = evaluator.teacher, evaluator.teacher.extended
+        if reference is not teacher.selection:
+            score = teacher.score(candidate.engine or candidate.model, plan.image_size, reference=reference)
+        dense = teacher.extended_score
+        drop = round(dense.accuracy - score.accuracy, 9)
+        # A metric such as F1 is one figure for all the images, and so has no bound.
+        bound = drop if reference.metric else worst_case_drop(dense.correct, score.correct)
+        passes = (
+            target.max_drop is None or (bound if target.wants_fastest else drop) <= target.max_drop
+        ) and (target.max_class_drop is None or score.class_drop_points <= target.max_class_drop)
+        if self._space.table:
+            speedup = self._space.forecast(plan).predicted_speedup
+        else:
+            speedup = evaluator.deployed_speedup(plan, candidate.engine).measured
+        return Step(number, plan, speedup, drop, bound, passes, len(score.divergences))
