@@ -69,11 +69,14 @@ def finetune_dinov2(data: Path, folder: Path, progress: Progress) -> None:
     rates = {model.dinov2: BODY_RATE, model.classifier: HEAD_RATE}
     optimiser = torch.optim.AdamW([{"params": part.parameters(), "lr": lr} for part, lr in rates.items()])
     augment = v2.Compose([v2.RandomResizedCrop(pixels.shape[2:], (0.5, 1)), v2.RandomHorizontalFlip()])
-    for batch in progress.track("Finetuning DINOv2", torch.arange(len(labels)).split(BATCH_SIZE)):
+    batches = torch.arange(len(labels)).split(BATCH_SIZE)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
+    for batch in progress.track("Finetuning DINOv2", batches):
         optimiser.zero_grad()
         images = torch.stack([augment(each) for each in pixels[batch]])
         model.train()(images, labels=labels[batch]).loss.backward()
         optimiser.step()
+        schedule.step()
     with atomic_path(folder) as scratch:
         model.save_pretrained(scratch)
         processor.save_pretrained(scratch)

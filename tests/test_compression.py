@@ -22,7 +22,6 @@ from vitprune.evaluator.teacher import Teacher
 from vitprune.outputs.wording import plan_in_words, step_rows
 from vitprune.pacer import Pacer
 from vitprune.pruning.pruner import Pruner
-from vitprune.stages import load
 
 BRIEF = {"runtime": "fake", "algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 1}
 JOINT = BRIEF | {"env": JOINT_ENV, "levers": "resolution,depth,width", "num_threads": 1}
@@ -69,16 +68,6 @@ def test_only_a_step_that_fails_by_its_margin_alone_is_not_sure(drop, bound, pas
     step = Step(1, Plan(), 2, drop, bound, passes, 1000)
     (row,) = step_rows(Result(DEPTH_ENV, "top1", vitprune.Target(max_drop=1), None, steps=(step,)))
     assert verdict in row
-
-
-def test_steps_are_tested_on_more_images_than_a_short_time_limit_ranks_on(tmp_path, monkeypatch):
-    choose, counts = load.choose_budget, set()
-    monkeypatch.setattr(load, "choose_budget", lambda *each: replace(choose(*each), selection_images=64))
-    monkeypatch.setattr(steps, "worst_case_drop", lambda _, correct: counts.add(len(correct)) or 9)
-    data = TensorDataset(random_images(1500))
-    result = vitprune.compress(tiny_vit(), data, max_drop=1, out=tmp_path, **BRIEF | {"epochs": 0})
-    assert result.scored_images == 64
-    assert counts == {result.images.selection} and result.images.selection > 255
 
 
 @pytest.mark.parametrize("limit", [1.2, 2, 3.7, 9])

@@ -71,7 +71,7 @@ def choose_budget(
     quick_images = images(
         most_quick, 16, time_share=evaluation_share, passes=evaluation_passes * time_ratio * evaluations
     )
-    selection_images = images(most_selected, 64, time_share=0.12, passes=4 + 0.7 * finalists)
+    selection_images = images(most_selected, 64, time_share=0.12, passes=1 + 0.7 * finalists)
     scored_images = int(min(math.ceil(1.5 * quick_images), most_scored))
     if workload.metric:
         # A metric needs every class, however rare.
@@ -86,7 +86,7 @@ def choose_budget(
     takes_views = len(workload.card.input_shape) == 3 and not workload.is_backbone
     evaluation_seconds = EVALUATION_SECONDS + evaluation_passes * quick_images * time_ratio * image_seconds
     export_seconds = EXPORT_SECONDS_PER_LAYER * len(calls)
-    timing_seconds = min(MAX_TIMING_SECONDS, 0.025 * seconds)
+    timing_seconds = min(MAX_TIMING_SECONDS, 0.01 * seconds)
     verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * image_seconds)
     test_seconds = 1.7 * len(workload.test) * image_seconds
     return Budget(
@@ -104,9 +104,7 @@ def choose_budget(
         search_effort=min(seconds / FULL_SEARCH_SECONDS, 1.0),
         timing_seconds=timing_seconds,
         image_seconds=time_ratio * image_seconds,
-        step_seconds=2 * export_seconds
-        + timing_seconds
-        + min(selection_images, len(workload.selection)) * image_seconds,
+        step_seconds=2 * export_seconds + timing_seconds,
         verify_seconds=export_seconds + test_seconds + EXPECTED_WINDOWS * verdict_seconds,
     )
 

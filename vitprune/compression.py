@@ -102,9 +102,9 @@ class Compression:
 
     def _can_confirm_limit(self) -> bool:
         teacher = self._evaluator.teacher
-        reason = too_few_images(self._max_drop or 0, teacher.extended_score.correct)
+        reason = too_few_images(self._max_drop or 0, teacher.dense_score.correct)
         self._run.log.note(
-            f"At 90% confidence, {len(teacher.extended.labels):,} validation images can confirm a limit of "
+            f"At 90% confidence, {len(teacher.selection.labels):,} validation images can confirm a limit of "
             f"{math.ceil(100 * teacher.least_bound) / 100:.2f} points or more."
             + (f" {reason}" if reason else "")
         )

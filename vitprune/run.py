@@ -51,6 +51,7 @@ class Run:
     """The context of one run. Nothing is written until `open_folder`, so bad input leaves no files.
 
     Attributes:
+        contexts: The contexts that close when the run ends.
         best_plan: The plan that Ctrl-C saves, while there is no `best_model`.
         best_model: The model that Ctrl-C saves, with its card. Finetuning may still be changing it.
     """
@@ -69,19 +70,19 @@ class Run:
         self._folder: Path | None = None
         self._settled: dict[str, Tensors] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._contexts = ExitStack()
+        self.contexts = ExitStack()
 
     def __enter__(self) -> Self:
         config = self.config
         if config.out and all((config.out / name).exists() for name in (CONFIG, UNFINISHED)):
             self.journal.open(config.out)
-        self._contexts.enter_context(closing(self.journal))
-        self._contexts.enter_context(preserved_state(config.device))
+        self.contexts.enter_context(closing(self.journal))
+        self.contexts.enter_context(preserved_state(config.device))
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._contexts.enter_context(torch_threads(self.runtime.deployment.threads))
-        self._contexts.enter_context(reader_count(config.num_workers))
+        self.contexts.enter_context(torch_threads(self.runtime.deployment.threads))
+        self.contexts.enter_context(reader_count(config.num_workers))
         # Leaving inference mode also turns gradients on, whatever the caller had set.
-        self._contexts.enter_context(torch.inference_mode(False))
+        self.contexts.enter_context(torch.inference_mode(False))
         torch.manual_seed(config.seed)
         settle_allocator()
         if config.time_limit and not config.replay:
@@ -89,7 +90,7 @@ class Run:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with self._contexts:
+        with self.contexts:
             self.log.time_left(0)
             if isinstance(error, KeyboardInterrupt) and self.journal.folder:
                 self._save_best(self.journal.folder.parent)

@@ -1,10 +1,14 @@
 """The choice of the image size, which comes before any cut and is judged after a short finetuning."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from scipy import stats
+
 from vitprune.core.plan import Plan
-from vitprune.core.sequence import worst_case_drop
+from vitprune.core.sequence import RISK
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.run import Run
 from vitprune.stages.recover import finetune
@@ -39,6 +43,8 @@ class Sizes:
             return bool(most_speedup and self.speedup(size) > most_speedup)
 
         count = bisect_left(self.sizes, True, key=is_too_small)
+        # The size above the chosen one may yet be stepped back to.
+        self._tried = {size: each for size, each in self._tried.items() if size in self.sizes[:count][-2:]}
         return self.sizes[count - 1] if count else None
 
     def speedup(self, size: int) -> float:
@@ -72,7 +78,6 @@ class Sizes:
         )
         if not run.config.target.wants_fastest:
             return LEFT_SHARE * drop
-        least = worst_case_drop(dense.correct, dense.correct)
-        return evaluator.teacher.least_bound + LEFT_SHARE * (
-            worst_case_drop(dense.correct, score.correct) - least
-        )
+        # The margin for chance follows from how many answers change, be they lost or gained.
+        changed = LEFT_SHARE * np.square(dense.correct.astype(float) - score.correct).mean()
+        return LEFT_SHARE * drop + 100 * stats.norm.ppf(1 - RISK) * math.sqrt(changed / len(score.correct))

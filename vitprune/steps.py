@@ -90,7 +90,7 @@ class Steps:
             self._outcomes.append(Outcome(replace(candidate, recovery=recovery), step.found_by or "none"))
 
     def _measure(self, number: int, candidate: Candidate) -> Step:
-        """Tests a model on as many selection images as the run can afford.
+        """Judges a model by its score on the selection images, and times it.
 
         For the fastest model within a limit, that limit must hold at 90% confidence, or the steps would
         end on a model that passed by luck. With a speed to reach, the measured loss decides.
@@ -101,13 +101,10 @@ class Steps:
             candidate.plan,
             candidate.score,
         )
-        teacher, reference = evaluator.teacher, evaluator.teacher.extended
-        if reference is not teacher.selection:
-            score = teacher.score(candidate.engine or candidate.model, plan.image_size, reference=reference)
-        dense = teacher.extended_score
+        dense = evaluator.teacher.dense_score
         drop = round(dense.accuracy - score.accuracy, 9)
         # A metric such as F1 is one figure for all the images, and so has no bound.
-        bound = drop if reference.metric else worst_case_drop(dense.correct, score.correct)
+        bound = drop if evaluator.workload.metric else worst_case_drop(dense.correct, score.correct)
         passes = (
             target.max_drop is None or (bound if target.wants_fastest else drop) <= target.max_drop
         ) and (target.max_class_drop is None or score.class_drop_points <= target.max_class_drop)

@@ -1,8 +1,9 @@
 """The baselines' measurements, and the choices that follow from them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from vitprune.baselines.conversions import GIVEN, Conversion, conversions
 from vitprune.core.config import AUTO
 from vitprune.core.errors import InputError
 from vitprune.core.intervals import speedup_interval
-from vitprune.core.plan import Floats
+from vitprune.core.plan import Floats, Plan
 from vitprune.core.result import Baseline, Estimate
+from vitprune.core.scratch import scratch_folder
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.outputs.journal import Tensors
@@ -64,7 +66,7 @@ class Baselines:
         most = np.clip(TABLE_SHARE * evaluator.budget.selection_images, COMPARED_IMAGES, MAX_TABLE_IMAGES)
         # A metric needs every class, however rare.
         self.images = count if evaluator.workload.metric else min(count, int(most))
-        self._built = cache(partial(Conversion.build, workload=evaluator.teacher.worker.workload))
+        self._engines: dict[Conversion, tuple[Engine | Path, Plan]] = {}
         self._whole_score = cache(partial(self._recalled_score, count=None))
         self._max_drop = USUAL_DROP_POINTS if config.max_drop is None else config.max_drop
         with shared_exports():
@@ -80,6 +82,7 @@ class Baselines:
         self.best = next(keeping, None) or max(self._deliverable, key=_accuracy)
         chooses = config.optimize or config.runtime == AUTO
         self.runtime: Runtime = self.best.conversion.runtime.tuned() if chooses else run.runtime
+        self._set_aside({self.best, self.in_float(self.runtime)})
 
     def figures(self) -> tuple[Baseline, ...]:
         workload = self._evaluator.workload
@@ -150,6 +153,23 @@ class Baselines:
         return Candidate(
             plan, self._evaluator.workload.dense, row.score, conversion=(row.conversion.runtime, engine)
         )
+
+    def _built(self, conversion: Conversion) -> tuple[Engine, Plan]:
+        workload = self._evaluator.teacher.worker.workload
+        engine, plan = self._engines.get(conversion) or conversion.build(workload)
+        if isinstance(engine, Path):
+            engine = conversion.runtime.open(engine, lambda: workload.dense)
+        self._engines[conversion] = engine, plan
+        return engine, plan
+
+    def _set_aside(self, needed: Collection[Row]) -> None:
+        """Keeps the other exported engines on disk until the verdict, since each holds its own weights."""
+        for conversion in (row.conversion for row in self.rows if row not in needed):
+            if conversion.runtime.exports and conversion in self._engines:
+                engine, plan = self._built(conversion)
+                folder = Path(self._run.contexts.enter_context(scratch_folder()))
+                engine.save(folder / conversion.runtime.file, {})
+                self._engines[conversion] = folder, plan
 
     def _speed(self, row: Row) -> float:
         return row.over(self.given).measured

@@ -24,8 +24,6 @@ from vitprune.runtimes.base import Engine
 # The relative depths of the layers whose inputs are distilled. A transformer has only the last.
 TAP_DEPTHS = (0.5, 0.75, 1.0)
 MAX_STORED_CLASSES = 200
-# A run tests few steps, so each test can afford this many times the images that rank the finalists.
-EXTENSION = 8
 LABELS_TRAIN_ALL = (
     "Finetuning trains every block on the labels, while the dense model had only its head fitted. "
     "The points lost include what that gains."
@@ -42,26 +40,15 @@ class Teacher:
         self._has_taught = False
         if workload.needs_head:
             self._fit_head()
-        self.selection = self._reference(worker.budget.selection_images)
+        count = worker.budget.selection_images
+        outputs = worker.selection_outputs(workload.dense, None, count, "Scoring the dense model")
+        self.selection = Reference(*outputs, workload.metric, workload.task)
         self.dense_score = self.selection.score(self.selection.dense_logits)
-
-    @cached_property
-    def extended(self) -> Reference:
-        """The reference on more of the selection split. A backbone's features would not fit in memory."""
-        count = len(self.selection.labels)
-        if self._workload.is_backbone or count == len(self._workload.selection):
-            return self.selection
-        return self._reference(EXTENSION * count)
-
-    @cached_property
-    def extended_score(self) -> Score:
-        """The dense model's own score on the `extended` images."""
-        return self.extended.score(self.extended.dense_logits)
 
     @property
     def least_bound(self) -> float:
-        """The points that a model with the dense model's answers may lose, for all that those images show."""
-        correct = self.extended_score.correct
+        """The points that a model with the dense model's answers may lose, for all that the images show."""
+        correct = self.dense_score.correct
         return 0.0 if self._workload.metric else worst_case_drop(correct, correct)
 
     def score(
@@ -72,7 +59,7 @@ class Teacher:
         is_quantized: bool = True,
         reference: Reference | None = None,
     ) -> Score:
-        """The score on the selection images, or on the first `count`. A `reference` may have others."""
+        """The score on the selection images, or on the first `count`. A `reference` replaces the dense model."""
         workload, reference = self._workload, (reference or self.selection).first(count)
         if isinstance(model, nn.Module):
             return reference.score(self.worker.selection_outputs(model, image_size, len(reference.labels))[0])
@@ -164,11 +151,6 @@ class Teacher:
             read.append(self._journal.once(key, partial(self._read, part, view)))
         names = [name for name in read[0] if name != "labels"]
         return read[0] | {name: torch.cat([each[name] for each in read]) for name in names}
-
-    def _reference(self, count: int) -> Reference:
-        workload = self._workload
-        outputs = self.worker.selection_outputs(workload.dense, None, count, "Scoring the dense model")
-        return Reference(*outputs, workload.metric, workload.task)
 
     def _read(self, part: int, view: int = 0) -> Tensors:
         student = as_student(self._workload.dense, list(self._taps))
