@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from vitprune import Plan, budget, pipeline
+from vitprune import Plan, budget, cutting
 from vitprune.cli import main
 from vitprune.inputs.images import ImageSet
 from vitprune.pruning.recipes import paper, quick
@@ -43,7 +43,7 @@ def jobs(evaluator):
 
 
 if __name__ == "__main__":
-    out, reads, read, profile = Path(sys.argv[1]), [], ImageSet.__getitem__, pipeline.measure_profile
+    out, reads, read, profile = Path(sys.argv[1]), [], ImageSet.__getitem__, cutting.measure_profile
 
     def with_jobs(space, evaluator, run):
         save_file(jobs(evaluator), out / "jobs.safetensors")
@@ -51,7 +51,7 @@ if __name__ == "__main__":
 
     ImageSet.__getitem__ = lambda images, index: (reads.append(index), read(images, index))[1]
     budget.MAX_TIMING_SECONDS, paper.IMAGES_PER_PART, quick.BATCH_SIZE = 0.1, PART, BATCH_SIZE
-    pipeline.measure_profile, timing.BLOCK_SECONDS = with_jobs, 1e-4
+    cutting.measure_profile, timing.BLOCK_SECONDS = with_jobs, 1e-4
     status = main([*sys.argv[2:], "--out", str(out / "run")])
     (out / f"reads-{os.environ['RANK']}").write_text(str(len(reads)))
     sys.exit(status)

@@ -143,12 +143,18 @@ def test_cuts_start_from_the_finetuned_weights_though_layer_scale_was_folded_int
 def test_a_cnn_gets_a_smaller_image_and_still_takes_its_own_size(tmp_path, limit_speed):
     limit_speed(100)
     images = torch.randn(40, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    options = JOINT | {"levers": "resolution,width", "img_size": 64, "speedup": 2.2, "out": tmp_path}
+    options = JOINT | {
+        "levers": "resolution,width",
+        "img_size": 64,
+        "speedup": 2.2,
+        "fewer_params": 30,
+        "out": tmp_path,
+    }
     result = vitprune.compress(tiny_resnet(), TensorDataset(images), **options)
-    assert result.plan.image_size == 48 and result.plan.widths
+    assert result.plan.image_size < 64 and result.plan.widths and result.target_met
     with pytest.warns(UserWarning, match="your own transform or tensors"):
         loaded = vitprune.load(tmp_path)
-    small = torch.nn.functional.interpolate(images, 48, mode="bicubic", antialias=True)
+    small = torch.nn.functional.interpolate(images, result.plan.image_size, mode="bicubic", antialias=True)
     torch.testing.assert_close(loaded(images), loaded(small), atol=1e-4, rtol=1e-3)
 
 
@@ -156,7 +162,7 @@ def test_a_replay_beside_a_busy_process_gives_the_same_weights(tmp_path, limit_s
     """The runtime is a real one, and the finetuning is as long as the clock allows."""
     limit_speed(100)
     monkeypatch.setattr(Pacer, "seconds_left", property(lambda self: 3 + self.step_seconds))
-    monkeypatch.setattr(compression, "MAX_STEPS", 1)
+    monkeypatch.setattr(compression, "MAX_STEPS", 2)
     options = JOINT | {
         "runtime": "torch",
         "epochs": None,
@@ -177,16 +183,19 @@ def test_a_replay_beside_a_busy_process_gives_the_same_weights(tmp_path, limit_s
     assert weights[0] == weights[1]
     with pytest.raises(InputError, match=r"--replay .* began with other weights"):
         vitprune.compress(tiny_vit(depth=3), DATA, replay=tmp_path / "first", out=tmp_path / "other")
+    with pytest.raises(InputError, match="timings of its run's --batch-size"):
+        vitprune.compress(tiny_vit(depth=2), DATA, replay=tmp_path / "first", batch_size=3)
     with pytest.raises(InputError, match=r"--replay .* has no config.json"):
         vitprune.compress(tiny_vit(depth=2), DATA, replay=tmp_path)
 
 
 def test_a_longer_time_limit_goes_on_from_the_steps_of_a_finished_run(tmp_path, limit_speed, monkeypatch):
     limit_speed(100)
-    monkeypatch.setattr(compression, "MAX_STEPS", 1)
+    monkeypatch.setattr(compression, "MAX_STEPS", 2)
     options = JOINT | {"max_drop": 1, "out": tmp_path, "resume": True}
     first = vitprune.compress(tiny_vit(depth=3), DATA, time_limit=10, **options)
     assert vitprune.compress(tiny_vit(depth=3), DATA, time_limit=10, **options).steps == first.steps
+    monkeypatch.setattr(compression, "MAX_STEPS", 3)
     longer = vitprune.compress(tiny_vit(depth=3), DATA, time_limit=20, **options)
     assert longer.steps[:-1] == first.steps and longer.speedup.measured > first.speedup.measured
     assert longer.seconds.total > first.seconds.total
@@ -197,3 +206,40 @@ def test_a_plan_is_told_in_words():
     assert plan_in_words(plan) == (
         "The model works on images of 56 px, drops 2 attention layers, drops 1 GELU and runs 1 layer in int8."
     )
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+def test_ctrl_c_in_a_longer_run_leaves_the_delivered_model_whole(tmp_path, limit_speed, monkeypatch):
+    """The model is a library's CNN, whose steps open again without a `Pruner`."""
+    limit_speed(100)
+    monkeypatch.setattr(compression, "MAX_STEPS", 1)
+    monkeypatch.setattr(Pacer, "seconds_left", property(lambda self: 0.5 + self.step_seconds))
+    monkeypatch.setattr(Pacer, "steps_left", lambda *_: 1)
+    data = TensorDataset(torch.randn(40, 3, 32, 32, generator=torch.Generator().manual_seed(0)))
+    options = JOINT | {"levers": "width", "img_size": 32, "speedup": 1.5, "max_drop": 100, "epochs": None}
+    options |= {"out": tmp_path, "resume": True}
+    first = vitprune.compress(tiny_resnet(), data, time_limit=10, **options)
+    files = {name: (tmp_path / name).read_bytes() for name in first.files}
+    monkeypatch.setattr(compression, "MAX_STEPS", 2)
+    monkeypatch.setattr(compression, "matches_teacher", lambda *_: False)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("vitprune.pipeline.verify", interrupt)
+        vitprune.compress(tiny_resnet(), data, time_limit=20, **options)
+    assert files == {name: (tmp_path / name).read_bytes() for name in files}
+    longer = vitprune.compress(tiny_resnet(), data, time_limit=20, **options)
+    assert len(longer.steps) == 2 and longer.searchers == first.searchers
+    with pytest.raises(InputError, match="has --time-limit 20"):
+        vitprune.compress(tiny_resnet(), data, **options)
+
+
+@pytest.mark.slow
+def test_a_floor_that_takes_only_small_images_is_cut_on_a_runtime_with_a_proxy(tmp_path, limit_speed):
+    limit_speed(100)
+    options = JOINT | {"runtime": "openvino", "levers": "resolution,depth,bits", "max_drop": 1, "epochs": 0}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compression, "MAX_STEPS", 2)
+        vitprune.compress(tiny_vit(depth=2), DATA, out=tmp_path, **options)
+    assert json.loads((tmp_path / "profile.json").read_text())["base"]["image_size"] == 8

@@ -116,10 +116,10 @@ def test_all_means_the_levers_that_the_space_and_the_runtime_have(env, runtime, 
 
 
 @pytest.mark.slow
-def test_all_leaves_a_cnn_its_width_and_bits(images, tmp_path):
+def test_all_leaves_a_cnn_its_width_resolution_and_bits(images, tmp_path):
     options = {"env": JOINT_ENV, "levers": "all", "runtime": "fake", "speedup": 2, "img_size": 32, **SEARCH}
     result = vitprune.compress(tiny_resnet(), images, skip_accuracy_check=True, out=tmp_path, **options)
-    assert any("allow: width, bits." in note for note in result.notes)
+    assert any("allow: width, resolution, bits." in note for note in result.notes)
     assert result.target_met
 
 

@@ -17,7 +17,7 @@ from tests.inputs.trained import open_evaluator, write_folder
 from vitprune import InputError, Plan, Progress, compression
 from vitprune.baselines import table
 from vitprune.cli import build_parser, main
-from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV, Config
+from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV, OPTIMIZE_SEARCH, Config
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.verdict import with_verdict
@@ -241,7 +241,8 @@ def test_a_hopeless_target_gets_the_fastest_accurate_model_and_a_command_in_reac
     assert max(len(line) for line in printed.out.splitlines() if "─" in line) <= 100
     words = shlex.split(result["next_command"])[1:]
     parsed, first = (vars(build_parser().parse_args(each)) for each in (words, flags))
-    assert parsed == first | {"speedup": parsed["speedup"]} and parsed["speedup"] < speedup
+    # The command leaves out the flags that are defaults.
+    assert OPTIMIZE_SEARCH | parsed == first | {"speedup": parsed["speedup"]} and parsed["speedup"] < speedup
     if speedup == 5000:
         assert "is out of reach" in printed.err and result["missed"] == ["speedup"]
 

@@ -76,6 +76,7 @@ def run(flags, tmp_path_factory):
 
 def test_run_folder_holds_the_documented_files_each_with_a_version(run):
     documents = {"config.json", "profile.json", "plan.json", "model.json", "result.json", "changes.json"}
+    documents |= {"budget.json"}
     others = {"report.html", "policy.safetensors", "model.safetensors", "model.onnx", "tensorboard"}
     others |= {"README.md", "predict.py"}
     assert {file.name for file in run.iterdir()} == documents | others

@@ -123,7 +123,7 @@ def test_four_test_images_are_too_few_and_no_figure_claims_more(env, model_flags
     assert main([*flags, "--time-limit", "0.01", "--out", str(run)]) == 0
     assert main(["predict", str(run), str(tmp_path / "data/test" / name / "0.png")]) == 0
     printed, result = capsys.readouterr(), json.loads((run / "result.json").read_text())
-    assert "4 test images are too few to tell; about 4,800 such images" in printed.out.splitlines()[1]
+    assert "4 test images are too few to tell; about 4,800 such images" in printed.out.splitlines()[2]
     assert "on 8 validation images: dense" in printed.out
     assert "finetuned" not in printed.out and "finetuned" not in result["recovery"]
     assert "Finetuned for" not in (run / "report.html").read_text()

@@ -81,9 +81,12 @@ def compress(
     if not (callable(metric) or metric in METRIC_CHOICES):
         raise InputError(f"metric must be a function or one of {METRIC_CHOICES}, not {metric!r}.")
     given = Objects(module, dataset, transform, metric if callable(metric) else None)
-    return pipeline.run(
-        Config.of(options | {"metric": "custom" if given.metric else metric}), progress, given
-    )
+    # The default is left out, so that a replay keeps its run's metric.
+    options |= {} if metric == "top1" else {"metric": "custom" if given.metric else metric}
+    config = Config.of(options)
+    if config.metric == "custom" and not given.metric:
+        raise InputError("The run to replay had a metric of your own. Give that function again.")
+    return pipeline.run(config, progress, given)
 
 
 def optimize(model: nn.Module | PathLike, data: Dataset[Any] | PathLike, **options: Any) -> Result:

@@ -31,6 +31,8 @@ TEACHER_SHARE, MAX_VIEWS, EPOCHS_PER_VIEW = 0.06, 16, 2
 EVALUATION_COSTS = {DEPTH_ENV: (0.2, 1.5), JOINT_ENV: (0.03, 3)}
 # What an evaluation takes besides, to copy the model.
 EVALUATION_SECONDS = 0.5
+# Further views are stored only while all of them come to fewer outputs than this.
+MAX_STORED_OUTPUTS = 100_000
 MAX_PROBES = 10_000
 # With less time than this, the searchers get a part of their steps and trials.
 FULL_SEARCH_SECONDS = 400
@@ -82,6 +84,10 @@ def choose_budget(
     training_pass_seconds = min(training_images, len(workload.calibration)) * time_ratio * image_seconds
     views = min(
         MAX_VIEWS, TEACHER_SHARE * seconds / training_pass_seconds, config.most_epochs / EPOCHS_PER_VIEW
+    )
+    views = min(
+        views,
+        MAX_STORED_OUTPUTS / min(training_images, len(workload.calibration) + len(workload.unlabelled or ())),
     )
     takes_views = len(workload.card.input_shape) == 3 and not workload.is_backbone
     evaluation_seconds = EVALUATION_SECONDS + evaluation_passes * quick_images * time_ratio * image_seconds

@@ -173,7 +173,6 @@ def _add_optimize_flags(parser: argparse.ArgumentParser) -> None:
         group.title, group.description = group.title and group.title.partition(" (")[0], None
         for action in group._group_actions:
             action.help = OPTIMIZE_HELP.get(action.dest, argparse.SUPPRESS)
-            action.required = action.dest in ("model", "data")
             action.metavar = {"runtime": "NAME", "relative_to": "WHAT"}.get(action.dest, action.metavar)
 
 

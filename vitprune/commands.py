@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vitprune.core.config import Config
+from vitprune.core.errors import InputError
 from vitprune.core.leaderboard import LeaderboardFlags
 from vitprune.core.storage import coerce, to_json
 from vitprune.core.text import printable
@@ -16,6 +17,8 @@ DONE, TARGET_MISSED = 0, 3
 
 def run(as_json: bool, progress: bool = False, **flags: Any) -> int:
     config = Config.of(flags)
+    if config.optimize and not (config.model and config.data):
+        raise InputError("optimize needs --model and --data, or the --replay of a run that names them.")
     from vitprune import pipeline
     from vitprune.outputs.summary import print_result
     from vitprune.outputs.terminal import TerminalProgress

@@ -2,31 +2,27 @@
 
 import math
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 from vitprune import migrations
-from vitprune.aiming import in_int8, on_proxy, take_aim
+from vitprune.aiming import in_int8, take_aim
 from vitprune.baselines.table import Baselines
 from vitprune.core.copying import copy_module
 from vitprune.core.plan import Plan
 from vitprune.core.result import Result, Step
 from vitprune.core.sequence import LEAST_GAIN, next_speedup, too_few_images
 from vitprune.core.target import Target
+from vitprune.cutting import Cutter
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.outputs.run_folder import PROFILE
 from vitprune.run import Run
 from vitprune.sizing import Sizes
 from vitprune.spaces.base import SearchSpace
-from vitprune.stages.profile import measure_profile
 from vitprune.stages.recover import FINETUNING, finetune, matches_teacher, recover
-from vitprune.stages.search import OVER_TARGET, search
-from vitprune.steps import Outcome, Steps
+from vitprune.stages.search import OVER_TARGET
+from vitprune.steps import RESOLUTION, Outcome, Steps
 
-# The name in `found_by` of a plan that only shrinks the image.
-RESOLUTION = "resolution"
-# The most steps that one start of a run adds.
-MAX_STEPS = 6
+# The most steps of a run.
+MAX_STEPS = 12
 # Toward a given speed, the shares of the time left for a floor that falls short of it, and for the step
 # that reaches it. The rest is kept for stepping back.
 FLOOR_SHARE, TARGET_SHARE = 0.2, 0.8
@@ -41,22 +37,22 @@ class Compression:
 
     Attributes:
         steps: The models that it has measured.
-        profile: The profile that the last search ran on.
+        cutter: The search for its cuts.
     """
 
     def __init__(
         self, space: SearchSpace, evaluator: Evaluator, baselines: Baselines | None, run: Run
     ) -> None:
         self.steps = Steps(space, evaluator, baselines, run)
-        self.profile: Any = None
         self._space, self._evaluator, self._run = space, evaluator, run
-        self._aim = space.aim = take_aim(space, evaluator, baselines)
-        self._target, self._max_drop = replace(self._aim.target, max_drop=None), self._aim.target.max_drop
-        self._wants_fastest = self._aim.target.wants_fastest
-        self._profiles: dict[int | None, Any] = {}
+        space.aim = take_aim(space, evaluator, baselines)
+        self._target, self._max_drop = replace(space.aim.target, max_drop=None), space.aim.target.max_drop
+        self._wants_fastest = space.aim.target.wants_fastest
+        self.cutter = Cutter(space, self.steps, evaluator, run)
+        is_for_speed = self._wants_fastest or self._target.speedup
         is_int8 = "bits" in space.levers and (not baselines or baselines.best.conversion.is_int8)
         self._sizes = Sizes(
-            space.image_sizes(evaluator.workload) if self._wants_fastest or self._target.speedup else [],
+            space.image_sizes(evaluator.workload) if is_for_speed and run.config.recipe == "quick" else [],
             lambda size: in_int8(size, evaluator) if is_int8 else Plan(image_size=size),
             evaluator,
             run,
@@ -75,13 +71,14 @@ class Compression:
             steps.reopen(finished)
         elif not begun:
             self._make_floor()
-        if not (steps.figures or self._max_drop is not None):
-            if not (outcome := self._repaired(*begun) if begun else self._searched(self._target)):
-                return None
+        # The paper's schedule is too long to go through again.
+        is_paper = self._run.config.recipe == "paper" and not self._wants_fastest
+        if is_paper or not (steps.figures or self._sizes.sizes or self._max_drop is not None):
+            outcome = self._repaired(*begun) if begun else self.cutter.cut(self._target)
             return replace(outcome, candidate=recover(outcome.candidate, self._evaluator, self._run))
         if begun and not finished:
             self._add(self._repaired(*begun), TARGET_SHARE, is_on_target=not self._wants_fastest)
-        for _ in range(MAX_STEPS):
+        while len(steps.figures) < MAX_STEPS:
             ahead = pacer.steps_left(len(steps.figures))
             # However short the time, a run makes the model that it was asked for.
             if not (ahead or self._owes_step) or not self._next_step(max(ahead, 1)):
@@ -89,11 +86,11 @@ class Compression:
         self._run.log.tag_prefix = ""
         return steps[steps.best] if steps.best else None
 
-    def profile_for_target(self) -> Any:
-        """Returns the profile that the search for the target would run on, for `--stop-after`."""
+    def prepare_search(self) -> Any:
+        """Goes as far as the search for the target, for `--stop-after`, and returns its profile."""
         self._make_floor()
-        profile = self._profile_below(self._target.speedup or math.inf)
-        return self._aimed(profile, self._space.aim.target)
+        self.cutter.aim_at(self._target)
+        return self.cutter.profile
 
     @property
     def _owes_step(self) -> bool:
@@ -128,128 +125,76 @@ class Compression:
     def _next_step(self, ahead: int) -> bool:
         """Makes the most promising of the `ahead` steps that there is time for, and tells if it has."""
         made, best = self.steps.figures, self.steps.best
-        if not self._wants_fastest and self._owes_step:
-            if self._cut(self._target, ahead, is_on_target=True):
-                return True
-            self._wants_fastest = True
+        if not self._wants_fastest and self._owes_step and self._reach_target(ahead):
+            return True
         if best and best.is_on_target:
             return self._finetune_further(best, 1)
-        if (
-            made
-            and self._is_near_miss(made[-1])
-            and (best or ahead > 1)
-            and self._finetune_further(made[-1], ahead)
-        ):
+        # With no model to fall back on, the last step is not staked on one that has failed once.
+        may_retry = made and self._is_near_miss(made[-1]) and (best or ahead > 1)
+        if may_retry and self._finetune_further(made[-1], ahead):
             return True
         goal = next_speedup(made, self.steps.free, self._max_drop or 0, self._evaluator.teacher.least_bound)
-        if goal and (self._step_back_in_size(goal, ahead) or self._cut(Target(goal), ahead)):
+        if goal and (self._step_back_in_size(goal, ahead) or self._step_toward(goal, ahead)):
             return True
         return bool(best and self._finetune_further(best, 1))
+
+    def _reach_target(self, ahead: int) -> bool:
+        """Makes the step for the user's limits. Tells whether its speed was in reach."""
+        wanted, ceiling, config = (
+            self._target.speedup or 0,
+            self.cutter.ceiling(self._target),
+            self._run.config,
+        )
+        if wanted > ceiling and self._shrink_further(wanted / ceiling, ahead):
+            return True
+        if wanted > max(ceiling, 1) and config.optimize:
+            aim, self._wants_fastest = self._space.aim, True
+            self._run.log.note(
+                f"The target, {config.target}, is out of reach: the fastest plan is predicted to be "
+                f"{aim.in_words(ceiling * aim.proxy_ratio)}. The run looks for the fastest accurate model."
+            )
+            return False
+        self._add(self.cutter.cut(self._target), self._target_share(ahead), is_on_target=True)
+        return True
+
+    def _step_toward(self, goal: float, ahead: int) -> bool:
+        """Makes a step of about this speed-up, unless it would gain too little or repeat an earlier one."""
+        ceiling, best = self.cutter.ceiling(Target(goal)), self.steps.best
+        if goal > ceiling and self._shrink_further(goal / ceiling, ahead):
+            return True
+        goal = min(goal, ceiling / LEAST_GAIN)
+        if goal < LEAST_GAIN * max(self.steps.free, best.speedup if best else 1):
+            return False
+        outcome = self.cutter.cut(Target(goal), is_step=True)
+        if is_new := not self.steps.count(outcome.candidate.plan):
+            self._add(outcome, 1 / ahead, is_on_target=False)
+        return is_new
 
     def _is_near_miss(self, step: Step) -> bool:
         """Tells whether a step failed by so little that more finetuning may save it, and has had none yet."""
         figure = step.bound_points if self._run.config.target.wants_fastest else step.drop_points
-        is_first = sum(each.plan == step.plan for each in self.steps.figures) == 1
-        return (
-            is_first
-            and not step.passes
-            and figure - (1 - LEFT_SHARE) * step.drop_points <= (self._max_drop or 0)
-        )
+        is_near = figure - (1 - LEFT_SHARE) * step.drop_points <= (self._max_drop or 0)
+        return is_near and not step.passes and self.steps.count(step.plan) == 1
 
     def _step_back_in_size(self, goal: float, ahead: int) -> bool:
         """Makes the next larger floor, if one that is faster than the goal has failed."""
-        floors = [each for each in self.steps.figures if each.found_by == RESOLUTION]
-        failed = [each.plan.image_size or 0 for each in floors if each.speedup > goal]
-        kept = [each.plan.image_size or 0 for each in floors if each.speedup <= goal]
-        larger = [
-            size
-            for size in self._sizes.sizes
-            if max(failed, default=math.inf) < size < min(kept, default=math.inf)
-        ]
-        if larger:
+        failed = [each.plan.image_size or 0 for each in self.steps.floors if each.speedup > goal]
+        kept = [each.plan.image_size or 0 for each in self.steps.floors if each.speedup <= goal]
+        low, high = max(failed, default=math.inf), min(kept, default=math.inf)
+        if larger := [size for size in self._sizes.sizes if low < size < high]:
             self._add_size(min(larger), ahead)
         return bool(larger)
 
-    def _cut(self, target: Target, ahead: int, is_on_target: bool = False) -> bool:
-        """Makes a step toward a target by cuts, or by a smaller image where those cannot reach its speed."""
-        profile = self._profile_below(target.speedup or math.inf)
-        ceiling = self._space.speedup_ceiling(profile, self._evaluator) / self._space.aim.proxy_ratio
-        if target.speedup and target.speedup > ceiling:
-            if size := self._size_to_reach(target.speedup / ceiling):
-                self._add_size(size, ahead)
-                return True
-            if not is_on_target:
-                target = Target(max(ceiling / LEAST_GAIN, 1))
-        fastest = max([self.steps.free, *(each.speedup for each in self.steps.figures if each.passes)])
-        if not is_on_target and (target.speedup or 0) < LEAST_GAIN * fastest:
-            return False
-        outcome = self._searched(target, is_step=not is_on_target)
-        if not outcome or any(
-            each.plan == outcome.candidate.plan for each in self.steps.figures if not is_on_target
+    def _shrink_further(self, gain: float, ahead: int) -> bool:
+        """Makes the floor of the largest new size that is this much faster than the cuts' base."""
+        base, sizes = self._evaluator.base_size, self._sizes
+        made = {each.plan.image_size for each in self.steps.figures}
+        smaller = (size for size in sizes.sizes if size < (base or math.inf) and size not in made)
+        if size := next(
+            (each for each in smaller if sizes.speedup(each) >= gain * sizes.speedup(base)), None
         ):
-            return False
-        self._add(outcome, self._target_share(ahead) if is_on_target else 1 / ahead, is_on_target)
-        return True
-
-    def _size_to_reach(self, gain: float) -> int | None:
-        """Returns the largest new size that is this much faster than the one that cuts now start from."""
-        base, made = self._evaluator.base_size, {each.plan.image_size for each in self.steps.figures}
-        smaller = [size for size in self._sizes.sizes if size < (base or math.inf) and size not in made]
-        if not smaller:
-            return None
-        wanted = gain * (
-            self._sizes.speedup(base)
-            if base
-            else self._evaluator.deployed_speedup(
-                replace(self._sizes.plan_at(smaller[0]), image_size=None)
-            ).measured
-        )
-        return next((size for size in smaller if self._sizes.speedup(size) >= wanted), None)
-
-    def _searched(self, target: Target, is_step: bool = False) -> Outcome | None:
-        """Returns the repaired model of the best plan for a target, or None if `optimize` cannot reach it."""
-        space, run = self._space, self._run
-        profile = self._profile_below(target.speedup or math.inf)
-        target = replace(target, speedup=target.speedup and max(target.speedup * space.aim.proxy_ratio, 1))
-        ceiling = space.speedup_ceiling(profile, self._evaluator)
-        if run.config.optimize and (target.speedup or 1) > max(ceiling, 1):
-            run.log.note(
-                f"The target, {run.config.target}, is out of reach: the fastest plan is predicted to be "
-                f"{space.aim.in_words(ceiling)}. The run looks for the fastest model that keeps the accuracy."
-            )
-            return None
-        profile = self._aimed(profile, target, is_step)
-        run.log.tag_prefix = f"step {len(self.steps.figures) + 1}/" if self.steps.figures else ""
-        choice = search(space, profile, target, self._evaluator, run, is_step)
-        assert choice.candidate
-        return Outcome(choice.candidate, choice.winner.result.name, choice)
-
-    def _aimed(self, profile: Any, target: Target, is_step: bool = False) -> Any:
-        with self._run.stage("profile"):
-            self.profile = self._space.aimed_at(profile, target, self._evaluator)
-        if not is_step and self._run.config.stop_after != "profile":
-            self._space.check_reachable(self.profile)
-        self._run.write(PROFILE, self.profile)
-        return self.profile
-
-    def _profile_below(self, speedup: float) -> Any:
-        """Returns the profile of the fastest floor that is slower than this, or else of the dense model."""
-        floors = [each for each in self.steps.figures if each.found_by == RESOLUTION]
-        slower = [each for each in floors if each.speedup < speedup or self._run.config.stop_after]
-        size = max(slower, key=lambda each: each.speedup).plan.image_size if slower else None
-        self._restart_at(size)
-        with self._run.stage("profile"):
-            self._space.aim = on_proxy(self._aim, self._space, self._evaluator)
-        if size not in self._profiles:
-            self._profiles[size] = measure_profile(self._space, self._evaluator, self._run)
-        return self._profiles[size]
-
-    def _restart_at(self, size: int | None) -> None:
-        """Makes cuts start from the floor of this size, as that was when it was first cut."""
-        if size != self._evaluator.base_size:
-            own = (each for each in self.steps.figures if size and each.plan.image_size == size)
-            floors = list(takewhile(lambda each: each.found_by == RESOLUTION, own))
-            self._evaluator.restart_from(self.steps[floors[-1]].candidate if floors else None)
+            self._add_size(size, ahead)
+        return bool(size)
 
     def _repaired(self, found_by: str, plan: Plan) -> Outcome:
         with self._run.stage("compress"):
@@ -257,19 +202,11 @@ class Compression:
 
     def _add_size(self, size: int, ahead: int) -> None:
         """Makes the uncut model at an image size a step."""
-        wanted = self._target.speedup
-        is_on_target = bool(
-            wanted
-            and self._target == Target(wanted)
-            and self._sizes.speedup(size) >= self._space.trial_margin * wanted
-        )
-        share = (
-            self._target_share(ahead)
-            if is_on_target
-            else FLOOR_SHARE
-            if wanted and self._owes_step
-            else 1 / ahead
-        )
+        wanted, share, is_on_target = self._target.speedup, 1 / ahead, False
+        if wanted and not self._wants_fastest and self._owes_step:
+            is_fast = self._sizes.speedup(size) >= self._space.trial_margin * wanted
+            is_on_target = is_fast and self._target == Target(wanted)
+            share = self._target_share(ahead) if is_on_target else FLOOR_SHARE
         self._add(Outcome(self._sizes.take(size), RESOLUTION), share, is_on_target)
 
     def _target_share(self, ahead: int) -> float:
@@ -281,13 +218,13 @@ class Compression:
         if self._run.config.most_epochs < math.inf or matches_teacher(outcome.candidate, self._evaluator):
             return False
         if step.plan.widths:
-            self._restart_at(step.plan.image_size)
+            self.cutter.restart_at(step.plan.image_size)
         copy = replace(outcome.candidate, model=copy_module(outcome.candidate.model))
         self._add(replace(outcome, candidate=copy), 1 / ahead, step.is_on_target)
         return True
 
     def _add(self, outcome: Outcome, share: float, is_on_target: bool) -> None:
-        earlier = sum(each.plan == outcome.candidate.plan for each in self.steps.figures)
+        earlier = self.steps.count(outcome.candidate.plan)
         name = FINETUNING + f" {earlier + 1}" * bool(earlier)
         if not self.steps.best:
             self._run.best_model = (

@@ -13,7 +13,7 @@ from vitprune.core.joint import Trial
 from vitprune.core.plan import Plan
 from vitprune.core.storage import coerce, read_json, to_json
 from vitprune.outputs.journal import Journal, plan_key
-from vitprune.outputs.run_folder import BUDGET, CONFIG
+from vitprune.outputs.run_folder import CONFIG
 
 FIRST_COMPARE = ("map", "tpe")
 RENAMED = {
@@ -32,8 +32,8 @@ def resumed_config(config: Config) -> Config:
     kept = list(NO_FLAGS)
     if (stored.compare, config.compare) == (FIRST_COMPARE, Config.compare):
         kept.append("compare")
-    if config.optimize and not (config.out / BUDGET).exists():
-        # Before runs stored their budget, `optimize` had the searchers of `run`.
+    if config.optimize:
+        # In earlier releases, `optimize` had the searchers of `run`.
         kept += [name for name, default in OPTIMIZE_SEARCH.items() if getattr(config, name) == default]
     return replace(config, **{name: getattr(stored, name) for name in kept})
 

@@ -99,8 +99,14 @@ def _compress(
     result = verify(
         _with_plan(result, candidate.plan, outcome.found_by, space), candidate, evaluator, baselines, run
     )
-    result = outcome.choice.added_to(result) if outcome.choice else result
-    return space.describe(result, compression.profile, run) if compression.profile else result
+    if outcome.choice:
+        result = outcome.choice.added_to(result)
+    elif finished and finished.plan == result.plan:
+        result = replace(
+            result, searchers=finished.searchers, comparison=finished.comparison, front=finished.front
+        )
+    profile = compression.cutter.profile
+    return space.describe(result, profile, run) if profile else result
 
 
 def _stop_early(
@@ -109,7 +115,7 @@ def _stop_early(
     """`--stop-after`: a profile, or a plan with a predicted verdict."""
     config = run.config
     if evaluator:
-        profile = Compression(space, evaluator, baselines, run).profile_for_target()
+        profile = Compression(space, evaluator, baselines, run).prepare_search()
     else:
         space.aim = take_aim(space, None, None)
         profile = measure_profile(space, None, run)

@@ -51,7 +51,6 @@ class Run:
     """The context of one run. Nothing is written until `open_folder`, so bad input leaves no files.
 
     Attributes:
-        contexts: The contexts that close when the run ends.
         best_plan: The plan that Ctrl-C saves, while there is no `best_model`.
         best_model: The model that Ctrl-C saves, with its card. Finetuning may still be changing it.
     """
@@ -68,21 +67,22 @@ class Run:
         self.best_plan: Plan | None = None
         self.best_model: tuple[nn.Module, Card] | None = None
         self._folder: Path | None = None
+        self._is_extended = False
         self._settled: dict[str, Tensors] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self.contexts = ExitStack()
+        self._contexts = ExitStack()
 
     def __enter__(self) -> Self:
         config = self.config
         if config.out and all((config.out / name).exists() for name in (CONFIG, UNFINISHED)):
             self.journal.open(config.out)
-        self.contexts.enter_context(closing(self.journal))
-        self.contexts.enter_context(preserved_state(config.device))
+        self._contexts.enter_context(closing(self.journal))
+        self._contexts.enter_context(preserved_state(config.device))
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self.contexts.enter_context(torch_threads(self.runtime.deployment.threads))
-        self.contexts.enter_context(reader_count(config.num_workers))
+        self._contexts.enter_context(torch_threads(self.runtime.deployment.threads))
+        self._contexts.enter_context(reader_count(config.num_workers))
         # Leaving inference mode also turns gradients on, whatever the caller had set.
-        self.contexts.enter_context(torch.inference_mode(False))
+        self._contexts.enter_context(torch.inference_mode(False))
         torch.manual_seed(config.seed)
         settle_allocator()
         if config.time_limit and not config.replay:
@@ -90,7 +90,7 @@ class Run:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with self.contexts:
+        with self._contexts:
             self.log.time_left(0)
             if isinstance(error, KeyboardInterrupt) and self.journal.folder:
                 self._save_best(self.journal.folder.parent)
@@ -154,6 +154,7 @@ class Run:
     def extend(self, finished: Result) -> None:
         """Counts the time that a finished run took toward this one's longer limit."""
         self._seconds.update(asdict(finished.seconds))
+        self._is_extended = True
         self.pacer.seconds -= finished.seconds.total
         self.log.time_left(self.pacer.seconds_left)
 
@@ -201,7 +202,9 @@ class Run:
 
     def _save_best(self, folder: Path) -> None:
         kept = "Its measurements are"
-        if self.best_model:
+        if self._is_extended:
+            kept = "The model that it had delivered, with every step since, is"
+        elif self.best_model:
             write_weights(folder, *self.best_model)
             kept = "The best model so far, which is in float and not yet tested or timed, is"
         elif self.best_plan is not None and not (folder / CARD).exists():

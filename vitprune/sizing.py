@@ -28,7 +28,7 @@ class Sizes:
     """
 
     def __init__(
-        self, sizes: Sequence[int], plan_at: Callable[[int], Plan], evaluator: Evaluator, run: Run
+        self, sizes: Sequence[int], plan_at: Callable[[int | None], Plan], evaluator: Evaluator, run: Run
     ) -> None:
         self.sizes, self.plan_at = sizes, plan_at
         self._evaluator, self._run = evaluator, run
@@ -47,7 +47,7 @@ class Sizes:
         self._tried = {size: each for size, each in self._tried.items() if size in self.sizes[:count][-2:]}
         return self.sizes[count - 1] if count else None
 
-    def speedup(self, size: int) -> float:
+    def speedup(self, size: int | None) -> float:
         """Returns the measured speed-up over the dense float model."""
         with self._run.stage("search"):
             return self._evaluator.deployed_speedup(self.plan_at(size)).measured

@@ -7,15 +7,20 @@ from vitprune.artifacts.model_files import read_model
 from vitprune.baselines.table import Baselines
 from vitprune.comparison import Choice
 from vitprune.core.card import CARD, WEIGHTS
+from vitprune.core.plan import Plan
 from vitprune.core.result import Result, Step
 from vitprune.core.sequence import best_step, worst_case_drop
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.outputs.journal import plan_key
 from vitprune.outputs.wording import step_line
+from vitprune.pruning.layers import mark_layers, marked
 from vitprune.run import Run
 from vitprune.spaces.base import SearchSpace
 from vitprune.stages.recover import deploy
 from vitprune.stages.verify import write_model
+
+# The name in `found_by` of a plan that only shrinks the image.
+RESOLUTION = "resolution"
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,15 @@ class Steps:
     def best(self) -> Step | None:
         return best_step(self.figures)
 
+    @property
+    def floors(self) -> list[Step]:
+        """The steps that only shrink the image."""
+        return [each for each in self.figures if each.found_by == RESOLUTION]
+
+    def count(self, plan: Plan) -> int:
+        """Returns the number of steps that have this plan."""
+        return sum(each.plan == plan for each in self.figures)
+
     def add(self, outcome: Outcome, is_on_target: bool) -> None:
         """Measures a model as the next step. Ctrl-C then saves the best step so far."""
         run, number, plan = self._run, len(self.figures) + 1, outcome.candidate.plan
@@ -68,13 +82,20 @@ class Steps:
                 write_model(
                     folder, outcome.candidate, self._evaluator.workload.card.pruned(plan), self._evaluator
                 )
-            return replace(step, is_on_target=is_on_target, found_by=outcome.found_by)
+            return replace(
+                step,
+                is_on_target=is_on_target,
+                found_by=outcome.found_by,
+                recovery=outcome.candidate.recovery,
+            )
 
         with run.stage("compress"):
             step = run.journal.record_once(f"step {number} {plan_key(plan)}", Step, measure)
         self.figures.append(step)
         self._outcomes.append(outcome)
-        run.log.note(step_line(step, run.config.target, self.free, run.config.optimize))
+        run.log.note(
+            step_line(step, run.config.target, self.free, run.config.optimize, not self._space.table)
+        )
         if best := self.best:
             run.best_model = self[best].candidate.model, self._evaluator.workload.card.pruned(best.plan)
 
@@ -84,10 +105,14 @@ class Steps:
         for step in finished.steps:
             check_files(folder, (CARD, WEIGHTS), step_prefix(step.number))
             model = read_model(folder / step_prefix(step.number), workload.dense).to(workload.pruner.device)
+            # The quantizers and the distillation find layers by these names, which a stock model lacks.
+            if not marked(model):
+                mark_layers(model)
             candidate = self._evaluator.scored(model, step.plan, in_float=True)
-            recovery = finished.recovery if step.plan == finished.plan else None
             self.figures.append(step)
-            self._outcomes.append(Outcome(replace(candidate, recovery=recovery), step.found_by or "none"))
+            self._outcomes.append(
+                Outcome(replace(candidate, recovery=step.recovery), step.found_by or "none")
+            )
 
     def _measure(self, number: int, candidate: Candidate) -> Step:
         """Judges a model by its score on the selection images, and times it.

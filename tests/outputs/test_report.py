@@ -73,7 +73,7 @@ def planned(tmp_path_factory):
 
 def test_planned_run_has_a_report_that_a_copy_of_its_files_rebuilds(planned, tmp_path):
     page, copy = Page(planned / "report.html"), shutil.copytree(planned, tmp_path / "copy")
-    assert page.sections == ["verdict", "blocks", "recovery", "classes", "images", "load"]
+    assert page.sections == ["verdict", "blocks", "recovery", "classes", "images", "time", "load"]
     assert "Of 2 blocks, 0 lose their attention layer and 1 their GELU" in page.text["blocks"]
     (copy / "report.html").unlink()
     write_report(copy)
@@ -149,7 +149,7 @@ def test_stored_run_gets_the_sections_that_it_has_data_for(name, tmp_path, capsy
     result, out = read_json(FIXTURES / name / "result.json", Result), tmp_path / "a.html"
     assert commands.report(FIXTURES / name, as_json=True, out=out) == 0
     page, front = Page(out), ["front"] * bool(result.front)
-    expected = ["verdict", *front, "blocks", "map", "searchers", "predictions", "recovery", "load"]
+    expected = ["verdict", *front, "blocks", "map", "searchers", "predictions", "recovery", "time", "load"]
     printed = json.loads(capsys.readouterr().out)
     # Two of the stored runs are kept without their export.
     assert ("model.onnx is missing" in printed.pop("warning", "")) == (name != "run-v1")
@@ -179,11 +179,11 @@ def test_chart_puts_the_faster_model_right_and_the_more_accurate_above(tmp_path)
 @pytest.mark.parametrize(
     ("stage", "title", "sections"),
     [
-        ("profile", "Profiled only", ["verdict", "map", "predictions"]),
+        ("profile", "Profiled only", ["verdict", "map", "predictions", "time"]),
         (
             "search",
             "Target met in prediction",
-            ["verdict", "front", "blocks", "map", "searchers", "predictions"],
+            ["verdict", "front", "blocks", "map", "searchers", "predictions", "time"],
         ),
     ],
 )
@@ -207,7 +207,7 @@ def test_missed_target_and_the_notes_come_first(tmp_path):
 def test_profile_of_another_environment_is_not_read(tmp_path):
     run = changed_fixture(tmp_path, env="Other-v0", plan=Plan())
     (run / "profile.json").write_text('{"format_version": 1, "layers": []}')
-    assert write_report(run).sections == ("verdict", "searchers", "predictions", "recovery", "load")
+    assert write_report(run).sections == ("verdict", "searchers", "predictions", "recovery", "time", "load")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from vitprune.core.errors import InputError
 from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.result import Baseline, Estimate
-from vitprune.core.scratch import scratch_folder
+from vitprune.core.scratch import ScratchFolder
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.outputs.journal import Tensors
@@ -66,6 +66,7 @@ class Baselines:
         most = np.clip(TABLE_SHARE * evaluator.budget.selection_images, COMPARED_IMAGES, MAX_TABLE_IMAGES)
         # A metric needs every class, however rare.
         self.images = count if evaluator.workload.metric else min(count, int(most))
+        self._scratch = ScratchFolder()
         self._engines: dict[Conversion, tuple[Engine | Path, Plan]] = {}
         self._whole_score = cache(partial(self._recalled_score, count=None))
         self._max_drop = USUAL_DROP_POINTS if config.max_drop is None else config.max_drop
@@ -167,7 +168,7 @@ class Baselines:
         for conversion in (row.conversion for row in self.rows if row not in needed):
             if conversion.runtime.exports and conversion in self._engines:
                 engine, plan = self._built(conversion)
-                folder = Path(self._run.contexts.enter_context(scratch_folder()))
+                (folder := Path(self._scratch.name, conversion.name)).mkdir()
                 engine.save(folder / conversion.runtime.file, {})
                 self._engines[conversion] = folder, plan
 

@@ -186,6 +186,11 @@ class Config:
         """The configuration with the defaults of the command and the environment that the flags name."""
         if replay := flags.get("replay"):
             stored = vars(read_json(replayed_file(Path(replay), "config.json"), cls))
+            for name in ("device", "runtime", "dtype", "batch_size", "num_threads"):
+                if flags.get(name, stored[name]) != stored[name]:
+                    raise InputError(
+                        f"--replay takes the timings of its run's {flag(name)}. Leave out one of them."
+                    )
             # The objects of a run in Python have to be given again.
             own = (
                 *PLACE_FLAGS,

@@ -139,7 +139,7 @@ class Step:
     """A finetuned model that a run measured and could deliver. Its files are in `steps/NUMBER`.
 
     Attributes:
-        speedup: Measured over the dense float model, in a short timing.
+        speedup: Measured over the dense float model, in a short timing; predicted under `--latency-table`.
         drop_points: Measured on so many `images` of the selection split.
         bound_points: The most that it loses, at 90% confidence.
         passes: Whether it keeps the limits on accuracy.
@@ -156,6 +156,7 @@ class Step:
     images: int
     is_on_target: bool = False
     found_by: str | None = None
+    recovery: Recovery | None = None
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,7 @@ class Evaluator:
         worker.restart_from(finetuned.model if finetuned else None, self.base_size)
         for cached in ("replacements", "channels"):
             vars(self).pop(cached, None)
-        self._base_reference = None
+        self._base_reference = self._proxy_reference = None
         if finetuned:
             count = worker.base_budget.quick_selection_images
             outputs = worker.selection_outputs(finetuned.model, self.base_size, count)[0]
@@ -289,7 +289,9 @@ class Evaluator:
         windows: int = TRIAL_WINDOWS,
     ) -> Estimate:
         repeats = Repeats(self.budget.timing_seconds / 3, min_rounds=11, max_rounds=100)
-        timers = self.timer(dense or self.dense_engine), self.timer(engine, image_size)
+        # The proxy's reference is built at the base's size, and may take no other.
+        dense_size = self.base_size if self._proxy_reference and dense is self._proxy_reference[0] else None
+        timers = self.timer(dense or self.dense_engine, dense_size), self.timer(engine, image_size)
         return time_side_by_side(timers, repeats, windows=windows).speedup()
 
     def timer(self, engine: Engine, image_size: int | None = None) -> Timer:

@@ -59,7 +59,7 @@ class Teacher:
         is_quantized: bool = True,
         reference: Reference | None = None,
     ) -> Score:
-        """The score on the selection images, or on the first `count`. A `reference` replaces the dense model."""
+        """The score on the selection images, or on the first `count`, against any other `reference`."""
         workload, reference = self._workload, (reference or self.selection).first(count)
         if isinstance(model, nn.Module):
             return reference.score(self.worker.selection_outputs(model, image_size, len(reference.labels))[0])

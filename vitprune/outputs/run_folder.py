@@ -31,7 +31,6 @@ CHANGES, REPORT = "changes.json", "report.html"
 
 README, SCRIPT, STEPS = "README.md", "predict.py", "steps"
 BUDGET = "budget.json"
-FREE_ON_RESUME = (*PLACE_FLAGS, "time_limit")
 
 
 def create_folder(config: Config, lock: Callable[[Path], None] = lambda _: None) -> Path:
@@ -93,8 +92,10 @@ def check_destination(config: Config) -> None:
     # Release 1 stored its default task as classify.
     if (before["task"], now["task"]) == ("classify", "auto"):
         now["task"] = "classify"
+    if before.get("time_limit") and now.get("time_limit"):
+        now["time_limit"] = before["time_limit"]
     for name in before | now:
-        if name not in FREE_ON_RESUME and before.get(name) != now.get(name):
+        if name not in PLACE_FLAGS and before.get(name) != now.get(name):
             raise InputError(
                 f"The run in {config.out} has {flag(name)} {before.get(name)}, not {now.get(name)}. "
                 "Resume it with its own settings, or choose a new --out."

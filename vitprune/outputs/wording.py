@@ -135,7 +135,8 @@ def validation_images(result: Result) -> str:
 
 def steps_title(result: Result) -> str:
     return (
-        f"Steps, measured over the dense float model and on {result.steps[0].images:,} validation images "
+        f"Steps: speed {'predicted' if result.on_target else 'measured'} over the dense float model, "
+        f"and points measured on {result.steps[0].images:,} validation images "
         "(vitprune export --pick takes any)"
     )
 
@@ -155,7 +156,7 @@ def step_rows(result: Result) -> list[tuple[str, ...]]:
     ]
 
 
-def step_line(step: Step, target: Target, free: float, is_over_best: bool) -> str:
+def step_line(step: Step, target: Target, free: float, is_over_best: bool, is_timed: bool) -> str:
     """Returns a step's measurements as a sentence. `free` is the speed-up that needs no search."""
     reference = REFERENCES["best"] if is_over_best else "the dense float model"
     verdicts = {
@@ -164,7 +165,8 @@ def step_line(step: Step, target: Target, free: float, is_over_best: bool) -> st
         "over": "It breaks the limit.",
     }
     return (
-        f"Step {step.number} measures {step.speedup / free:.2f}x over {reference}, and loses "
+        f"Step {step.number} is a {'measured' if is_timed else 'predicted'} "
+        f"{step.speedup / free:.2f}x as fast as {reference}, and loses a measured "
         f"{step.drop_points:z.1f} points on {step.images:,} validation images (at 90% confidence, at most "
         f"{step.bound_points:z.1f}). "
         + f"{verdicts[_step_verdict(step, target)]} " * (target.max_drop is not None)
@@ -203,7 +205,7 @@ def plan_in_words(plan: Plan) -> str:
 def headline(result: Result) -> str | None:
     """Returns the verdict's opening: the speed-up, the points lost and the plan."""
     speedup, drop = result.speedup_over_best or result.speedup, result.drop_points
-    if not (speedup and drop and result.plan is not None) or result.on_target:
+    if not (speedup and drop and result.plan is not None) or result.on_target or result.unverified:
         return None
     reference = REFERENCES["best"] if result.speedup_over_best else "the dense float model"
     return (

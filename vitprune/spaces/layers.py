@@ -33,8 +33,8 @@ PROBES_PER_TIMING = 10
 MIN_MERGED_PATCHES = 40
 # Each image size on trial has at most this share of the last one's side.
 SIZE_RATIO = 0.88
-# A CNN's sizes are multiples of this, and leave its last layers at least two places a side.
-CNN_STEP, MIN_CNN_SIDE = 16, 48
+# A CNN's side is counted in this many parts, as a ViT's is in patches, and keeps at least so many of them.
+CNN_PARTS, MIN_CNN_PARTS = 14, 3
 
 
 class LayerSpace(SearchSpace[JointProfile]):
@@ -137,12 +137,9 @@ class LayerSpace(SearchSpace[JointProfile]):
             return list(filter(None, [self.stored.base.image_size]))
         if "resolution" not in self.levers or self.table:
             return []
-        step, least = (
-            (workload.layout.patch_size, 2 * workload.layout.patch_size)
-            if workload.layout
-            else (CNN_STEP, MIN_CNN_SIDE)
-        )
-        sizes = [min(workload.card.input_shape[1:])]
+        sizes, layout = [min(workload.card.input_shape[1:])], workload.layout
+        step = layout.patch_size if layout else max(sizes[0] // CNN_PARTS, 1)
+        least = step * (2 if layout else MIN_CNN_PARTS)
         while (smaller := int(SIZE_RATIO * sizes[-1] / step) * step) >= least:
             sizes.append(smaller)
         return list(takewhile(workload.takes_size, sizes[1:]))
@@ -150,6 +147,9 @@ class LayerSpace(SearchSpace[JointProfile]):
     def measure_profile(self, evaluator: Evaluator, run: Run) -> JointProfile:
         """Estimates each cut's error from gradients, and corrects that by the probes of the budget."""
         stored = self.stored if self.stored and self.stored.base.image_size == evaluator.base_size else None
+        if stored and not self.config.profile and any(each.plan.merge for each in stored.trials):
+            # A resumed run must choose its merges from the same trials as before. The journal has those.
+            stored = None
         profile = stored or measure_tables(evaluator, self.config.importance, self.levers)
         profile = self.with_table(profile) if self.table else profile
         if stored:
