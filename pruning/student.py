@@ -37,12 +37,12 @@ class TappedModel:
 
         def tap(name: str, inputs: Tensor) -> None:
             rows = as_rows(layers[name], inputs)
-            features[name] = rows.reshape(len(images), -1, rows.shape[2]).mean(dim=1)
+            features[name] = rows.reshape(len(images), -1, rows.shape[2]).float().mean(dim=1)
 
         try:
             self._train_norms(torch.is_grad_enabled() and len(images) >= MIN_BATCH_FOR_STATISTICS)
             with hooked({name: layers[name] for name in self._taps}, tap):
-                outputs = self._model(images)
+                outputs = self._model(images).float()
         finally:
             self._train_norms(False)
         if outputs.ndim == 3:

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Collection
 
 import numpy as np
+from torch import Tensor, nn
 
 from vitprune.core.budget import Budget
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config
@@ -116,11 +117,21 @@ def choose_budget(
 
 
 def _gains_from_autocast(workload: Workload) -> bool:
-    width = max(block.width for block in workload.layout.blocks) if workload.layout else 0
+    if workload.layout:
+        width = max(block.width for block in workload.layout.blocks)
+    else:
+        width = max(
+            (each.out_channels for each in workload.dense.modules() if isinstance(each, nn.Conv2d)), default=0
+        )
     if width < MIN_BFLOAT16_WIDTH or not has_bfloat16(workload.pruner.device):
         return False
-    family = workload.pruner.family
-    return bfloat16_holds(lambda images: family.features_and_logits(images)[0], workload.batch(TIMED_IMAGES))
+
+    def features(images: Tensor) -> Tensor:
+        if workload.layout:
+            return workload.pruner.family.features_and_logits(images)[0]
+        return workload.dense(images).reshape(len(images), -1)
+
+    return bfloat16_holds(features, workload.batch(TIMED_IMAGES))
 
 
 def _seconds_per_image(workload: Workload, bfloat16: bool) -> float:

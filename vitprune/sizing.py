@@ -16,7 +16,7 @@ from vitprune.stages.recover import finetune
 # A trial takes this share of the time left, and at most this many epochs.
 TRIAL_SHARE, TRIAL_EPOCHS = 0.02, 1.5
 # A whole finetuning leaves about this share of the points that a model loses after its trial.
-LEFT_SHARE = 1 / 3
+LEFT_SHARE = 0.25
 
 
 class Sizes:

@@ -26,8 +26,8 @@ OTHER_LEARNING_RATE = 1e-2
 # Adam's steps do not shrink with the loss. Below this relative error, a transformer's rate falls with it.
 FULL_RATE_ERROR, MIN_RATE_SHARE = 0.5, 0.05
 BATCH_SIZE, TABLE_BATCH_SIZE = 16, 128
-# A transformer trains a third faster at twice the batch size, which pays once an epoch has steps enough.
-MIN_IMAGES_FOR_DOUBLE_BATCH = 1_024
+# A model trains a third faster at twice the batch size, which pays once an epoch has steps enough.
+MIN_IMAGES_FOR_DOUBLE_BATCH = 512
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class QuickRecipe(Recipe):
         self._device = next(model.parameters()).device
         self._variance = float(targets.features.var(dim=0, correction=0).mean()) + 1e-12
         self.epoch_images = size(images)
-        is_doubled = has_family(model) and self.epoch_images >= MIN_IMAGES_FOR_DOUBLE_BATCH
+        is_doubled = self.epoch_images >= MIN_IMAGES_FOR_DOUBLE_BATCH
         self._batch_size = TABLE_BATCH_SIZE if images[0][0].ndim == 1 else BATCH_SIZE * (1 + is_doubled)
         share = max(MIN_RATE_SHARE, min(1.0, relative_error / FULL_RATE_ERROR))
         rate = share * TRANSFORMER_LEARNING_RATE if has_family(model) else OTHER_LEARNING_RATE

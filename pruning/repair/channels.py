@@ -85,7 +85,7 @@ def _fit(layer: Any, inputs: Tensor, target: Tensor, positions: Tensor) -> None:
 
 
 def _moments(inputs: Tensor) -> Tensor:
-    return torch.stack(torch.var_mean(inputs, dim=[0, *range(2, inputs.ndim)], correction=0))
+    return torch.stack(torch.var_mean(inputs.float(), dim=[0, *range(2, inputs.ndim)], correction=0))
 
 
 def _match_moments(norm: Any, own: Tensor, dense: Tensor) -> None:
