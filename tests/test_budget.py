@@ -23,7 +23,7 @@ def test_counts_grow_with_the_time_and_a_given_plan_gets_as_many_as_a_searched_o
 ):
     workload = open_evaluator(images).workload
     monkeypatch.setattr(budget, "_seconds_per_image", lambda *_, **__: 0.1)
-    config = Config.of({"optimize": True})
+    config = Config.of({"optimize": True, "speedup": 2})
     short, long = (budget.choose_budget(workload, config, ["depth"], seconds) for seconds in (200, 2_000))
     for name in ("repair_images", "selection_images", "views", "probes", "search_effort"):
         assert getattr(short, name) < getattr(long, name)

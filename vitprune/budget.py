@@ -24,8 +24,8 @@ MAX_TIMING_SECONDS = 12.0
 EXPORT_SECONDS_PER_LAYER = 0.2
 # The verdict's least timing, in calls of the dense model.
 VERDICT_CALLS = 50
-# On a noisy machine the verdict takes up to five timing windows, and on a quiet one a single window.
-EXPECTED_WINDOWS = 4
+# On a noisy machine the verdict takes up to five timing windows, and a run must end on time even there.
+EXPECTED_WINDOWS = 5
 # The share of the time for the teacher's outputs, and the most views of an image that it is spent on.
 TEACHER_SHARE, MAX_VIEWS, EPOCHS_PER_VIEW = 0.06, 16, 2
 # In each environment, the share of the time for evaluations, and the dense passes that one takes.
@@ -93,9 +93,10 @@ def choose_budget(
     takes_views = len(workload.card.input_shape) == 3 and not workload.is_backbone
     evaluation_seconds = EVALUATION_SECONDS + evaluation_passes * quick_images * time_ratio * image_seconds
     export_seconds = EXPORT_SECONDS_PER_LAYER * len(calls)
-    timing_seconds = min(MAX_TIMING_SECONDS, 0.01 * seconds)
+    # Only a limit on speed needs a narrow interval to confirm it.
+    timing_seconds = min(MAX_TIMING_SECONDS, (0.01 if config.target.wants_fastest else 0.025) * seconds)
     verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * image_seconds)
-    test_seconds = 1.7 * len(workload.test) * image_seconds
+    test_seconds = 2 * len(workload.test) * image_seconds
     return Budget(
         bfloat16=bfloat16,
         quick_repair_images=quick_images,

@@ -53,7 +53,7 @@ OPTIMIZE_DEFAULTS: dict[str, Any] = {
     "time_limit": 30.0,
 }
 
-# On every reference workload, greedy search has measured as well as PPO, in a fraction of the time.
+# Greedy search ties with PPO on the leaderboard, in a fraction of the time.
 OPTIMIZE_SEARCH: dict[str, Any] = {"algo": "greedy", "compare": (), "evaluations": 1}
 # Each of these flags is for a searcher or a predictor that `optimize` would otherwise leave out.
 RESEARCH_FLAGS = ("trained_agent", "hyperparams", "n_timesteps", "sample_epochs")
