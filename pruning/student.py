@@ -1,6 +1,6 @@
 """The student of a distillation: a model with features that are aligned with its teacher's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -40,11 +40,11 @@ class TappedModel:
             features[name] = rows.reshape(len(images), -1, rows.shape[2]).float().mean(dim=1)
 
         try:
-            self._train_norms(torch.is_grad_enabled() and len(images) >= MIN_BATCH_FOR_STATISTICS)
+            _train_norms(self._model, torch.is_grad_enabled() and len(images) >= MIN_BATCH_FOR_STATISTICS)
             with hooked({name: layers[name] for name in self._taps}, tap):
                 outputs = self._model(images).float()
         finally:
-            self._train_norms(False)
+            _train_norms(self._model, False)
         if outputs.ndim == 3:
             return outputs, None
         return torch.cat([features[name] for name in self._taps], dim=1) * self._scales.to(outputs), outputs
@@ -52,7 +52,27 @@ class TappedModel:
     def trainable_parameters(self) -> list[nn.Parameter]:
         return list(self._model.requires_grad_().parameters())
 
-    def _train_norms(self, mode: bool) -> None:
-        for norm in self._model.modules():
-            if isinstance(norm, BATCH_NORMS):
-                norm.training = mode
+
+@torch.no_grad()
+def measure_batch_statistics(model: nn.Module, batches: Iterable[Tensor]) -> None:
+    """Sets each BatchNorm's running statistics to their mean over the batches, as in PreciseBN.
+
+    After a short training they would else lag behind the weights, and still hold those of the dense model.
+    """
+    momenta = {each: each.momentum for each in model.modules() if isinstance(each, BATCH_NORMS)}
+    try:
+        _train_norms(model, True)
+        for count, images in enumerate(batches if momenta else (), 1):
+            for norm in momenta:
+                norm.momentum = 1 / count
+            model(images)
+    finally:
+        _train_norms(model, False)
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum
+
+
+def _train_norms(model: nn.Module, mode: bool) -> None:
+    for norm in model.modules():
+        if isinstance(norm, BATCH_NORMS):
+            norm.training = mode

@@ -77,6 +77,9 @@ class Recipe(ABC):
     def rate_share(self, before: float, after: float) -> float:
         """The share of the peak learning rate, for a step between these shares of the schedule."""
 
+    def settle(self) -> None:  # noqa: B027
+        """Prepares the model for a validation. By default there is nothing to do."""
+
 
 class Trainer:
     """A training in place. However it ends, the model has the best weights seen, be they the first ones."""
@@ -184,6 +187,7 @@ class Trainer:
             self._ema.update(self._model, self._steps)
 
     def _validate(self, validate: Callable[[nn.Module], Score]) -> None:
+        self._recipe.settle()
         # Each process has seen its own images, so their BatchNorm statistics differ.
         for name, statistic in self._model.named_buffers():
             if name.endswith(("running_mean", "running_var")):

@@ -13,7 +13,7 @@ from vitprune.pruning.batches import Images, feed, size
 from vitprune.pruning.families import has_family
 from vitprune.pruning.process_group import current_group
 from vitprune.pruning.recipes.views import view_of
-from vitprune.pruning.student import as_student
+from vitprune.pruning.student import as_student, measure_batch_statistics
 from vitprune.pruning.tasks import CLASSIFICATION, Task
 from vitprune.pruning.trainer import Batch, Recipe
 
@@ -28,6 +28,8 @@ FULL_RATE_ERROR, MIN_RATE_SHARE = 0.5, 0.05
 BATCH_SIZE, TABLE_BATCH_SIZE = 16, 128
 # A model trains a third faster at twice the batch size, which pays once an epoch has steps enough.
 MIN_IMAGES_FOR_DOUBLE_BATCH = 512
+# The batches that BatchNorm's statistics are measured on, before a validation.
+STATISTICS_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class QuickRecipe(Recipe):
         shape: tuple[int, ...] | None = None,
         relative_error: float = math.inf,
     ) -> None:
-        self._student = as_student(model, targets.taps, targets.scales)
+        self._model, self._student = model, as_student(model, targets.taps, targets.scales)
         self._images, self._targets, self._seed, self._shape = images, targets, seed, shape
         self._device = next(model.parameters()).device
         self._variance = float(targets.features.var(dim=0, correction=0).mean()) + 1e-12
@@ -91,15 +93,10 @@ class QuickRecipe(Recipe):
     def batches(self, first_step: int) -> Iterator[Batch]:
         group = current_group()
 
-        def pixels_of(row: int) -> Tensor:
-            view, index = divmod(row, self.epoch_images)
-            image = self._images[index][0]
-            return view_of(image, view, index, self._shape or image.shape[1:]) if image.ndim == 3 else image
-
         def read(rows: Tensor) -> tuple[Tensor, Tensor]:
             # An epoch's last batch may leave a process without an image.
             own = group.shard(rows).tolist()
-            return torch.stack(list(map(pixels_of, own))) if own else torch.empty(0), rows
+            return torch.stack(list(map(self._pixels, own))) if own else torch.empty(0), rows
 
         # A checkpoint lies at the end of an epoch, though it may have counted steps of another batch size.
         first_step -= first_step % math.ceil(self.epoch_images / self._batch_size)
@@ -126,6 +123,20 @@ class QuickRecipe(Recipe):
     def rate_share(self, before: float, after: float) -> float:
         done = (before + after) / 2
         return min(done / WARM_UP_SHARE, (1 - done) / (1 - WARM_UP_SHARE))
+
+    def settle(self) -> None:
+        # The first rows are the images themselves, as the model will get them. Every process takes the same.
+        order = torch.randperm(self.epoch_images, generator=torch.Generator().manual_seed(self._seed))
+        batches = order.split(self._batch_size)[:STATISTICS_BATCHES]
+        full = (each.tolist() for each in batches if len(each) == self._batch_size)
+        measure_batch_statistics(
+            self._model, (torch.stack(list(map(self._pixels, rows))).to(self._device) for rows in full)
+        )
+
+    def _pixels(self, row: int) -> Tensor:
+        view, index = divmod(row, self.epoch_images)
+        image = self._images[index][0]
+        return view_of(image, view, index, self._shape or image.shape[1:]) if image.ndim == 3 else image
 
     def _rows(self) -> Iterator[Tensor]:
         """Yields each batch's rows of the targets. An epoch shows each image once, in its next view."""

@@ -25,6 +25,7 @@ from vitprune.pruning.repair.residual import dense_trace, fit_replacements, repa
 from vitprune.pruning.repair.ridge import Ridge
 from vitprune.pruning.site_scores import learn_site_scores
 from vitprune.pruning.sizes import serialised
+from vitprune.pruning.student import measure_batch_statistics
 from vitprune.pruning.trainer import Checkpoint, Trainer, TrainOptions
 from vitprune.pruning.width.selection import ChannelSelector
 
@@ -291,3 +292,12 @@ def test_screening_rejects_only_a_plan_that_is_clearly_worse():
     score, mild, harsh = partial(cached_score, Pruner(tiny_vit())), Plan(gelu=(3,)), Plan((0, 1, 2), range(4))
     assert score(harsh, rival=score(mild)) is None
     assert score(mild, rival=score(harsh)).rank == pytest.approx(score(mild).rank, rel=1e-3)
+
+
+def test_batch_statistics_become_those_of_the_given_images_and_dropout_stays_off():
+    norm = torch.nn.BatchNorm1d(3)
+    model, rows = torch.nn.Sequential(torch.nn.Dropout(), norm).eval(), 5 + 2 * torch.randn(4, 50, 3)
+    measure_batch_statistics(model, rows)
+    torch.testing.assert_close(norm.running_mean, rows.mean(dim=(0, 1)))
+    torch.testing.assert_close(norm.running_var, rows.var(dim=1).mean(dim=0))
+    assert (norm.momentum, norm.training) == (0.1, False)
