@@ -56,5 +56,4 @@ def _drawn(
 
 
 def _one_of(tasks: Sequence[Task], rng: np.random.Generator) -> Task:
-    """A single one takes no random number, so that a seed gives the targets that it always gave."""
-    return tasks[int(rng.integers(len(tasks))) if len(tasks) > 1 else 0]
+    return tasks[int(rng.integers(len(tasks)))]

@@ -14,11 +14,13 @@ import vitprune
 from tests.helpers import random_images, slow, tiny_vit
 from tests.joint_models import tiny_resnet
 from vitprune import InputError, Plan, compression, sizing, steps
+from vitprune.artifacts.report import read_run
 from vitprune.cli import main
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV
 from vitprune.core.result import Result, Step
 from vitprune.core.sequence import RISK, best_step, next_speedup, too_few_images, worst_case_drop
 from vitprune.evaluator.teacher import Teacher
+from vitprune.outputs.report import charts
 from vitprune.outputs.wording import plan_in_words, step_rows
 from vitprune.pacer import Pacer
 from vitprune.pruning.pruner import Pruner
@@ -91,9 +93,10 @@ def test_a_bold_step_that_fails_is_followed_by_a_milder_one_and_can_be_exported(
     assert result.plan == kept.plan and result.speedup.measured == pytest.approx(kept.speedup)
     assert any("can confirm a limit of" in each for each in result.notes)
     assert sum(each.startswith("Step ") for each in result.notes) == len(result.steps)
-    assert (run / "report.html").read_text().partition('id="trade-off"')[2].count("<title>Step") == len(
-        result.steps
-    )
+    (axes,) = charts.trade_off(read_run(run)).axes
+    assert {each.get_text(): each.xy[1] for each in axes.texts} == {
+        str(each.number): -each.drop_points for each in result.steps
+    }
     assert main(["export", str(run), "--pick", "1", "--out", str(tmp_path / "bold")]) == 0
     assert Plan(**json.loads((tmp_path / "bold/model.json").read_text())["plan"]) == bold.plan
     assert main(["export", str(run), "--pick", "99", "--out", str(tmp_path / "none")]) == 2

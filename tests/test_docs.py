@@ -18,8 +18,9 @@ import vitprune
 from benchmarks import pages
 from tests.helpers import ROOT, random_images, tiny_vit
 from tests.joint_models import rows_for, tiny_mlp
-from vitprune import api, commands
+from vitprune import api
 from vitprune.cli import build_parser, main
+from vitprune.cli import run as run_command
 from vitprune.core.config import Config
 from vitprune.core.storage import write_json
 from vitprune.spaces import SPACES
@@ -79,7 +80,7 @@ def check_command(words):
 
 def check_flags(words):
     flags = vars(build_parser().parse_args(words))
-    if flags.pop("command") is commands.run:
+    if flags.pop("command") is run_command.execute:
         config = Config.of({name: flags[name] for name in flags.keys() - {"as_json", "progress"}})
         # These files would have to exist.
         SPACES[config.env](

@@ -17,7 +17,8 @@ import vitprune
 from tests.helpers import ROOT, random_images, slow, tiny_vit, write_images
 from vitprune.agents import ppo
 from vitprune.cli import main
-from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config, split_names
+from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config
+from vitprune.core.flags import split_names
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json

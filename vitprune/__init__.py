@@ -37,7 +37,7 @@ gymnasium.register(
     entry_point="vitprune.envs.vit_prune:ViTPruneLookaheadEnv",
     vector_entry_point="vitprune.envs.vector:ViTPruneLookaheadVectorEnv",
 )
-gymnasium.register("JointCompress-v0", entry_point="vitprune.envs.joint.env:JointCompressEnv")
+gymnasium.register("JointCompress-v0", entry_point="vitprune.envs.joint_compress:JointCompressEnv")
 gymnasium.register("JointCompress-v1", entry_point="vitprune.envs.joint_compress:JointCompressLookaheadEnv")
 
 

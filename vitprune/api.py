@@ -12,9 +12,10 @@ from torch.utils.data import Dataset
 from vitprune.artifacts.integrity import check_files, doubt_about
 from vitprune.artifacts.model_files import read_any_card, read_model
 from vitprune.core.card import CARD, WEIGHTS, ModelCard
-from vitprune.core.config import METRIC_CHOICES, Config, split_names
+from vitprune.core.config import METRIC_CHOICES, Config
 from vitprune.core.copying import copy_module
 from vitprune.core.errors import InputError, first_line
+from vitprune.core.flags import split_names
 from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Result

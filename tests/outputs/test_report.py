@@ -2,7 +2,7 @@ import base64
 import io
 import json
 import shutil
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -15,15 +15,16 @@ from torch.nn import functional
 import vitprune
 from tests.helpers import ROOT, random_images
 from tests.inputs.trained import NAMES, trained, write_folder
-from vitprune import InputError, Plan, Result, commands
+from vitprune import InputError, Plan, Result
 from vitprune.artifacts import changes
 from vitprune.artifacts.model_files import read_card
-from vitprune.artifacts.report import write_report
+from vitprune.artifacts.report import read_run, write_report
 from vitprune.cli import main
 from vitprune.core.card import Preprocessing
 from vitprune.core.changes import Changes, ClassChange
 from vitprune.core.storage import read_json, write_json
 from vitprune.inputs.images import Example, ImageSet, read_image
+from vitprune.outputs.report import charts
 from vitprune.pruning.metrics import Reference
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -139,7 +140,7 @@ def test_classes_are_ranked_by_the_images_gained_or_lost():
 
 def test_lines_that_load_the_model_run(planned):
     lines, names = Page(planned / "report.html").text["load"], {"images": random_images(2).numpy()}
-    exec(lines[lines.index("import") : lines.index("The model takes")].replace(")import", ")\nimport"), names)
+    exec(lines[lines.index("import") : lines.index("The model takes")], names)
     expected = names["model"](random_images(2)).detach()
     np.testing.assert_allclose(names["outputs"], expected, atol=1e-4)
 
@@ -147,7 +148,7 @@ def test_lines_that_load_the_model_run(planned):
 @pytest.mark.parametrize("name", ["run-v1", "run-v1-swin", "run-v1-beit-backbone"])
 def test_stored_run_gets_the_sections_that_it_has_data_for(name, tmp_path, capsys):
     result, out = read_json(FIXTURES / name / "result.json", Result), tmp_path / "a.html"
-    assert commands.report(FIXTURES / name, as_json=True, out=out) == 0
+    assert main(["report", str(FIXTURES / name), "--json", "--out", str(out)]) == 0
     page, front = Page(out), ["front"] * bool(result.front)
     expected = ["verdict", *front, "blocks", "map", "searchers", "predictions", "recovery", "time", "load"]
     printed = json.loads(capsys.readouterr().out)
@@ -160,20 +161,14 @@ def test_stored_run_gets_the_sections_that_it_has_data_for(name, tmp_path, capsy
     assert len(page.all("blocks", "del")) == len(result.plan.attention + result.plan.gelu)
 
 
-def test_chart_puts_the_faster_model_right_and_the_more_accurate_above(tmp_path):
-    write_report(FIXTURES / "run-v1-swin", tmp_path / "a.html")
-    circles = Page(tmp_path / "a.html").all("front", "circle")
-    dense, delivered = (
-        next(
-            [float(each[key].rstrip("%")) for key in ("cx", "cy")]
-            for each in circles
-            if each["class"] == style
-        )
-        for style in ("dense", "delivered")
-    )
-    assert 0 < dense[0] < delivered[0] < 100
-    assert 0 < dense[1] < delivered[1] < 100
-    assert Counter(each["class"] for each in circles)["chosen"] == 2
+def test_front_shows_the_measured_models_and_hides_an_accuracy_that_would_mislead():
+    run = read_run(FIXTURES / "run-v1-swin")
+    result = run.result
+    for may_be_seen, zero in ((False, 0), (True, result.dense.accuracy)):
+        (axes,) = charts.front(replace(run, result=replace(result, may_be_seen=may_be_seen))).axes
+        points = {line.get_label(): line.get_xydata()[0].tolist() for line in axes.lines}
+        assert points["dense, measured"] == [1, result.dense.accuracy - zero]
+        assert points["delivered, measured"] == [result.speedup.measured, result.pruned.accuracy - zero]
 
 
 @pytest.mark.parametrize(

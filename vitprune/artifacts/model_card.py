@@ -11,9 +11,9 @@ from vitprune.artifacts.serving import PACKAGES, has_script, inputs_in_words, sc
 from vitprune.core.card import CARD, ONNX, OPENVINO
 from vitprune.core.errors import InputError
 from vitprune.core.storage import atomic_path
-from vitprune.core.target import BYTES_PER_MB, Target
+from vitprune.core.target import Target
 from vitprune.core.text import printable
-from vitprune.outputs import wording
+from vitprune.outputs import tables, wording
 from vitprune.outputs.report.run import RunRecord
 from vitprune.outputs.run_folder import README, REPORT, SCRIPT
 
@@ -50,21 +50,17 @@ def _documents(run: RunRecord) -> dict[str, str]:
 
 
 def _lines(run: RunRecord) -> Iterator[str]:
-    result, card = run.result, run.card
-    assert card and result.dense and result.pruned and result.speedup and result.images
+    result, card, models = run.result, run.card, tables.models(run.result)
+    assert card and models and result.speedup and result.images
     yield f"# {_literal(run.title)}\n"
     if result.target != Target() or not result.target_met:
         yield f"**Target {wording.verdict(result)}:** {result.target}.\n"
     yield from (f"{_literal(each)}\n" for each in wording.missed_limits(result))
     yield from (f"Warning: {_literal(each)}\n" for each in result.warnings)
     yield f"A model for the task `{card.task}`, made faster by vitprune. Plan: {result.plan}."
-    yield f"\n| Measured | {run.metric_heading} | Agreement | Latency | Size |"
-    yield "|---" * 5 + "|"
-    for name, model in (("Dense", result.dense), ("Delivered", result.pruned)):
-        size_mb = model.size_bytes / BYTES_PER_MB
-        accuracy = wording.accuracy(result, model.accuracy, result.dense.accuracy, 1)
-        scores = f"{accuracy} | {model.agreement:.1f}%"
-        yield f"| {name} | {scores} | {model.latency_ms:.2f} ms | {size_mb:.1f} MB |"
+    yield f"\n| Measured | {' | '.join(models.headers[1:])} |"
+    yield "|---" * len(models.headers) + "|"
+    yield from (f"| {' | '.join(row)} |" for row in models.rows)
     speedups = "; ".join(
         f"{each.measured:.2f}x over {name}" for name, each in wording.speedups(result).items()
     )

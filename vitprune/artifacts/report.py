@@ -16,12 +16,13 @@ from vitprune.core.joint import JointProfile
 from vitprune.core.profile import Profile
 from vitprune.core.result import Result
 from vitprune.core.storage import atomic_path, read_json
-from vitprune.outputs.report.page import page, sections_of
+from vitprune.outputs.report.page import page
 from vitprune.outputs.report.run import RunRecord
 from vitprune.outputs.run_folder import CHANGES, CONFIG, PROFILE, REPORT, RESULT
 from vitprune.predictor.sites.fit import map_surface
 
 BLOCK = re.compile(r".*?\bblocks\.[0-9]+")
+SECTION = re.compile(r'<section id="([\w-]+)">')
 
 T = TypeVar("T")
 
@@ -43,11 +44,11 @@ def write_report(folder: Path, out: Path | None = None) -> WrittenReport:
             f"The figures may not hold for this folder: {' and '.join(damaged.values())}. {advice(damaged)}"
         )
         run = replace(run, result=replace(run.result, warnings=(warning, *run.result.warnings)))
-    sections = sections_of(run)
+    html = page(run)
     with atomic_path(file) as scratch:
         # The folder's name may hold bytes that are no UTF-8.
-        scratch.write_text(page(run, sections), encoding="utf-8", errors="backslashreplace")
-    return WrittenReport(str(file), tuple(section.name for section in sections), warning)
+        scratch.write_text(html, encoding="utf-8", errors="backslashreplace")
+    return WrittenReport(str(file), tuple(SECTION.findall(html)), warning)
 
 
 def read_run(folder: Path) -> RunRecord:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from vitprune.core.card import CROP_MODES, TaskName
+from vitprune.core.card import TaskName
 from vitprune.core.errors import InputError
+from vitprune.core.flags import check_ranges, flag, option
 from vitprune.core.limits import MAX_SIDE
 from vitprune.core.plan import IMPORTANCES, Importance, Plan
 from vitprune.core.policy import POLICY
@@ -28,6 +29,7 @@ MetricName = Literal["top1", "f1", "balanced-accuracy", "custom"]
 METRIC_CHOICES = get_args(MetricName)[:-1]
 HeadActivation = Literal["relu", "gelu", "silu", "tanh", "none"]
 DType = Literal["float32", "bfloat16", "float16"]
+Resize = Literal["crop", "squash", "pad"]
 RelativeTo = Literal["given", "same", "best"]
 ALL_LEVERS, AUTO = ("all",), "auto"
 PREPROCESSING = ("mean", "std", "crop_pct", "resize", "bgr", "white_level")
@@ -69,117 +71,107 @@ PLACE_FLAGS = (
     "replay",
 )
 
-CHOICES = {
-    "dtype": get_args(DType),
-    "relative_to": get_args(RelativeTo),
-    "env": ENVIRONMENTS,
-    "resize": tuple(CROP_MODES),
-    "task": ("auto", *get_args(TaskName)),
-    "head_activation": get_args(HeadActivation),
-    "search_space": ("sites", "lattice"),
-    "recipe": get_args(Recipe),
-    "stop_after": get_args(Stage),
-    "importance": IMPORTANCES,
-}
-MINIMA = {
-    "img_size": 1,
-    "batch_size": 1,
-    "num_threads": 1,
-    "n_timesteps": 1,
-    "n_trials": 1,
-    "evaluations": 1,
-    "epochs": 0,
-    "sample_epochs": 0.001,
-    "time_limit": 0.01,
-    "seed": 0,
-    "num_workers": 0,
-}
-
 
 @dataclass(frozen=True)
 class Config:
-    """A run's flags, as `vitprune run --help` describes them.
+    """A run's settings. Each `option` is a flag of `vitprune run`, in the order of its help.
 
     The `in_memory` fields record Python objects, and `data_from_run` is the way from the run's folder to
     `data`.
     """
 
-    model: str | None = None
-    checkpoint: Path | None = None
-    model_kwargs: dict[str, Any] = field(default_factory=dict)
-    img_size: int | None = None
-    crop_pct: float | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    data: Path | None = None
-    use_ema: bool = False
-    class_map: Path | None = None
-    task: TaskName | Literal["auto"] = "auto"
-    skip_accuracy_check: bool = False
+    model: str | None = option(
+        None, f"folder, Hub ID, timm name or torchvision:NAME (default: {DEFAULT_MODEL})"
+    )
+    checkpoint: Path | None = option(None, "weights for --model, as safetensors or a state dict", "FILE")
+    model_kwargs: dict[str, Any] = option({}, "arguments for timm.create_model")
+    img_size: int | None = option(None, "image side in pixels (default: the model's)", least=1)
+    crop_pct: float | None = option(None, "centre crop (default: the model's)", "SHARE")
+    resize: Resize | None = option(None, "how an image becomes a square (default: the model's way)")
+    bgr: bool = option(False, "the model takes blue first, as OpenCV reads images")
+    white_level: float | None = option(None, "white in 16-bit or float images, such as 4095")
+    mean: tuple[float, ...] | None = option(None, "normalisation mean (default: the model's)")
+    std: tuple[float, ...] | None = option(None, "normalisation deviation (default: the model's)")
+    data: Path | None = option(
+        None, "image folder, manifest, Parquet or shards (default: the digits)", "PATH"
+    )
+    use_ema: bool = option(False, "take the checkpoint's EMA weights")
+    class_map: Path | None = option(None, "the model's class names, in the order of its outputs", "FILE")
+    task: Literal["auto"] | TaskName = option("auto", "what the outputs are")
+    new_head: bool = option(False, "fit a new head to the data's classes, in place of the model's")
+    head_activation: HeadActivation | None = option(None, "the activation inside a checkpoint's head")
+    skip_accuracy_check: bool = option(False, "go on though the dense model and the labels disagree")
+
+    speedup: float | None = option(None, "least measured speed-up", "RATIO")
+    max_drop: float | None = option(None, "greatest loss of accuracy; alone, asks for the fastest", "POINTS")
+    max_class_drop: float | None = option(None, "greatest loss of any one class's recall", "POINTS")
+    latency_ms: float | None = option(None, "greatest median latency of a batch", "T")
+    relative_to: RelativeTo | None = option(
+        None,
+        "what --speedup is over: the model in eager PyTorch, the dense float model on the same runtime "
+        "(default), or the best baseline",
+    )
+    baselines: bool = option(False, "also measure each conversion that needs no search")
+    metric: MetricName = option("top1", "what the points are counted in", choices=METRIC_CHOICES)
+    budget: int | None = option(None, "number of sites to remove", "K")
+    max_size_mb: float | None = option(None, "greatest size of the model's file", "MB")
+    plan: Path | None = option(None, "apply this plan, and skip the search", "FILE")
+    latency_table: Path | None = option(None, "aim at the device where `vitprune latency` wrote this", "FILE")
+
+    device: str = option("cpu", "cpu, cuda, cuda:N or mps")
+    runtime: str = option("torch", "what runs the model when it is timed and tested")
+    dtype: DType | None = option(None, "the float precision of the deployment")
+    batch_size: int = option(8, "images in one timed call", least=1, short="-b")
+    num_threads: int | None = option(None, "CPU threads (default: every core)", least=1)
+
+    env: str = option(DEPTH_ENV, "the environment", choices=ENVIRONMENTS)
+    algo: str = option("ppo", "the lead searcher: ppo, dqn, tpe, map, greedy, evo, random or exact")
+    compare: tuple[str, ...] = option(("map", "tpe", "greedy"), "searchers beside it, or none")
+    search_space: Literal["sites", "lattice"] = option("sites", "which sites go, or only how many")
+    levers: tuple[str, ...] = option(("depth",), "all, or some of depth,tokens,resolution,bits,width")
+    n_timesteps: int = option(100_000, "PPO's and DQN's steps", least=1, short="-n")
+    n_trials: int = option(300, "TPE's and random's trials", least=1)
+    evaluations: int = option(6, "real evaluations for each searcher", least=1)
+    profile: Path | None = option(None, "search this profile.json, and measure no new one", "FILE")
+    map_from: Path | None = option(None, "start from a related model's predictor, and sample none", "RUN")
+    sample_epochs: float | None = option(
+        None, "also sample MAP as published: N epochs at each step of its walks", least=0.001
+    )
+    trained_agent: Path | None = option(
+        None, "use this run's PPO policy, or with pretrained the package's, and train none", "RUN", short="-i"
+    )
+    hyperparams: dict[str, Any] = option({}, "arguments for Stable-Baselines3's PPO")
+    storage: str | None = option(None, "share evaluations in this Optuna journal or PostgreSQL", "FILE|URL")
+    study_name: str | None = option(None, "the study that the workers share", "NAME")
+
+    fewer_params: float | None = option(None, "least share of the parameters to remove", "PERCENT")
+    importance: Importance = option(IMPORTANCES[0], "what picks the channels; obs in optimize")
+    env_kwargs: dict[str, Any] = option({}, "reward=product gives HAD-MC's reward")
+
+    recipe: Recipe = option("quick", f"paper finetunes on every image, augmented, for {PAPER_EPOCHS} epochs")
+    epochs: float | None = option(
+        None, "finetuning epochs (default: 3, or what --time-limit leaves)", least=0
+    )
+    unlabelled: Path | None = option(None, "further images to finetune on, which need no labels", "DIR")
+    time_limit: float | None = option(None, "fit the whole run into this time", "MINUTES", least=0.01)
+    seed: int = option(0, "the seed of every random choice", least=0)
+    log_folder: Path = option(Path("runs"), "where run folders go", "DIR", short="-f")
+    out: Path | None = option(None, "the folder to write (default: a new one in runs/)", "DIR")
+    tensorboard_log: Path | None = option(
+        None, "TensorBoard's folder (default: the run's)", "DIR", short="-tb"
+    )
+    num_workers: int | None = option(None, "processes that read images (default: up to 8 for a GPU)", least=0)
+    stop_after: Stage | None = option(None, "end the run after this stage")
+    resume: bool = option(False, "continue the run in --out, or start it")
+    replay: Path | None = option(None, "repeat that run, with its settings, counts and timings", "RUN")
+
+    optimize: bool = False
     in_memory_model: bool = False
     in_memory_data: bool = False
     in_memory_transform: bool = False
-
-    speedup: float | None = None
-    max_drop: float | None = None
-    budget: int | None = None
-    max_size_mb: float | None = None
-    plan: Path | None = None
-
-    device: str = "cpu"
-    runtime: str = "torch"
-    batch_size: int = 8
-    num_threads: int | None = None
-    latency_table: Path | None = None
-
-    env: str = DEPTH_ENV
-    algo: str = "ppo"
-    compare: tuple[str, ...] = ("map", "tpe", "greedy")
-    search_space: Literal["sites", "lattice"] = "sites"
-    levers: tuple[str, ...] = ("depth",)
-    n_timesteps: int = 100_000
-    n_trials: int = 300
-    evaluations: int = 6
-    profile: Path | None = None
-    map_from: Path | None = None
-    sample_epochs: float | None = None
-    trained_agent: Path | None = None
-    hyperparams: dict[str, Any] = field(default_factory=dict)
-    storage: str | None = field(default=None, repr=False)
-    study_name: str | None = None
-
-    recipe: Recipe = "quick"
-    epochs: float | None = None
-    time_limit: float | None = None
-
-    seed: int = 0
-    log_folder: Path = Path("runs")
-    out: Path | None = None
-    tensorboard_log: Path | None = None
-    stop_after: Stage | None = None
-    resume: bool = False
-
-    fewer_params: float | None = None
-    importance: Importance = IMPORTANCES[0]
-    metric: MetricName = "top1"
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
-    head_activation: HeadActivation | None = None
-    new_head: bool = False
-    dtype: DType | None = None
-    latency_ms: float | None = None
-    relative_to: RelativeTo | None = None
-    baselines: bool = False
-    num_workers: int | None = None
-    optimize: bool = False
-    max_class_drop: float | None = None
-    unlabelled: Path | None = None
     groups_copies: bool = False
     finetunes_demo: bool = False
     data_from_run: Path | None = None
-    resize: Literal["crop", "squash", "pad"] | None = None
-    bgr: bool = False
-    white_level: float | None = None
-    replay: Path | None = None
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> "Config":
@@ -211,12 +203,9 @@ class Config:
         return coerce(cls, dict.fromkeys(NO_FLAGS, True) | defaults | dict(flags))
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            if getattr(self, name) not in (None, *choices):
-                raise InputError(f"{flag(name)} is one of {', '.join(choices)}, not {getattr(self, name)}.")
-        for name, least in MINIMA.items():
-            if getattr(self, name) is not None and not least <= getattr(self, name) < math.inf:
-                raise InputError(f"{flag(name)} must be {least} or more, not {getattr(self, name)}.")
+        check_ranges(self)
+        if self.env not in ENVIRONMENTS:
+            raise InputError(f"--env is one of {', '.join(ENVIRONMENTS)}, not {self.env}.")
         if self.img_size and self.img_size > MAX_SIDE:
             raise InputError(f"--img-size may be {MAX_SIDE:,} at most, not {self.img_size:,}.")
         if self.seed >= 2**31:
@@ -361,13 +350,3 @@ def replayed_file(run: Path, name: str) -> Path:
     if not (run / name).is_file():
         raise InputError(f"--replay {run} has no {name}. Give the folder of a run that has one.")
     return run / name
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def split_names(text: str) -> tuple[str, ...]:
-    """In lower case, but for a class, which is named as module:Class."""
-    names = (each.strip() if ":" in each else each.strip().lower() for each in text.split(","))
-    return tuple(name for name in names if name not in ("", "none"))

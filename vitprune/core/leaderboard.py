@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vitprune.core.errors import InputError
+from vitprune.core.flags import check_ranges, option
 from vitprune.core.profile import ImagePasses
 from vitprune.core.result import Estimate
 
@@ -13,21 +14,20 @@ MAX_EVALUATIONS = 256
 class LeaderboardFlags:
     """The first searcher is compared with each other one, after each count of `evaluations`."""
 
-    searchers: tuple[str, ...] = ("ppo", "map", "greedy", "tpe", "evo")
-    seeds: int = 30
-    evaluations: tuple[int, ...] = (6, 12, 24)
-    n_timesteps: int = 10_000
-    n_trials: int = 150
+    searchers: tuple[str, ...] = option(
+        ("ppo", "map", "greedy", "tpe", "evo"), "names or module:Class; the first leads"
+    )
+    seeds: int = option(30, "each with its own target", least=2)
+    evaluations: tuple[int, ...] = option((6, 12, 24), "the budgets to compare at")
+    n_timesteps: int = option(10_000, "PPO's and DQN's steps", least=1, short="-n")
+    n_trials: int = option(150, "TPE's and random's trials", least=1)
 
     def __post_init__(self) -> None:
+        check_ranges(self)
         if not self.searchers:
             raise InputError("--searchers needs one name at least.")
-        if self.seeds < 2:
-            raise InputError(f"--seeds must be 2 or more for an interval, not {self.seeds}.")
         if not all(1 <= each <= MAX_EVALUATIONS for each in self.evaluations):
             raise InputError(f"--evaluations are from 1 to {MAX_EVALUATIONS}.")
-        if min(self.n_timesteps, self.n_trials) < 1:
-            raise InputError("--n-timesteps and --n-trials must be 1 or more.")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from typing import Any
 
-from vitprune.core.config import NO_FLAGS, Config, flag
+from vitprune.core.config import NO_FLAGS, Config
+from vitprune.core.flags import flag
 from vitprune.core.result import Result
 from vitprune.core.secrets import without_password
 from vitprune.core.target import BYTES_PER_MB

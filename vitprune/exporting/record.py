@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from vitprune.core.flags import option
 from vitprune.outputs.wording import metric_name
 
 EXPORT = "export.json"
@@ -11,13 +12,19 @@ EXPORT = "export.json"
 
 @dataclass(frozen=True)
 class ExportOptions:
+    """The flags of `vitprune export`."""
+
     out: Path
-    format: str | None = None
+    format: str | None = option(
+        None,
+        "pt2 is torch.export's (default: openvino if the run was measured on that, and else onnx)",
+        choices=("onnx", "openvino", "pt2"),
+    )
     in_float: bool = False
-    with_preprocessing: bool = False
-    data: Path | None = None
-    pick: int | None = None
-    force: bool = False
+    with_preprocessing: bool = option(False, "a model that takes uint8 images of any size")
+    data: Path | None = option(None, "images to calibrate and test on (default: the run's)", "PATH")
+    pick: int | None = option(None, "the model of that step of the run")
+    force: bool = option(False, "go on though the run missed its target, or did not finish")
 
 
 @dataclass(frozen=True)

@@ -14,31 +14,35 @@ from vitprune.core.result import FrontPoint, SearcherResult
 KEPT_COLOUR, REMOVED_COLOUR = "#2f6f9f", "#e8e8e8"
 
 
-def map_surface(accuracy: Floats, samples: Sequence[Sample]) -> Figure:
-    """`accuracy` is indexed by the number of attention layers removed, then of GELUs."""
+def map_surface(accuracy: Floats, samples: Sequence[Sample], dense: float = 0) -> Figure:
+    """Plots the `accuracy` for each number of attention layers and of GELUs removed, less any `dense` one."""
     figure = Figure(figsize=(6, 4.8), layout="constrained")
     axes = figure.subplots()
-    figure.colorbar(
-        axes.imshow(accuracy, origin="lower"), label="predicted accuracy after a quick repair (%)"
-    )
-    counts = np.array([(len(sample.plan.gelu), len(sample.plan.attention)) for sample in samples])
+    figure.colorbar(axes.imshow(accuracy - dense, origin="lower"), label=_accuracy_label(dense))
+    counts = np.reshape([(len(each.plan.gelu), len(each.plan.attention)) for each in samples], (-1, 2))
     axes.scatter(counts[:, 0], counts[:, 1], s=18, c="white", edgecolors="black", label="measured plans")
     axes.set(title="MAP", xlabel="GELUs removed", ylabel="attention layers removed")
     axes.legend(loc="upper right")
     return figure
 
 
-def front(points: Sequence[FrontPoint], searchers: Sequence[SearcherResult]) -> Figure:
-    """The first searcher's front, and the plan that each searcher chose."""
+def front(points: Sequence[FrontPoint], searchers: Sequence[SearcherResult], dense: float = 0) -> Figure:
+    """Plots the first searcher's front and each searcher's plan, less any `dense` accuracy."""
     figure = Figure(figsize=(6, 4.2), layout="constrained")
     axes = figure.subplots()
-    speedups, accuracies = zip(*((point.speedup, point.predicted_accuracy) for point in points), strict=True)
+    speedups, accuracies = zip(
+        *((each.speedup, each.predicted_accuracy - dense) for each in points), strict=True
+    )
     axes.step(speedups, accuracies, ".-", c=KEPT_COLOUR, label=f"{searchers[0].name}'s front")
-    for searcher in searchers:
-        axes.scatter(searcher.speedup, searcher.predicted_accuracy, marker="x", zorder=3, label=searcher.name)
-    axes.set(xlabel="predicted speed-up", ylabel="predicted accuracy after a quick repair (%)")
+    for each in searchers:
+        axes.scatter(each.speedup, each.predicted_accuracy - dense, marker="x", zorder=3, label=each.name)
+    axes.set(xlabel="predicted speed-up", ylabel=_accuracy_label(dense))
     axes.legend()
     return figure
+
+
+def _accuracy_label(dense: float) -> str:
+    return "predicted points above the dense model" if dense else "predicted accuracy (%)"
 
 
 def plan_picture(plan: Plan, depth: int) -> Figure:

@@ -10,8 +10,9 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from vitprune.core.config import PLACE_FLAGS, Config, flag
+from vitprune.core.config import PLACE_FLAGS, Config
 from vitprune.core.errors import InputError
+from vitprune.core.flags import flag
 from vitprune.core.policy import POLICY, Policy
 from vitprune.core.scratch import utf8_path
 from vitprune.core.secrets import without_password

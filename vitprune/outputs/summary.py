@@ -1,9 +1,8 @@
 """A run's result for the terminal: the verdict and the baselines first, and then the search."""
 
 import io
-import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -11,10 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from vitprune.core.result import Estimate, ModelFigures, Result
-from vitprune.core.target import BYTES_PER_MB, Target
+from vitprune.core.result import Estimate, Result
+from vitprune.core.target import Target
 from vitprune.core.text import printable
-from vitprune.outputs import wording
+from vitprune.outputs import tables, wording
 
 WIDTH = 100
 SHOWN_SPEEDUPS = (1.2, 1.4, 1.6, 2.0)
@@ -23,22 +22,17 @@ PLAIN_TEXT: dict[str, Any] = {"markup": False, "emoji": False, "highlight": Fals
 
 def print_result(result: Result) -> None:
     console = Console(width=None if sys.stdout.isatty() else WIDTH, **PLAIN_TEXT)
-    parts: list[str | Table] = [*_verdict_lines(result), ""]
-    if result.baselines:
-        parts.append(_baseline_table(result))
-    if result.dense and result.pruned:
-        parts.append(_model_table(result, result.dense, result.pruned))
-    if result.steps:
-        parts.append(_table(wording.steps_title(result), wording.STEP_HEADERS, wording.step_rows(result)))
-    if result.searchers:
-        parts.append(_searcher_table(result))
-    for part in (*parts, *_search_lines(result), f"Run folder: {result.folder}"):
+    shown = (make(result) for make in (tables.baselines, tables.models, tables.steps, tables.searchers))
+    parts = (*_verdict_lines(result), "", *map(_drawn, filter(None, shown)), *_search_lines(result))
+    for part in (*parts, f"Run folder: {result.folder}"):
         console.print(printable(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
 
 
 def baselines_text(result: Result) -> str:
+    """Returns the table of the free conversions, which is shown before the search begins."""
     console = Console(file=(text := io.StringIO()), width=WIDTH, **PLAIN_TEXT)
-    console.print(_baseline_table(result))
+    if table := tables.baselines(result):
+        console.print(_drawn(table))
     return text.getvalue()
 
 
@@ -76,94 +70,11 @@ def _verdict_lines(result: Result) -> Iterator[str]:
         )
 
 
-def _baseline_table(result: Result) -> Table:
-    baselines, best, shows_accuracy = result.baselines, result.best_baseline, not result.may_be_seen
-    rows = [
-        (
-            wording.conversion_name(each) + " (best)" * (each.name == best),
-            _scaled(each.latency_ms, " ms"),
-            _number(each.speedup, "x"),
-            *[_number(each.accuracy, "%")] * shows_accuracy,
-            f"{baselines[0].accuracy - each.accuracy:z.2f}",
-        )
-        for each in baselines
-    ]
-    title = f"What you get for free, measured on {baselines[0].images:,} validation images"
-    metric = wording.metric_name(baselines[0].metric or result.metric)
-    return _table(
-        title, ("conversion", "latency", "speed-up", *[metric] * shows_accuracy, "points lost"), rows
-    )
-
-
-def _searcher_table(result: Result) -> Table:
-    rows = [
-        (
-            searcher.name,
-            wording.accuracy(result, searcher.predicted_accuracy, result.predicted_dense_accuracy),
-            wording.accuracy(result, searcher.selection_accuracy, result.selection_accuracy),
-            _number(searcher.speedup, "x"),
-            _number(searcher.measured_speedup, "x"),
-            str(searcher.evaluations),
-            f"{searcher.seconds:.0f}",
-            str(searcher.plan).replace(",", ", "),
-        )
-        for searcher in result.searchers
-    ]
-    headers = (
-        "searcher",
-        f"predicted\n{wording.accuracy_heading(result)}",
-        f"measured\n{wording.accuracy_heading(result)}",
-        "predicted\nspeed-up",
-        "measured\nspeed-up",
-    )
-    images = wording.validation_images(result)
-    title = f"Searchers, before finetuning: on {images}, and over the dense float model"
-    table = _table(title, (*headers, "plans\ntried", "seconds", "plan"), rows)
-    table.columns[-1].justify = "left"
-    return table
-
-
-def _model_table(result: Result, dense: ModelFigures, pruned: ModelFigures) -> Table:
-    names = ("dense, same runtime", "delivered") if result.baselines else ("dense", "pruned")
-    rows = [
-        (
-            name,
-            wording.accuracy(result, model.accuracy, dense.accuracy),
-            _number(model.agreement, "%"),
-            _scaled(model.latency_ms, " ms"),
-            _scaled(model.params, " M", 1e6),
-            _scaled(model.macs, " G", 1e9),
-            _scaled(model.size_bytes, " MB", BYTES_PER_MB),
-        )
-        for name, model in zip(names, (dense, pruned), strict=True)
-    ]
-    images = f"{result.images.test:,}" if result.images else "the"
-    title = f"Measured on {images} test images ({result.deployment})"
-    metric = "accuracy" if result.metric in ("top1", "agreement") else wording.metric_name(result.metric)
-    return _table(
-        title,
-        (
-            "model",
-            wording.accuracy_heading(result, metric),
-            "agreement",
-            "latency",
-            "parameters",
-            "MACs",
-            "size",
-        ),
-        rows,
-    )
-
-
 def _search_lines(result: Result) -> Iterator[str]:
     if result.front:
         yield _front_line(result)
-    if fit := result.predictor:
-        yield (
-            f"The predictor is {fit.held_out_error_points:.2f} points off the smoothed accuracy of "
-            f"{fit.samples} held-out samples (MAP alone: {fit.map_error_points:.2f}), "
-            f"and {fit.raw_error_points:.2f} off their measured accuracy."
-        )
+    if result.predictor:
+        yield wording.predictor_fit(result.predictor)
     if result.comparison:
         yield result.comparison
     if result.plan is not None:
@@ -199,21 +110,13 @@ def _estimate(estimate: Estimate, unit: str) -> str:
     return f"{estimate.measured:.2f}{unit} measured, 95% interval {estimate.low:.2f} to {estimate.high:.2f}"
 
 
-def _number(value: float | None, unit: str, digits: int = 2) -> str:
-    return "-" if value is None else f"{value:.{digits}f}{unit}"
-
-
-def _scaled(value: float, unit: str, scale: float = 1) -> str:
-    """Two decimals, or as many as show two digits of a small model's figure."""
-    return _number(value / scale, unit, max(2, 1 - math.floor(math.log10(value / scale or 1))))
-
-
-def _table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+def _drawn(shown: tables.Table) -> Table:
     table = Table(
-        title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
+        title=shown.title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
     )
-    for index, header in enumerate(headers):
-        table.add_column(header, justify="right" if index else "left", overflow="fold")
-    for row in rows:
+    for index, header in enumerate(shown.headers):
+        is_figure = index and header != tables.PLAN
+        table.add_column(header, justify="right" if is_figure else "left", overflow="fold")
+    for row in shown.rows:
         table.add_row(*map(printable, row))
     return table

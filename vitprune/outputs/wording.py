@@ -6,8 +6,7 @@ from dataclasses import asdict
 
 from vitprune.core.plan import Plan
 from vitprune.core.profile import PRECISION_HINTS, Deployment
-from vitprune.core.result import Baseline, Estimate, Result, Step
-from vitprune.core.sequence import best_step
+from vitprune.core.result import Baseline, Estimate, PredictorFit, Result, Step
 from vitprune.core.target import REFERENCES, Target
 from vitprune.core.verdict import measured_figures
 
@@ -43,7 +42,6 @@ MAY_BE_SEEN = (
     "more may be lost. For a true figure, put images that the model has never seen in val/ and test/, "
     "beside train/, and give the folder that holds the three."
 )
-STEP_HEADERS = ("step", "speed-up", "points lost", "at most (90%)", "limit", "plan")
 
 
 def metric_name(metric: str) -> str:
@@ -133,27 +131,13 @@ def validation_images(result: Result) -> str:
     return f"{result.scored_images:,} validation images" if result.scored_images else "the validation images"
 
 
-def steps_title(result: Result) -> str:
+def predictor_fit(fit: PredictorFit) -> str:
+    """Returns a sentence on the predictor's errors for plans that it was not fitted to."""
     return (
-        f"Steps: speed {'predicted' if result.on_target else 'measured'} over the dense float model, "
-        f"and points measured on {result.steps[0].images:,} validation images "
-        "(vitprune export --pick takes any)"
+        f"The predictor is {fit.held_out_error_points:.2f} points off the smoothed accuracy of "
+        f"{fit.samples} held-out samples (MAP alone: {fit.map_error_points:.2f}), "
+        f"and {fit.raw_error_points:.2f} off their measured accuracy."
     )
-
-
-def step_rows(result: Result) -> list[tuple[str, ...]]:
-    delivered = best_step([each for each in result.steps if each.plan == result.plan])
-    return [
-        (
-            str(step.number) + " (delivered)" * (step is delivered),
-            f"{step.speedup:.2f}x",
-            f"{step.drop_points:z.2f}",
-            f"{step.bound_points:z.2f}",
-            _step_verdict(step, result.target),
-            str(step.plan),
-        )
-        for step in result.steps
-    ]
 
 
 def step_line(step: Step, target: Target, free: float, is_over_best: bool, is_timed: bool) -> str:
@@ -169,13 +153,13 @@ def step_line(step: Step, target: Target, free: float, is_over_best: bool, is_ti
         f"{step.speedup / free:.2f}x as fast as {reference}, and loses a measured "
         f"{step.drop_points:z.1f} points on {step.images:,} validation images (at 90% confidence, at most "
         f"{step.bound_points:z.1f}). "
-        + f"{verdicts[_step_verdict(step, target)]} " * (target.max_drop is not None)
+        + f"{verdicts[step_verdict(step, target)]} " * (target.max_drop is not None)
         + plan_in_words(step.plan)
     )
 
 
-def _step_verdict(step: Step, target: Target) -> str:
-    """A step that fails with its bound within the limit has failed `--max-class-drop`."""
+def step_verdict(step: Step, target: Target) -> str:
+    """Tells how a step did. One that fails with its bound in the limit has failed `--max-class-drop`."""
     if step.passes:
         return "kept"
     is_unsure = target.wants_fastest and step.drop_points <= (target.max_drop or 0) < step.bound_points

@@ -10,9 +10,10 @@ from vitprune.agents.policy import LAYER_NETWORKS, restored
 from vitprune.agents.ppo import check_hyperparams
 from vitprune.agents.registry import searchers_for
 from vitprune.core.aim import Aim
-from vitprune.core.config import ALL_LEVERS, JOINT_ENV, Config, flag
+from vitprune.core.config import ALL_LEVERS, JOINT_ENV, Config
 from vitprune.core.device_table import DeviceTable
 from vitprune.core.errors import InputError
+from vitprune.core.flags import flag
 from vitprune.core.joint import JointProfile, Trial
 from vitprune.core.plan import PRECISIONS, Plan, Precision
 from vitprune.core.policy import Policy

@@ -45,6 +45,11 @@ class RunRecord:
         return "Delivered" if self.result.baselines else "Pruned"
 
     @property
+    def dense_widths(self) -> dict[str, int]:
+        """The outputs of each layer of the dense model, in the order in which they run, if that is known."""
+        return {each.name: each.outputs for each in self.joint_profile.layers} if self.joint_profile else {}
+
+    @property
     def title(self) -> str:
         if profile := self.profile or self.joint_profile:
             return f"{profile.model} on {profile.data}"

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from vitprune import commands
+from vitprune.cli import run
+from vitprune.cli.output import DONE
 from vitprune.core.config import Config
 
 
@@ -21,15 +22,15 @@ def start(command: Callable[..., int], arguments: dict[str, Any]) -> int:
     """Only `run` is shared; the first process does any other command alone."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         return _stoppable(command, arguments)
-    if command is not commands.run:
-        return _stoppable(command, arguments) if os.environ["RANK"] == "0" else commands.DONE
+    if command is not run.execute:
+        return _stoppable(command, arguments) if os.environ["RANK"] == "0" else DONE
     from vitprune.scale.torchrun import process_group
 
     with process_group(arguments.get("device", Config.device)) as rank:
         if rank.group.rank == 0:
             return _stoppable(command, arguments)
         rank.serve()
-        return commands.DONE
+        return DONE
 
 
 def _stoppable(command: Callable[..., int], arguments: dict[str, Any]) -> int:

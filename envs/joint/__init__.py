@@ -1,1 +1,0 @@
-"""The module path of JointCompress-v0's released entry point."""
