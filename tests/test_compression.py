@@ -20,8 +20,9 @@ from vitprune.core.config import DEPTH_ENV, JOINT_ENV
 from vitprune.core.result import Result, Step
 from vitprune.core.sequence import RISK, best_step, next_speedup, too_few_images, worst_case_drop
 from vitprune.evaluator.teacher import Teacher
+from vitprune.outputs import tables
 from vitprune.outputs.report import charts
-from vitprune.outputs.wording import plan_in_words, step_rows
+from vitprune.outputs.wording import plan_in_words
 from vitprune.pacer import Pacer
 from vitprune.pruning.pruner import Pruner
 
@@ -68,7 +69,7 @@ def test_too_few_images_are_named():
 )
 def test_only_a_step_that_fails_by_its_margin_alone_is_not_sure(drop, bound, passes, verdict):
     step = Step(1, Plan(), 2, drop, bound, passes, 1000)
-    (row,) = step_rows(Result(DEPTH_ENV, "top1", vitprune.Target(max_drop=1), None, steps=(step,)))
+    (row,) = tables.steps(Result(DEPTH_ENV, "top1", vitprune.Target(max_drop=1), None, steps=(step,))).rows
     assert verdict in row
 
 
@@ -124,6 +125,19 @@ def test_a_floor_that_fails_is_followed_by_a_larger_image(tmp_path, limit_speed)
         tiny_vit(depth=2), DATA, max_drop=1, out=tmp_path, **JOINT | {"levers": "resolution"}
     )
     assert [each.plan.image_size for each in result.steps] == [8, 12] and result.plan == Plan(image_size=12)
+
+
+def test_without_time_for_a_cut_a_step_that_is_not_sure_gets_the_rest(tmp_path, limit_speed, monkeypatch):
+    limit_speed(4)
+    measure = steps.Steps._measure
+    monkeypatch.setattr(steps.Steps, "_measure", lambda *given: replace(measure(*given), drop_points=0))
+    monkeypatch.setattr(compression, "matches_teacher", lambda *_: False)
+    monkeypatch.setattr(Pacer, "has_time", lambda *_: False)
+    monkeypatch.setattr(Pacer, "steps_left", lambda _, done: 3 - done)
+    monkeypatch.setattr(Pacer, "pace", lambda *_: lambda _: 1)
+    options = JOINT | {"epochs": None, "time_limit": 10}
+    result = vitprune.compress(tiny_vit(depth=2), DATA, max_drop=1, out=tmp_path, **options)
+    assert [each.plan for each in result.steps] == [Plan(image_size=size) for size in (8, 12, 8)]
 
 
 def test_no_image_is_so_small_that_it_overshoots_the_speed(tmp_path, limit_speed):

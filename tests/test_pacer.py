@@ -41,3 +41,11 @@ def test_steps_share_the_time_only_while_finetuning_gets_most_of_it(seconds, ste
     own = Pacer(seconds)
     own.step_seconds = 40
     assert own.steps_left(0) == steps
+
+
+def test_a_cut_is_begun_only_with_time_to_finish_its_step_and_a_replay_decides_alike(clock):
+    own = Pacer(400)
+    own.step_seconds = 30
+    assert own.has_time("first", 300)
+    clock[0] += 100
+    assert not own.has_time("second", 300) and own.has_time("first", 300)

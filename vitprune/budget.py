@@ -35,6 +35,8 @@ EVALUATION_SECONDS = 0.5
 # Further views are stored only while all of them come to fewer outputs than this.
 MAX_STORED_OUTPUTS = 100_000
 MAX_PROBES = 10_000
+# Beside its probes, a cut's profile, search and repair take about as long as this many evaluations.
+CUT_EVALUATIONS = 25
 # With less time than this, the searchers get a part of their steps and trials.
 FULL_SEARCH_SECONDS = 400
 
@@ -92,6 +94,7 @@ def choose_budget(
     )
     takes_views = len(workload.card.input_shape) == 3 and not workload.is_backbone
     evaluation_seconds = EVALUATION_SECONDS + evaluation_passes * quick_images * time_ratio * image_seconds
+    probes = int(min(evaluation_share * seconds / evaluation_seconds, MAX_PROBES))
     export_seconds = EXPORT_SECONDS_PER_LAYER * len(calls)
     # Only a limit on speed needs a narrow interval to confirm it.
     timing_seconds = min(MAX_TIMING_SECONDS, (0.01 if config.target.wants_fastest else 0.025) * seconds)
@@ -108,11 +111,12 @@ def choose_budget(
         selection_images=selection_images,
         training_images=training_images,
         views=max(int(views), 1) if takes_views else 1,
-        probes=int(min(evaluation_share * seconds / evaluation_seconds, MAX_PROBES)),
+        probes=probes,
         search_effort=min(seconds / FULL_SEARCH_SECONDS, 1.0),
         timing_seconds=timing_seconds,
         image_seconds=time_ratio * image_seconds,
         step_seconds=2 * export_seconds + timing_seconds,
+        cut_seconds=(probes + CUT_EVALUATIONS) * evaluation_seconds,
         verify_seconds=export_seconds + test_seconds + EXPECTED_WINDOWS * verdict_seconds,
     )
 

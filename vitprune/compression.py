@@ -136,7 +136,11 @@ class Compression:
         goal = next_speedup(made, self.steps.free, self._max_drop or 0, self._evaluator.teacher.least_bound)
         if goal and (self._step_back_in_size(goal, ahead) or self._step_toward(goal, ahead)):
             return True
-        return bool(best and self._finetune_further(best, 1))
+        # A faster step that only its margin for chance has failed may yet pass, with the time that is left.
+        unsure = [each for each in made if not each.passes and each.drop_points <= (self._max_drop or 0)]
+        faster = [each for each in unsure if each.speedup > (best.speedup if best else self.steps.free)]
+        last = min(faster, key=lambda each: (each.bound_points, -each.number), default=best)
+        return bool(last and self._finetune_further(last, 1))
 
     def _reach_target(self, ahead: int) -> bool:
         """Makes the step for the user's limits. Tells whether its speed was in reach."""
@@ -158,7 +162,10 @@ class Compression:
         return True
 
     def _step_toward(self, goal: float, ahead: int) -> bool:
-        """Makes a step of about this speed-up, unless it would gain too little or repeat an earlier one."""
+        """Makes a step of about this speed-up, unless it would be late, gain too little or be a repeat."""
+        done = len(self.steps.figures)
+        if done and not self._run.pacer.has_time(f"a cut after {done}", self._evaluator.budget.cut_seconds):
+            return False
         ceiling, best = self.cutter.ceiling(Target(goal)), self.steps.best
         if goal > ceiling and self._shrink_further(goal / ceiling, ahead):
             return True

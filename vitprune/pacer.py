@@ -60,6 +60,10 @@ class Pacer:
         affordable = math.sqrt(self.seconds_left / (STEP_COST * self.step_seconds + 1e-9))
         return self._count(f"steps after {done}", min(affordable, MAX_STEPS_AHEAD))
 
+    def has_time(self, name: str, seconds: float) -> bool:
+        """Tells whether a step still fits if so many seconds go into preparing it."""
+        return bool(self._count(f"time for {name}", self.seconds_left > seconds + 2 * self.step_seconds))
+
     @contextmanager
     def measuring_step(self) -> Iterator[None]:
         """A context in which a finetuned model is measured. Its length replaces the forecast."""

@@ -21,6 +21,7 @@ class Budget:
         timing_seconds: The length of one timing window.
         image_seconds: The measured time of the dense model's forward pass on one image.
         step_seconds: The forecast time of building, scoring and timing a finetuned model.
+        cut_seconds: The forecast time of a profile, a search and a repair.
         verify_seconds: The forecast time of the verification.
     """
 
@@ -37,6 +38,7 @@ class Budget:
     timing_seconds: float
     image_seconds: float
     step_seconds: float
+    cut_seconds: float
     verify_seconds: float
 
 

@@ -64,10 +64,11 @@ def verify(
         # Points are lost against the user's own model, and not against its 16-bit form.
         exact = TorchEngine(workload.dense) if runtime.deployment.dtype else dense
         is_best = bool(baselines and baselines.best.conversion.name == result.found_by)
+        is_exact = bool(baselines and baselines.engine(baselines.best) is exact)
         tested = compare(
             Model(exact, "the dense model", None, workload.scoring_batch(False)),
             Model(pruned, "the delivered model", plan.image_size, workload.scoring_batch(plan.is_quantized)),
-            None if is_best else _best_baseline(baselines, workload),
+            None if is_best or is_exact else _best_baseline(baselines, workload),
             workload,
             run.log,
         )
@@ -113,7 +114,8 @@ def verify(
             test_digest=workload.test.names_digest if isinstance(workload.test, ImageSet) else None,
         )
         if baselines:
-            accuracy = tested.pruned.accuracy if is_best else tested.baseline_accuracy
+            own = tested.dense.accuracy if is_exact else tested.baseline_accuracy
+            accuracy = tested.pruned.accuracy if is_best else own
             result = _with_baselines(result, baselines, accuracy, timing, places)
     warnings = recalls.warnings(labels, tested.dense.has_labels, target.max_class_drop) if recalls else ()
     return with_verdict(result, run.config, warnings)
