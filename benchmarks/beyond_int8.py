@@ -94,22 +94,23 @@ def _inputs(workload: str | None, flags: dict[str, Any], data_root: Path) -> tup
 
 
 def table(records: Mapping[str, Record]) -> Iterator[str]:
-    yield "| Case | Plan | Speed-up | Over | Top-1 | Points lost | Minutes | Finetuning | GB |"
-    yield "|---" * 9 + "|"
+    yield "| Case | CPU | Plan | Speed-up | Over | Top-1 | Points lost | Minutes | Finetuning | GB |"
+    yield "|---" * 10 + "|"
     for name, record in records.items():
         result = record.result
         speedup, drop = result.speedup_over_best or result.speedup, result.drop_points
         assert speedup and drop and result.dense and result.pruned
         cells = [
             f"`{name}`",
-            f"{_changes(result.plan)} ({result.found_by})",
+            record.machine,
+            f"{_changes(result.plan) or 'no change'} ({result.found_by})",
             workloads.speedup_text(speedup),
             f"`{result.best_baseline or result.deployment.runtime + '-float32'}`",
             f"{result.dense.accuracy:.1f}, {result.pruned.accuracy:.1f}",
             f"{drop.measured:z.1f} ({drop.low:z.1f} to {drop.high:z.1f})",
             f"{result.seconds.total / 60:.1f}",
-            f"{result.seconds.finetune / result.seconds.total:.0%}",
-            f"{record.peak_gb or 0:.1f}",
+            f"{result.seconds.finetune / result.seconds.total:.0%}" if result.seconds.finetune else "",
+            f"{record.peak_gb:.1f}" if record.peak_gb else "",
         ]
         yield f"| {' | '.join(cells)} |"
 

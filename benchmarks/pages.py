@@ -28,10 +28,10 @@ from vitprune.core.storage import read_json
 PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "beyond-int8.png"
 TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 # The run whose baselines are shown.
-SHOWN = "caltech-0"
+SHOWN = "caltech-2.5x"
 TICKS = (0.06, 0.25, 1, 4, 16)
 # The runs that the README's plot has a panel for.
-PLOTTED = ("steel-dinov2", "steel-resnet", "caltech-0")
+PLOTTED = ("steel-dinov2", "steel-resnet", SHOWN)
 # By the baseline's name after its runtime.
 CONVERSIONS = {"": "The float model", "int8": "Plain int8", "int8-tuned": "Tuned int8"}
 

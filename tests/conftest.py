@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 import tests.fake_runtime  # noqa: F401
 from tests.helpers import TINY, TINY_NAME, tiny_vit, write_images
 from vitprune import budget
+from vitprune.outputs.report import charts
 from vitprune.pruning import metrics
 from vitprune.runtimes import timing
 
@@ -24,6 +25,14 @@ def brief_timings():
         patch.setattr(budget, "MAX_TIMING_SECONDS", 0.05)
         patch.setattr(timing, "BLOCK_SECONDS", 1e-4)
         patch.setattr(metrics, "RESAMPLES", 20)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def blank_charts():
+    """Each run still builds its report's charts. Only test_report.py takes the time to draw them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(charts, "embedded", lambda _: "data:,")
         yield
 
 

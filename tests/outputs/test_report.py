@@ -22,9 +22,11 @@ from vitprune.artifacts.report import read_run, write_report
 from vitprune.cli import main
 from vitprune.core.card import Preprocessing
 from vitprune.core.changes import Changes, ClassChange
+from vitprune.core.result import Step
 from vitprune.core.storage import read_json, write_json
 from vitprune.inputs.images import Example, ImageSet, read_image
 from vitprune.outputs.report import charts
+from vitprune.outputs.report.charts import embedded
 from vitprune.pruning.metrics import Reference
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -159,6 +161,18 @@ def test_stored_run_gets_the_sections_that_it_has_data_for(name, tmp_path, capsy
     assert f"Speed-up measured{result.speedup.measured:.2f}x" in page.text["verdict"]
     assert f"{result.speedup.predicted:.2f}x{result.speedup.measured:.2f}x" in page.text["predictions"]
     assert len(page.all("blocks", "del")) == len(result.plan.attention + result.plan.gelu)
+
+
+def test_charts_are_drawn_into_the_page(tmp_path, monkeypatch):
+    monkeypatch.setattr(charts, "embedded", embedded)
+    steps = [Step(number, Plan(), number, number, number, number < 2, 30) for number in (1, 2)]
+    run = shutil.copytree(FIXTURES / "run-v1-swin", tmp_path / "run")
+    write_json(run / "result.json", replace(read_json(run / "result.json", Result), steps=tuple(steps)))
+    write_report(run)
+    for section in ("trade-off", "front", "map"):
+        (image,) = Page(run / "report.html").all(section, "img")
+        pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(image["src"].partition(",")[2]))))
+        assert len(np.unique(pixels)) > 100
 
 
 def test_front_shows_the_measured_models_and_hides_an_accuracy_that_would_mislead():

@@ -127,6 +127,12 @@ class Baselines:
         floats = (row for row in self.rows if not row.conversion.is_int8)
         return next(row for row in floats if row.conversion.runtime.deployment == runtime.deployment)
 
+    def is_int8_slower(self) -> bool:
+        """Tells whether the run's runtime was measured in int8, and was slower in that than in float."""
+        same = self.in_float(self.runtime)
+        own = (row for row in self.rows if row.conversion.runtime.deployment == self.runtime.deployment)
+        return 0 < max((row.over(same).high for row in own if row.conversion.is_int8), default=0) < 1
+
     def reference(self, target: Target, runtime: Runtime) -> Row:
         """The baseline that the target's speed-up is over, for a model on this runtime."""
         if target.relative_to is None:

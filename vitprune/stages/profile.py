@@ -8,7 +8,7 @@ from PIL import Image
 
 from vitprune.baselines.table import Baselines
 from vitprune.budget import choose_budget
-from vitprune.core.config import Config
+from vitprune.core.config import ALL_LEVERS, Config
 from vitprune.core.device_table import DeviceTable
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
@@ -51,6 +51,11 @@ def measure_baselines(space: SearchSpace, evaluator: Evaluator, run: Run) -> Bas
         )
         evaluator.reference = baselines.engine(row), row.over(baselines.in_float(runtime)).measured
         space.check_workload(evaluator.workload)
+        # The search sees only the proxy's int8, and would cut other layers to make up for the runtime's.
+        is_free = run.config.levers == ALL_LEVERS and not (target.max_size_mb or run.config.profile)
+        if is_free and evaluator.has_proxy and baselines.is_int8_slower():
+            space.levers = tuple(each for each in space.levers if each != "bits")
+            run.log.note("This runtime was measured to be slower in int8, so no layer is quantized.")
     return baselines
 
 

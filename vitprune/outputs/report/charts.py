@@ -4,6 +4,7 @@ import base64
 import io
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from vitprune.outputs import figures
 from vitprune.outputs.report.run import RunRecord
@@ -35,6 +36,9 @@ def trade_off(run: RunRecord) -> Figure:
     if result.target.latency_ms:
         axes.axvline(result.target.latency_ms, c="black", ls="--", label="target")
     axes.set(xscale="log", xlabel="measured latency (ms)", ylabel=f"points of {run.metric} above dense")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
     axes.legend()
     return figure
 
