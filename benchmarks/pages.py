@@ -29,11 +29,16 @@ PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "
 TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 # The run whose baselines are shown.
 SHOWN = "caltech-2.5x"
-TICKS = (0.06, 0.25, 1, 4, 16)
+TICKS = (0.06, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16)
 # The runs that the README's plot has a panel for.
 PLOTTED = ("steel-dinov2", "steel-resnet", SHOWN)
 # By the baseline's name after its runtime.
-CONVERSIONS = {"": "The float model", "int8": "Plain int8", "int8-tuned": "Tuned int8"}
+CONVERSIONS = {
+    "": "The float model",
+    "float32": "A float export",
+    "int8": "Plain int8",
+    "int8-tuned": "Tuned int8",
+}
 
 
 def stored_runs() -> dict[str, Record]:
@@ -137,7 +142,7 @@ def _draw(axes: Axes, result: Result) -> None:
     others = [best.speedup / each.speedup for each in baselines if each.name not in ("given", best.name)]
     on_axis = axes.get_xaxis_transform()
     axes.plot(others, [0.03] * len(others), "|", color="C1", transform=on_axis, label="other conversions")
-    errors = [[drop.high - drop.measured], [drop.measured - drop.low]]
+    errors = [[drop.high - drop.measured], [min(drop.measured - drop.low, 100 - result.pruned.accuracy)]]
     point = 1 / speedup.measured, result.pruned.accuracy
     axes.errorbar(
         *point, errors, fmt="o", color="C0", elinewidth=0.6, label="vitprune, with its 95% interval"
@@ -145,6 +150,7 @@ def _draw(axes: Axes, result: Result) -> None:
     axes.set_xscale("log")
     axes.set_xticks(TICKS, [f"{each:g}" for each in TICKS])
     axes.minorticks_off()
+    axes.autoscale()
     axes.margins(0.1, 0.15)
 
 
