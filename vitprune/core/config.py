@@ -141,7 +141,9 @@ class Config:
         None, "use this run's PPO policy, or with pretrained the package's, and train none", "RUN", short="-i"
     )
     hyperparams: dict[str, Any] = option({}, "arguments for Stable-Baselines3's PPO")
-    storage: str | None = option(None, "share evaluations in this Optuna journal or PostgreSQL", "FILE|URL")
+    storage: str | None = option(
+        None, "share evaluations in this Optuna journal or PostgreSQL", "FILE|URL", is_secret=True
+    )
     study_name: str | None = option(None, "the study that the workers share", "NAME")
 
     fewer_params: float | None = option(None, "least share of the parameters to remove", "PERCENT")

@@ -26,13 +26,17 @@ class Flag:
     short: str | None = None
 
 
-def option(default: Any, text: str, metavar: str | None = None, **details: Any) -> Any:
-    """Returns a dataclass field that is also a flag. The `details` are the other attributes of `Flag`."""
+def option(
+    default: Any, text: str, metavar: str | None = None, is_secret: bool = False, **details: Any
+) -> Any:
+    """Returns a dataclass field that is also a flag. The `details` are the other attributes of `Flag`.
+
+    A field that `is_secret` may hold a password, and is left out of the dataclass's `repr`.
+    """
     metadata = {Flag.__name__: Flag(text, metavar, **details)}
     if default == {}:
         return field(default_factory=dict, metadata=metadata)
-    # A URL may hold a password.
-    return field(default=default, repr="URL" not in (metavar or ""), metadata=metadata)
+    return field(default=default, repr=not is_secret, metadata=metadata)
 
 
 def flags_of(kind: Any) -> dict[str, Flag]:
