@@ -4,7 +4,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vitprune.agents.training import DdpgAgent, bins
 from vitprune.agents.uniform import widths_alone
-from vitprune.predictor.layers.actions import REMOVED, action
+from vitprune.core.layout import REMOVED
+from vitprune.predictor.units import action
 
 
 class Amc(DdpgAgent):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vitprune.agents.greedy import Greedy
-from vitprune.agents.pareto import distinct
+from vitprune.predictor.pareto import distinct
 
 OFFSPRING, DRAWS = 32, 512
 # Each offspring has the lesser of two draws up to this, and so most have few.

@@ -5,11 +5,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vitprune.agents.policy import LogitsPolicy
+from vitprune.agents.policy import LogitsPolicy, episodes_for
 from vitprune.core.plan import Floats, Masks
-from vitprune.envs.batched import dynamics_of
-from vitprune.predictor.base import Problem, Rows
-from vitprune.predictor.sites.problem import SPEEDUP, SiteProblem
+from vitprune.predictor.problem import SPEEDUP, Problem
+from vitprune.predictor.units import Rows
 
 BATCH_SIZE = 512
 LEARNING_RATE = 5e-3
@@ -19,7 +18,7 @@ BOUNDARY_GAPS = (1e-4, 1e-2)
 
 def imitate(
     network: LogitsPolicy,
-    problem: SiteProblem,
+    problem: Problem,
     played: Masks,
     limits: Floats,
     steps: int,
@@ -37,7 +36,7 @@ def demonstrations(
     network: LogitsPolicy, problem: Problem, plans: Rows, limits: Floats | None
 ) -> tuple[Tensor, Tensor]:
     """The observations and actions of the episodes that end in these plans."""
-    episodes = dynamics_of(problem, network.observation_space)(problem)
+    episodes = episodes_for(network, problem)
     seen = [episodes.reset(len(plans), limits), *(episodes.step(actions)[0] for actions in plans.T)]
     return torch.from_numpy(np.vstack(seen[:-1])), torch.from_numpy(plans.T.ravel()).long()
 

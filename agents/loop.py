@@ -3,100 +3,35 @@
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from vitprune.agents.base import Searcher
 from vitprune.core.errors import VitpruneError
 from vitprune.core.plan import Plan
-from vitprune.core.profile import ImagePasses, Sample
-from vitprune.core.progress import SILENT, Progress
-from vitprune.predictor.base import Problem
+from vitprune.core.profile import Sample
+from vitprune.core.study import Study
+from vitprune.predictor.problem import Problem
 
 POLL_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class Status:
-    """The state of a study.
-
-    Attributes:
-        claimed: Every plan that takes a place in the budget, however its evaluation ended.
-        abandoned: The plans whose worker died.
-        is_busy: Whether another worker is evaluating a plan.
-    """
-
-    claimed: Collection[Plan]
-    abandoned: Sequence[Plan] = ()
-    is_busy: bool = False
-
-
-@dataclass(frozen=True)
-class Screening:
-    """Cheap real evaluations: `measure` gives a plan's error with no repair, and on few images."""
-
-    measure: Callable[[Plan], float]
-    passes: ImagePasses
-    errors: dict[Plan, float] = field(default_factory=dict)
-
-    def best(self, plans: Sequence[Plan]) -> Plan:
-        """The best of as many of the first plans as one evaluation's image passes allow."""
-        plans = plans[: self.passes.evaluation // self.passes.screening]
-        self.errors.update({plan: self.measure(plan) for plan in plans if plan not in self.errors})
-        return min(plans, key=self.errors.__getitem__)
-
-
-class Study:
-    """The real evaluations of one searcher, in this process alone."""
-
-    screening: Screening | None = None
-
-    def __init__(self, name: str, evaluate: Callable[[Plan], Sample], progress: Progress = SILENT) -> None:
-        self.name, self.evaluate, self.progress = name, evaluate, progress
-        self.samples: dict[Plan, Sample] = {}
-
-    @property
-    def screened_evaluations(self) -> float:
-        """The image passes of its screening, in whole evaluations."""
-        screening = self.screening
-        return (
-            len(screening.errors) * screening.passes.screening / screening.passes.evaluation
-            if screening
-            else 0
-        )
-
-    def status(self) -> Status:
-        return Status(tuple(self.samples))
-
-    def attempt(self, plan: Plan, budget: int) -> bool:
-        """Evaluates the plan, unless another worker has claimed it or the last place in the budget."""
-        self.record(self.evaluate(plan))
-        return True
-
-    def record(self, sample: Sample) -> None:
-        self.samples[sample.plan] = sample
-        best = max(each.accuracy for each in self.samples.values())
-        self.progress.scalar(f"search/{self.name}_best_measured", best, len(self.samples))
 
 
 def search_loop(
     searcher: Searcher,
     fit: Callable[[Collection[Sample]], Problem],
     study: Study,
-    evaluations: int,
+    budget: int,
 ) -> list[Plan]:
-    """The study's plans, best first, after `evaluations` more. `fit` gives the problem for its samples.
+    """Returns the study's plans, best first, once it has `budget` evaluations in all.
 
-    The loop ends early once only plans that miss are left.
-    Screening counts against `evaluations`, by its image passes.
+    `fit` gives the problem for the study's samples. The loop ends early once only plans that miss are left.
+    Screening counts against the budget, by its image passes.
     """
-    budget, picks = len(study.samples) + evaluations, list[Plan]()
+    picks: list[Plan] = []
     has_searched = is_exhausted = False
-    screened = study.screened_evaluations
     while True:
         status = study.status()
-        spent = len(status.claimed) + math.ceil(round(study.screened_evaluations - screened, 9))
+        spent = len(status.claimed) + math.ceil(round(study.screened_evaluations, 9))
         left = 0 if is_exhausted else budget - spent
         picks = [plan for plan in picks if plan not in status.claimed]
         if not has_searched or (left > 0 and not (picks or status.abandoned)):
@@ -136,7 +71,7 @@ def _round(
     def any_meets(plans: Collection[Plan]) -> bool:
         return any(problem.predict(problem.encode(plan)).shortfall == 0 for plan in plans)
 
-    per_round, left = 1 if searcher.screens else problem.evaluations_per_round, max(left, 1)
+    per_round, left = 1 if searcher.screens else problem.units.evaluations_per_round, max(left, 1)
     count = min(left, per_round)
     searcher.incumbent = _best_first(problem, list(study.samples.values()))[0] if study.samples else None
     plans, best = searcher.propose(problem, claimed), max(count - 1, 1)

@@ -1,18 +1,19 @@
 """BoundaryDPT's own search: MAP enumeration says how many of each kind go, and learned scores say which."""
 
 from vitprune.agents.base import Searcher
+from vitprune.core.config import DEPTH_ENV
 from vitprune.core.plan import Floats
-from vitprune.predictor.sites.lattice import LatticeProblem, learn_ranking
-from vitprune.predictor.sites.problem import SiteProblem
+from vitprune.predictor.lattice import lattice_points, learn_ranking, on_lattice
 
 
 class MapEnumeration(Searcher):
-    problem_type = SiteProblem
+    environments = (DEPTH_ENV,)
     _ranking: Floats | None = None
 
     def search(self) -> None:
-        if not isinstance(self.problem, LatticeProblem):
+        if self.problem.ranking is None:
             if self._ranking is None:
                 self._ranking = learn_ranking(self.problem)
-            self.problem = LatticeProblem.of(self.problem, self._ranking)
-        self.add(self.problem.points().reshape(-1, self.problem.steps))
+            self.problem = on_lattice(self.problem, self._ranking)
+            self._ranking = self.problem.ranking
+        self.add(lattice_points(self.problem))

@@ -15,14 +15,12 @@ from torch import Tensor, nn
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Floats
 from vitprune.core.policy import Policy
-from vitprune.envs.base import Episodes
-from vitprune.envs.batched import dynamics_of, looks_ahead
-from vitprune.envs.layer_dynamics import MODEL_FREE, SUMMARY, LayerEpisodes
-from vitprune.envs.layer_lookahead import LayerLookaheadEpisodes
-from vitprune.envs.site_dynamics import GAPS_IF_KEPT, GAPS_NOW, LIMITS_SET, PLACE, SiteEpisodes
-from vitprune.envs.site_lookahead import SiteLookaheadEpisodes
-from vitprune.predictor.base import Problem, Rows
-from vitprune.predictor.sites.problem import BUDGET, SIZE, SPEEDUP
+from vitprune.envs.episodes import Episodes
+from vitprune.envs.layer_episodes import MODEL_FREE, SUMMARY
+from vitprune.envs.plan_env import EPISODES, looks_ahead
+from vitprune.envs.site_episodes import GAPS_IF_KEPT, GAPS_NOW, LIMITS_SET, PLACE
+from vitprune.predictor.problem import BUDGET, SIZE, SPEEDUP, Problem
+from vitprune.predictor.units import Rows
 
 # A saved policy names its observation's version. Any change to an observation needs a new one.
 OBSERVATION_VERSION, LOOKAHEAD_VERSION = 1, 2
@@ -125,6 +123,11 @@ class ScoringPolicy(LogitsPolicy):
         return torch.full(allowed.shape, -CERTAIN_LOGIT).masked_scatter(allowed, scores)
 
 
+def episodes_for(network: BasePolicy, problem: Problem) -> Episodes:
+    """Returns the episodes on a problem whose observations a policy reads."""
+    return EPISODES[problem.profile.has_sites, looks_ahead(network.observation_space)](problem)
+
+
 def roll_out(
     network: BasePolicy,
     problem: Problem,
@@ -133,7 +136,7 @@ def roll_out(
     deterministic: bool = True,
 ) -> Rows:
     """The plans of so many episodes."""
-    episodes = dynamics_of(problem, network.observation_space)(problem)
+    episodes = episodes_for(network, problem)
     observations = episodes.reset(count, limits)
     while not episodes.done:
         observations, _ = episodes.step(network.predict(observations, deterministic=deterministic)[0])
@@ -150,18 +153,16 @@ def stored(network: BasePolicy) -> Policy:
 
 
 def restored(policy: Policy, source: object = "The policy") -> ActorCriticPolicy:
-    kinds: dict[tuple[int, int], tuple[type[ActorCriticPolicy], type[Episodes]]] = {
-        (PLAIN_NETWORK, OBSERVATION_VERSION): (ActorCriticPolicy, SiteEpisodes),
-        (MASKED_NETWORK, OBSERVATION_VERSION): (MaskedPolicy, SiteEpisodes),
-        (MASKED_NETWORK, LOOKAHEAD_VERSION): (MaskedPolicy, SiteLookaheadEpisodes),
-        (LAYER_NETWORK, OBSERVATION_VERSION): (ActorCriticPolicy, LayerEpisodes),
-        (SCORING_NETWORK, LOOKAHEAD_VERSION): (ScoringPolicy, LayerLookaheadEpisodes),
-    }
-    if (key := (policy.network, policy.observation_version)) not in kinds:
+    kinds = {PLAIN_NETWORK: ActorCriticPolicy, MASKED_NETWORK: MaskedPolicy}
+    kinds |= {LAYER_NETWORK: ActorCriticPolicy, SCORING_NETWORK: ScoringPolicy}
+    if policy.network not in kinds or policy.observation_version not in (
+        OBSERVATION_VERSION,
+        LOOKAHEAD_VERSION,
+    ):
         raise InputError(f"{source} comes from a newer vitprune. Upgrade to use it.")
+    episodes = EPISODES[policy.network not in LAYER_NETWORKS, policy.observation_version == LOOKAHEAD_VERSION]
     net_arch = {"pi": _widths(policy, "policy_net"), "vf": _widths(policy, "value_net")}
-    kind, dynamics = kinds[key]
-    network = kind(*dynamics.spaces(), lambda _: 0.0, net_arch=net_arch)
+    network = kinds[policy.network](*episodes.spaces(), lambda _: 0.0, net_arch=net_arch)
     try:
         network.load_state_dict({name: torch.tensor(array) for name, array in policy.weights.items()})
     except RuntimeError as error:

@@ -10,29 +10,20 @@ import torch
 from vitprune.agents import exact
 from vitprune.agents.greedy import greedy_plan
 from vitprune.agents.imitation import clone, demonstrations
-from vitprune.agents.pareto import pareto_set
-from vitprune.agents.policy import LogitsPolicy, MaskedPolicy, ScoringPolicy, stored
-from vitprune.core.joint import JointProfile
+from vitprune.agents.policy import LogitsPolicy, MaskedPolicy, ScoringPolicy, episodes_for, stored
+from vitprune.core.config import DEPTH_ENV, JOINT_ENV
 from vitprune.core.plan import Floats
 from vitprune.core.policy import Policy
 from vitprune.core.profile import Profile
 from vitprune.core.progress import SILENT, Progress
 from vitprune.core.target import BYTES_PER_MB, Target
-from vitprune.envs.base import Episodes
-from vitprune.envs.batched import dynamics_of
-from vitprune.envs.layer_dynamics import LayerEpisodes
-from vitprune.envs.layer_lookahead import LayerLookaheadEpisodes
-from vitprune.envs.site_dynamics import draw_limits
-from vitprune.envs.site_lookahead import SiteLookaheadEpisodes
-from vitprune.predictor.base import Problem, Rows
-from vitprune.predictor.generator import P, generate
-from vitprune.predictor.layers.problem import LayerProblem
-from vitprune.predictor.sites.fit import build_problem
+from vitprune.envs.plan_env import EPISODES
+from vitprune.envs.site_episodes import draw_limits
+from vitprune.predictor.generator import generate
+from vitprune.predictor.pareto import pareto_set
+from vitprune.predictor.problem import Problem, shares_of
+from vitprune.predictor.units import Rows
 
-NETWORKS: dict[type, tuple[type[LogitsPolicy], type[Episodes]]] = {
-    Profile: (MaskedPolicy, SiteLookaheadEpisodes),
-    JointProfile: (ScoringPolicy, LayerLookaheadEpisodes),
-}
 SITE_TARGETS = 64
 # Of JointCompress-v0's targets. The others are speed-ups.
 PARAMS_SHARE, SIZE_SHARE = 0.15, 0.15
@@ -54,8 +45,10 @@ class Schedule:
 
 
 SCHEDULES = {
-    Profile: Schedule(profiles=200, cloning_steps=4_000, gradient_steps=150, batch=4, targets=16, rollouts=8),
-    JointProfile: Schedule(
+    DEPTH_ENV: Schedule(
+        profiles=200, cloning_steps=4_000, gradient_steps=150, batch=4, targets=16, rollouts=8
+    ),
+    JOINT_ENV: Schedule(
         profiles=128, cloning_steps=1_000, gradient_steps=60, batch=2, targets=1, rollouts=16
     ),
 }
@@ -69,13 +62,17 @@ class SolvedProblem(NamedTuple):
     plans: Rows
 
 
-def pretrain(real: Sequence[P], schedule: Schedule, seed: int = 0, progress: Progress = SILENT) -> Policy:
-    rng = np.random.default_rng(seed)
+def pretrain(
+    real: Sequence[Profile], schedule: Schedule, seed: int = 0, progress: Progress = SILENT
+) -> Policy:
+    """Returns a policy with `lookahead` that is trained on problems generated from the `real` profiles."""
+    rng, has_sites, sources = np.random.default_rng(seed), real[0].has_sites, list(map(Problem.of, real))
     torch.manual_seed(seed)
     drawn = progress.track("Solving generated profiles", range(schedule.profiles))
-    solved = [_solved(generate(real, rng), rng) for _ in drawn]
-    kind, dynamics = NETWORKS[type(real[0])]
-    network = kind(*dynamics.spaces(), lambda _: 0.0)
+    solved = [_solved(generate(sources, rng), rng) for _ in drawn]
+    network = (MaskedPolicy if has_sites else ScoringPolicy)(
+        *EPISODES[has_sites, True].spaces(), lambda _: 0.0
+    )
     pairs = (demonstrations(network, each.problem, each.plans, each.limits) for each in solved)
     observations, actions = map(torch.cat, zip(*pairs, strict=True))
     is_free = network.is_free(observations, actions)
@@ -84,24 +81,26 @@ def pretrain(real: Sequence[P], schedule: Schedule, seed: int = 0, progress: Pro
     return stored(network)
 
 
-def _solved(profile: Profile | JointProfile, rng: np.random.Generator) -> SolvedProblem:
+def _solved(problem: Problem, rng: np.random.Generator) -> SolvedProblem:
     """The expert is the predictor's optimum where that is known, and else greedy search."""
-    if isinstance(profile, Profile):
-        sites = build_problem(profile, Target())
-        limits, plans = draw_limits(sites, rng, SITE_TARGETS), pareto_set(sites, exact.contenders(sites))
-        best = sites.predict(plans, limits[:, None]).objective.argmax(axis=1)
-        return SolvedProblem(sites, limits, plans[best])
-    layers = LayerProblem.of(profile, Target())
-    layers = replace(layers, target=_layer_target(layers, rng))
-    return SolvedProblem(layers, None, layers.encode(greedy_plan(layers))[None])
+    if problem.profile.has_sites:
+        limits, plans = (
+            draw_limits(problem, rng, SITE_TARGETS),
+            pareto_set(problem, exact.contenders(problem)),
+        )
+        return SolvedProblem(
+            problem, limits, plans[problem.predict(plans, limits[:, None]).objective.argmax(axis=1)]
+        )
+    problem = replace(problem, target=_layer_target(problem, rng))
+    return SolvedProblem(problem, None, problem.encode(greedy_plan(problem))[None])
 
 
-def _layer_target(problem: LayerProblem, rng: np.random.Generator) -> Target:
-    _, params, size = (problem.outcome(problem.smallest).shares ** rng.uniform(0.1, 0.7)).tolist()
+def _layer_target(problem: Problem, rng: np.random.Generator) -> Target:
+    latency, params, size = (shares_of(problem.outcome(problem.smallest)) ** rng.uniform(0.1, 0.7)).tolist()
     targets = [
-        Target(fewer_params=100 * (1 - params)),
-        Target(max_size_mb=size * problem.actions.profile.size_bytes / BYTES_PER_MB),
-        LayerEpisodes(problem).draw_target(rng),
+        Target(fewer_params=max(100 * (1 - params), 1)),
+        Target(max_size_mb=size * problem.profile.size_bytes / BYTES_PER_MB),
+        Target(speedup=max(1 / latency, 1)),
     ]
     return targets[rng.choice(len(targets), p=[PARAMS_SHARE, SIZE_SHARE, 1 - PARAMS_SHARE - SIZE_SHARE])]
 
@@ -137,7 +136,7 @@ def _sample(
     network: LogitsPolicy, problem: Problem, count: int, limits: Floats | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """So many episodes' returns, and the logarithms of their probabilities."""
-    episodes = dynamics_of(problem, network.observation_space)(problem)
+    episodes = episodes_for(network, problem)
     observations = episodes.reset(count, limits)
     returns, log_probabilities = torch.zeros(count), torch.zeros(count)
     while not episodes.done:

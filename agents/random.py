@@ -3,9 +3,7 @@
 import numpy as np
 
 from vitprune.agents.base import Searcher
-from vitprune.envs.layer_dynamics import play
-from vitprune.predictor.layers.actions import ACTIONS
-from vitprune.predictor.layers.problem import LayerProblem
+from vitprune.envs.layer_episodes import play
 
 
 class Random(Searcher):
@@ -13,8 +11,8 @@ class Random(Searcher):
 
     def search(self) -> None:
         rng, shape = np.random.default_rng(self.seed), (self.options.trials, self.problem.steps)
-        if isinstance(self.problem, LayerProblem):
-            self.add(play(self.problem, rng.integers(ACTIONS, size=shape)))
+        if not self.problem.profile.has_sites:
+            self.add(play(self.problem, rng.integers(self.problem.units.action_count, size=shape)))
             return
         turns = rng.random(shape).argsort(axis=1)
         for removed in range(self.problem.steps):

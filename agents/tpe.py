@@ -9,12 +9,9 @@ from optuna.trial import TrialState
 
 from vitprune.agents.base import Searcher
 from vitprune.core.plan import PRECISIONS, Plan
-from vitprune.envs.layer_dynamics import play
-from vitprune.predictor.base import Problem, Rows
-from vitprune.predictor.layers.actions import action
-from vitprune.predictor.layers.problem import LayerProblem
-from vitprune.predictor.sites.lattice import LatticeProblem
-from vitprune.predictor.sites.problem import SiteProblem
+from vitprune.envs.layer_episodes import play
+from vitprune.predictor.problem import Problem
+from vitprune.predictor.units import Rows, action
 
 # Each parameter's values. A range of more than two is ordered, and any other is categorical.
 Space = dict[str, Sequence[int]]
@@ -40,7 +37,7 @@ class Tpe(Searcher):
     def _study(self, objectives: int, score: Callable[[Rows], Any], title: str) -> None:
         space, decode = _parameters(self.problem)
         trials = _DistinctTrials(space, objectives, self.seed)
-        known = self.evaluated if type(self.problem) is SiteProblem else ()
+        known = self.evaluated if self.problem.profile.has_sites and self.problem.ranking is None else ()
         for plan in known:
             trials.study.enqueue_trial(dict(zip(space, map(int, self.problem.encode(plan)), strict=True)))
         for _, trial in zip(
@@ -90,24 +87,24 @@ def _suggest(trial: optuna.Trial, name: str, choices: Sequence[int]) -> int:
 
 
 def _parameters(problem: Problem) -> tuple[Space, Decode]:
-    if isinstance(problem, LayerProblem):
+    if not problem.profile.has_sites:
         return _layers(problem)
-    if isinstance(problem, LatticeProblem):
+    if problem.ranking is not None:
         return _counts(problem)
     return {f"site {site}": range(2) for site in range(problem.steps)}, lambda values: values.astype(bool)
 
 
-def _layers(problem: LayerProblem) -> tuple[Space, Decode]:
+def _layers(problem: Problem) -> tuple[Space, Decode]:
     """The actions are played through the environment, so that they meet the target as the agents' do."""
     space: Space = {}
     for layer in range(problem.steps):
-        levels, precisions = np.divmod(problem.actions.options(layer), len(PRECISIONS))
+        levels, precisions = np.divmod(problem.units.options(layer), len(PRECISIONS))
         space |= {f"level {layer}": range(levels.max() + 1), f"bits {layer}": np.unique(precisions).tolist()}
     return space, lambda values: play(problem, action(values[0::2], values[1::2])[None])[0]
 
 
-def _counts(problem: LatticeProblem) -> tuple[Space, Decode]:
-    depth, budget = problem.costs.depth, problem.target.budget
+def _counts(problem: Problem) -> tuple[Space, Decode]:
+    depth, budget = problem.profile.depth, problem.target.budget
     space: Space = {"attention": range(depth), "gelu": range(depth + 1)}
     if budget is not None:
         space = {"attention": range(max(0, budget - depth), min(budget, depth - 1) + 1)}

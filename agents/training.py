@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from stable_baselines3 import DDPG
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -15,10 +16,13 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, 
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from vitprune.agents.base import Searcher
+from vitprune.core.config import JOINT_ENV
+from vitprune.core.plan import Floats
 from vitprune.core.progress import Progress
-from vitprune.envs.batched import BatchedEnv
-from vitprune.predictor.base import Problem, Rows
-from vitprune.predictor.layers.problem import LayerProblem
+from vitprune.envs.sb3 import Sb3VecEnv
+from vitprune.envs.vector import PlanVectorEnv
+from vitprune.predictor.problem import Problem
+from vitprune.predictor.units import Rows
 
 SITE_EPISODES, LAYER_EPISODES = 128, 64
 REWARD_UNIT_POINTS = 10.0
@@ -37,18 +41,30 @@ class Agent(Searcher):
     def environment(self) -> VecEnv:
         return self.batched(self.problem)
 
-    def batched(self, problem: Problem, **options: Any) -> VecEnv:
-        if not isinstance(problem, LayerProblem):
-            return CentredRewards(BatchedEnv(problem, SITE_EPISODES, self.add, **options))
-        # One model's plans differ by tenths of a point and another's by tens.
-        env = VecMonitor(BatchedEnv(problem, LAYER_EPISODES, self.add, **options))
-        return VecNormalize(env, norm_obs=False, gamma=1.0)
+    def batched(
+        self,
+        problem: Problem,
+        lookahead: bool = False,
+        draw_limits: Callable[[int], Floats] | None = None,
+        decode: Callable[[np.ndarray], Rows] | None = None,
+    ) -> VecEnv:
+        """Returns the run's own environment on a problem, with its rewards on a scale that suits a critic."""
+        profile = problem.profile
+        count = SITE_EPISODES if profile.has_sites else LAYER_EPISODES
+        vector = gymnasium.make_vec(profile.env, count, profile=problem, lookahead=lookahead)
+        assert isinstance(vector, PlanVectorEnv)
+        vector.draw_limits = draw_limits
+        env = Sb3VecEnv(vector, self.add, decode)
+        # One model's widths differ by tenths of a point and another's by tens.
+        return (
+            CentredRewards(env)
+            if profile.has_sites
+            else VecNormalize(VecMonitor(env), norm_obs=False, gamma=1.0)
+        )
 
     def search(self) -> None:
         agent = self.algorithm(self.environment())
-        agent.set_logger(
-            Logger(None, [_Curves(self.progress, "" if self.name == "ppo" else f"{self.name}/")])
-        )
+        agent.set_logger(Logger(None, [_Curves(self.progress)]))
         if self.network:
             agent.policy.load_state_dict(self.network.state_dict())
         self.network = agent.policy
@@ -75,7 +91,7 @@ class Agent(Searcher):
 class DdpgAgent(Agent):
     """DDPG, by Lillicrap et al., with one continuous action for each layer."""
 
-    problem_type = LayerProblem
+    environments = (JOINT_ENV,)
 
     def algorithm(self, env: VecEnv) -> DDPG:
         return DDPG(
@@ -99,16 +115,16 @@ def bins(shares: np.ndarray, count: int) -> Rows:
 class CentredRewards(VecEnvWrapper):
     """Rewards without the dense model's value, a constant that would dominate the critic."""
 
-    def __init__(self, env: BatchedEnv) -> None:
+    def __init__(self, env: Sb3VecEnv) -> None:
         super().__init__(VecMonitor(env))
-        self._episodes: Any = env.episodes
+        self._vector = env.env
 
     def reset(self) -> VecEnvObs:
         return self.venv.reset()
 
     def step_wait(self) -> VecEnvStepReturn:
         # The last step starts new episodes, whose targets may value the dense model otherwise.
-        dense_value = self._episodes.dense_value
+        dense_value = self._vector.episodes.dense_value
         observations, rewards, dones, infos = self.venv.step_wait()
         return observations, (rewards - dones * dense_value) / REWARD_UNIT_POINTS, dones, infos
 
@@ -126,10 +142,12 @@ class _ProgressCallback(BaseCallback):
 
 
 class _Curves(KVWriter):
-    def __init__(self, progress: Progress, prefix: str) -> None:
-        self._progress, self._prefix = progress, prefix
+    """Passes on what Stable-Baselines3 logs."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
 
     def write(self, key_values: Mapping[str, Any], key_excluded: Mapping[str, Any], step: int = 0) -> None:
         for tag, number in key_values.items():
             if "tensorboard" not in key_excluded[tag]:
-                self._progress.scalar(self._prefix + tag, float(number), step)
+                self._progress.scalar(tag, float(number), step)

@@ -14,18 +14,18 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import served, workloads
+from vitprune.core.deployment import PRECISION_HINTS, Deployment
 from vitprune.core.plan import Plan
-from vitprune.core.profile import PRECISION_HINTS, Deployment
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
-from vitprune.outputs.wording import RUNTIME_NAMES
+from vitprune.loading.load import load
 from vitprune.pruning.layers import mark_layers, marked, trace_calls
 from vitprune.pruning.width.selection import ChannelSelector
+from vitprune.report.wording import RUNTIME_NAMES
 from vitprune.runtimes.base import Engine, Runtime, runtime_for
 from vitprune.runtimes.onnx import OnnxRuntime
 from vitprune.runtimes.openvino import OpenVinoRuntime
 from vitprune.runtimes.timing import Repeats, time_side_by_side
-from vitprune.stages.load import load
 
 RESULT = workloads.RESULTS / "engine.json"
 INT8, REPEATS = Plan(linear_precision="int8"), Repeats(60, max_rounds=300)

@@ -9,7 +9,10 @@ from benchmarks import peers, workloads
 from benchmarks.frontier_record import OURS, Frontier, Point, Spent, encode, table
 from benchmarks.peers import Draft
 from benchmarks.workloads import PROGRESS, machine
-from vitprune.comparison import choose
+from vitprune.compression.comparison import choose
+from vitprune.compression.merges import with_merges
+from vitprune.compression.search import Search
+from vitprune.compression.space import SearchSpace
 from vitprune.core.config import Config
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
@@ -23,12 +26,10 @@ from vitprune.runtimes.base import Engine
 from vitprune.runtimes.eager import TorchEngine
 from vitprune.runtimes.onnx import OnnxRuntime
 from vitprune.runtimes.timing import Repeats, time_side_by_side
-from vitprune.spaces.sites import SiteSpace
-from vitprune.stages.search import Search
 
 PUBLISHED, INT8 = "published", "int8"
 METHODS = (OURS, PUBLISHED, *peers.PEERS, INT8)
-FLOAT_LEVERS = ("depth", "tokens", "resolution")
+FLOAT_LEVERS = ("depth", "tokens")
 REPEATS = Repeats(seconds=10, min_rounds=25)
 
 
@@ -66,7 +67,9 @@ class Bench:
         config = replace(self._config, levers=levers, speedup=speedup)
         if method == PUBLISHED:
             config = replace(config, algo="map", compare=())
-        search = Search(SiteSpace(config), profile, target, self._evaluator, Run(config, PROGRESS))
+        space = SearchSpace(config)
+        profile = with_merges(space, profile, target, self._evaluator)
+        search = Search(space, profile, target, self._evaluator, Run(config, PROGRESS))
         findings = search.findings()
         if method == PUBLISHED:
             plan, pruner = findings[0].result.plan, self._evaluator.workload.pruner

@@ -14,12 +14,12 @@ import vitprune
 from benchmarks import workloads
 from vitprune.core.config import Config
 from vitprune.core.errors import VitpruneError
-from vitprune.inputs.architecture import input_size
-from vitprune.inputs.datasets import read_digits
-from vitprune.inputs.demo import train_small_vit
-from vitprune.outputs.summary import print_result
+from vitprune.data.datasets import read_digits
+from vitprune.models.architecture import input_size
+from vitprune.models.demo import train_small_vit
 from vitprune.pacer import Pacer
 from vitprune.pruning.pruner import Pruner
+from vitprune.report.summary import print_result
 from vitprune.runtimes.base import open_runtime, runtime_for
 from vitprune.runtimes.devices import half_precision, machine_name
 from vitprune.runtimes.timing import Repeats, time_side_by_side

@@ -14,17 +14,20 @@ from benchmarks import joint_workloads, workloads
 from benchmarks.frontier_record import Spent, decode, encode
 from benchmarks.joint_record import Comparison, Row, table
 from benchmarks.workloads import PROGRESS
+from vitprune.compression.search import Search
+from vitprune.compression.space import SearchSpace
 from vitprune.core.config import Config
 from vitprune.core.intervals import drop_interval
-from vitprune.core.joint import JointProfile
 from vitprune.core.plan import Plan, Precision
+from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.target import Target
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.pacer import Pacer
-from vitprune.predictor.layers.probes import random_choices
-from vitprune.predictor.layers.problem import LayerProblem
+from vitprune.predictor.probes import random_row
+from vitprune.predictor.problem import Problem
+from vitprune.predictor.units import Layers
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.layers import trace_calls
 from vitprune.pruning.metrics import Reference
@@ -33,8 +36,6 @@ from vitprune.pruning.tasks import CLASSIFICATION
 from vitprune.run import Run
 from vitprune.runtimes.base import Engine
 from vitprune.runtimes.timing import Repeats, time_side_by_side
-from vitprune.spaces.layers import LayerSpace
-from vitprune.stages.search import Search
 
 OURS, DENSE, INT8, SEQUENTIAL = "ppo", "dense", "int8", "sequential"
 METHODS = (OURS, DENSE, INT8, "amc", "haq", "decore", "uniform", "dqn", SEQUENTIAL)
@@ -47,7 +48,7 @@ class Bench:
     """Every searcher has the same profile, real evaluations, repair and minutes of finetuning."""
 
     def __init__(
-        self, evaluator: Evaluator, profile: JointProfile, config: Config, recovery_minutes: float
+        self, evaluator: Evaluator, profile: Profile, config: Config, recovery_minutes: float
     ) -> None:
         self._evaluator, self._profile, self._config, self._seconds = (
             evaluator,
@@ -72,12 +73,12 @@ class Bench:
 
     def latency_errors(self) -> np.ndarray:
         """In percent of the measured time, for plans that the profile has not seen."""
-        problem, rng = LayerProblem.of(self._profile, Target()), np.random.default_rng(LATENCY_SEED)
+        problem, rng = Problem.of(self._profile, Target()), np.random.default_rng(LATENCY_SEED)
         errors = []
         for _ in PROGRESS.track("Timing random plans", range(LATENCY_PLANS)):
-            choices = random_choices(problem.actions, rng)
+            choices = random_row(Layers(self._profile), rng)
             speedup = self._evaluator.speedup(problem.decode(choices)).measured
-            errors.append(100 * abs(problem.outcome(choices).shares[0] * speedup - 1))
+            errors.append(100 * abs(problem.outcome(choices).latency_share * speedup - 1))
         return np.array(errors)
 
     def _ablations(self, target: Target, ours: Row | None) -> list[Row]:
@@ -94,8 +95,9 @@ class Bench:
         return rows + [self._row(name, target, candidate, plan, spent, ours) for name, plan in names.items()]
 
     def _search(self, name: str, target: Target, config: Config) -> Plan:
-        search = Search(LayerSpace(config), self._profile, target, self._evaluator, Run(config, PROGRESS))
-        return search.find(name, Plan()).result.plan
+        space = SearchSpace(replace(config, algo=name))
+        search = Search(space, self._profile, target, self._evaluator, Run(config, PROGRESS))
+        return search.find(name, space.searchers[name]).result.plan
 
     def _in_int8(self, plan: Plan) -> Plan:
         evaluator = self._evaluator

@@ -11,13 +11,15 @@ from benchmarks import workloads
 from benchmarks.workloads import PROGRESS
 from examples import fraud
 from vitprune.budget import choose_budget
+from vitprune.compression.profiling import measure_profile
+from vitprune.compression.space import SearchSpace
 from vitprune.core.config import JOINT_DEFAULTS, JOINT_ENV, Config
-from vitprune.core.joint import JointProfile
-from vitprune.core.storage import read_json, write_json
+from vitprune.core.profile import Profile
+from vitprune.core.storage import write_json
 from vitprune.evaluator.evaluator import Evaluator
+from vitprune.loading.load import load
 from vitprune.run import Run
-from vitprune.spaces.layers import LayerSpace
-from vitprune.stages.load import load
+from vitprune.store.profiles import read_profile
 from vitprune.workload import Objects
 
 CONFIGS = {
@@ -43,12 +45,12 @@ def open_evaluator(config: Config, given: Objects) -> Evaluator:
     return Evaluator(workload, choose_budget(workload, config, config.levers), PROGRESS, seed=config.seed)
 
 
-def cached_profile(path: Path, evaluator: Evaluator, config: Config) -> JointProfile:
+def cached_profile(path: Path, evaluator: Evaluator, config: Config) -> Profile:
     """Measured once on each machine."""
-    space = LayerSpace(replace(config, profile=path if path.exists() else None), PROGRESS)
+    space = SearchSpace(replace(config, profile=path if path.exists() else None), PROGRESS)
     space.check_workload(evaluator.workload)
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
         with TemporaryDirectory() as folder, Run(replace(config, out=Path(folder)), PROGRESS) as run:
-            write_json(path, space.measure_profile(evaluator, run))
-    return read_json(path, JointProfile)
+            write_json(path, measure_profile(space, evaluator, run))
+    return read_profile(path)

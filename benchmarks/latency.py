@@ -1,7 +1,6 @@
 """The latency table's error on random plans, and a plan's speed-up with and without `torch.compile`."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,16 @@ import numpy as np
 import torch
 
 from benchmarks import workloads
+from vitprune.compression.model_timing import time_plans
+from vitprune.compression.profiling import timed_sites
+from vitprune.core.config import Config
 from vitprune.core.plan import Plan
 from vitprune.core.storage import read_json
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.predictor.sites.probes import errors_percent, random_plans, with_random_setting
+from vitprune.predictor.probes import random_site_plans
+from vitprune.predictor.validation import latency_errors_percent
 from vitprune.runtimes.eager import TorchEngine
-from vitprune.runtimes.timing import Repeats, Timer, time_side_by_side
-from vitprune.spaces.site_latency import measure_table, time_all
+from vitprune.runtimes.timing import Repeats, time_side_by_side
 
 PLANS = 20
 # The table draws its own checks from seed 0.
@@ -24,22 +26,11 @@ SEED = 1
 TRUTH_SECONDS = 24
 
 
-def table_errors(evaluator: Evaluator, with_settings: bool) -> None:
-    def timer(plan: Plan) -> Timer:
-        return evaluator.timer(evaluator.engine(evaluator.build(plan, None), plan), plan.image_size)
-
-    layout, rng = evaluator.workload.layout, np.random.default_rng(SEED)
-    assert layout
-    table, plans = measure_table(evaluator, {None: with_settings}), random_plans(layout.depth, PLANS, rng)
-    groups = {"Depth alone": plans}
-    if with_settings:
-        groups["With settings"] = [with_random_setting(plan, layout, rng) for plan in plans]
-    for name, group in groups.items():
-        times_ms = time_all(evaluator, [partial(timer, plan) for plan in group], TRUTH_SECONDS)
-        errors = errors_percent(layout, table, group, times_ms[0] / times_ms[1:])
-        print(
-            f"{name}: median error {np.median(errors):.1f}%, worst {errors.max():.1f}% of the measured time"
-        )
+def table_errors(evaluator: Evaluator) -> None:
+    profile = timed_sites(evaluator, Config(), ("depth",))
+    plans = random_site_plans(profile.depth, PLANS, np.random.default_rng(SEED))
+    errors = latency_errors_percent(profile, time_plans(evaluator, plans, TRUTH_SECONDS))
+    print(f"Median error {np.median(errors):.1f}%, worst {max(errors):.1f}% of the measured time")
 
 
 def compiled_speedup(evaluator: Evaluator, plan: Plan) -> None:
@@ -55,16 +46,13 @@ def compiled_speedup(evaluator: Evaluator, plan: Plan) -> None:
 def main() -> None:
     parser = workloads.parser(__doc__)
     parser.add_argument("--runtime", choices=("torch", "onnx"), default="torch")
-    parser.add_argument(
-        "--settings", action="store_true", help="try the plans with a drawn size and merging too"
-    )
     parser.add_argument("--compile", type=Path, metavar="PLAN.json", help="time this plan instead")
     flags = parser.parse_args()
     plan = read_json(flags.compile, Plan) if flags.compile else None
     config = replace(workloads.configure(flags), runtime=flags.runtime)
     evaluator = workloads.open_evaluator(flags.workload, config)
     if plan is None:
-        table_errors(evaluator, flags.settings)
+        table_errors(evaluator)
     else:
         compiled_speedup(evaluator, plan)
 

@@ -69,7 +69,7 @@ def start_work(data: Path) -> Start:
     import vitprune.pipeline  # noqa: F401
     from vitprune.core.config import Config
     from vitprune.core.progress import SILENT
-    from vitprune.stages.load import load
+    from vitprune.loading.load import load
     from vitprune.workload import Objects
 
     imports_mb = _peak_mb()

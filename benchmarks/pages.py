@@ -33,6 +33,7 @@ TICKS = (0.06, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16)
 # The runs that the README's plot has a panel for.
 PLOTTED = ("steel-dinov2", "steel-resnet", SHOWN)
 # By the baseline's name after its runtime.
+LEADERBOARD_EVALUATIONS = 12
 CONVERSIONS = {
     "": "The float model",
     "float32": "A float export",
@@ -105,12 +106,13 @@ def _baselines(result: Result) -> Iterator[str]:
 
 
 def _standings(board: Leaderboard) -> Iterator[str]:
-    counts = board.flags.evaluations
-    yield f"| Searcher | {' | '.join(f'{count} evaluations' for count in counts)} | Seconds |"
-    yield "|---" * (len(counts) + 2) + "|"
-    for each in board.standings:
-        cells = (_regret(each.regret_percent[n - 1], each.above_lead_percent[n - 1]) for n in counts)
-        yield f"| `{each.searcher}` | {' | '.join(cells)} | {each.seconds:.1f} |"
+    count = LEADERBOARD_EVALUATIONS
+    yield f"| Searcher | {' | '.join(f'`{each.table}`' for each in board.tables)} | Seconds |"
+    yield "|---" * (len(board.tables) + 2) + "|"
+    for own in zip(*(table.standings for table in board.tables), strict=True):
+        cells = (_regret(each.regret_percent[count - 1], each.above_lead_percent[count - 1]) for each in own)
+        seconds = sum(each.seconds for each in own) / len(own)
+        yield f"| `{own[0].searcher}` | {' | '.join(cells)} | {seconds:.1f} |"
 
 
 def _regret(mean: Estimate, above_lead: Estimate) -> str:

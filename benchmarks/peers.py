@@ -14,17 +14,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
+from benchmarks.schedules import SCHEDULES, Schedule, merging
+from vitprune.compression.space import RULES
+from vitprune.core.layout import Layout
 from vitprune.core.plan import MergeKind, Plan
-from vitprune.core.profile import Layout, Profile
+from vitprune.core.profile import Profile
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.predictor.sites.costs import plan_speedup
-from vitprune.predictor.sites.settings import SCHEDULES, Schedule, Speedup, merging
+from vitprune.predictor.problem import Problem
 from vitprune.pruning.batches import first, run_over
 from vitprune.pruning.families import adapt
 from vitprune.pruning.head import fit_heads
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.repair.residual import correct_head
-from vitprune.spaces.sites import SiteSpace
 
 WIDTH_STEPS, STRENGTH_STEPS = 16, 400
 IMPORTANCE_IMAGES = 128
@@ -41,7 +42,7 @@ class Draft:
 
 
 def last_blocks(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
-    return _drop_blocks(evaluator, speedup, list(reversed(range(profile.layout.depth))))
+    return _drop_blocks(evaluator, speedup, list(reversed(range(profile.depth))))
 
 
 def idlest_blocks(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
@@ -59,6 +60,7 @@ def resolution(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
             f"{size} px", evaluator.workload.pruner.prune(Plan(image_size=size)), size, needs_head=True
         )
 
+    assert profile.layout
     patch = profile.layout.patch_size
     return _mildest(
         evaluator, speedup, draft, range(evaluator.workload.card.input_shape[1] - patch, 0, -patch)
@@ -67,10 +69,9 @@ def resolution(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
 
 def tome(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
     """With the best of our token schedules, among them the published one."""
-    plan_for = partial(
-        least_merging, profile.layout, partial(plan_speedup, profile.layout, profile.latency), None, "tome"
-    )
-    aims = [speedup * SiteSpace.aim_margin**step for step in range(8)]
+    assert profile.layout
+    plan_for = partial(least_merging, profile.layout, Problem.of(profile).latency_model.speedup, None, "tome")
+    aims = [speedup * RULES[profile.env].aim_margin ** step for step in range(8)]
     drafts = []
     for schedule in SCHEDULES:
         plans = [plan_for(schedule, aim) for aim in aims]
@@ -88,7 +89,7 @@ def tome(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
 
 def least_merging(
     layout: Layout,
-    predict: Speedup,
+    predict: Callable[[Plan], float],
     image_size: int | None,
     kind: MergeKind,
     schedule: Schedule,

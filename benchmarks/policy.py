@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import timeit
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,16 +15,15 @@ from stable_baselines3.common.policies import BasePolicy
 from benchmarks import workloads
 from vitprune.agents import exact
 from vitprune.agents.greedy import greedy_plan
-from vitprune.agents.pareto import pareto_set
 from vitprune.agents.policy import restored, roll_out
 from vitprune.agents.pretraining import SCHEDULES, pretrain
-from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS
+from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, TABLE_ENVS
 from vitprune.core.storage import write_json
-from vitprune.envs import bundled
-from vitprune.envs.base import PlanEnv
-from vitprune.outputs.run_folder import read_policy, write_policy
-from vitprune.predictor.sites.problem import SiteProblem
-from vitprune.spaces import SPACES
+from vitprune.core.target import Target
+from vitprune.envs.plan_env import PlanEnv
+from vitprune.predictor.pareto import pareto_set
+from vitprune.store import bundled
+from vitprune.store.run_folder import read_policy, write_policy
 
 TARGETS, TARGET_SEED = 20, 1_234
 PARALLEL_EPISODES, TIMED_STEPS = 1_024, 500
@@ -47,19 +47,26 @@ class Row:
 class Record:
     machine: str
     steps_per_second: float
+    generated_reset_ms: float
     rows: tuple[Row, ...]
 
 
-def train(env: str, folder: Path) -> None:
-    kind = SPACES[env].profile_type
-    real = [bundled.open_profile(name, kind) for name in bundled.splits(kind)["training"]]
+def train(name: str, folder: Path) -> None:
+    """Trains the policy of an environment, or the leaderboard's, which sees none of its tables' models."""
+    env = DEPTH_ENV if name == bundled.LEADERBOARD_POLICY else name
+    real = [bundled.open_profile(each, env) for each in bundled.splits(env)["training"]]
+    if name == DEPTH_ENV:
+        # The others are of a model that is held out.
+        real += [
+            bundled.open_table(each).profile for each in TABLE_ENVS.values() if each.startswith("small-vit")
+        ]
     folder.mkdir(parents=True, exist_ok=True)
-    write_policy(folder, pretrain(real, SCHEDULES[kind], progress=workloads.PROGRESS))
+    write_policy(folder, pretrain(real, SCHEDULES[real[0].env], progress=workloads.PROGRESS))
 
 
 def rows(env: str, folder: Path) -> Iterator[Row]:
     network = restored(read_policy(folder))
-    for split, names in bundled.splits(SPACES[env].profile_type).items():
+    for split, names in bundled.splits(env).items():
         for name in names:
             own = gymnasium.make(env, profile=name).unwrapped
             assert isinstance(own, PlanEnv)
@@ -71,9 +78,9 @@ def rows(env: str, folder: Path) -> Iterator[Row]:
 def answers(network: BasePolicy, env: PlanEnv) -> np.ndarray:
     """For each drawn speed-up: whether one rollout meets it, its regret, greedy's, and its seconds."""
     rng, base, figures = np.random.default_rng(TARGET_SEED), env.episodes.problem, []
-    front = pareto_set(base, exact.contenders(base)) if isinstance(base, SiteProblem) else None
-    for _ in range(TARGETS):
-        problem = replace(base, target=env.episodes.draw_target(rng))
+    front = pareto_set(base, exact.contenders(base)) if base.profile.has_sites else None
+    for speedup in rng.uniform(1, env.episodes.working_speedup(), TARGETS):
+        problem = replace(base, target=Target(float(speedup)))
         started = time.monotonic()
         own = problem.predict(roll_out(network, problem, 1)[0])
         seconds = time.monotonic() - started
@@ -93,6 +100,11 @@ def steps_per_second() -> float:
     return actions.size / (time.monotonic() - started)
 
 
+def generated_reset_ms() -> float:
+    env = gymnasium.make(DEPTH_ENV, profile="generated")
+    return 1_000 * float(np.median(timeit.repeat(env.reset, number=1, repeat=TIMED_STEPS)))
+
+
 def table(record: Record) -> Iterator[str]:
     yield "| Environment | Profile | Split | Targets met | Predicted regret | Worst | Greedy's | Seconds |"
     yield "|---" * 8 + "|"
@@ -101,11 +113,12 @@ def table(record: Record) -> Iterator[str]:
         figures = " | ".join(f"{each:z.2f}" for each in (*regrets, row.longest_seconds))
         yield f"| {row.env} | `{row.profile}` | {row.split} | {row.met} of {TARGETS} | {figures} |"
     yield f"\nMeasured on {record.machine}. `make_vec` takes {record.steps_per_second:,.0f} steps a second."
+    yield f'A `reset` of `profile="generated"` takes {record.generated_reset_ms:.1f} ms.'
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", nargs="+", choices=ENVIRONMENTS, default=[])
+    parser.add_argument("--train", nargs="+", choices=(*ENVIRONMENTS, bundled.LEADERBOARD_POLICY), default=[])
     parser.add_argument("--policies", type=Path, default=bundled.POLICIES)
     parser.add_argument("--out", type=Path, default=workloads.RESULTS / "policy.json")
     flags = parser.parse_args()
@@ -113,7 +126,10 @@ def main() -> None:
     for env in flags.train:
         train(env, flags.policies / env)
     measured = tuple(row for env in ENVIRONMENTS for row in rows(env, flags.policies / env))
-    write_json(flags.out, record := Record(workloads.machine("cpu"), steps_per_second(), measured))
+    write_json(
+        flags.out,
+        record := Record(workloads.machine("cpu"), steps_per_second(), generated_reset_ms(), measured),
+    )
     print(*table(record), sep="\n")
 
 

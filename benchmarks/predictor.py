@@ -12,11 +12,10 @@ from benchmarks import workloads
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile, Sample
 from vitprune.core.storage import read_json, write_json
-from vitprune.core.target import Target
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.predictor.sites.costs import PlanCosts
-from vitprune.predictor.sites.fit import build_problem
-from vitprune.predictor.sites.probes import random_plans
+from vitprune.predictor.lattice import fit_surface
+from vitprune.predictor.probes import random_site_plans
+from vitprune.predictor.problem import Problem
 
 BAND = 0.025
 
@@ -31,24 +30,29 @@ class HeldOut:
 
 
 def table(held_out: HeldOut) -> Iterator[str]:
-    problem, samples = build_problem(held_out.profile, Target()), held_out.samples
-    masks = np.array([sample.plan.mask(problem.costs.depth) for sample in samples])
+    problem, samples = Problem.of(held_out.profile), held_out.samples
+    shapes = problem.units.shapes_of([sample.plan for sample in samples])
     measures = {
         "Logit error": [-sample.error for sample in samples],
         "Divergence": [-(sample.divergence or 0) for sample in samples],
         "Accuracy": [sample.accuracy for sample in samples],
     }
     yield from (f"| Spearman on {len(samples)} plans | {' | '.join(measures)} |", "|---" * 4 + "|")
-    for name, predictor in {"The predictor": problem.predictor, "MAP alone": problem.count_predictor}.items():
-        cells = (f"{spearmanr(predictor.accuracy(masks), each).statistic:.2f}" for each in measures.values())
+    for name, predictor in {
+        "The predictor": problem.accuracy_model,
+        "MAP alone": fit_surface(held_out.profile),
+    }.items():
+        cells = (
+            f"{spearmanr(-predictor.squared_error(shapes), each).statistic:.2f}" for each in measures.values()
+        )
         yield f"| {name} | {' | '.join(cells)} |"
 
 
 def plans_near(profile: Profile, speedup: float) -> list[Plan]:
     """Random plans that are all predicted to lie within 5% of each other's latency."""
-    costs = PlanCosts(profile.layout, profile.latency)
-    plans = dict.fromkeys(random_plans(costs.depth, 2_000, np.random.default_rng(0)))
-    return [plan for plan in plans if abs(costs.speedup(plan.mask(costs.depth)) / speedup - 1) <= BAND]
+    model = Problem.of(profile).latency_model
+    plans = dict.fromkeys(random_site_plans(profile.depth, 2_000, np.random.default_rng(0)))
+    return [plan for plan in plans if abs(model.speedup(plan) / speedup - 1) <= BAND]
 
 
 def main() -> None:

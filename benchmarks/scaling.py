@@ -17,9 +17,9 @@ from vitprune.core.config import Config
 from vitprune.core.errors import VitpruneError
 from vitprune.core.plan import Plan
 from vitprune.evaluator.evaluator import Evaluator
+from vitprune.loading.load import load
 from vitprune.pruning.trainer import TrainOptions
 from vitprune.scale.torchrun import process_group
-from vitprune.stages.load import load
 
 IMAGES = {"replacement_images": 64, "repair_images": 240, "selection_images": 240, "training_images": 160}
 JOBS = ("repair", "scoring", "finetuning")

@@ -19,17 +19,17 @@ import torch
 
 from benchmarks import workloads
 from vitprune import pipeline
-from vitprune.baselines.conversions import conversions
 from vitprune.core.config import Config
+from vitprune.core.deployment import PRECISION_HINTS, Deployment
 from vitprune.core.intervals import speedup_interval
-from vitprune.core.profile import PRECISION_HINTS, Deployment
 from vitprune.core.progress import SILENT
 from vitprune.core.result import Estimate
 from vitprune.core.storage import write_json
-from vitprune.outputs.wording import RUNTIME_NAMES
+from vitprune.evaluator.conversions import conversions
+from vitprune.loading.load import load
+from vitprune.report.wording import RUNTIME_NAMES
 from vitprune.runtimes.base import open_runtime, runtime_for
 from vitprune.runtimes.timing import Repeats, time_side_by_side
-from vitprune.stages.load import load
 
 WORKLOAD = "dinov2-caltech101"
 PLAN = workloads.ROOT / "benchmarks" / "plans" / f"{WORKLOAD}-2x.json"

@@ -13,8 +13,8 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 from vitprune.core.card import Preprocessing
 from vitprune.core.progress import Progress
 from vitprune.core.storage import atomic_path
-from vitprune.inputs.images import ImageSet
-from vitprune.inputs.sources import list_images
+from vitprune.data.images import ImageSet
+from vitprune.data.sources import list_images
 from vitprune.pruning.sizes import serialised
 
 MODEL = "resnet18.a1_in1k"

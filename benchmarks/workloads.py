@@ -13,25 +13,26 @@ import torch
 
 from benchmarks import steel
 from vitprune.budget import choose_budget
+from vitprune.compression.profiling import timed_sites
+from vitprune.compression.recovery import TRAINING_PASSES
+from vitprune.compression.site_samples import reuse_samples, sample_sites
+from vitprune.compression.space import SearchSpace
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
 from vitprune.core.progress import Progress
 from vitprune.core.result import Estimate
-from vitprune.core.storage import read_json, write_json
+from vitprune.core.storage import write_json
+from vitprune.data.splits import Splits
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.inputs.splits import Splits
 from vitprune.loading.data import read_splits
-from vitprune.outputs.terminal import TerminalProgress
+from vitprune.loading.load import load
 from vitprune.pacer import Pacer
 from vitprune.pruning.metrics import Score
 from vitprune.pruning.trainer import TrainOptions
-from vitprune.spaces.site_latency import measure_table
-from vitprune.spaces.site_samples import reuse_samples, sample_plans, start_profile
-from vitprune.spaces.sites import SiteSpace
-from vitprune.stages.load import load
-from vitprune.stages.recover import TRAINING_PASSES
+from vitprune.report.terminal import TerminalProgress
+from vitprune.store.profiles import read_profile
 from vitprune.workload import Objects
 
 ROOT = Path(__file__).parents[1]
@@ -179,15 +180,15 @@ def timed_profile(name: str, evaluator: Evaluator) -> Profile:
     path = _profile_path(name)
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        write_json(path, replace(start_profile(evaluator), latency=measure_table(evaluator, {None: True})))
-    SiteSpace(Config(profile=path), PROGRESS).check_workload(evaluator.workload)
-    return read_json(path, Profile)
+        write_json(path, timed_sites(evaluator, Config(), ("depth", "tokens")))
+    SearchSpace(Config(profile=path), PROGRESS).check_workload(evaluator.workload)
+    return read_profile(path)
 
 
 def cached_profile(name: str, evaluator: Evaluator) -> Profile:
     """With all its samples, which are taken up where they were interrupted."""
     profile = reuse_samples(timed_profile(name, evaluator), evaluator)
-    return sample_plans(profile, evaluator, partial(write_json, _profile_path(name)))
+    return sample_sites(profile, evaluator, partial(write_json, _profile_path(name)))
 
 
 def _profile_path(name: str) -> Path:

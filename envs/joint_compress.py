@@ -1,18 +1,12 @@
-"""JointCompress-v0 and JointCompress-v1."""
+"""JointCompress-v0."""
 
-from functools import partial
 from typing import Any
 
-from vitprune.core.joint import JointProfile
-from vitprune.core.target import Target
-from vitprune.envs import bundled
-from vitprune.envs.base import PlanEnv, TargetLike
-from vitprune.envs.layer_dynamics import LayerEpisodes
-from vitprune.envs.layer_lookahead import LayerLookaheadEpisodes
-from vitprune.envs.tasks import Profiles, task_distribution
-from vitprune.predictor.layers.problem import LayerProblem, Reward
-
-__all__ = ["JointCompressEnv", "JointCompressLookaheadEnv"]
+from vitprune.core.config import JOINT_ENV
+from vitprune.envs.plan_env import PlanEnv, TargetLike
+from vitprune.envs.tasks import Profiles, Tasks
+from vitprune.predictor.problem import Reward
+from vitprune.store import bundled
 
 
 class JointCompressEnv(PlanEnv):
@@ -31,12 +25,17 @@ class JointCompressEnv(PlanEnv):
     last layer is int8, and whether this one is a convolution. Three rows of 36 follow: each action's
     predicted error, its saving, and whether it would put the target out of reach.
 
+    With `lookahead`, two more rows of 36 follow. The later layers take their actions from the Lagrangian
+    relaxation, at the least multiplier that meets the target. The first row has each action's reduced cost in
+    that plan, which is 0 for the best. The second has how far the plan is then over its limit. Neither
+    depends on the scale of the model's errors.
+
     **Rewards** sum to the plan's value less the dense model's. With `reward="target"`, that value is the
     predicted accuracy. With `reward="product"` it is HAD-MC's: the accuracy, times the speed-up to
     `latency_power`, times the compression to `size_power`. A missed target costs over 100 more.
 
     **Start.** The target is `reset`'s `options`, such as `{"speedup": 4}`, or else the `target` argument.
-    Without either, a speed-up is drawn; the product reward needs none.
+    Without either, a speed-up is drawn at which some plan still works; the product reward needs none.
 
     **End.** After the last layer. `info` then has the `plan`, `is_success`, and `predicted_accuracy` and
     `predicted_speedup`.
@@ -47,25 +46,12 @@ class JointCompressEnv(PlanEnv):
     layer's kept outputs in the colour of its precision.
     """
 
-    dynamics = LayerEpisodes
-
     def __init__(
         self,
-        profile: Profiles[JointProfile] = bundled.JOINT_DEFAULT,
+        profile: Profiles = bundled.JOINT_DEFAULT,
         target: TargetLike = None,
         render_mode: str | None = None,
+        lookahead: bool = False,
         **reward: Any,
     ) -> None:
-        fit = partial(LayerProblem.of, target=Target(), reward=Reward.of(reward))
-        super().__init__(task_distribution(profile, JointProfile, fit), target, render_mode)
-
-
-class JointCompressLookaheadEnv(JointCompressEnv):
-    """JointCompress-v1: `JointCompressEnv` with two more rows of 36 in its observation.
-
-    The later layers take their actions from the Lagrangian relaxation, at the least multiplier that meets the
-    target. The first row has each action's reduced cost in that plan, which is 0 for the best. The second has
-    how far the plan is then over its limit. Neither depends on the scale of the model's errors.
-    """
-
-    dynamics = LayerLookaheadEpisodes
+        super().__init__(Tasks(profile, JOINT_ENV, Reward.of(reward)), target, render_mode, lookahead)

@@ -1,16 +1,17 @@
-"""The dynamics of ViTPrune-v1, whose observation has a rollout of each action, after Bertsekas et al."""
+"""The episodes of ViTPrune-v0 under `lookahead`: a rollout of each action, after Bertsekas et al."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from vitprune.core.plan import Floats, Masks
+from vitprune.core.plan import Masks
 from vitprune.core.target import Target
-from vitprune.envs.base import OBSERVATION_BOUND, Observations
 from vitprune.envs.bisection import bisect
-from vitprune.envs.site_dynamics import SiteEpisodes
-from vitprune.predictor.sites.greedy_order import greedy_prefixes
-from vitprune.predictor.sites.problem import BUDGET, DROP, SIZE, SPEEDUP, SiteProblem, wants_fastest
+from vitprune.envs.episodes import State
+from vitprune.envs.site_episodes import SiteEpisodes
+from vitprune.predictor.descent import descend
+from vitprune.predictor.problem import DROP, NEEDS_CUTS
 
 # A difference of about this many points decides between the actions.
 DECISIVE_POINTS = 0.25
@@ -19,25 +20,25 @@ DECISIVE_POINTS = 0.25
 class SiteLookaheadEpisodes(SiteEpisodes):
     observation_size = SiteEpisodes.observation_size + 7
 
-    def __init__(self, problem: SiteProblem) -> None:
-        super().__init__(problem)
-        self._prefixes = greedy_prefixes(replace(problem, target=Target()))
+    @cached_property
+    def _prefixes(self) -> Masks:
+        """The plans that greedy search goes through, from the dense model to the fastest."""
+        return np.array(list(descend(replace(self.problem, target=Target()), self.problem.units.dense)))
 
-    def _observe(self) -> tuple[Observations, Floats]:
-        observations, state_value = super()._observe()
-        problem, plans = self.problem, self._completions()
-        prediction = problem.predict(plans, self.limits)
-        better = prediction.objective.argmax(axis=0)
-        plans = np.take_along_axis(plans, better[None, ..., None], axis=0)[0]
+    def _state(self) -> State:
+        problem, state = self.problem, super()._state()
+        outcome = problem.outcome(self._completions())
+        prediction = problem.judge(outcome, self.limits)
         kept, removed = prediction.objective.max(axis=0)
+        gaps = problem.gaps(outcome, self.limits).sum(axis=-1)
+        gaps = np.take_along_axis(gaps, prediction.objective.argmax(axis=0)[None], axis=0)[0]
         columns = [
             np.arcsinh((removed - kept) / DECISIVE_POINTS),
             *(prediction.shortfall.min(axis=0) == 0),
-            *np.arcsinh(problem.gaps(problem.outcome(plans), self.limits).sum(axis=-1) * problem.steps * 4),
+            *np.arcsinh(gaps * problem.steps * 4),
             *np.arcsinh(prediction.value[0] - prediction.value[1]),
         ]
-        lookahead = np.column_stack(columns).clip(-OBSERVATION_BOUND, OBSERVATION_BOUND)
-        return np.hstack([observations, lookahead], dtype=np.float32), state_value
+        return state._replace(columns=state.columns + columns)
 
     def _completions(self) -> Masks:
         """For both actions, the two plans between which later sites, in greedy's order, cross the limit."""
@@ -48,8 +49,8 @@ class SiteLookaheadEpisodes(SiteEpisodes):
 
         def is_before_limit(indices: np.ndarray) -> Masks:
             gaps = problem.gaps(problem.outcome(starts | later[indices]), self.limits)
-            is_short = gaps[..., [SPEEDUP, BUDGET, SIZE]].max(axis=-1) > 0
-            return np.where(wants_fastest(self.limits), gaps[..., DROP] <= 0, is_short)
+            wants_fastest = np.isnan(self.limits[:, NEEDS_CUTS]).all(axis=1) & ~np.isnan(self.limits[:, DROP])
+            return np.where(wants_fastest, gaps[..., DROP] <= 0, gaps[..., NEEDS_CUTS].max(axis=-1) > 0)
 
         first = bisect(is_before_limit, starts.shape[:2], len(later))
         return starts | later[np.stack([np.maximum(first - 1, 0), first])]

@@ -1,59 +1,55 @@
-"""The distribution of profiles that an environment draws from at each `reset`."""
+"""The distribution of problems that an environment draws from at each `reset`."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from vitprune.core.errors import InputError
-from vitprune.envs import bundled
-from vitprune.predictor.base import Problem
-from vitprune.predictor.generator import P, generate
+from vitprune.core.profile import Profile
+from vitprune.predictor.generator import generate, generated_profile
+from vitprune.predictor.problem import Problem, Reward
+from vitprune.store import bundled
 
 GENERATED = "generated"
-
-Profiles: TypeAlias = str | Path | P | Sequence[str | Path | P] | Callable[[np.random.Generator], P]
-
-
-class Task(NamedTuple):
-    profile: Any
-    problem: Problem
+Source: TypeAlias = str | Path | Profile
+Profiles: TypeAlias = Source | Sequence[Source] | Callable[[np.random.Generator], Source] | Problem
 
 
-DrawTask = Callable[[np.random.Generator], Task]
+class Tasks:
+    """The problems that an environment's `profile` argument stands for.
 
+    Attributes:
+        has_target: Whether it is one ready `Problem`, which brings its own target, as in a run's search.
+    """
 
-def task_distribution(profiles: Profiles[P], kind: type[P], fit: Callable[[P], Problem]) -> DrawTask:
-    """The draw of a task. It has no closure, so that an environment can be pickled."""
-    task = partial(_task, kind, fit)
-    if callable(profiles):
-        return partial(_drawn, task, profiles)
-    sources = profiles if isinstance(profiles, list | tuple) else [profiles]
-    # A user's own file of such a name comes first.
-    if isinstance(profiles, str) and not bundled.stored_path(profiles).is_file():
-        splits = bundled.splits(kind)
-        if profiles == GENERATED:
-            real = [bundled.open_profile(name, kind) for name in splits["training"]]
-            return partial(_drawn, task, partial(generate, real))
-        sources = splits.get(profiles, sources)
-    if not (tasks := list(map(task, sources))):
-        raise InputError("The list of profiles is empty. Name one at least.")
-    return partial(_one_of, tasks)
+    def __init__(self, profiles: Profiles, env: str, reward: Reward = Reward()) -> None:
+        self._env, self._reward, self.has_target = env, reward, isinstance(profiles, Problem)
+        self._function = profiles if callable(profiles) else None
+        sources = [] if self._function else profiles if isinstance(profiles, list | tuple) else [profiles]
+        # A user's own file of such a name comes first.
+        is_name = isinstance(profiles, str) and not bundled.stored_path(profiles).is_file()
+        self._generates = is_name and profiles == GENERATED
+        if is_name:
+            sources = bundled.splits(env).get("training" if self._generates else str(profiles), sources)
+        self._problems = list(map(self._fit, sources))
+        if not (self._problems or self._function):
+            raise InputError("The list of profiles is empty. Name one at least.")
 
+    def draw(self, rng: np.random.Generator) -> Problem:
+        if self._function:
+            return self._fit(self._function(rng))
+        if self._generates:
+            return generate(self._problems, rng)
+        return self._problems[int(rng.integers(len(self._problems)))]
 
-def _task(kind: type[P], fit: Callable[[P], Problem], source: object) -> Task:
-    if not isinstance(source, str | Path | kind):
-        raise InputError(f"A profile is a path, a name or a {kind.__name__}, not {type(source).__name__}.")
-    return Task(profile := bundled.open_profile(source, kind), fit(profile))
+    def profile_of(self, problem: Problem) -> Profile:
+        return generated_profile(problem) if self._generates else problem.profile
 
-
-def _drawn(
-    task: Callable[[object], Task], draw: Callable[[np.random.Generator], object], rng: np.random.Generator
-) -> Task:
-    return task(draw(rng))
-
-
-def _one_of(tasks: Sequence[Task], rng: np.random.Generator) -> Task:
-    return tasks[int(rng.integers(len(tasks)))]
+    def _fit(self, source: object) -> Problem:
+        if isinstance(source, Problem):
+            return source
+        if not isinstance(source, str | Path | Profile):
+            raise InputError(f"A profile is a path, a name or a Profile, not {type(source).__name__}.")
+        return Problem.of(bundled.open_profile(source, self._env), reward=self._reward)

@@ -1,17 +1,9 @@
-"""ViTPrune-v0 and ViTPrune-v1."""
+"""ViTPrune-v0."""
 
-from functools import partial
-
-from vitprune.core.profile import Profile
-from vitprune.core.target import Target
-from vitprune.envs import bundled
-from vitprune.envs.base import PlanEnv, TargetLike
-from vitprune.envs.site_dynamics import SiteEpisodes
-from vitprune.envs.site_lookahead import SiteLookaheadEpisodes
-from vitprune.envs.tasks import Profiles, task_distribution
-from vitprune.predictor.sites.fit import build_problem
-
-__all__ = ["ViTPruneEnv", "ViTPruneLookaheadEnv"]
+from vitprune.core.config import DEPTH_ENV
+from vitprune.envs.plan_env import PlanEnv, TargetLike
+from vitprune.envs.tasks import Profiles, Tasks
+from vitprune.store import bundled
 
 
 class ViTPruneEnv(PlanEnv):
@@ -38,6 +30,16 @@ class ViTPruneEnv(PlanEnv):
     | 25-32 | The gaps if this site stays and all later ones go, then their signs |
     | 33-36 | The gaps if only those later sites go that lose less for their saving than this one |
 
+    With `lookahead`, 7 more follow, which let one policy serve any model. Each action's plan is completed
+    with later sites, in greedy search's order, up to the target's limit.
+
+    | Index | Meaning |
+    |---|---|
+    | 37 | The return of that plan if this site goes, less its return if the site stays |
+    | 38, 39 | Whether the plan meets the target: if the site stays, and if it goes |
+    | 40, 41 | Its gap to the limit, likewise |
+    | 42, 43 | The value that the site which crosses the limit costs, likewise |
+
     ## Rewards
     They sum to the predicted accuracy in percent, less a penalty of over 100 for a plan that misses the
     target or keeps no attention layer. Under a target of `max_drop` alone, the percentage of latency
@@ -46,7 +48,8 @@ class ViTPruneEnv(PlanEnv):
 
     ## Start
     `reset(options={"speedup": 1.5})` names the target by `Target`'s fields; `options={"target": target}`
-    works too. Without options, it is the constructor's target, or else a speed-up drawn from 1 to 2.5.
+    works too. Without options, it is the constructor's target, or else a drawn speed-up at which
+    some plan is predicted to keep nine tenths of the accuracy.
 
     ## End
     The episode terminates after the last site. Its last `info` holds `plan`, `predicted_accuracy`,
@@ -59,35 +62,14 @@ class ViTPruneEnv(PlanEnv):
     - `target`: a `Target`, or a mapping of its fields, for every episode.
     - `render_mode`: `ansi` or `rgb_array`. Both show the attention layers over the GELUs. A site is kept
       (`#`, blue), removed (`-`, red), being decided (`?`, yellow) or still ahead (`.`, grey).
+    - `lookahead`: whether the observation has a rollout of each action. A step is then slower.
     """
-
-    dynamics = SiteEpisodes
 
     def __init__(
         self,
-        profile: Profiles[Profile] = bundled.DEFAULT,
+        profile: Profiles = bundled.DEFAULT,
         target: TargetLike = None,
         render_mode: str | None = None,
+        lookahead: bool = False,
     ) -> None:
-        tasks = task_distribution(profile, Profile, partial(build_problem, target=Target()))
-        super().__init__(tasks, target, render_mode)
-
-    def parse_target(self, target: TargetLike) -> Target | None:
-        parsed = super().parse_target(target)
-        return None if parsed == Target() else parsed
-
-
-class ViTPruneLookaheadEnv(ViTPruneEnv):
-    """ViTPrune-v1: `ViTPruneEnv` with 7 more floats in its observation, which let one policy serve any model.
-
-    Each action's plan is completed with later sites, in greedy search's order, up to the target's limit.
-
-    | Index | Meaning |
-    |---|---|
-    | 37 | The return of that plan if this site goes, less its return if the site stays |
-    | 38, 39 | Whether the plan meets the target: if the site stays, and if it goes |
-    | 40, 41 | Its gap to the limit, likewise |
-    | 42, 43 | The value that the site which crosses the limit costs, likewise |
-    """
-
-    dynamics = SiteLookaheadEpisodes
+        super().__init__(Tasks(profile, DEPTH_ENV), target, render_mode, lookahead)

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from vitprune.core.digest import digest
-from vitprune.core.profile import BlockShape, Layout
+from vitprune.core.layout import BlockShape, Layout
 from vitprune.pruning.families import adapt, has_family
 from vitprune.pruning.families.layers import ffn_output
 from vitprune.pruning.layers import marked
@@ -51,11 +51,7 @@ def describe_layout(pruner: Pruner, input_size: tuple[int, ...]) -> Layout:
     for block in pruner.blocks:
         stream = block.enter(stream)
         _, tokens, width = stream.shape
-        attention_bytes = stream.itemsize * (count_parameters(block.norm1, block.attn) - width)
-        gelu_bytes = stream.itemsize * (count_parameters(block.mlp) - width * (width + 1))
-        blocks.append(
-            BlockShape(tokens, width, ffn_output(block.mlp).in_features, attention_bytes, gelu_bytes)
-        )
+        blocks.append(BlockShape(tokens, width, ffn_output(block.mlp).in_features))
     return Layout(
         tuple(blocks),
         size_bytes=len(serialised(pruner.dense)),

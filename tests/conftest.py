@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 import tests.fake_runtime  # noqa: F401
 from tests.helpers import TINY, TINY_NAME, tiny_vit, write_images
 from vitprune import budget
-from vitprune.outputs.report import charts
 from vitprune.pruning import metrics
+from vitprune.report import charts
 from vitprune.runtimes import timing
 
 COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}

@@ -1,5 +1,6 @@
 """Small models, images and profiles that tests build on."""
 
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -10,12 +11,15 @@ import torch
 from PIL import Image
 
 from vitprune import Plan
-from vitprune.core.profile import BlockShape, Cost, Deployment, LatencyTable, Layer, Layout, Profile, Sample
+from vitprune.core.deployment import Deployment
+from vitprune.core.layout import BlockShape, GroupFacts, KernelCost, LayerFacts, Layout
+from vitprune.core.profile import Profile, Sample
+from vitprune.predictor.probes import site_groups
 
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 
-SITE_SEARCHERS = ("ppo", "dqn", "tpe", "map", "greedy", "evo", "random", "exact")
+SITE_SEARCHERS = ("ppo", "dqn", "tpe", "map", "greedy", "evo", "cem", "random", "exact")
 
 TINY_NAME = "vit_tiny_patch16_224"
 TINY = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 4, "num_heads": 2, "num_classes": 5}
@@ -96,31 +100,56 @@ def all_masks(depth):
 
 
 def made_up_profile(depth, samples, live_tokens=None):
-    """Attention costs 2 ms, an FFN 4 ms, a fused FFN 1 ms and the stem 1 ms; on a class token, a tenth."""
-    costs = {
-        Layer("stem", 17, (8,)): 1.0,
-        Layer("attention", 17, (8,)): 2.0,
-        Layer("class_attention", 17, (8,)): 0.2,
-        Layer("ffn", 17, (8, 32)): 4.0,
-        Layer("ffn", 1, (8, 32)): 0.4,
-        Layer("linear", 17, (8,)): 1.0,
-        Layer("linear", 1, (8,)): 0.1,
-    }
-    layout = Layout((BlockShape(17, 8, 32, 100_000, 200_000),) * depth, depth * 400_000, live_tokens)
-    table = LatencyTable(tuple(Cost(*item) for item in costs.items()))
-    deployment = Deployment("cpu", "torch", 1, 1)
-    return Profile("made-up", "0", "made-up", "top1", deployment, layout, table, tuple(samples))
+    """The stem takes 1 ms, attention 2 ms, an FFN 4 ms and a fused one 1 ms, on 65 tokens.
 
+    On a class token, an FFN takes a tenth of that, and attention a fifth. Removed, an attention layer saves
+    0.1 MB and a GELU 0.2 MB.
+    """
 
-def additive_profile(site_points, live_tokens=None):
-    """Every plan is measured, and loses the sum of its sites' points from 90."""
-    depth = len(site_points) // 2
-    samples = [
-        Sample(
-            Plan.from_mask(mask),
-            90 - float(mask @ site_points),
-            origin="walk" if is_on_walk(mask) else "site",
+    def layer(site, weights, *costs):
+        name = "stem" if site is None else f"site {site}"
+        timed = tuple(KernelCost("float32", 1, *each) for each in costs)
+        return LayerFacts(
+            name, False, 8, 40, 65, weights, {}, {} if site is None else {name: 1}, {}, timed, site
         )
+
+    layers = [layer(None, 1, (1, 1))]
+    for block in range(depth):
+        layers.append(layer(2 * block, 25_000, (1, 2), (1, 1e-11, 1 / 65)))
+        layers.append(layer(2 * block + 1, 62_500, (1, 4), (0.2, 1), (1, 0.4, 1 / 65)))
+    groups = [
+        GroupFacts(each.name, ("heads", "ffn")[each.site % 2], (40,) * 8, (0,) * 9, each.site // 2)
+        for each in layers[1:]
+    ]
+    samples, size = tuple(samples), depth * 400_000
+    profile = Profile(
+        *("ViTPrune-v0", "made-up", "0", "made-up", "top1", Deployment("cpu", "torch", 1, 1)),
+        *(
+            next((each.accuracy for each in samples if each.plan == Plan()), 90),
+            1 + 6 * depth,
+            0,
+            size // 4,
+            size,
+        ),
+        *(tuple(groups), tuple(layers)),
+        input_shape=(3, 32, 32),
+        layout=Layout((BlockShape(65, 8, 40),) * depth, size, live_tokens, patch_size=4, image_size=32),
+        samples=samples,
+    )
+    return replace(profile, groups=site_groups(profile))
+
+
+def sample_of(plan, squared_error, origin="walk"):
+    """The accuracy halves from 90 at a squared error of 100, so each unit first costs about 0.9 points."""
+    accuracy = 90 / (1 + squared_error / 100)
+    return Sample(plan, accuracy, origin=origin, logit_error=float(squared_error) ** 0.5 * accuracy / 90)
+
+
+def additive_profile(site_errors, live_tokens=None):
+    """Every plan is measured, and has the sum of its sites' squared errors."""
+    depth = len(site_errors) // 2
+    samples = [
+        sample_of(Plan.from_mask(mask), float(mask @ site_errors), "walk" if is_on_walk(mask) else "site")
         for mask in all_masks(depth)
     ]
     return made_up_profile(depth, samples, live_tokens)

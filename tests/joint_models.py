@@ -8,10 +8,11 @@ from torch.utils.data import TensorDataset
 from tests.helpers import randomise
 from vitprune.budget import choose_budget
 from vitprune.core.config import JOINT_ENV, Config
-from vitprune.core.joint import KEPT_SHARES, GroupFacts, JointProfile, KernelCost, LayerFacts
-from vitprune.core.profile import Deployment
+from vitprune.core.deployment import Deployment
+from vitprune.core.layout import KEPT_SHARES, GroupFacts, KernelCost, LayerFacts
+from vitprune.core.profile import Profile
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.stages.load import load
+from vitprune.loading.load import load
 from vitprune.workload import Objects
 
 DEPLOYMENT = Deployment("cpu", "onnx", 1, 1)
@@ -66,6 +67,6 @@ def chain_profile(errors=(1.0, 0.1), int8_factors=(0.5, 2.0, 0.5)):
         return LayerFacts(names[index], False, 64, 64, 1, 64 * 64, reads, writes, {"int8": 0.001}, costs)
 
     params, layers = 3 * 64 * 64, tuple(map(layer, range(3)))
-    return JointProfile(
-        "chain", "0", "none", "top1", DEPLOYMENT, "activation", 90, 3, 0, params, 4 * params, groups, layers
+    return Profile(
+        JOINT_ENV, "chain", "0", "none", "top1", DEPLOYMENT, 90, 3, 0, params, 4 * params, groups, layers
     )

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from vitprune import Plan, budget, cutting
+from vitprune import Plan, budget
 from vitprune.cli import main
-from vitprune.inputs.images import ImageSet
+from vitprune.compression import cutting
+from vitprune.data.images import ImageSet
 from vitprune.pruning.recipes import paper, quick
 from vitprune.pruning.trainer import TrainOptions
 from vitprune.runtimes import timing

@@ -11,7 +11,7 @@ from tests.helpers import FAMILIES, slow, tiny_model
 from tests.test_families import BRIEF, images_for
 from vitprune import InputError, Plan
 from vitprune.cli import main
-from vitprune.inputs.datasets import read_dataset
+from vitprune.data.datasets import read_dataset
 from vitprune.pruning.families.backbone import Backbone
 from vitprune.pruning.pruner import Pruner
 

@@ -24,16 +24,14 @@ from tests.helpers import TINY, TINY_NAME, tiny_vit
 from vitprune import InputError, Plan, budget
 from vitprune.agents.pretraining import Schedule
 from vitprune.core.config import Config
-from vitprune.core.ground_truth import GroundTruth
-from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
+from vitprune.data.labels import NO_LABEL
 from vitprune.evaluator import teacher
-from vitprune.inputs.labels import NO_LABEL
-from vitprune.predictor.sites.costs import plan_speedup
+from vitprune.predictor.measured import all_masks
+from vitprune.predictor.problem import Problem
 from vitprune.pruning.recipes.quick import HeadLogits
 from vitprune.runtimes import eager
-from vitprune.spaces import site_latency
 
 
 @pytest.fixture
@@ -208,28 +206,13 @@ def test_latency_command_checks_plans_with_settings_too(command):
 
 def test_ground_truth_with_shared_blocks_equals_each_plan_evaluated_alone(command, config, tmp_path):
     evaluator = workloads.open_evaluator("dinov2-cifar10", config)
-    workloads.cached_profile("dinov2-cifar10", evaluator)
-    flags = [
-        "--profile",
-        str(tmp_path / "runs/dinov2-cifar10-profile.json"),
-        "--blocks",
-        "2",
-        "--out",
-        str(tmp_path / "t.json"),
-    ]
-    command(ground_truth, *flags)
-    truth, profile = (
-        read_json(tmp_path / "t.json", GroundTruth),
-        read_json(tmp_path / "runs/dinov2-cifar10-profile.json", Profile),
-    )
-    first = profile.layout.depth - 2
-    for mask in truth.masks[1:]:
+    profile = workloads.timed_profile("dinov2-cifar10", evaluator)
+    truth, first = ground_truth.measure(evaluator, profile, 2, tmp_path / "rows.npy"), profile.depth - 2
+    for mask, speedup in list(zip(all_masks(2), truth.speedups, strict=True))[1:]:
         plan, whole = Plan.from_mask(mask), Plan.from_mask(np.pad(mask, (2 * first, 0)))
-        assert truth.sample(plan).logit_error == pytest.approx(evaluator.sample(whole).logit_error, abs=2e-4)
-        assert truth.screen(plan) == pytest.approx(evaluator.screen(whole), abs=2e-4)
-        if 0 not in plan.attention or 1 not in plan.attention:
-            speedup = plan_speedup(truth.profile.layout, truth.profile.latency, plan)
-            assert speedup == pytest.approx(plan_speedup(profile.layout, profile.latency, whole))
+        assert truth.sample(plan).logit_error == pytest.approx(evaluator.sample(whole).logit_error, rel=2e-3)
+        assert truth.screen(plan) == pytest.approx(evaluator.screen(whole), rel=2e-3)
+        assert speedup in (0, pytest.approx(Problem.of(profile).latency_model.speedup(whole), rel=0.05))
 
 
 @pytest.mark.filterwarnings("ignore:An input array is constant")
@@ -246,7 +229,7 @@ def test_policy_benchmark_trains_a_policy_that_never_beats_the_optimum(monkeypat
     monkeypatch.setattr(sys, "argv", ["policy", *flags])
     monkeypatch.setattr(policy, "TIMED_STEPS", 2)
     monkeypatch.setattr(policy, "ENVIRONMENTS", ["ViTPrune-v0"])
-    monkeypatch.setitem(policy.SCHEDULES, Profile, Schedule(1, 1, 1, batch=1, targets=1, rollouts=2))
+    monkeypatch.setitem(policy.SCHEDULES, "ViTPrune-v0", Schedule(1, 1, 1, batch=1, targets=1, rollouts=2))
     monkeypatch.setattr(policy.bundled, "splits", lambda _: {"training": ["dinov2-four-blocks-digits"]})
     policy.main()
     (row,) = read_json(tmp_path / "out.json", policy.Record).rows

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.inputs.trained import open_evaluator
+from tests.models.trained import open_evaluator
 from vitprune import budget
 from vitprune.core.config import Config
 

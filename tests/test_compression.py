@@ -13,18 +13,19 @@ from torch.utils.data import TensorDataset
 import vitprune
 from tests.helpers import random_images, slow, tiny_vit
 from tests.joint_models import tiny_resnet
-from vitprune import InputError, Plan, compression, sizing, steps
-from vitprune.artifacts.report import read_run
+from vitprune import InputError, Plan
 from vitprune.cli import main
+from vitprune.compression import loop as compression
+from vitprune.compression import sizing, steps
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV
 from vitprune.core.result import Result, Step
 from vitprune.core.sequence import RISK, best_step, next_speedup, too_few_images, worst_case_drop
 from vitprune.evaluator.teacher import Teacher
-from vitprune.outputs import tables
-from vitprune.outputs.report import charts
-from vitprune.outputs.wording import plan_in_words
 from vitprune.pacer import Pacer
 from vitprune.pruning.pruner import Pruner
+from vitprune.report import charts, tables
+from vitprune.report.wording import plan_in_words
+from vitprune.report.writing import read_run
 
 BRIEF = {"runtime": "fake", "algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 1}
 JOINT = BRIEF | {"env": JOINT_ENV, "levers": "resolution,depth,width", "num_threads": 1}

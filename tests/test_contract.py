@@ -16,11 +16,10 @@ from tests.helpers import FAMILIES, random_images, slow, tiny_model, tiny_vit
 from tests.joint_models import tiny_resnet
 from vitprune import InputError, Plan
 from vitprune.cli import main
-from vitprune.core.config import DEPTH_ENV, JOINT_ENV
+from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV
 from vitprune.core.storage import write_json
 from vitprune.pruning.levers import LEVERS
 from vitprune.runtimes import RUNTIMES
-from vitprune.spaces import SPACES
 
 SPEEDUP = 1.1
 SEARCH = {"algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 0.3, "num_threads": 1}
@@ -70,7 +69,7 @@ def test_every_lever_has_an_example():
 @pytest.mark.parametrize("runtime", [name if name == "fake" else slow(name) for name in RUNTIMES])
 @torch.compiler.set_stance("force_eager")
 @pytest.mark.parametrize("lever", LEVERS)
-@pytest.mark.parametrize("env", SPACES)
+@pytest.mark.parametrize("env", ENVIRONMENTS)
 def test_a_lever_delivers_a_measured_model_or_is_refused_with_the_remedy(
     searched, images, env, lever, runtime, tmp_path, capsys
 ):
@@ -101,7 +100,7 @@ def test_a_lever_delivers_a_measured_model_or_is_refused_with_the_remedy(
 
 
 @pytest.mark.parametrize("runtime", ["fake", "torch", slow("onnx")])
-@pytest.mark.parametrize("env", SPACES)
+@pytest.mark.parametrize("env", ENVIRONMENTS)
 @pytest.mark.slow
 def test_all_means_the_levers_that_the_space_and_the_runtime_have(env, runtime, tmp_path):
     model = small_vit()
@@ -145,7 +144,7 @@ def test_the_layer_space_removes_sites_of_every_family(family, tmp_path):
     assert result.target_met
 
 
-@pytest.mark.parametrize("env", SPACES)
+@pytest.mark.parametrize("env", ENVIRONMENTS)
 def test_both_spaces_count_points_in_f1(env, images, tmp_path):
     options = {"env": env, "levers": "depth", "runtime": "fake", "speedup": 2, **SEARCH}
     model = small_vit()

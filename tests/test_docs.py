@@ -21,9 +21,9 @@ from tests.joint_models import rows_for, tiny_mlp
 from vitprune import api
 from vitprune.cli import build_parser, main
 from vitprune.cli import run as run_command
+from vitprune.compression.space import SearchSpace
 from vitprune.core.config import Config
 from vitprune.core.storage import write_json
-from vitprune.spaces import SPACES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -83,7 +83,7 @@ def check_flags(words):
     if flags.pop("command") is run_command.execute:
         config = Config.of({name: flags[name] for name in flags.keys() - {"as_json", "progress"}})
         # These files would have to exist.
-        SPACES[config.env](
+        SearchSpace(
             replace(config, trained_agent=None, profile=None, latency_table=None, out=None, resume=False)
         )
 

@@ -20,13 +20,13 @@ from tests.joint_models import tiny_resnet
 from vitprune import InputError, Plan, Result
 from vitprune.cli import main
 from vitprune.core.card import Preprocessing
-from vitprune.core.profile import Deployment
+from vitprune.core.deployment import Deployment
 from vitprune.core.storage import read_json, write_json
-from vitprune.exporting import command as exporting
-from vitprune.inference import predict_files
-from vitprune.inputs.images import evaluation_transform
+from vitprune.data.images import evaluation_transform
 from vitprune.runtimes import compiled, openvino_imports
 from vitprune.runtimes.base import runtime_for
+from vitprune.serving import export as exporting
+from vitprune.serving.inference import predict_files
 
 PLAN = Plan((1,), (2,), image_size=12, linear_precision="int8")
 OPTIONS = {"epochs": 0, "num_threads": 1, "skip_accuracy_check": True}

@@ -11,14 +11,14 @@ from torch.utils.data import TensorDataset
 
 import vitprune
 from tests.helpers import random_images, slow, tiny_vit
-from tests.inputs.trained import NAMES, trained, write_folder
+from tests.models.trained import NAMES, trained, write_folder
 from vitprune import InputError, Plan
 from vitprune.cli import main
 from vitprune.core.storage import write_json
-from vitprune.exporting.writer import Writer
-from vitprune.inputs.datasets import read_dataset
-from vitprune.outputs.summary import print_result
-from vitprune.stages import verify
+from vitprune.data.datasets import read_dataset
+from vitprune.evaluator import verification as verify
+from vitprune.report.summary import print_result
+from vitprune.serving.writer import Writer
 
 RUINOUS = Plan((0, 1), (0, 1))
 

@@ -1,7 +1,6 @@
 """One contract for every family of models."""
 
 import copy
-from collections import defaultdict
 
 import numpy as np
 import onnxruntime
@@ -13,14 +12,17 @@ from torch.utils.data import TensorDataset
 
 import vitprune
 from tests.helpers import FAMILIES, random_images, tiny_model
+from tests.joint_models import open_evaluator
 from vitprune import InputError, Plan
-from vitprune.core.profile import LatencyTable
-from vitprune.inputs.datasets import read_dataset
-from vitprune.predictor.sites import costs, probes
+from vitprune.compression.profiling import timed_sites
+from vitprune.core.config import Config
+from vitprune.data.datasets import read_dataset
+from vitprune.predictor.probes import random_site_plans
+from vitprune.predictor.problem import Problem
 from vitprune.pruning.families import adapt
 from vitprune.pruning.families.layers import plain_linears
 from vitprune.pruning.pruner import Pruner
-from vitprune.pruning.sizes import count_parameters, describe_layout
+from vitprune.pruning.sizes import count_parameters
 
 BRIEF = {
     "algo": "greedy",
@@ -122,17 +124,18 @@ def test_swin_keeps_its_logits_on_a_grid_that_windows_and_stages_do_not_divide()
     torch.testing.assert_close(Pruner(dense).prune(Plan())(images), dense(images), atol=1e-4, rtol=1e-4)
 
 
-def test_probes_tell_the_cost_of_each_of_swins_stages():
-    layout, rng = describe_layout(Pruner(tiny_model("swin")), (3, 32, 32)), np.random.default_rng(0)
-    true_ms = defaultdict(lambda: rng.uniform(1, 5))
-    plans = [*probes.probe_plans(4), *probes.stage_probes(layout)]
-    models = [[costs.stem_layer(layout)], *(costs.plan_layers(layout, plan) for plan in plans)]
-    times_ms = [sum(true_ms[layer] for layer in layers) for layers in models]
-    table = LatencyTable(probes.fit_costs(list(true_ms), models, times_ms))
-    assert {(layer.tokens, layer.widths[0]) for layer in true_ms} == {(64, 8), (16, 16), (4, 32)}
-    for plan in probes.random_plans(4, 20, rng):
-        expected = sum(true_ms[layer] for layer in costs.plan_layers(layout, plan))
-        assert costs.PlanCosts(layout, table).latency_ms(plan.mask(4)) == pytest.approx(expected)
+@pytest.mark.parametrize("family", ["swin", "beit", "dinov2-registers-swiglu"])
+def test_a_profile_predicts_the_computed_latency_and_the_true_size_of_any_plan(family):
+    dense = tiny_model(family, **({} if family == "swin" else {"depth": 3}))
+    data = TensorDataset(random_images(40, 32 if family == "swin" else 16))
+    evaluator = open_evaluator(dense, data, env="ViTPrune-v0", runtime="fake")
+    problem = Problem.of(timed_sites(evaluator, Config(), ("depth",)))
+    for plan in random_site_plans(problem.profile.depth, 4, np.random.default_rng(1)):
+        outcome = problem.outcome(problem.encode(plan))
+        assert 1 / outcome.latency_share == pytest.approx(evaluator.speedup(plan).measured, rel=0.06)
+        assert outcome.params_share * problem.profile.params == pytest.approx(
+            evaluator.size(plan)[1], rel=0.02
+        )
 
 
 @pytest.mark.parametrize("family", ["beit", "eva02", "swin"])

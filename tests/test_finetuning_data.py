@@ -11,17 +11,17 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.helpers import tiny_vit, write_images
-from tests.inputs.trained import Notes, open_evaluator, write_folder
 from tests.joint_models import tiny_resnet
+from tests.models.trained import Notes, open_evaluator, write_folder
 from vitprune import InputError, Plan
 from vitprune.budget import choose_budget
 from vitprune.core.config import JOINT_ENV, Config
+from vitprune.data.labels import LabelFormat
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.inputs.labels import LabelFormat
 from vitprune.loading.data import open_splits, with_unlabelled
+from vitprune.loading.load import load
 from vitprune.pruning.recipes.quick import QuickRecipe
 from vitprune.pruning.trainer import TrainOptions
-from vitprune.stages.load import load
 from vitprune.workload import Objects
 
 
@@ -79,8 +79,8 @@ def test_the_first_unlabelled_images_come_from_every_subfolder(images, tmp_path)
 
 
 def test_a_large_test_split_is_read_whole_to_find_its_copies(images, monkeypatch):
-    monkeypatch.setattr("vitprune.inputs.listing.MAX_CHECKED_AT_ONCE", 0)
-    monkeypatch.setattr("vitprune.inputs.listing.CHECKED_AHEAD", 2)
+    monkeypatch.setattr("vitprune.data.listing.MAX_CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr("vitprune.data.listing.CHECKED_AHEAD", 2)
     config = Config.of({"data": images, "unlabelled": images / "test"})
     assert not with_unlabelled(open_splits(config, Notes(), LabelFormat()), config, Notes()).unlabelled
 

@@ -8,7 +8,7 @@ from benchmarks.joint_record import Comparison
 from tests.joint_models import BRIEF, rows_for, tiny_mlp
 from vitprune.core.config import Config
 from vitprune.core.storage import read_json
-from vitprune.predictor.layers import probes
+from vitprune.predictor import probes
 from vitprune.runtimes.timing import Repeats
 from vitprune.workload import Objects
 

@@ -19,13 +19,13 @@ from tests.helpers import ROOT, random_images, randomise, tiny_vit
 from tests.joint_models import BRIEF, RESNET, chain_profile, open_evaluator, rows_for, tiny_mlp, tiny_resnet
 from vitprune import InputError, Plan
 from vitprune.cli import main
+from vitprune.compression.space import SearchSpace
 from vitprune.core.config import Config
 from vitprune.core.storage import read_json, write_json
+from vitprune.data.datasets import read_dataset
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.inputs.datasets import read_dataset
-from vitprune.predictor.layers import probes
+from vitprune.predictor import probes
 from vitprune.pruning.trainer import Trainer
-from vitprune.spaces.layers import LayerSpace
 
 CNN_PLAN = Plan(
     widths={"layer2.0.conv1": 8, "layer4.0.conv2": 12},
@@ -270,9 +270,9 @@ def test_depthwise_model_with_one_logit_is_pruned_and_finetuned(tmp_path):
 def test_profile_of_other_inputs_or_fewer_levers_is_refused(change, message):
     workload, config = open_evaluator(tiny_mlp(), rows_for(tiny_mlp())).workload, Config.of(BRIEF)
     own = replace(chain_profile(), fingerprint=workload.fingerprint, input_shape=(6,), levers=config.levers)
-    LayerSpace(config).check_profile(own, workload)
+    SearchSpace(config)._check_profile(own, workload)
     with pytest.raises(InputError, match=message):
-        LayerSpace(config).check_profile(replace(own, **change), workload)
+        SearchSpace(config)._check_profile(replace(own, **change), workload)
 
 
 def test_search_alone_misses_a_drop_that_its_plan_is_predicted_to_exceed(tmp_path):

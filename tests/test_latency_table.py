@@ -8,13 +8,14 @@ import pytest
 
 from tests.test_run import BRIEF, stored
 from vitprune.cli import main
-from vitprune.core.device_table import DeviceTable
+from vitprune.compression import model_timing
+from vitprune.core.layout import KernelCost
+from vitprune.core.profile import LatencyTable
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.evaluator import evaluator
 from vitprune.pruning.repair.activations import ActivationCache
 from vitprune.runtimes import timing
-from vitprune.spaces import site_latency
 
 SEARCH = [*BRIEF, "--algo", "exact", "--compare", "none", "--epochs", "0", "--speedup", "2"]
 
@@ -29,12 +30,14 @@ def measured(model_flags, tmp_path_factory):
 @pytest.fixture(scope="module")
 def table(measured):
     """A device on which only attention takes time, unlike any real one."""
-    real, path = read_json(measured, DeviceTable), measured.with_name("odd.json")
-    costs = [
-        replace(cost, latency_ms=10.0 if "attention" in cost.layer.operation else 0.001)
-        for cost in real.latency.costs
+    real, path = read_json(measured, LatencyTable), measured.with_name("odd.json")
+    # Each attention layer takes 10 ms, and 2.6 ms for the class token alone.
+    layers = [
+        replace(each, costs=(KernelCost("float32", 1, 1, 5.0 if "attn" in each.name else 1e-4),))
+        for each in real.profile.layers
     ]
-    write_json(path, replace(real, machine="odd chip", latency=replace(real.latency, costs=tuple(costs))))
+    times = replace(real.profile, layers=tuple(layers), timings=(), latency_ms=40, between_ms=0)
+    write_json(path, replace(real, machine="odd chip", profile=times))
     return path
 
 
@@ -44,7 +47,7 @@ def run(model_flags, images, table, tmp_path_factory):
     data = shutil.copytree(images, root / "images")
     flags = [*model_flags, "--data", str(data), *SEARCH, "--latency-table", str(table)]
     with pytest.MonkeyPatch.context() as patch:
-        for module, name in ((evaluator, "time_side_by_side"), (site_latency, "time_side_by_side")):
+        for module, name in ((evaluator, "time_side_by_side"), (model_timing, "time_side_by_side")):
             patch.setattr(module, name, lambda *_, **__: pytest.fail("The search timed this machine."))
         patch.setattr(timing, "speedup_interval", lambda *_: Estimate(1.1, 1.0, 1.2))
         assert main(["run", *flags, "--out", str(root / "run")]) == 0
@@ -55,8 +58,8 @@ def run(model_flags, images, table, tmp_path_factory):
 def test_the_table_alone_steers_the_search_and_decides_the_verdict(run):
     result = stored(run)
     kept = 4 - len(result["plan"]["attention"])
-    assert kept == 1
-    assert result["on_target"]["predicted_speedup"] == pytest.approx(4 / kept, rel=0.01)
+    assert kept == 2
+    assert result["on_target"]["predicted_speedup"] == pytest.approx(40 / 12.6, rel=0.01)
     assert (result["on_target"]["machine"], result["on_target"]["deployment"]["batch_size"]) == (
         "odd chip",
         3,
@@ -87,8 +90,11 @@ def test_eval_with_images_repeats_the_accuracy(run, images, capsys):
 def test_a_profile_is_searched_for_another_device_without_weights(run, measured, tmp_path):
     flags = ["--profile", str(run), "--latency-table", str(measured), "--stop-after", "search"]
     assert main(["run", *flags, *SEARCH[:-2], "--budget", "2", "--out", str(tmp_path)]) == 0
-    assert stored(tmp_path)["on_target"]["machine"] == read_json(measured, DeviceTable).machine
-    assert stored(tmp_path, "profile.json")["latency"] == stored(measured.parent, measured.name)["latency"]
+    assert stored(tmp_path)["on_target"]["machine"] == read_json(measured, LatencyTable).machine
+    assert (
+        stored(tmp_path, "profile.json")["timings"]
+        == stored(measured.parent, measured.name)["profile"]["timings"]
+    )
 
 
 def test_an_int8_model_is_searched_for_another_device(model_flags, images, tmp_path):
@@ -112,8 +118,8 @@ def test_a_profile_with_foreign_timings_needs_its_table(model_flags, images, run
     [
         (["--model-kwargs", "num_heads=4"], "is of another model"),
         (["--task", "features"], "is of another model"),
-        (["--levers", "depth,tokens"], "has no costs for tokens"),
-        (["--levers", "depth,bits", "--runtime", "fake"], "has no costs in int8"),
+        (["--levers", "tokens"], "has costs only for --levers depth"),
+        (["--levers", "depth,bits", "--runtime", "fake"], "has costs only for --levers depth"),
         (["--env", "JointCompress-v0"], "is of ViTPrune-v0"),
     ],
 )

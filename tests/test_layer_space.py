@@ -18,11 +18,10 @@ from vitprune import InputError, Plan
 from vitprune.agents import ppo
 from vitprune.cli import main
 from vitprune.core.config import JOINT_ENV
-from vitprune.core.device_table import DeviceTable
-from vitprune.core.joint import JointProfile
+from vitprune.core.profile import LatencyTable, Profile
 from vitprune.core.storage import read_json, write_json
+from vitprune.data.datasets import read_dataset
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.inputs.datasets import read_dataset
 from vitprune.pruning.recipes import paper
 
 DEPLOYMENT = ["--env", JOINT_ENV, "--runtime", "fake", "--num-threads", "1"]
@@ -42,8 +41,8 @@ def run(flags, tmp_path_factory):
 
 
 def test_the_profile_measures_each_site_alone(run):
-    profile = read_json(run / "profile.json", JointProfile)
-    plans = [each.plan for each in profile.trials if each.logit_error and not each.plan.widths]
+    profile = read_json(run / "profile.json", Profile)
+    plans = [each.plan for each in profile.samples if each.logit_error and not each.plan.widths]
     alone = [each for each in plans if len(each.attention + each.gelu) == 1]
     sites = [group for group in profile.groups if group.block is not None]
     assert sites and all(any(map(group.is_removed_by, alone)) for group in sites)
@@ -75,7 +74,7 @@ def test_a_latency_table_decides_whether_int8_is_used(model_flags, flags, tmp_pa
     with monkeypatch.context() as patch:
         patch.setattr("tests.fake_runtime.FakeRuntime.int8_share", int8_share)
         assert main(["latency", *model_flags, *DEPLOYMENT, "--out", str(table)]) == 0
-    write_json(table, replace(read_json(table, DeviceTable), machine="odd chip"))
+    write_json(table, replace(read_json(table, LatencyTable), machine="odd chip"))
     monkeypatch.setattr(Evaluator, "speedup_of", lambda *_: pytest.fail("The search timed this machine."))
     assert main([*flags, *GREEDY, "--speedup", "2", "--latency-table", str(table), "--out", str(out)]) == 0
     on_target = stored(out)["on_target"]

@@ -19,9 +19,9 @@ from vitprune.core.plan import MERGE_KINDS
 from vitprune.core.profile import Profile
 from vitprune.core.progress import SILENT
 from vitprune.core.storage import read_json, write_json
-from vitprune.inputs.class_maps import read_class_map
-from vitprune.inputs.map_table import read_map_table
-from vitprune.inputs.sources import list_images
+from vitprune.data.class_maps import read_class_map
+from vitprune.data.map_table import read_map_table
+from vitprune.data.sources import list_images
 
 RUN = ROOT / "tests" / "fixtures" / "run-v1"
 EXAMPLES = int(os.environ.get("VITPRUNE_EXAMPLES", 60))

@@ -13,19 +13,20 @@ import vitprune
 from tests import fake_runtime
 from tests.fake_runtime import SECONDS_PER_MAC, FakeEngine
 from tests.helpers import random_images, slow, tiny_vit
-from tests.inputs.trained import open_evaluator, write_folder
-from vitprune import InputError, Plan, Progress, compression
-from vitprune.baselines import table
+from tests.models.trained import open_evaluator, write_folder
+from vitprune import InputError, Plan, Progress
 from vitprune.cli import build_parser, main
+from vitprune.compression import loop as compression
+from vitprune.compression.steps import Outcome
 from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV, OPTIMIZE_SEARCH, Config
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.verdict import with_verdict
-from vitprune.inputs.datasets import read_dataset
-from vitprune.outputs.summary import print_result
+from vitprune.data.datasets import read_dataset
+from vitprune.evaluator import baselines as table
 from vitprune.pruning.sizes import count_macs
+from vitprune.report.summary import print_result
 from vitprune.runtimes import RUNTIMES
-from vitprune.steps import Outcome
 
 BRIEF = {"algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 0, "num_threads": 1}
 FLAGS = [word for name, value in BRIEF.items() for word in (f"--{name.replace('_', '-')}", str(value))]

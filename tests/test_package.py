@@ -18,11 +18,11 @@ from hatchling.builders.wheel import WheelBuilder
 
 import vitprune
 from tests.helpers import ROOT, random_images, tiny_vit, write_images
-from vitprune.artifacts.model_files import write_weights
 from vitprune.cli import main
 from vitprune.core.card import ModelCard, Preprocessing
-from vitprune.inputs.architecture import describe
+from vitprune.models.architecture import describe
 from vitprune.pruning.pruner import Pruner
+from vitprune.store.model_files import write_weights
 
 FIXTURES, EXAMPLE = ROOT / "tests" / "fixtures", ROOT / "vitprune" / "core" / "predict_script.py"
 LINKED = ("agents", "envs", "predictor", "pruning")

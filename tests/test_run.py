@@ -22,11 +22,11 @@ from vitprune.core.flags import split_names
 from vitprune.core.profile import Profile
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
-from vitprune.envs import bundled
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.inputs import demo
-from vitprune.migrations import resumed_config
-from vitprune.outputs.run_folder import read_policy
+from vitprune.models import demo
+from vitprune.store import bundled
+from vitprune.store.migrations import resumed_config
+from vitprune.store.run_folder import read_policy
 
 BRIEF = ["-n", "2000", "--n-trials", "30", "--evaluations", "2", "--epochs", "1", "--num-threads", "1"]
 

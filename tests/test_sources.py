@@ -25,7 +25,7 @@ from tests.sources import (
 from vitprune import InputError, Plan
 from vitprune.core.config import ENVIRONMENTS, JOINT_ENV
 from vitprune.core.storage import write_json
-from vitprune.inputs import transformers_to_timm
+from vitprune.models import transformers_to_timm
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.sizes import describe_layout
 

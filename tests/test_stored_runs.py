@@ -15,7 +15,7 @@ from vitprune.agents.policy import restored
 from vitprune.cli import main
 from vitprune.core.config import Config
 from vitprune.core.storage import read_json
-from vitprune.outputs.run_folder import read_policy
+from vitprune.store.run_folder import read_policy
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RUNS, SWIN = [FIXTURES / "run-v1"], FIXTURES / "run-v1-swin"

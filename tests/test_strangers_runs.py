@@ -16,8 +16,8 @@ from vitprune import InputError, Plan
 from vitprune.cli import main
 from vitprune.core.card import Architecture
 from vitprune.core.storage import read_json
-from vitprune.inputs import architecture
-from vitprune.inputs.arguments import check_arguments
+from vitprune.models import architecture
+from vitprune.models.arguments import check_arguments
 
 FIXTURES = ROOT / "tests" / "fixtures"
 SWIN = {

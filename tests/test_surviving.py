@@ -21,11 +21,11 @@ from tests.helpers import tiny_vit, write_images
 from tests.test_run import BRIEF, stored
 from vitprune import budget
 from vitprune.cli import main
+from vitprune.compression.search import Search
 from vitprune.evaluator import worker
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.outputs.journal import Journal
 from vitprune.pruning.trainer import Trainer
-from vitprune.stages.search import Search
+from vitprune.store.journal import Journal
 
 # Each takes a whole run. After a change to what is journalled, set it to 20.
 KILLS = int(os.environ.get("VITPRUNE_KILLS", 2))

@@ -17,10 +17,10 @@ from vitprune.budget import choose_budget
 from vitprune.core.config import Config
 from vitprune.core.storage import read_json
 from vitprune.evaluator.evaluator import Evaluator
+from vitprune.loading.load import load
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.recipes import paper, quick
 from vitprune.scale.torchrun import process_group
-from vitprune.stages.load import load
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 ON_LOOPBACK = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]

@@ -14,12 +14,13 @@ import pytest
 
 import vitprune
 from tests.helpers import slow, tiny_vit
-from tests.inputs.trained import NAMES, write_folder
+from tests.models.trained import NAMES, write_folder
 from tests.test_failed_runs import follow, printed
 from vitprune import InputError, Plan, VitpruneError
+from vitprune.compression import recovery as recover
 from vitprune.core.secrets import without_password
-from vitprune.exporting import command
-from vitprune.stages import recover, verify
+from vitprune.evaluator import verification as verify
+from vitprune.serving import export as command
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ from vitprune.cli import main
 from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV
 from vitprune.core.recall import Recalls
 from vitprune.core.storage import write_json
-from vitprune.inputs.datasets import read_dataset
+from vitprune.data.datasets import read_dataset
 from vitprune.pruning.metrics import Reference, balanced_accuracy
 
 both = pytest.mark.parametrize("env", [DEPTH_ENV, slow(JOINT_ENV)])

@@ -16,11 +16,11 @@ from tests.helpers import ROOT, slow
 from tests.small_runs import searched
 from tests.test_run import stored
 from vitprune import InputError, budget
-from vitprune.artifacts.integrity import hash_files
 from vitprune.cli import main
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV
+from vitprune.evaluator import verification as verify
 from vitprune.scale.storage import open_storage
-from vitprune.stages import verify
+from vitprune.store.integrity import hash_files
 
 
 @pytest.fixture(scope="module", params=[DEPTH_ENV, slow(JOINT_ENV)])
@@ -53,7 +53,7 @@ def assert_gives_the_reported_accuracy(run, capsys):
 
 @pytest.fixture(autouse=True)
 def brief_evaluation(monkeypatch):
-    monkeypatch.setattr("vitprune.inference.EVAL_REPEATS", verify.Repeats(0.01))
+    monkeypatch.setattr("vitprune.serving.inference.EVAL_REPEATS", verify.Repeats(0.01))
 
 
 def interrupt_at_a_new_write(flags, log, how):

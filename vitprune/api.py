@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +10,29 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from vitprune.artifacts.integrity import check_files, doubt_about
-from vitprune.artifacts.model_files import read_any_card, read_model
 from vitprune.core.card import CARD, WEIGHTS, ModelCard
-from vitprune.core.config import METRIC_CHOICES, Config
+from vitprune.core.config import METRIC_CHOICES, OWN_SEARCHER, Config
 from vitprune.core.copying import copy_module
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.flags import split_names
+from vitprune.core.leaderboard import Leaderboard, LeaderboardFlags
 from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Result
-from vitprune.inputs.architecture import input_size
-from vitprune.inputs.images import Transform, resize
-from vitprune.inputs.models import as_prunable, is_library_model
+from vitprune.core.storage import coerce
+from vitprune.data.images import Transform, resize
+from vitprune.models.architecture import input_size
+from vitprune.models.sources import as_prunable, is_library_model
 from vitprune.pruning.families import adapt, has_family, mark_custom
 from vitprune.pruning.metrics import Metric
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.repair.residual import dense_trace, fit_replacements, repair_stream
 from vitprune.pruning.unfused import fuse_pairs, unfuse
 from vitprune.pruning.width.selection import ChannelSelector
+from vitprune.report.doubt import doubt_about
 from vitprune.runtimes.global_state import preserved_state
+from vitprune.store.integrity import check_files
+from vitprune.store.model_files import read_any_card, read_model
 from vitprune.workload import Objects
 
 PathLike = str | os.PathLike[str]
@@ -58,11 +62,17 @@ def compress(
         metric: "top1", "f1", "balanced-accuracy", or a function from the labels and the probabilities of
             all classes, as NumPy arrays, to a number from 0 to 1.
         progress: The receiver of notes, curves and progress.
-        options: The flags of `vitprune run`, such as `speedup=1.5` or `batch_size=1`.
+        options: The flags of `vitprune run`, such as `speedup=1.5` or `batch_size=1`. Beside names,
+            `algo` and `compare` take a subclass of `Searcher`, or a trained Stable-Baselines3 agent.
     """
     from vitprune import pipeline
 
     options |= {name: split_names(options[name]) for name in NAME_LISTS if isinstance(options.get(name), str)}
+    agents: dict[str, Any] = {}
+    if "algo" in options:
+        (options["algo"],) = _searcher_names([options["algo"]], agents)
+    if isinstance(options.get("compare"), list | tuple):
+        options["compare"] = _searcher_names(options["compare"], agents)
     module = dataset = None
     if isinstance(model, str | os.PathLike):
         options["model"] = os.fspath(model)
@@ -81,7 +91,7 @@ def compress(
         dataset, options["in_memory_data"] = data, True
     if not (callable(metric) or metric in METRIC_CHOICES):
         raise InputError(f"metric must be a function or one of {METRIC_CHOICES}, not {metric!r}.")
-    given = Objects(module, dataset, transform, metric if callable(metric) else None)
+    given = Objects(module, dataset, transform, metric if callable(metric) else None, agents)
     # The default is left out, so that a replay keeps its run's metric.
     options |= {} if metric == "top1" else {"metric": "custom" if given.metric else metric}
     config = Config.of(options)
@@ -101,6 +111,28 @@ def optimize(model: nn.Module | PathLike, data: Dataset[Any] | PathLike, **optio
         options: Those of `compress`, such as `speedup=3`, `latency_ms=5` or `max_drop=2`.
     """
     return compress(model, data, **options, optimize=True)
+
+
+@preserved_state()
+def leaderboard(
+    searchers: Sequence[Any], out: PathLike, *, progress: Progress = SILENT, **options: Any
+) -> Leaderboard:
+    """Compares searchers on the tables of measured plans, as `vitprune leaderboard` does.
+
+    Args:
+        searchers: Names, subclasses of `Searcher`, or Stable-Baselines3 agents that were trained on
+            ViTPrune-v0. The first is compared with each other one.
+        out: The folder for `leaderboard.json` and its plot.
+        progress: The receiver of the progress.
+        options: The command's other flags, such as `seeds=10`.
+    """
+    from vitprune.analysis.leaderboard import run_leaderboard
+
+    agents: dict[str, Any] = {}
+    names = split_names(searchers) if isinstance(searchers, str) else _searcher_names(searchers, agents)
+    return run_leaderboard(
+        coerce(LeaderboardFlags, options | {"searchers": names}), Path(out), progress, agents
+    )
 
 
 @preserved_state()
@@ -140,7 +172,7 @@ def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool
         return model
     if not (isinstance(card, ModelCard) and has_preprocessing and card.labels):
         raise InputError(f"as_transformers needs labels and a stored preprocessing, and {run} lacks them.")
-    from vitprune.artifacts.transformers_form import PrunedForImageClassification
+    from vitprune.store.transformers_form import PrunedForImageClassification
 
     return PrunedForImageClassification(model, card, model(torch.zeros(1, *card.input_shape)).numel()).eval()
 
@@ -190,6 +222,20 @@ def fuse(model: nn.Module) -> nn.Module:
     fuse_pairs(fused)
     fused.eval()
     return fused
+
+
+def _searcher_names(searchers: Sequence[Any], agents: dict[str, Any]) -> tuple[str, ...]:
+    """Returns a name for each searcher.
+
+    One that is an object is put into `agents`, under its class's name.
+    """
+
+    def name_of(searcher: Any) -> str:
+        stem = OWN_SEARCHER + getattr(searcher, "__name__", type(searcher).__name__).lower()
+        agents[name := f"{stem}-{len(agents) + 1}" if stem in agents else stem] = searcher
+        return name
+
+    return tuple(each if isinstance(each, str) else name_of(each) for each in searchers)
 
 
 def _input_shape(module: nn.Module, images: Tensor | None) -> tuple[int, ...] | None:

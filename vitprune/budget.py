@@ -19,7 +19,6 @@ from vitprune.workload import Workload
 TIMED_IMAGES, TIMED_CALLS = 8, 4
 # In a narrower model the casts cost what the products gain. A timing would decide differently in each run.
 MIN_BFLOAT16_WIDTH = 128
-GRID_EVALUATIONS = 10
 MAX_TIMING_SECONDS = 12.0
 EXPORT_SECONDS_PER_LAYER = 0.2
 # The verdict's least timing, in calls of the dense model.
@@ -50,10 +49,8 @@ def choose_budget(
     bfloat16 = _gains_from_autocast(workload)
     # Figures that are reported come from float32 passes; all other passes may use autocast.
     time_ratio = min(_seconds_per_image(workload, bfloat16=True) / image_seconds, 1) if bfloat16 else 1.0
-    has_grid = bool({"tokens", "resolution"} & set(levers))
-    finalists = len(config.searchers) + has_grid
+    finalists = len(config.searchers)
     evaluations = 4 * (layout.depth if layout else 12) + finalists * config.evaluations
-    evaluations += has_grid * GRID_EVALUATIONS
 
     def images(most: float, least: int, time_share: float, passes: float) -> int:
         """As many as `passes` dense passes can cover in this share of the time."""

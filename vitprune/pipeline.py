@@ -2,28 +2,29 @@
 
 from dataclasses import replace
 
-from vitprune import migrations
-from vitprune.aiming import take_aim
-from vitprune.baselines.table import Baselines, Row
-from vitprune.compression import Compression
+from vitprune.compression.aiming import take_aim
+from vitprune.compression.describing import described
+from vitprune.compression.loop import Compression
+from vitprune.compression.opening import measure_baselines, open_evaluator
+from vitprune.compression.profiling import measure_profile
+from vitprune.compression.recovery import deploy, recover, repair_given
+from vitprune.compression.search import search
+from vitprune.compression.space import SearchSpace
+from vitprune.compression.steps import Outcome
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.progress import Progress
 from vitprune.core.result import Result
 from vitprune.core.storage import read_json
+from vitprune.evaluator.baselines import Baselines, Row
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.outputs.run_folder import PROFILE
-from vitprune.reopening import reopen
+from vitprune.evaluator.reopening import reopen
+from vitprune.evaluator.verification import verify
+from vitprune.loading.load import load
 from vitprune.run import Run
-from vitprune.spaces import SPACES
-from vitprune.spaces.base import SearchSpace
-from vitprune.stages.load import load, open_evaluator
-from vitprune.stages.profile import measure_baselines, measure_profile
-from vitprune.stages.recover import deploy, recover, repair_given
-from vitprune.stages.search import search
-from vitprune.stages.verify import verify
-from vitprune.steps import Outcome
+from vitprune.store import migrations
+from vitprune.store.run_folder import PROFILE
 from vitprune.workload import Objects
 
 
@@ -31,19 +32,24 @@ def run(config: Config, progress: Progress, given: Objects = Objects()) -> Resul
     """Loads a model, measures its baselines, compresses it and verifies the result."""
     config = migrations.resumed_config(config)
     with Run(config, progress) as run:
-        space = SPACES[config.env](config, run.log)
+        space = SearchSpace(config, run.log, given.searchers)
         if config.on_profile_alone:
             return _stop_early(space, None, None, run)
         plan = read_json(config.plan, Plan) if config.plan else None
         with run.stage("load"):
             workload = load(config, run.log, given)
             finished = run.finished_result(plan, workload.inputs_digest)
-            if finished and not _is_extended(finished, config):
-                return reopen(finished, space, workload, run)
-            evaluator = open_evaluator(space, workload, run)
+
+        def prepare() -> tuple[Evaluator, Baselines | None]:
+            with run.stage("load"):
+                evaluator = open_evaluator(space, workload, run)
+            return evaluator, measure_baselines(space, evaluator, run)
+
+        if finished and not _is_extended(finished, config):
+            return reopen(finished, workload, run, prepare)
         if finished:
             run.extend(finished)
-        baselines = measure_baselines(space, evaluator, run) if config.measures_baselines else None
+        evaluator, baselines = prepare()
         if config.stop_after:
             return _stop_early(space, evaluator, baselines, run)
         if plan is None:
@@ -106,7 +112,7 @@ def _compress(
             result, searchers=finished.searchers, comparison=finished.comparison, front=finished.front
         )
     profile = compression.cutter.profile
-    return space.describe(result, profile, run) if profile else result
+    return described(result, profile, run.log) if profile else result
 
 
 def _stop_early(
@@ -123,7 +129,7 @@ def _stop_early(
             space.check_reachable(profile)
         run.write(PROFILE, profile)
     target = space.aim.target
-    deployment = evaluator.runtime.deployment if evaluator and not space.table else profile.deployment
+    deployment = evaluator.runtime.deployment if evaluator and not space.device else profile.deployment
     result = Result(config.env, profile.metric, config.target, deployment)
     if evaluator:
         result = replace(evaluator.new_result(config), metric=profile.metric, deployment=deployment)
@@ -131,17 +137,18 @@ def _stop_early(
         result = replace(result, baselines=baselines.figures(), best_baseline=baselines.best.conversion.name)
     if config.stop_after == "search":
         choice = search(space, profile, target, evaluator, run)
-        winner = choice.winner
+        winner, profile = choice.winner, profile.with_samples(choice.samples)
+        run.write(PROFILE, profile)
         missed = [name for name in config.target.phrases() if name != "max_drop" and winner.shortfall]
         missed += ["max_drop"] * (
             target.max_drop is not None and winner.predicted_drop_points > target.max_drop
         )
         result = choice.added_to(_with_plan(result, winner.result.plan, "none", space))
         result = replace(result, target_met=not (missed or winner.shortfall), missed=tuple(missed))
-    return run.finish(space.describe(result, profile, run))
+    return run.finish(described(result, profile, run.log))
 
 
 def _with_plan(result: Result, plan: Plan, found_by: str, space: SearchSpace) -> Result:
     return replace(
-        result, plan=plan, found_by=found_by, on_target=space.forecast(plan) if space.table else None
+        result, plan=plan, found_by=found_by, on_target=space.device.forecast(plan) if space.device else None
     )

@@ -12,10 +12,6 @@ import optuna
 import torch
 from torch import nn
 
-from vitprune import migrations
-from vitprune.artifacts.model_card import clear_model_card, write_model_card
-from vitprune.artifacts.model_files import write_weights
-from vitprune.artifacts.report import read_run, write_report
 from vitprune.core.budget import Budget, Ledger
 from vitprune.core.card import CARD, Card
 from vitprune.core.config import Config, replayed_file
@@ -25,8 +21,21 @@ from vitprune.core.progress import Progress
 from vitprune.core.result import Result, Seconds
 from vitprune.core.scratch import NO_ROOM
 from vitprune.core.storage import read_json, write_failure, write_json
-from vitprune.outputs.journal import ARRANGEMENT, Journal, Tensors, tensor_text, text_tensor
-from vitprune.outputs.run_folder import (
+from vitprune.pacer import Pacer, Stopwatch
+from vitprune.pruning.batches import reader_count
+from vitprune.pruning.micro_batches import is_out_of_memory
+from vitprune.report.model_card import clear_model_card, write_model_card
+from vitprune.report.run_log import RunLog
+from vitprune.report.writing import read_run, write_report
+from vitprune.runtimes.base import open_runtime
+from vitprune.runtimes.devices import torch_threads
+from vitprune.runtimes.global_state import preserved_state
+from vitprune.runtimes.timing import settle_allocator
+from vitprune.scale.study import SharedStudy
+from vitprune.store import migrations
+from vitprune.store.journal import ARRANGEMENT, Journal, Tensors, tensor_text, text_tensor
+from vitprune.store.model_files import write_weights
+from vitprune.store.run_folder import (
     BUDGET,
     CONFIG,
     PLAN,
@@ -36,15 +45,6 @@ from vitprune.outputs.run_folder import (
     check_destination,
     create_folder,
 )
-from vitprune.outputs.run_log import RunLog
-from vitprune.pacer import Pacer, Stopwatch
-from vitprune.pruning.batches import reader_count
-from vitprune.pruning.micro_batches import is_out_of_memory
-from vitprune.runtimes.base import open_runtime
-from vitprune.runtimes.devices import torch_threads
-from vitprune.runtimes.global_state import preserved_state
-from vitprune.runtimes.timing import settle_allocator
-from vitprune.scale.study import SharedStudy
 
 
 class Run:

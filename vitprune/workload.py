@@ -1,18 +1,20 @@
 """The workload: the user's dense model, its three splits and its runtime."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from vitprune.core.card import Card
+from vitprune.core.deployment import Deployment
 from vitprune.core.errors import InputError
+from vitprune.core.layout import Layout
 from vitprune.core.plan import Plan
-from vitprune.core.profile import Deployment, Layout
-from vitprune.inputs.images import ImageSet, Transform
-from vitprune.inputs.splits import Splits
-from vitprune.inputs.tensors import TensorSet
+from vitprune.data.images import ImageSet, Transform
+from vitprune.data.splits import Splits
+from vitprune.data.tensors import TensorSet
 from vitprune.pruning.batches import IMAGES_PER_BATCH
 from vitprune.pruning.layers import BATCH_NORMS, marked, trace_calls
 from vitprune.pruning.metrics import Metric
@@ -30,6 +32,7 @@ class Objects:
     dataset: Any = None
     transform: Transform | None = None
     metric: Metric | None = None
+    searchers: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

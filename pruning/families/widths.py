@@ -7,7 +7,7 @@ from timm.layers import Attention
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
-from vitprune.core.joint import GroupKind
+from vitprune.core.layout import GroupKind
 from vitprune.pruning.blocks import PrunedBlock
 from vitprune.pruning.class_attention import ClassAttention
 from vitprune.pruning.families.layers import has_plain_keys

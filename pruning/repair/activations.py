@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from vitprune.core.plan import Floats, Plan
+from vitprune.core.plan import Plan
 from vitprune.pruning.batches import Images, run_over
 from vitprune.pruning.blocks import MergingBlocks
 from vitprune.pruning.families import adapt
@@ -19,7 +18,6 @@ from vitprune.pruning.repair.residual import dense_trace, in_batches, repair_str
 from vitprune.pruning.width.channels import Kept
 
 SCREENED_SHARE, MIN_SCREENED = 0.25, 16
-REJECTION_STANDARD_ERRORS = 2.5
 
 
 class ActivationCache:
@@ -46,23 +44,12 @@ class ActivationCache:
         repair_stream(model, self._pruner, plan, kept, self.calibration_trace, resized, quick=True)
 
     @torch.no_grad()
-    def score(self, model: nn.Module, plan: Plan, rival: Score | None = None) -> Score | None:
-        """The score of a plan without widths; None if it is clearly worse than `rival` on a few images."""
-        dense_logits = self.selection.dense_logits
+    def score(self, model: nn.Module, plan: Plan) -> Score:
+        """Returns the score of a plan without widths."""
         if plan == Plan():
-            return self.selection.score(dense_logits)
+            return self.selection.score(self.selection.dense_logits)
         tokens, start = self._selection_tokens(plan)
-        classify = partial(self._outputs_from, model, start)
-        processes = current_group().size
-        own = math.ceil(screened_images(len(dense_logits)) / processes)
-        screened = own * processes
-        if rival is None or screened + processes > len(dense_logits):
-            return self.selection.score(classify(tokens))
-        logits = classify(tokens[:own])
-        errors = self._pruner.task.errors(logits, dense_logits[:screened])
-        if _clearly_above_zero(errors - rival.logit_errors[:screened]):
-            return None
-        return self.selection.score(torch.cat([logits, classify(tokens[own:])]))
+        return self.selection.score(self._outputs_from(model, start, tokens))
 
     @torch.no_grad()
     def screen(self, model: nn.Module, plan: Plan) -> float:
@@ -111,7 +98,3 @@ def embed(pruner: Pruner, images: Images, image_size: int | None = None) -> tupl
     stem = adapt(pruner.family.stem(image_size)) if image_size else pruner.family
     tokens, labels = run_over(stem.embed, current_group().shard_images(images), pruner.device)
     return tokens.to(pruner.device), labels
-
-
-def _clearly_above_zero(differences: Floats) -> bool:
-    return bool(differences.mean() > REJECTION_STANDARD_ERRORS * differences.std() / len(differences) ** 0.5)

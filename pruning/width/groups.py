@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from vitprune.core.copying import copy_module
 from vitprune.core.errors import InputError, failing_layer, first_line
-from vitprune.core.joint import KEPT_SHARES, GroupKind
+from vitprune.core.layout import KEPT_SHARES, GroupKind
 from vitprune.pruning.families.widths import Site
 from vitprune.pruning.layers import BATCH_NORMS, CONVOLUTIONS, LAYERS, marked
 from vitprune.pruning.width.channels import PRUNABLE, Member, kept_channels, without_channels
@@ -72,7 +72,7 @@ def find_groups(
         if site.layers[0] in groups and (site.heads or site.kind == "ffn"):
             groups[site.layers[0]] = replace(groups[site.layers[0]], kind=site.kind, block=site.block)
         else:
-            whole = _whole_site(model, site)
+            whole = whole_site(model, site)
             groups.setdefault(whole.name, whole)
     return sorted(groups.values(), key=lambda each: layers.index(each.name))
 
@@ -98,7 +98,7 @@ def _heads(model: nn.Module, site: Site) -> Group:
     return Group(qkv, "heads", site.heads, 3 * width, members)
 
 
-def _whole_site(model: nn.Module, site: Site) -> Group:
+def whole_site(model: nn.Module, site: Site) -> Group:
     """A group of one unit, for a site that can be removed but has no channels to prune."""
     layers, (*writers, reader) = marked(model), site.layers
     members = [Member(name, "out", torch.zeros(layers[name].out_features).long()) for name in writers]

@@ -11,12 +11,13 @@ from tests.joint_models import chain_profile
 from vitprune import InputError, Plan, Target
 from vitprune.agents.base import SearchOptions
 from vitprune.agents.registry import SEARCHERS
-from vitprune.core.joint import Trial
-from vitprune.predictor.layers.problem import LayerProblem
+from vitprune.core.profile import Sample
+from vitprune.predictor.problem import Problem, shares_of
+from vitprune.predictor.reach import check_reachable
 
 
 def every_plan(problem):
-    return np.array(list(product(*map(problem.actions.options, range(len(problem.actions))))))
+    return np.array(list(product(*map(problem.units.options, range(len(problem.units))))))
 
 
 def search(name, problem, steps=6_000):
@@ -48,35 +49,35 @@ def test_product_reward_is_accuracy_times_a_power_of_the_speedup():
 
 
 def test_costs_are_those_of_the_algebra():
-    problem = LayerProblem.of(chain_profile(), Target())
+    problem = Problem.of(chain_profile(), Target())
     plan = Plan(widths={"a": 32, "b": 16}, precisions={"b": "int8"})
-    latency, params, size = problem.outcome(problem.actions.choices(plan)).shares
+    latency, params, size = shares_of(problem.outcome(problem.encode(plan)))
     assert 3 * latency == pytest.approx(1 / 2 + 2 / 8 + 1 / 4)
     assert 3 * params == pytest.approx(1 / 2 + 1 / 8 + 1 / 4)
     assert 3 * size == pytest.approx(1 / 2 + 1 / 32 + 1 / 4)
 
 
 def test_every_plan_survives_the_way_through_its_arrays():
-    problem = LayerProblem.of(chain_profile(), Target())
+    problem = Problem.of(chain_profile(), Target())
     for choices in every_plan(problem):
-        assert (problem.actions.choices(problem.actions.plan(choices)) == choices).all()
+        assert (problem.encode(problem.decode(choices)) == choices).all()
 
 
 def test_trials_correct_estimates_that_rank_the_groups_wrongly():
-    truth, cuts = LayerProblem.of(chain_profile((0.2, 0.6)), Target()), []
+    truth, cuts = Problem.of(chain_profile((0.2, 0.6)), Target()), []
     for name, width in product("ab", (16, 40)):
         plan = Plan(widths={name: width})
-        error = truth.outcome(truth.actions.choices(plan)).squared_error
-        cuts.append(Trial(plan, accuracy=80, logit_error=float(error) ** 0.5))
+        error = truth.outcome(truth.encode(plan)).squared_error
+        cuts.append(Sample(plan, accuracy=90, logit_error=float(error) ** 0.5))
     plans = every_plan(truth)[1:]
-    fitted = LayerProblem.of(chain_profile((1.0, 0.5)).with_trials(*cuts), Target())
+    fitted = Problem.of(chain_profile((1.0, 0.5)).with_samples(cuts), Target())
     np.testing.assert_allclose(fitted.outcome(plans).squared_error, truth.outcome(plans).squared_error, 0.2)
 
 
-@pytest.mark.parametrize("name", ["ppo", "dqn", "tpe", "greedy", "random"])
+@pytest.mark.parametrize("name", ["ppo", "dqn", "tpe", "greedy", "cem", "random"])
 @pytest.mark.slow
 def test_searcher_comes_near_the_best_of_all_plans(name):
-    problem = LayerProblem.of(chain_profile(), Target(speedup=2.5))
+    problem = Problem.of(chain_profile(), Target(speedup=2.5))
     found = problem.predict(problem.encode(search(name, problem)))
     values = problem.predict(every_plan(problem)).objective
     assert found.shortfall == 0 and (values > found.objective + 1e-9).mean() < 0.03
@@ -84,15 +85,15 @@ def test_searcher_comes_near_the_best_of_all_plans(name):
 
 @pytest.mark.slow
 def test_agent_leaves_in_float_the_layer_that_int8_slows():
-    plan = search("ppo", LayerProblem.of(chain_profile(), Target(speedup=1.45)))
+    plan = search("ppo", Problem.of(chain_profile(), Target(speedup=1.45)))
     assert plan == Plan(precisions={"a": "int8", "c": "int8"})
 
 
 def test_each_baseline_uses_only_its_own_lever():
     scores = [np.arange(64.0) + 40, np.arange(64.0)]
-    problem = replace(LayerProblem.of(chain_profile(), Target(speedup=1.4)), learn_channels=lambda: scores)
+    problem = replace(Problem.of(chain_profile(), Target(speedup=1.4)), learn_channels=lambda: scores)
     plans = {name: search(name, problem, 2_000) for name in ("amc", "haq", "decore", "uniform")}
-    assert all(problem.outcome(problem.actions.choices(plan)).shortfall == 0 for plan in plans.values())
+    assert all(problem.predict(problem.encode(plan)).shortfall == 0 for plan in plans.values())
     assert plans["haq"].widths is None and plans["haq"].precisions
     assert plans["amc"].widths and plans["amc"].precisions is None
     assert plans["uniform"].widths == {"a": 48, "b": 48}
@@ -101,4 +102,4 @@ def test_each_baseline_uses_only_its_own_lever():
 
 def test_target_beyond_the_smallest_plan_is_refused_with_what_is_possible():
     with pytest.raises(InputError, match=r"out of reach.*1\.(49|50)x"):
-        LayerProblem.of(chain_profile(), Target(speedup=2), ["bits"]).check_reachable()
+        check_reachable(Problem.of(chain_profile(), Target(speedup=2), ["bits"]))

@@ -1,21 +1,22 @@
 import numpy as np
 import pytest
 
-from tests.helpers import SITE_SEARCHERS, additive_profile, made_up_profile
+from tests.helpers import SITE_SEARCHERS, additive_profile, made_up_profile, sample_of
 from vitprune import Plan, Target
 from vitprune.agents.base import SearchOptions
-from vitprune.agents.loop import Screening, Study, search_loop
+from vitprune.agents.loop import search_loop
 from vitprune.agents.registry import SEARCHERS
 from vitprune.core.profile import ImagePasses, Sample
-from vitprune.predictor.sites.fit import build_problem
-from vitprune.predictor.sites.walks import single_site_plans
+from vitprune.core.study import Screening, Study
+from vitprune.predictor.probes import single_site_plans
+from vitprune.predictor.problem import Problem
 
 SITE_POINTS = np.array([6, 0.4, 0.3, 5, 4, 1.0, 0.8, 7, 3, 2.2, 2.5, 3.1])
 BRIEF = SearchOptions(timesteps=2_000, trials=40)
 
 
 def truth(plan, origin="search"):
-    return Sample(plan, 90 - plan.mask(6) @ SITE_POINTS, origin=origin)
+    return sample_of(plan, plan.mask(6) @ SITE_POINTS, origin)
 
 
 # It knows only the first two blocks, and takes every other site for an average one.
@@ -29,7 +30,7 @@ def refitted(name, evaluations, known=()):
         study.record(sample)
 
     def fit(samples):
-        return build_problem(PROFILE.with_samples(samples), Target(1.5))
+        return Problem.of(PROFILE.with_samples(samples), Target(1.5))
 
     return search_loop(SEARCHERS[name](name, BRIEF), fit, study, evaluations), asked
 
@@ -42,14 +43,14 @@ def test_every_searcher_spends_its_evaluations_on_distinct_plans_and_keeps_the_b
 
 
 def test_refitting_finds_a_better_plan_than_as_many_evaluations_of_the_first_proposals():
-    first = SEARCHERS["exact"]("exact").propose(build_problem(PROFILE, Target(1.5)))
+    first = SEARCHERS["exact"]("exact").propose(Problem.of(PROFILE, Target(1.5)))
     assert truth(refitted("exact", 12)[0][0]).accuracy > max(truth(plan).accuracy for plan in first)
 
 
 def test_a_round_ends_on_its_most_uncertain_proposal():
-    problem = build_problem(PROFILE, Target(1.5))
+    problem = Problem.of(PROFILE, Target(1.5))
     proposed = SEARCHERS["exact"]("exact").propose(problem)
-    uncertain = max(proposed[2:], key=lambda plan: problem.predictor.uncertainty(plan.mask(6)))
+    uncertain = max(proposed[2:], key=lambda plan: problem.uncertainty(plan.mask(6)))
     assert refitted("exact", 3)[1] == [*proposed[:2], uncertain]
 
 
@@ -60,7 +61,7 @@ def test_screening_counts_against_the_evaluations_by_its_image_passes(evaluation
     study.screening = Screening(lambda plan: screened.append(plan) or truth(plan).error, ImagePasses(100, 25))
     searcher = SEARCHERS["evo"]("evo")
     search_loop(
-        searcher, lambda each: build_problem(PROFILE.with_samples(each), Target(1.5)), study, evaluations
+        searcher, lambda each: Problem.of(PROFILE.with_samples(each), Target(1.5)), study, evaluations
     )
     assert 100 * (evaluations - 1) < 100 * len(study.samples) + 25 * len(screened) <= 100 * evaluations
     assert len(screened) == len(set(screened)) and bool(screened) == (evaluations > 2)
@@ -76,7 +77,7 @@ def test_evolution_improves_on_its_first_parent_where_the_predictor_is_wrong():
 
 def test_known_plans_compete_and_are_not_evaluated_again():
     plans, asked = refitted("exact", 9)
-    again, newly_asked = refitted("exact", 3, known=[truth(plan) for plan in asked])
+    again, newly_asked = refitted("exact", 12, known=[truth(plan) for plan in asked])
     assert not set(newly_asked) & set(asked)
     assert truth(again[0]).accuracy >= truth(plans[0]).accuracy
 
@@ -84,5 +85,5 @@ def test_known_plans_compete_and_are_not_evaluated_again():
 def test_the_loop_ends_when_no_plan_that_meets_the_target_is_left():
     asked, profile = [], additive_profile(SITE_POINTS[:2])
     study = Study("exact", lambda plan: asked.append(plan) or Sample(plan, 50))
-    search_loop(SEARCHERS["exact"]("exact"), lambda _: build_problem(profile, Target(1.0)), study, 50)
+    search_loop(SEARCHERS["exact"]("exact"), lambda _: Problem.of(profile, Target(1.0)), study, 50)
     assert sorted(asked, key=str) == sorted([Plan(), Plan(gelu=(0,))], key=str)

@@ -9,15 +9,15 @@ import torch
 from tests.helpers import additive_profile
 from tests.joint_models import chain_profile
 from vitprune import Target
-from vitprune.agents.base import SearchOptions
+from vitprune.agents.base import EVAL_TAG, SearchOptions
 from vitprune.agents.policy import ScoringPolicy, restored, roll_out
 from vitprune.agents.ppo import Ppo
 from vitprune.agents.pretraining import Schedule, pretrain
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV
 from vitprune.core.progress import Progress
-from vitprune.envs import bundled
 from vitprune.envs.layer_lookahead import LayerLookaheadEpisodes
-from vitprune.outputs.run_folder import read_policy
+from vitprune.store import bundled
+from vitprune.store.run_folder import read_policy
 
 SMALL = {
     DEPTH_ENV: additive_profile(np.array([6, 0.4, 0.3, 5, 4, 1.0, 0.8, 7])),
@@ -61,18 +61,14 @@ def test_one_rollout_on_an_unseen_profile_beats_four_in_five_plans_that_meet_the
 
 
 @pytest.mark.parametrize("env_id", SMALL)
-def test_the_evaluation_curve_starts_at_the_initial_policy_beside_the_other_searchers(env_id):
+def test_the_evaluation_curve_starts_at_the_initial_policy(env_id):
     policy, problem, curves = read_policy(bundled.POLICIES / env_id), problem_of(env_id, 1.6), Curves()
     searcher = Ppo("ppo", SearchOptions(timesteps=2_000, initial_policy=policy, draws_curve=True), curves)
     best = problem.predict(problem.encode(searcher.propose(problem)[0])).objective
-    own = curves.points["eval/ppo_predicted"]
+    own = curves.points[EVAL_TAG]
     assert own[0] == pytest.approx(one_return(policy, problem)) and best >= own[0]
     assert own[-1] == pytest.approx(one_return(searcher.policy, problem))
-    assert len(curves.points["eval/greedy_predicted"]) == len(own) > 2
-    if env_id == DEPTH_ENV:
-        assert curves.points["eval/exact_predicted"] == pytest.approx(
-            [every_return(problem).max()] * len(own)
-        )
+    assert len(own) > 2
 
 
 def test_the_scoring_policy_gives_each_distinct_action_one_probability():
@@ -80,4 +76,4 @@ def test_the_scoring_policy_gives_each_distinct_action_one_probability():
     observations = torch.from_numpy(LayerLookaheadEpisodes(problem).reset(1))
     distribution = ScoringPolicy(*LayerLookaheadEpisodes.spaces(), lambda _: 0).get_distribution(observations)
     possible = (distribution.distribution.probs[0] > 1e-9).nonzero().ravel()
-    assert possible.tolist() == problem.actions.options(0).tolist()
+    assert possible.tolist() == problem.units.options(0).tolist()

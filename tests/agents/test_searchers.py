@@ -12,14 +12,14 @@ from vitprune.agents.base import PROPOSALS, Searcher, SearchOptions
 from vitprune.agents.policy import MaskedPolicy, restored, roll_out
 from vitprune.agents.registry import SEARCHERS
 from vitprune.core.profile import Sample
-from vitprune.envs.site_dynamics import SiteEpisodes
-from vitprune.inputs.map_table import read_map_table
-from vitprune.predictor.sites.fit import build_problem
-from vitprune.predictor.sites.lattice import LatticeProblem
-from vitprune.predictor.sites.walks import walk_plans
+from vitprune.data.map_table import read_map_table
+from vitprune.envs.site_episodes import SiteEpisodes
+from vitprune.predictor.lattice import on_lattice
+from vitprune.predictor.probes import walk_plans
+from vitprune.predictor.problem import Problem
 
 SITE_POINTS = np.array([6, 0.4, 0.3, 5, 4, 1.0, 0.8, 7])
-PROBLEM = build_problem(additive_profile(SITE_POINTS), Target(speedup=1.6))
+PROBLEM = Problem.of(additive_profile(SITE_POINTS), Target(speedup=1.6))
 # The dense model takes 25 ms, so 9.4 ms must go. A GELU saves 3 ms and an attention layer 2 ms.
 KNOWN_BEST = Plan(attention=(1, 3), gelu=(0, 2))
 QUICK = SearchOptions(timesteps=20_000, trials=150)
@@ -86,13 +86,13 @@ def test_tpe_traces_its_front_with_a_study_of_two_objectives(monkeypatch):
     masks = np.array([plan.mask(4) for plan in front])
     for trial in studies[1].best_trials:
         accuracy, latency_share = trial.values[0], -trial.values[1]
-        fast_enough = 1 / PROBLEM.costs.speedup(masks) <= latency_share + 1e-9
-        assert PROBLEM.predictor.accuracy(masks[fast_enough]).max() >= accuracy - 1e-9
+        fast_enough = PROBLEM.outcome(masks).latency_share <= latency_share + 1e-9
+        assert PROBLEM.outcome(masks[fast_enough]).accuracy.max() >= accuracy - 1e-9
 
 
 def test_exact_front_is_the_brute_force_front():
     masks = all_masks(4)[~all_masks(4)[:, 0::2].all(axis=1)]
-    saved, lost = masks @ np.tile([2, 3], 4), -PROBLEM.predictor.accuracy(masks)
+    saved, lost = masks @ np.tile([2, 3], 4), -PROBLEM.outcome(masks).accuracy
     beaten = ((saved[:, None] <= saved) & (lost[:, None] > lost)).any(axis=1)
     front = searched("exact", SearchOptions(whole_front=True)).front
     assert front == tuple(map(Plan.from_mask, masks[~beaten][saved[~beaten].argsort()]))
@@ -111,7 +111,7 @@ def test_exact_gives_the_brute_force_best_few(seed, live_tokens, target):
     plans = [*walk_plans(rng.random(10)), *map(Plan.from_mask, rng.choice(masks[1:], 20))]
     losses = [rng.uniform(1, 5) * plan.mask(5).sum() for plan in plans]
     samples = [Sample(plan, 90 - loss) for plan, loss in zip(plans, losses, strict=True)]
-    problem = build_problem(made_up_profile(5, samples, live_tokens), target)
+    problem = Problem.of(made_up_profile(5, samples, live_tokens), target)
     found = propose("exact", problem)
     objectives = problem.predict(np.array([plan.mask(5) for plan in found])).objective
     assert objectives == pytest.approx(np.sort(problem.predict(masks).objective)[::-1][: len(found)])
@@ -123,7 +123,7 @@ def test_tpe_repeats_no_trial_and_stops_when_none_is_left(monkeypatch):
     monkeypatch.setattr(
         Searcher, "add", lambda self, masks: tried.append(tuple(masks[0])) or add(self, masks)
     )
-    propose("tpe", build_problem(additive_profile(SITE_POINTS[:6]), Target(1.3)))
+    propose("tpe", Problem.of(additive_profile(SITE_POINTS[:6]), Target(1.3)))
     assert sorted(tried) == sorted(map(tuple, all_masks(3)))
 
 
@@ -141,12 +141,12 @@ def test_searcher_proposes_distinct_plans_that_meet_the_target_best_first(name):
     plans = propose(name, PROBLEM)
     masks = np.array([plan.mask(4) for plan in plans])
     assert len(set(plans)) == len(plans) >= 3
-    assert (PROBLEM.costs.speedup(masks) >= 1.6).all()
+    assert (PROBLEM.predict(masks).speedup >= 1.6).all()
     if name != "map":
         assert plans[0] == KNOWN_BEST
 
 
-@pytest.mark.parametrize("name", ["ppo", "dqn", "tpe", "random"])
+@pytest.mark.parametrize("name", ["ppo", "dqn", "tpe", "cem", "random"])
 def test_same_seed_repeats_a_search_and_another_does_not(name):
     # Too short to converge, or any two seeds would agree.
     brief = SearchOptions(timesteps=500, trials=20)
@@ -156,7 +156,7 @@ def test_same_seed_repeats_a_search_and_another_does_not(name):
 
 def test_map_takes_its_sites_from_the_learned_scores():
     scores = np.array([4, 4, 3, 3, 2, 2, 1, 1.0])
-    problem = replace(PROBLEM, target=Target(budget=3), learn_scores=lambda *_: scores)
+    problem = replace(PROBLEM, target=Target(budget=3), learn_sites=lambda *_: scores)
     plan = propose("map", problem)[0]
     assert len(plan.attention + plan.gelu) == 3
     assert plan == Plan(range(4 - len(plan.attention), 4), range(4 - len(plan.gelu), 4))
@@ -168,10 +168,11 @@ def test_lattice_search_matches_enumeration_on_the_deit_b_table(name, budget, en
     table = read_map_table(shared_file("map-deit-b.csv"), layers=12)
     rows = zip(table.attention_removed, table.gelu_removed, table.accuracy, strict=True)
     samples = [Sample(Plan(range(attention), range(gelu)), accuracy) for attention, gelu, accuracy in rows]
-    problem = build_problem(made_up_profile(12, samples), Target(budget=budget))
-    plan = propose(name, LatticeProblem.of(problem))[0]
+    profile = replace(made_up_profile(12, samples), trained_walks=tuple(samples))
+    problem = on_lattice(Problem.of(profile, Target(budget=budget)))
+    plan = propose(name, problem)[0]
     assert len(plan.attention + plan.gelu) == budget
-    assert problem.count_predictor.accuracy(plan.mask(12)) == pytest.approx(enumerated, abs=0.1)
+    assert problem.predict(plan.mask(12)).accuracy == pytest.approx(enumerated, abs=0.1)
 
 
 @pytest.mark.parametrize("hyperparams", [{"learning_rat": 1}, {"ent_coef": "high"}, {"batch_size": 1}])

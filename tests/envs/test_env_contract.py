@@ -8,15 +8,19 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env as check_gymnasium
 from gymnasium.utils.env_checker import data_equivalence
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_checker import check_env as check_sb3
+from stable_baselines3.common.vec_env import VecMonitor
 
+import vitprune
 from vitprune import InputError, Plan, Target
-from vitprune.core.config import DEPTH_ENV, JOINT_ENV
+from vitprune.agents.exact import Exact
+from vitprune.agents.greedy import Greedy
+from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV
 from vitprune.core.storage import write_json
-from vitprune.envs import bundled
-from vitprune.spaces import SPACES
+from vitprune.store import bundled
 
-pytestmark = pytest.mark.parametrize("env_id", SPACES)
+pytestmark = pytest.mark.parametrize("env_id", ENVIRONMENTS)
 
 FOREIGN_LIMITS = {DEPTH_ENV: {"fewer_params": 50}, JOINT_ENV: {"budget": 3}}
 
@@ -33,7 +37,7 @@ def episode(env, **reset):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_every_bundled_profile_passes_both_checkers(env_id):
-    for profile in [*bundled.names(SPACES[env_id].profile_type), "training"]:
+    for profile in [*bundled.names(env_id), "training"]:
         env = gymnasium.make(f"vitprune:{env_id}", profile=profile)
         check_gymnasium(env.unwrapped)
         check_sb3(env)
@@ -49,7 +53,7 @@ def drawn_profiles(env, resets=20):
 
 
 def test_the_splits_share_no_model_and_data_and_reset_draws_all_of_each(env_id):
-    kind, drawn = SPACES[env_id].profile_type, {}
+    kind, drawn = env_id, {}
     for split, names in bundled.splits(kind).items():
         profiles = drawn_profiles(gymnasium.make(env_id, profile=split))
         assert len(set(map(id, profiles))) == len(names) > 0
@@ -58,10 +62,7 @@ def test_the_splits_share_no_model_and_data_and_reset_draws_all_of_each(env_id):
 
 
 def test_an_episode_on_a_drawn_profile_is_that_of_the_profile_alone(env_id):
-    env = gymnasium.make(env_id, profile="generated", target={"speedup": 1.3})
-    first = env.unwrapped.profile
-    env.reset(seed=1)
-    assert env.unwrapped.profile != first
+    env = gymnasium.make(env_id, profile="training", target={"speedup": 1.3})
     steps = episode(env)
     for profiles in ([env.unwrapped.profile], lambda rng: env.unwrapped.profile):
         alone = gymnasium.make(env_id, profile=profiles, target={"speedup": 1.3})
@@ -72,6 +73,32 @@ def test_an_episode_on_a_drawn_profile_is_that_of_the_profile_alone(env_id):
 def test_a_pickled_environment_plays_the_same(env_id, profile):
     env = gymnasium.make(env_id, profile=profile)
     assert data_equivalence(episode(pickle.loads(pickle.dumps(env))), episode(env))
+
+
+def test_each_reset_generates_another_profile(env_id):
+    first, second = drawn_profiles(gymnasium.make(env_id, profile="generated", target={"speedup": 1.3}), 2)
+    assert first.groups != second.groups and first.model.startswith("generated from")
+
+
+@pytest.mark.filterwarnings("error")
+def test_make_warns_of_nothing_and_draws_targets_at_which_a_plan_still_works(env_id):
+    env = gymnasium.make(env_id)
+    problem = env.unwrapped.episodes.problem
+    target = max((env.reset(seed=seed)[1]["target"] for seed in range(20)), key=lambda each: each.speedup)
+    searcher = (Exact if env_id == DEPTH_ENV else Greedy)("best")
+    best = problem.predict(problem.encode(searcher.propose(replace(problem, target=target))[0]))
+    assert best.speedup >= target.speedup > 1.1 and best.accuracy >= 0.9 * problem.profile.accuracy
+
+
+def test_stable_baselines_trains_on_the_vector_form_through_the_adapter(env_id):
+    envs = vitprune.Sb3VecEnv(gymnasium.make_vec(env_id, 4, target={"speedup": 1.2}))
+    steps = envs.env.episodes.problem.steps
+    agent = PPO("MlpPolicy", VecMonitor(envs), n_steps=steps, batch_size=4 * steps, n_epochs=1, seed=0).learn(
+        1
+    )
+    assert [each["l"] for each in agent.ep_info_buffer] == [steps] * 4
+    with pytest.raises(InputError, match="make_vec"):
+        vitprune.Sb3VecEnv(gymnasium.make(env_id))
 
 
 def test_a_run_folder_named_like_a_split_is_opened(env_id, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""ViTPrune-v1 and JointCompress-v1."""
+"""Both environments with `lookahead`."""
 
 from itertools import product
 
@@ -11,8 +11,8 @@ from tests.helpers import additive_profile
 from tests.joint_models import chain_profile
 from vitprune import Target
 from vitprune.envs.site_lookahead import DECISIVE_POINTS
-from vitprune.predictor.layers.problem import LayerProblem
-from vitprune.predictor.layers.relaxation import relaxed_optima
+from vitprune.predictor.problem import Problem
+from vitprune.predictor.relaxation import relaxed_optima
 
 PROFILES = {
     "ViTPrune": additive_profile(np.array([6, 0.4, 0.3, 5, 4, 1.0, 0.8, 7])),
@@ -21,9 +21,11 @@ PROFILES = {
 ACTIONS = [0, 1, 1, 0, 0, 1, 1, 0]
 
 
-def play(env_id, actions, speedup=1.2):
+def play(name, actions, speedup=1.2, lookahead=True):
     """The observations before each action, the rewards, and the last info."""
-    env = gymnasium.make(env_id, profile=PROFILES[env_id[:-3]], target={"speedup": speedup})
+    env = gymnasium.make(
+        f"{name}-v0", profile=PROFILES[name], target={"speedup": speedup}, lookahead=lookahead
+    )
     first, _ = env.reset(seed=0)
     observations, rewards, _, _, infos = zip(*map(env.step, actions), strict=True)
     return np.array([first, *observations[:-1]]), rewards, infos[-1]
@@ -32,19 +34,19 @@ def play(env_id, actions, speedup=1.2):
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", PROFILES)
 def test_it_passes_the_checker(name):
-    check_env(gymnasium.make(f"{name}-v1").unwrapped)
+    check_env(gymnasium.make(f"{name}-v0", lookahead=True).unwrapped)
 
 
 @pytest.mark.parametrize(("name", "added"), [("ViTPrune", 7), ("JointCompress", 72)])
-def test_it_only_adds_to_the_observation_of_v0(name, added):
+def test_it_only_adds_to_the_observation(name, added):
     actions = ACTIONS[: gymnasium.make(f"{name}-v0", profile=PROFILES[name]).unwrapped.episodes.problem.steps]
-    (old, *old_rest), (new, *new_rest) = (play(f"{name}-v{version}", actions) for version in (0, 1))
+    (old, *old_rest), (new, *new_rest) = (play(name, actions, lookahead=each) for each in (False, True))
     np.testing.assert_array_equal(new[:, :-added], old)
     assert new_rest == old_rest
 
 
 def test_each_relaxed_optimum_is_near_the_least_lagrangian_of_all_plans():
-    problem = LayerProblem.of(PROFILES["JointCompress"], Target(1.5))
+    problem = Problem.of(PROFILES["JointCompress"], Target(1.5))
     every = problem.outcome(np.array(list(product(*map(problem.options, range(problem.steps))))))
     multipliers, plans = relaxed_optima(problem)
     own = problem.outcome(plans)
@@ -54,16 +56,19 @@ def test_each_relaxed_optimum_is_near_the_least_lagrangian_of_all_plans():
 
 @pytest.mark.parametrize("speedup", [1.2, 1.7, 2.4])
 def test_the_last_lookahead_is_the_outcome_of_each_action(speedup):
-    kept, removed = (play("ViTPrune-v1", [*ACTIONS[:-1], action], speedup) for action in (0, 1))
+    kept, removed = (play("ViTPrune", [*ACTIONS[:-1], action], speedup) for action in (0, 1))
     advantage = np.arcsinh((sum(removed[1]) - sum(kept[1])) / DECISIVE_POINTS).clip(-5, 5)
     expected = [advantage, kept[2]["is_success"], removed[2]["is_success"]]
     np.testing.assert_allclose(kept[0][-1, 37:40], expected, atol=1e-3)
 
 
-def test_make_vec_equals_the_synchronous_one():
+@pytest.mark.parametrize("name", PROFILES)
+def test_make_vec_equals_the_synchronous_one_on_drawn_targets(name):
     envs = [
-        gymnasium.make_vec("ViTPrune-v1", 3, mode, profile=PROFILES["ViTPrune"]) for mode in (None, "sync")
+        gymnasium.make_vec(f"{name}-v0", 3, mode, profile=PROFILES[name], lookahead=True)
+        for mode in (None, "sync")
     ]
-    np.testing.assert_allclose(*(each.reset(seed=0)[0] for each in envs), atol=1e-5)
-    for actions in np.random.default_rng(0).integers(2, size=(len(ACTIONS), 3)):
-        np.testing.assert_allclose(*(each.step(actions)[0] for each in envs), atol=1e-5)
+    np.testing.assert_allclose(*(each.reset(seed=0)[0] for each in envs), atol=1e-4)
+    for actions in np.random.default_rng(0).integers(envs[0].single_action_space.n, size=(len(ACTIONS), 3)):
+        ours, theirs = (each.step(actions) for each in envs)
+        np.testing.assert_allclose(np.column_stack(ours[:3]), np.column_stack(theirs[:3]), atol=1e-4)

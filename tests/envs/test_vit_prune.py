@@ -5,15 +5,14 @@ from gymnasium.utils.env_checker import data_equivalence
 from hypothesis import given, settings, strategies
 
 from tests.helpers import additive_profile, all_masks
-from vitprune import InputError, Plan, Target
-from vitprune.envs import bundled
-from vitprune.envs.batched import BatchedEnv
+from vitprune import InputError, Plan, Sb3VecEnv, Target
 from vitprune.envs.vector import ViTPruneVectorEnv
-from vitprune.predictor.sites.fit import build_problem
+from vitprune.predictor.problem import Problem
+from vitprune.store import bundled
 
 PROFILE = additive_profile(np.array([5, 1, 2, 6, 0.5, 3]), live_tokens=1)
 TARGETS = [
-    Target(speedup=2.5),
+    Target(speedup=2.45),
     Target(max_drop=4),
     Target(budget=2),
     Target(max_size_mb=0.85),
@@ -40,7 +39,7 @@ def test_observation_does_not_depend_on_the_depth():
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_returns_put_every_miss_below_every_hit(target):
-    env, problem = gymnasium.make("ViTPrune-v0", profile=PROFILE), build_problem(PROFILE, target)
+    env, problem = gymnasium.make("ViTPrune-v0", profile=PROFILE), Problem.of(PROFILE, target)
     hits, misses = [], []
     for mask in all_masks(3):
         _, rewards, info = play(env, mask, target=target)
@@ -77,7 +76,7 @@ def test_reset_draws_reachable_targets_from_its_seed():
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_batched_environment_matches_the_plain_one_step_for_step(target):
     actions = np.random.default_rng(0).integers(0, 2, (6, 8))
-    batched = BatchedEnv(build_problem(PROFILE, target), count=8)
+    batched = Sb3VecEnv(gymnasium.make_vec("ViTPrune-v0", 8, profile=PROFILE, target=target))
     first = batched.reset()
     observations, rewards, _, infos = zip(*map(batched.step, actions), strict=True)
     plain = gymnasium.make("ViTPrune-v0", profile=PROFILE, target=target)

@@ -1,8 +1,8 @@
 import torch
 
-from tests.inputs.trained import open_evaluator
 from tests.joint_models import open_evaluator as open_joint_evaluator
 from tests.joint_models import rows_for, tiny_mlp
+from tests.models.trained import open_evaluator
 from vitprune import Plan
 from vitprune.evaluator import worker
 

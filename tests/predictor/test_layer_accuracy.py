@@ -6,27 +6,21 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT
 from vitprune import Plan
-from vitprune.core.joint import JointProfile, Trial
-from vitprune.core.storage import read_json
-from vitprune.predictor.layers import probes
-from vitprune.predictor.layers.accuracy import LayerAccuracy
-from vitprune.predictor.layers.actions import REMOVED, LayerActions
+from vitprune.core.config import JOINT_ENV
+from vitprune.core.layout import REMOVED
+from vitprune.core.profile import Sample
+from vitprune.predictor import probes
+from vitprune.predictor.problem import Problem
+from vitprune.predictor.units import Layers
+from vitprune.store.bundled import open_profile
 
-PROFILE = replace(
-    read_json(ROOT / "envs/profiles/joint/dinov2-small-caltech101.json", JointProfile),
-    setting=Plan(),
-    trials=(),
-    fits_trend=True,
-)
-ACTIONS = LayerActions(PROFILE)
+PROFILE = replace(open_profile("dinov2-small-caltech101", JOINT_ENV), setting=Plan(), samples=(), timings=())
+UNITS = Layers(PROFILE)
 
 
 def squared_error(profile, plan):
-    actions = LayerActions(profile)
-    choices = actions.choices(plan)
-    return float(LayerAccuracy(actions).squared_error(choices, actions.shapes(choices)))
+    return float(Problem.of(profile).outcome(UNITS.encode(plan)).squared_error)
 
 
 def halved(block):
@@ -34,27 +28,26 @@ def halved(block):
 
 
 def test_each_site_is_probed_alone_and_the_first_probes_span_the_blocks():
-    plans = [ACTIONS.plan(each) for each in probes.site_probes(ACTIONS)]
+    plans = [UNITS.decode(each) for each in probes.site_probes(UNITS)]
     expected = {Plan(gelu=(block,)) for block in range(12)} | {Plan((block,)) for block in range(11)}
     assert {Plan(each.attention, each.gelu, widths=each.widths) for each in plans} == expected
     assert {(each.attention + each.gelu)[0] for each in plans[:8]} == {0, 3, 6, 9}
-    assert not list(probes.site_probes(ACTIONS.restricted(["width", "bits"])))
+    assert not list(probes.site_probes(UNITS.restricted(["width", "bits"])))
 
 
 @pytest.mark.parametrize("last_over_first", [0.1, 20])
 def test_a_few_sites_show_the_trend_of_the_widths_in_other_blocks(last_over_first):
     def trial(choices):
-        (group,) = np.compress(ACTIONS.levels(choices) == REMOVED, PROFILE.groups)
+        (group,) = np.compress(UNITS.shapes(choices).levels == REMOVED, PROFILE.groups)
         error = group.errors[-1] * last_over_first ** (group.block / 11 - 0.5)
-        return Trial(ACTIONS.plan(choices), accuracy=PROFILE.accuracy, logit_error=error**0.5)
+        return Sample(UNITS.decode(choices), accuracy=PROFILE.accuracy, logit_error=error**0.5)
 
     def late_over_early(profile):
         return squared_error(profile, halved(10)) / squared_error(profile, halved(1))
 
-    probed = PROFILE.with_trials(*map(trial, islice(probes.site_probes(ACTIONS), 8)))
+    probed = PROFILE.with_samples(map(trial, islice(probes.site_probes(UNITS), 8)))
     correction = late_over_early(probed) / late_over_early(PROFILE)
     assert np.log(correction) == pytest.approx(9 / 11 * np.log(last_over_first), rel=0.2)
-    assert late_over_early(replace(probed, fits_trend=False)) == pytest.approx(late_over_early(PROFILE))
 
 
 @pytest.mark.parametrize("uncut", [Plan(gelu=(8,)), Plan(widths={"patch_embed.proj": 288})], ids=str)
@@ -63,8 +56,8 @@ def test_a_kind_that_no_trial_has_cut_gains_nothing_on_one_whose_estimate_was_to
         return squared_error(profile, uncut) / squared_error(profile, halved(5))
 
     error = (5 * squared_error(PROFILE, halved(5))) ** 0.5
-    tried = PROFILE.with_trials(Trial(halved(5), accuracy=PROFILE.accuracy, logit_error=error))
-    assert over_halved(tried) > over_halved(PROFILE) > over_halved(replace(tried, fits_trend=False))
+    tried = PROFILE.with_samples([Sample(halved(5), PROFILE.accuracy, logit_error=error)])
+    assert over_halved(tried) > over_halved(PROFILE)
 
 
 @pytest.mark.parametrize(
@@ -80,4 +73,3 @@ def test_two_removals_add_as_vectors_at_the_angle_of_their_correlation(one, othe
     lengths = np.sqrt([squared_error(PROFILE, each) for each in (one, other)])
     summed = lengths[0] + lengths[1] * np.exp(1j * np.arccos(correlation))
     assert squared_error(PROFILE, both) == pytest.approx(abs(summed) ** 2)
-    assert squared_error(replace(PROFILE, fits_trend=False), both) == pytest.approx(sum(lengths**2))

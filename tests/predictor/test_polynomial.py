@@ -3,9 +3,9 @@ import pytest
 
 from tests.helpers import shared_file
 from vitprune import InputError, Plan
-from vitprune.inputs.map_table import read_map_table
-from vitprune.predictor.sites.polynomial import Polynomial, fit_map
-from vitprune.predictor.sites.walks import walk_plans
+from vitprune.data.map_table import read_map_table
+from vitprune.predictor.polynomial import Polynomial, fit_map
+from vitprune.predictor.probes import walk_plans
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,9 @@ import pytest
 
 from tests.helpers import shared_file
 from vitprune.core.analysis import MapSamples
-from vitprune.inputs.map_table import read_map_table
-from vitprune.predictor.sites import studies
-from vitprune.predictor.sites.polynomial import fit_map, fit_maps
+from vitprune.data.map_table import read_map_table
+from vitprune.predictor import studies
+from vitprune.predictor.polynomial import fit_map, fit_maps
 
 
 def bowl(depth, attention_weight, gelu_weight):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,15 +7,16 @@ from hypothesis import strategies as st
 
 from tests.helpers import made_up_profile
 from vitprune.core.profile import Sample
-from vitprune.predictor.sites.fit import fit_profile_map
-from vitprune.predictor.sites.walks import walk_plans
+from vitprune.predictor.lattice import fit_surface
+from vitprune.predictor.probes import walk_plans
 
 WALKS = walk_plans(np.zeros(24))
 
 
 def surface(accuracy):
-    samples = [Sample(plan, accuracy(len(plan.attention), len(plan.gelu))) for plan in WALKS]
-    return fit_profile_map(made_up_profile(12, samples)).table
+    samples = tuple([Sample(plan, accuracy(len(plan.attention), len(plan.gelu))) for plan in WALKS])
+    # Finetuned walks are taken as they were measured, with no smoothing.
+    return fit_surface(replace(made_up_profile(12, samples), trained_walks=samples)).table
 
 
 def test_a_plane_is_kept_everywhere():

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from vitprune import InputError, Plan
-from vitprune.core.profile import BlockShape, Layout
-from vitprune.predictor.sites.token_counts import ATTENTION_SHARE, MergeModel, distortion
+from vitprune.core.layout import BlockShape, Layout
+from vitprune.predictor.token_counts import ATTENTION_SHARE, MergeModel, distortion
 
-LAYOUT = Layout((BlockShape(17, 8, 32, 1, 1),) * 4, 100, 1, patch_size=4, image_size=16)
+LAYOUT = Layout((BlockShape(17, 8, 32),) * 4, 100, 1, patch_size=4, image_size=16)
 
 
 def error(model, counts):
@@ -47,14 +47,7 @@ def test_mildest_setting_is_the_first_on_the_front_that_is_fast_enough(wanted):
     model = MergeModel((1, 3, 2), 0.1, 0.8, 0.05)
     front = model.front(LAYOUT)
     counts = next((each for each in front if each.speedup >= wanted), front[-1]).counts
-    assert model.mildest(LAYOUT, None, "ward", wanted) == Plan(merge=counts, merge_kind="ward")
-
-
-def test_mildest_setting_merges_nothing_where_the_size_is_predicted_to_be_enough():
-    def predict(plan):
-        return 1.2 if plan.merge else 1.5
-
-    assert MergeModel((1, 1, 1), 0).mildest(LAYOUT, 12, "ward", 1.4, predict) == Plan(image_size=12)
+    assert model.mildest(LAYOUT, "ward", wanted) == Plan(merge=counts, merge_kind="ward")
 
 
 def test_merges_that_cost_more_than_they_save_are_never_made():

@@ -5,10 +5,10 @@ from torch.nn import functional
 
 from tests.helpers import random_images, tiny_vit
 from vitprune import Plan
+from vitprune.compression.site_samples import remove_further
 from vitprune.pruning import criteria
 from vitprune.pruning.families import adapt
 from vitprune.pruning.pruner import Pruner
-from vitprune.spaces.site_samples import remove_further
 
 IMAGES = random_images(8)
 

@@ -13,6 +13,7 @@ from tests.helpers import random_images, tiny_vit
 from vitprune import Plan
 from vitprune.cli import main
 from vitprune.core.progress import SILENT
+from vitprune.loading import load
 from vitprune.pruning import batches as reading
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.families import adapt
@@ -20,7 +21,6 @@ from vitprune.pruning.metrics import Reference
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.recipes.quick import QuickRecipe, TeacherOutputs
 from vitprune.pruning.trainer import Checkpoint, Trainer, TrainOptions
-from vitprune.stages import load
 
 IMAGES = TensorDataset(random_images(37), torch.arange(37) % 5)
 

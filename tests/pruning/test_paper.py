@@ -7,7 +7,7 @@ import pytest
 import torch
 from timm.scheduler import CosineLRScheduler
 
-from tests.inputs.trained import open_evaluator
+from tests.models.trained import open_evaluator
 from vitprune import InputError, Plan
 from vitprune.core.config import Config
 from vitprune.pruning.recipes import paper

@@ -10,7 +10,7 @@ from torch import nn
 import vitprune
 from tests.helpers import random_images, tiny_vit
 from vitprune import InputError, Plan
-from vitprune.predictor.sites.probes import random_plans
+from vitprune.predictor.probes import random_site_plans
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.sizes import count_macs, count_parameters, describe_layout, serialised
 
@@ -26,7 +26,11 @@ VARIANTS = {
     "post-norm": {"block_fn": ResPostBlock},
     "distilled": {"name": "deit_tiny_distilled_patch16_224"},
 }
-PLANS = [*random_plans(4, 8, np.random.default_rng(0)), Plan((1, 2, 3), (0, 1, 2, 3)), Plan((0, 1, 2, 3))]
+PLANS = [
+    *random_site_plans(4, 8, np.random.default_rng(0)),
+    Plan((1, 2, 3), (0, 1, 2, 3)),
+    Plan((0, 1, 2, 3)),
+]
 
 
 def unfused(dense, plan):

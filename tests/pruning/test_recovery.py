@@ -13,7 +13,7 @@ from tests.helpers import random_images, tiny_vit
 from vitprune import Plan
 from vitprune.core.profile import Sample
 from vitprune.core.progress import SILENT
-from vitprune.inputs.images import resize
+from vitprune.data.images import resize
 from vitprune.pruning.autocast import autocast, bfloat16_holds
 from vitprune.pruning.families import adapt
 from vitprune.pruning.head import fit_heads

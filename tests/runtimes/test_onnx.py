@@ -14,7 +14,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from tests.helpers import FAMILIES, ROOT, random_images, slow, tiny_model, tiny_vit
 from tests.joint_models import tiny_resnet
 from vitprune import Plan
-from vitprune.core.profile import Deployment
+from vitprune.core.deployment import Deployment
 from vitprune.pruning.families.backbone import Backbone
 from vitprune.pruning.pruner import Pruner
 from vitprune.runtimes import onnx_export

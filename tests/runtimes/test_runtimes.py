@@ -122,7 +122,7 @@ import signal
 # A shell's background job inherits an ignored SIGINT.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-from vitprune.core.profile import Deployment
+from vitprune.core.deployment import Deployment
 from vitprune.runtimes.openvino import OpenVinoRuntime
 
 first, second = (OpenVinoRuntime(Deployment("cpu", "openvino", 1, 1)) for _ in range(2))

@@ -7,6 +7,9 @@ from pathlib import Path
 from vitprune.analysis.figures import study_figure
 from vitprune.analysis.studies import criteria_study, gradient_study, recovery_study
 from vitprune.budget import choose_budget
+from vitprune.compression.profiling import timed_sites
+from vitprune.compression.site_samples import reuse_samples, sample_sites, train_walks
+from vitprune.compression.space import SearchSpace
 from vitprune.core.analysis import (
     STUDIES,
     WEIGHT_STUDIES,
@@ -24,21 +27,18 @@ from vitprune.core.errors import InputError
 from vitprune.core.profile import Profile
 from vitprune.core.progress import Progress
 from vitprune.core.storage import atomic_path, write_json
-from vitprune.envs.bundled import open_profile
+from vitprune.data.map_table import read_map_table
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.evaluator.label_check import check_labels
-from vitprune.inputs.map_table import read_map_table
-from vitprune.outputs.run_folder import ANALYSIS, PROFILE, check_destination, check_empty, create_folder
-from vitprune.predictor.sites.fit import map_samples
-from vitprune.predictor.sites.polynomial import check_enough, fit_map
-from vitprune.predictor.sites.studies import degree_study, stability_study, transfer_study
+from vitprune.loading.load import load
+from vitprune.predictor.lattice import map_samples
+from vitprune.predictor.polynomial import check_enough, fit_map
+from vitprune.predictor.studies import degree_study, stability_study, transfer_study
 from vitprune.pruning.trainer import TrainOptions
 from vitprune.runtimes.base import open_runtime
 from vitprune.runtimes.devices import torch_threads
-from vitprune.spaces.site_latency import measure_table
-from vitprune.spaces.site_samples import reuse_samples, sample_plans, start_profile, train_walks
-from vitprune.spaces.sites import SiteSpace
-from vitprune.stages.load import load
+from vitprune.store.bundled import open_profile
+from vitprune.store.run_folder import ANALYSIS, PROFILE, check_destination, check_empty, create_folder
 
 DEFAULT_EPOCHS = 0.25
 DEFAULT_BUDGET_PER_BLOCK = 2 / 3
@@ -141,8 +141,7 @@ class _Studies:
         if evaluator:
             save = partial(write_json, self.folder / PROFILE)
             if not profile:
-                timed = replace(start_profile(evaluator), latency=measure_table(evaluator, {None: False}))
-                profile = sample_plans(timed, evaluator, save)
+                profile = sample_sites(timed_sites(evaluator, config, ("depth",)), evaluator, save)
             if config.sample_epochs:
                 options = TrainOptions(config.sample_epochs, seed=config.seed)
                 profile = train_walks(profile, evaluator, options, save)
@@ -185,13 +184,13 @@ def _open_evaluator(config: Config, profile: Profile | None, progress: Progress)
     if not config.skip_accuracy_check:
         check_labels(workload, evaluator.teacher.selection)
     if profile:
-        SiteSpace(Config(profile=config.profile), progress).check_workload(workload)
+        SearchSpace(Config(profile=config.profile), progress).check_workload(workload)
         reuse_samples(profile, evaluator)
     return evaluator
 
 
 def _with_own_walks(source: Path) -> Profile:
-    profile = open_profile(source, Profile)
+    profile = open_profile(source)
     if profile.borrowed and not profile.trained_walks:
         raise InputError(f"{source} borrowed its samples through --map-from. Name a run with its own.")
     return profile

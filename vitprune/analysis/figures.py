@@ -27,24 +27,23 @@ def study_figure(name: str, study: object, source: str) -> Figure:
 
 
 def leaderboard_figure(board: Leaderboard) -> Figure:
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes, passes = figure.subplots(), board.passes.evaluation
-    for standing in board.standings:
-        mean, low, high = np.array(
-            [(each.measured, each.low, each.high) for each in standing.regret_percent]
-        ).T
-        evaluations = np.arange(len(mean)) + 1
-        axes.plot(evaluations, mean, label=standing.searcher)
-        axes.fill_between(evaluations, low.clip(min=0), high, alpha=0.15)
-    axes.set(
-        title=f"Measured true regret over {board.flags.seeds} seeds, with 95% intervals",
-        xlabel=f"real evaluations, of {passes} image passes each",
-        ylabel="error above the best plan's (%)",
-    )
-    axes.set_yscale("symlog", linthresh=1)
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.set_ylim(bottom=0)
-    axes.legend()
+    """Plots each searcher's regret against its evaluations, with a panel for each table."""
+    figure = Figure(figsize=(1.5 + 3.7 * len(board.tables), 4), layout="constrained")
+    panels = figure.subplots(1, len(board.tables), sharey=True, squeeze=False)[0]
+    for axes, table in zip(panels, board.tables, strict=True):
+        for standing in table.standings:
+            mean, low, high = np.array(
+                [(each.measured, each.low, each.high) for each in standing.regret_percent]
+            ).T
+            evaluations = np.arange(len(mean)) + 1
+            axes.plot(evaluations, mean, label=standing.searcher)
+            axes.fill_between(evaluations, low.clip(min=0), high, alpha=0.15)
+        axes.set(title=f"{table.table}, {table.plans:,} plans", xlabel="real evaluations")
+        axes.set_yscale("symlog", linthresh=1)
+        axes.yaxis.set_major_formatter("{x:g}")
+    panels[0].set(ylabel="error above the best plan's (%)", ylim=(0, None))
+    figure.suptitle(f"Measured true regret over {board.flags.seeds} seeds, with 95% intervals")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     return figure
 
 

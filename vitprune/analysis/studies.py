@@ -8,8 +8,8 @@ import numpy as np
 from vitprune.core.analysis import Criterion, GradientStudy, RecoveryStudy, SiteRecovery
 from vitprune.core.plan import ATTENTION_SITES, GELU_SITES, Plan
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.predictor.sites.lattice import lowest_first
-from vitprune.predictor.sites.walks import single_site_plans
+from vitprune.predictor.probes import single_site_plans
+from vitprune.predictor.problem import lowest_first
 from vitprune.pruning import criteria
 from vitprune.pruning.blocks import Replacement
 from vitprune.pruning.trainer import TrainOptions

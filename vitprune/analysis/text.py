@@ -16,23 +16,23 @@ from vitprune.core.result import Estimate
 
 
 def leaderboard_lines(board: Leaderboard) -> Iterator[str]:
-    (low, high), (lead, *others) = board.speedups, board.standings
-    yield f"{board.source}: {board.flags.seeds} seeds, at predicted speed-ups of {low:.2f}x to {high:.2f}x."
     yield "Measured true regret: the error above the best plan's, and the top-1 below it (95% intervals)."
-    for count in board.flags.evaluations:
+    for table in board.tables:
+        (low, high), (lead, *others) = table.speedups, table.standings
         yield ""
-        yield f"After {count} evaluations ({count * board.passes.evaluation:,} image passes):"
-        for each in board.standings:
-            percent, points, gap = (
-                column[count - 1]
-                for column in (each.regret_percent, each.regret_points, each.above_lead_percent)
-            )
-            verb = "beats" if gap.low > 0 else "loses to" if gap.high < 0 else "ties with"
-            verdict = f"{lead.searcher} {verb} it" if each in others else ""
-            yield f"  {each.searcher:<8} {_spread(percent)}%  {_spread(points)} points  {verdict}".rstrip()
-    yield ""
-    seconds = ", ".join(f"{each.searcher} {each.seconds:.1f}" for each in board.standings)
-    yield f"Measured seconds for one search: {seconds}."
+        yield f"{table.table}: {table.plans:,} plans of {table.source}."
+        yield f"{board.flags.seeds} seeds, at predicted speed-ups of {low:.2f}x to {high:.2f}x."
+        for count in board.flags.evaluations:
+            yield f"After {count} evaluations ({count * table.passes.evaluation:,} image passes):"
+            for each in table.standings:
+                columns = (each.regret_percent, each.regret_points, each.above_lead_percent)
+                percent, points, gap = (column[count - 1] for column in columns)
+                verb = "beats" if gap.low > 0 else "loses to" if gap.high < 0 else "ties with"
+                verdict = f"{lead.searcher} {verb} it" if each in others else ""
+                regrets = f"{_spread(percent)}%  {_spread(points)} points"
+                yield f"  {each.searcher:<8} {regrets}  {verdict}".rstrip()
+        seconds = ", ".join(f"{each.searcher} {each.seconds:.1f}" for each in table.standings)
+        yield f"Measured seconds for one search: {seconds}."
 
 
 def _spread(mean: Estimate) -> str:

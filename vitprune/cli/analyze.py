@@ -10,7 +10,7 @@ from vitprune.core.analysis import STUDIES
 from vitprune.core.config import Config
 from vitprune.core.flags import split_names
 from vitprune.core.storage import coerce
-from vitprune.outputs.terminal import TerminalProgress
+from vitprune.report.terminal import TerminalProgress
 
 SUMMARY = "Study how a model responds to removing layers, with plots."
 # The flags of a run that mean something else here.
@@ -41,7 +41,7 @@ def execute(
     layers: int | None = None,
     **flags: Any,
 ) -> int:
-    config = coerce(Config, {"groups_copies": True} | flags)
+    config = coerce(Config, flags)
     from vitprune.analysis.command import Request, analyze
     from vitprune.analysis.text import study_lines
 

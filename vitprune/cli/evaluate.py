@@ -9,11 +9,11 @@ from vitprune.cli.arguments import DEPLOYMENT, add_deployment
 from vitprune.cli.output import DONE, TARGET_MISSED, show, warn_of_failure
 from vitprune.core.config import Config
 from vitprune.core.flags import flags_of
-from vitprune.outputs.terminal import TerminalProgress
-from vitprune.outputs.wording import metric_name
+from vitprune.report.terminal import TerminalProgress
+from vitprune.report.wording import metric_name
 
 if TYPE_CHECKING:
-    from vitprune.inference import Evaluation
+    from vitprune.serving.inference import Evaluation
 
 SUMMARY = "Measure the accuracy and latency of a run's model here."
 
@@ -28,7 +28,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(run: Path, as_json: bool, data: Path | None = None, **deployment: Any) -> int:
-    from vitprune.inference import evaluate_run
+    from vitprune.serving.inference import evaluate_run
 
     measured = evaluate_run(run, data, deployment, TerminalProgress())
     warn_of_failure(run)

@@ -6,8 +6,8 @@ from typing import Any
 
 from vitprune.cli.arguments import add_fields
 from vitprune.cli.output import DONE, TARGET_MISSED, show
-from vitprune.exporting.record import ExportOptions
-from vitprune.outputs.terminal import TerminalProgress
+from vitprune.report.terminal import TerminalProgress
+from vitprune.serving.record import ExportOptions
 
 SUMMARY = "Write a run's model for serving, and measure that file."
 
@@ -26,7 +26,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(run: Path, as_json: bool, **flags: Any) -> int:
-    from vitprune.exporting.command import export_run
+    from vitprune.serving.export import export_run
 
     exported, is_newly_missed = export_run(run, ExportOptions(**flags), TerminalProgress())
     show(exported, exported.lines(), as_json)

@@ -19,9 +19,9 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def execute(table: Path, layers: int, budget: int, as_json: bool) -> int:
     from vitprune.analysis.text import degree_lines
-    from vitprune.inputs.map_table import read_map_table
-    from vitprune.predictor.sites.polynomial import check_enough, fit_map
-    from vitprune.predictor.sites.studies import degree_study
+    from vitprune.data.map_table import read_map_table
+    from vitprune.predictor.polynomial import check_enough, fit_map
+    from vitprune.predictor.studies import degree_study
 
     samples = read_map_table(table, layers)
     check_enough(samples, table)

@@ -8,9 +8,9 @@ from vitprune.cli.arguments import add_fields
 from vitprune.cli.output import DONE, show
 from vitprune.core.leaderboard import LeaderboardFlags
 from vitprune.core.storage import coerce
-from vitprune.outputs.terminal import TerminalProgress
+from vitprune.report.terminal import TerminalProgress
 
-SUMMARY = "Compare the search algorithms, on a table of 4,096 measured plans."
+SUMMARY = "Compare the search algorithms, on tables of really pruned and scored plans."
 OUT = Path("runs/leaderboard")
 
 
@@ -24,6 +24,6 @@ def execute(as_json: bool, out: Path = OUT, **flags: Any) -> int:
     from vitprune.analysis.leaderboard import PLOT, run_leaderboard
     from vitprune.analysis.text import leaderboard_lines
 
-    board = run_leaderboard(parsed, out, TerminalProgress())
+    board = run_leaderboard(parsed, out, TerminalProgress(), {})
     show(board, [*leaderboard_lines(board), f"Plot: {out / PLOT}"], as_json)
     return DONE

@@ -18,7 +18,7 @@ def show(value: Any, lines: Iterable[str], as_json: bool) -> None:
 
 def warn_of_failure(run: Path) -> None:
     """Prints a warning if a run's model missed its target, or was never tested."""
-    from vitprune.artifacts.integrity import doubt_about
+    from vitprune.report.doubt import doubt_about
 
     if doubt := doubt_about(run):
         print(printable(f"Warning: {run}: {doubt}"), file=sys.stderr)

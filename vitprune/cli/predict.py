@@ -7,7 +7,7 @@ from pathlib import Path
 from vitprune.cli.output import DONE, warn_of_failure
 from vitprune.core.predict_script import as_text
 from vitprune.core.text import printable
-from vitprune.outputs.terminal import TerminalProgress
+from vitprune.report.terminal import TerminalProgress
 
 SUMMARY = "Run a run's model on image files."
 
@@ -18,7 +18,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(run: Path, images: list[Path], as_json: bool) -> int:
-    from vitprune.inference import predict_files
+    from vitprune.serving.inference import predict_files
 
     predictions = predict_files(run, images, TerminalProgress())
     warn_of_failure(run)

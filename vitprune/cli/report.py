@@ -15,7 +15,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(run: Path, as_json: bool, out: Path | None = None) -> int:
-    from vitprune.artifacts.report import write_report
+    from vitprune.report.writing import write_report
 
     written = write_report(run, out)
     if written.warning:

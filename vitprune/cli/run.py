@@ -9,7 +9,7 @@ from vitprune.core.config import AUTO, DEFAULT_SPEEDUP, JOINT_DEFAULTS, JOINT_EN
 from vitprune.core.errors import InputError
 from vitprune.core.flags import flag
 from vitprune.core.storage import to_json
-from vitprune.outputs.terminal import TerminalProgress
+from vitprune.report.terminal import TerminalProgress
 
 SUMMARY = "Search, prune, finetune and verify."
 
@@ -39,7 +39,7 @@ def execute(as_json: bool, progress: bool = False, **flags: Any) -> int:
     if config.optimize and not (config.model and config.data):
         raise InputError("optimize needs --model and --data, or the --replay of a run that names them.")
     from vitprune import pipeline
-    from vitprune.outputs.summary import print_result
+    from vitprune.report.summary import print_result
 
     result = pipeline.run(config, TerminalProgress(always_live=progress))
     if as_json:

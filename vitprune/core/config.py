@@ -7,16 +7,24 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from vitprune.core.card import TaskName
+from vitprune.core.deployment import Deployment
 from vitprune.core.errors import InputError
 from vitprune.core.flags import check_ranges, flag, option
 from vitprune.core.limits import MAX_SIDE
 from vitprune.core.plan import IMPORTANCES, Importance, Plan
 from vitprune.core.policy import POLICY
-from vitprune.core.profile import Deployment
+from vitprune.core.profile import EnvName
 from vitprune.core.storage import coerce, read_json
 from vitprune.core.target import Target
 
-ENVIRONMENTS = DEPTH_ENV, JOINT_ENV = "ViTPrune-v0", "JointCompress-v0"
+ENVIRONMENTS: tuple[EnvName, ...] = get_args(EnvName)
+DEPTH_ENV, JOINT_ENV = ENVIRONMENTS
+# Each of the bundled tables of measured plans is a task of its own.
+TABLE_ENVS = {
+    "ViTPruneCaltech-v0": "dinov2-caltech101",
+    "ViTPruneDigits-v0": "small-vit-digits",
+    "ViTPruneSteel-v0": "small-vit-steel",
+}
 DEFAULT_MODEL = "facebook/dinov2-small"
 DEFAULT_SPEEDUP = 1.5
 DEFAULT_EPOCHS, PAPER_EPOCHS = 3, 400
@@ -32,11 +40,12 @@ DType = Literal["float32", "bfloat16", "float16"]
 Resize = Literal["crop", "squash", "pad"]
 RelativeTo = Literal["given", "same", "best"]
 ALL_LEVERS, AUTO = ("all",), "auto"
+# The levers that are chosen before the search, and that all of its plans share.
+SETTING_LEVERS = ("tokens", "resolution")
+# The beginning of the name of a searcher that a caller in Python gives as an object.
+OWN_SEARCHER = "your-"
 PREPROCESSING = ("mean", "std", "crop_pct", "resize", "bgr", "white_level")
 PRETRAINED = Path("pretrained")
-# True for every new run. One of release 1 lacks them, and must get the splits and the model that it had.
-NO_FLAGS = ("groups_copies", "finetunes_demo")
-
 # Fewer evaluations, since each is exported and timed.
 JOINT_DEFAULTS: dict[str, Any] = {
     "runtime": "onnx",
@@ -58,7 +67,7 @@ OPTIMIZE_DEFAULTS: dict[str, Any] = {
 # Greedy search ties with PPO on the leaderboard, in a fraction of the time.
 OPTIMIZE_SEARCH: dict[str, Any] = {"algo": "greedy", "compare": (), "evaluations": 1}
 # Each of these flags is for a searcher or a predictor that `optimize` would otherwise leave out.
-RESEARCH_FLAGS = ("trained_agent", "hyperparams", "n_timesteps", "sample_epochs")
+RESEARCH_FLAGS = ("trained_agent", "from_scratch", "hyperparams", "n_timesteps", "sample_epochs")
 # These say where a run is and how far it goes, so neither a resumed run nor a replay shares them.
 PLACE_FLAGS = (
     "resume",
@@ -124,13 +133,17 @@ class Config:
     batch_size: int = option(8, "images in one timed call", least=1, short="-b")
     num_threads: int | None = option(None, "CPU threads (default: every core)", least=1)
 
-    env: str = option(DEPTH_ENV, "the environment", choices=ENVIRONMENTS)
-    algo: str = option("ppo", "the lead searcher: ppo, dqn, tpe, map, greedy, evo, random or exact")
+    env: EnvName = option(DEPTH_ENV, "the environment")
+    algo: str = option(
+        "ppo",
+        "the lead searcher: ppo, dqn, tpe, map, greedy, evo, cem, random, exact or module:Class",
+        "NAME",
+    )
     compare: tuple[str, ...] = option(("map", "tpe", "greedy"), "searchers beside it, or none")
     search_space: Literal["sites", "lattice"] = option("sites", "which sites go, or only how many")
     levers: tuple[str, ...] = option(("depth",), "all, or some of depth,tokens,resolution,bits,width")
     n_timesteps: int = option(100_000, "PPO's and DQN's steps", least=1, short="-n")
-    n_trials: int = option(300, "TPE's and random's trials", least=1)
+    n_trials: int = option(300, "the trials of tpe and random, and of each iteration of cem", least=1)
     evaluations: int = option(6, "real evaluations for each searcher", least=1)
     profile: Path | None = option(None, "search this profile.json, and measure no new one", "FILE")
     map_from: Path | None = option(None, "start from a related model's predictor, and sample none", "RUN")
@@ -140,6 +153,7 @@ class Config:
     trained_agent: Path | None = option(
         None, "use this run's PPO policy, or with pretrained the package's, and train none", "RUN", short="-i"
     )
+    from_scratch: bool = option(False, "PPO starts from random weights, and not from the package's policy")
     hyperparams: dict[str, Any] = option({}, "arguments for Stable-Baselines3's PPO")
     storage: str | None = option(
         None, "share evaluations in this Optuna journal or PostgreSQL", "FILE|URL", is_secret=True
@@ -171,8 +185,6 @@ class Config:
     in_memory_model: bool = False
     in_memory_data: bool = False
     in_memory_transform: bool = False
-    groups_copies: bool = False
-    finetunes_demo: bool = False
     data_from_run: Path | None = None
 
     @classmethod
@@ -202,12 +214,10 @@ class Config:
         defaults = JOINT_DEFAULTS if flags.get("env") == JOINT_ENV else {}
         if defaults and flags.get("runtime") in ("torch", "compile"):
             defaults = defaults | {"levers": ("depth", "width")}
-        return coerce(cls, dict.fromkeys(NO_FLAGS, True) | defaults | dict(flags))
+        return coerce(cls, defaults | dict(flags))
 
     def __post_init__(self) -> None:
         check_ranges(self)
-        if self.env not in ENVIRONMENTS:
-            raise InputError(f"--env is one of {', '.join(ENVIRONMENTS)}, not {self.env}.")
         if self.img_size and self.img_size > MAX_SIDE:
             raise InputError(f"--img-size may be {MAX_SIDE:,} at most, not {self.img_size:,}.")
         if self.seed >= 2**31:
@@ -224,6 +234,8 @@ class Config:
             raise InputError("--plan skips the search. Leave out --map-from, --sample-epochs and -i.")
         if self.trained_agent and "ppo" not in self.searchers:
             raise InputError("-i gives PPO its policy. Name ppo in --algo or --compare.")
+        if self.from_scratch and (self.trained_agent or "ppo" not in self.searchers):
+            raise InputError("--from-scratch is for a PPO that trains. Name ppo in --algo, and leave out -i.")
         if self.max_class_drop is not None and self.stop_after == "search":
             raise InputError("--max-class-drop is measured, and never predicted. Leave out --stop-after.")
         if self.unlabelled and self.recipe == "paper":

@@ -1,5 +1,6 @@
 """The greatest inputs that vitprune takes. Past them it refuses, before they cost time or memory."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from vitprune.core.errors import InputError
@@ -20,6 +21,13 @@ MAX_PARAMETERS = 10_000_000_000
 def check_depth(blocks: int, source: object) -> None:
     if not 1 <= blocks <= MAX_BLOCKS:
         raise InputError(f"{source} has {blocks} blocks, and vitprune takes 1 to {MAX_BLOCKS}. Correct it.")
+
+
+def check_range(name: str, numbers: Iterable[float | None], least: float, most: float = 1e12) -> None:
+    """Refuses a figure of a profile that is out of range, or is not a number."""
+    for number in numbers:
+        if number is not None and not least <= number <= most:
+            raise InputError(f"A profile's {name} is from {least} to {most:g}, not {number}.")
 
 
 def read_limited(path: Path, most_bytes: int) -> bytes:

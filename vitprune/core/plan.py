@@ -106,8 +106,19 @@ class Plan:
         return bool(self.widths or self.precisions)
 
     @property
+    def low_precisions(self) -> set[Precision]:
+        """The precisions below float32 that any of its layers has."""
+        return set(filter(None, (*(self.precisions or {}).values(), self.linear_precision)))
+
+    @property
     def is_quantized(self) -> bool:
-        return bool(self.precisions or self.linear_precision)
+        return bool(self.low_precisions)
+
+    def precision_of(self, layer: str, is_convolution: bool = False) -> Precision:
+        """Returns a layer's precision, whether the plan names that layer or states one for all."""
+        return (
+            (self.precisions or {}).get(layer) or (not is_convolution and self.linear_precision) or "float32"
+        )
 
     @property
     def in_float(self) -> "Plan":

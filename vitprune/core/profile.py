@@ -1,120 +1,17 @@
 """What was measured of one model, on one data set and one deployment."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
+from vitprune.core.deployment import Deployment
 from vitprune.core.errors import InputError
-from vitprune.core.limits import check_depth
-from vitprune.core.plan import MERGE_KINDS, Plan, Precision, grid_side
+from vitprune.core.layout import GroupFacts, LayerFacts, Layout
+from vitprune.core.limits import MAX_BLOCKS, check_range
+from vitprune.core.plan import Importance, Plan
 
+EnvName = Literal["ViTPrune-v0", "JointCompress-v0"]
 Origin = Literal["walk", "site", "search"]
-Operation = Literal["stem", "attention", "class_attention", "ffn", "linear", "tome", "gtp", "ward"]
-
-
-# OpenVINO's names for a deployment's `dtype`. It would take bfloat16 unasked where the CPU has it.
-PRECISION_HINTS = {None: "f32", "bfloat16": "bf16", "float16": "f16"}
-
-
-@dataclass(frozen=True)
-class Deployment:
-    """The conditions that a model runs under. `tf32` says whether CUDA rounds float32 products.
-
-    `dtype` is the float precision, unless that is float32.
-    """
-
-    device: str
-    runtime: str
-    batch_size: int
-    threads: int
-    tf32: bool | None = field(default=None, compare=False)
-    dtype: Literal["bfloat16", "float16"] | None = None
-
-    def __str__(self) -> str:
-        tf32 = "" if self.tf32 is None else f", TF32 {'on' if self.tf32 else 'off'}"
-        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
-        runtime = f"{self.runtime} in {self.dtype}" if self.dtype else self.runtime
-        return f"{self.device}, {runtime}, batch {self.batch_size}, {threads}{tf32}"
-
-
-@dataclass(frozen=True)
-class BlockShape:
-    """One block's sizes, and the bytes that removing each of its two sites saves."""
-
-    tokens: int
-    width: int
-    hidden: int
-    attention_bytes: int
-    gelu_bytes: int
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A model as the cost model sees it.
-
-    `live_tokens` is how many leading tokens the head reads, or None when it reads them all.
-    `prefix_tokens` are the class and register tokens. `image_size` is None unless images are square.
-    """
-
-    blocks: tuple[BlockShape, ...]
-    size_bytes: int
-    live_tokens: int | None = None
-    prefix_tokens: int = 1
-    patch_size: int = 1
-    image_size: int | None = None
-
-    def __post_init__(self) -> None:
-        check_depth(self.depth, "The profile's layout")
-        sizes = [size for block in self.blocks for size in (block.tokens, block.width, block.hidden)]
-        _check_range("size", [self.patch_size, self.size_bytes, self.live_tokens, *sizes], 1)
-
-    @property
-    def depth(self) -> int:
-        return len(self.blocks)
-
-    def patches(self, image_size: int | None = None) -> int:
-        if image_size is None:
-            return self.blocks[0].tokens - self.prefix_tokens
-        return grid_side(image_size, self.patch_size) ** 2
-
-    def tokens_left(self, plan: Plan) -> list[int]:
-        """The tokens that enter each block, and then those that leave the last; dead ones included."""
-        if plan.image_size is None and not plan.merge:
-            plan.check_fits(self.depth)
-            return [block.tokens for block in (*self.blocks, self.blocks[-1])]
-        patches = plan.patches_left(self.patches(plan.image_size), self.depth)
-        return [self.prefix_tokens + count for count in patches]
-
-
-@dataclass(frozen=True)
-class Layer:
-    """The key of a cost. The stem is all that lies outside the blocks: the embedding and the head."""
-
-    operation: Operation
-    tokens: int
-    widths: tuple[int, ...]
-    precision: str = "float32"
-
-
-@dataclass(frozen=True)
-class Cost:
-    layer: Layer
-    latency_ms: float
-
-
-@dataclass(frozen=True)
-class LatencyTable:
-    """Measured costs, and their median error on whole models that they were not fitted to."""
-
-    costs: tuple[Cost, ...]
-    check_error_percent: float | None = None
-
-    def covers(self, precision: Precision | None = None, settings: bool = False) -> bool:
-        """Whether it has costs at a precision and, with `settings`, for merging and smaller images."""
-        own = {
-            cost.layer.operation for cost in self.costs if cost.layer.precision == (precision or "float32")
-        }
-        return own >= {"attention", *(MERGE_KINDS if settings else ())}
 
 
 @dataclass(frozen=True)
@@ -157,45 +54,124 @@ def ranked_error(error: float, accuracy: float, dense_accuracy: float = 100.0) -
 
 
 @dataclass(frozen=True)
-class Profile:
-    """The measurements that ViTPrune-v0 predicts from.
+class TimedPlan:
+    """A plan's measured speed-up over the dense float model and, where it matters, its size."""
 
-    `fingerprint` identifies the dense weights, and `images` the samples' pixels.
-    `borrowed` are a related model's samples, which the predictor starts from. `trained_walks` are MAP's
-    walks as published, finetuned at every step; where they are given, MAP alone is fitted to them.
-    `timed_on` names the machine of a `--latency-table`, from which `latency` and `deployment` then come.
+    plan: Plan
+    speedup: float
+    size_bytes: int | None = None
+    params: int | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The measurements that both environments predict from.
+
+    Attributes:
+        fingerprint: A digest of the dense weights.
+        accuracy: The dense model's, as are `latency_ms`, `params`, `size_bytes` and `input_shape`.
+        between_ms: The time that the profiled model spends outside the kernels of its `layers`.
+        layers: Its convolutions and linear layers, in the order in which they run.
+        levers: The levers that it was measured for.
+        layout: The shapes of its blocks, if it is a transformer of a known family.
+        image_size: The side of the images that `layers` were timed on, unless that is the dense model's.
+        base: The setting that the model was finetuned under before it was profiled. Errors are against
+            that model.
+        setting: The image size and the token merges that every searched plan shares.
+        samples: The plans that were scored.
+        timings: The whole models that were timed.
+        check_error_percent: The latency model's median error on timed plans that it was not fitted to.
+        images: A digest of the samples' pixels.
+        borrowed: A related model's samples, which the accuracy model starts from.
+        trained_walks: MAP's walks as published, finetuned at every step. MAP alone is fitted to them.
+        timed_on: The machine of a `--latency-table`, from which all times then come.
     """
 
+    format_version: ClassVar[int] = 2
+
+    env: EnvName
     model: str
     fingerprint: str
     data: str
     metric: str
     deployment: Deployment
-    layout: Layout
-    latency: LatencyTable
-    samples: tuple[Sample, ...]
+    accuracy: float
+    latency_ms: float
+    between_ms: float
+    params: int
+    size_bytes: int
+    groups: tuple[GroupFacts, ...]
+    layers: tuple[LayerFacts, ...]
+    levers: tuple[str, ...] = ()
+    importance: Importance = "activation"
+    input_shape: tuple[int, ...] = ()
+    layout: Layout | None = None
+    image_size: int | None = None
+    base: Plan = Plan()
+    setting: Plan = Plan()
+    samples: tuple[Sample, ...] = ()
+    timings: tuple[TimedPlan, ...] = ()
+    check_error_percent: float | None = None
     images: str | None = None
     borrowed: tuple[Sample, ...] | None = None
     trained_walks: tuple[Sample, ...] | None = None
     timed_on: str | None = None
 
     def __post_init__(self) -> None:
+        groups, layers = {each.name for each in self.groups}, {each.name for each in self.layers}
+        named = {name for layer in self.layers for name in (*layer.reads, *layer.writes)}
+        if not layers or not named <= groups <= layers:
+            raise InputError("A profile's layers and groups must name each other.")
+        depth = self.layout.depth if self.layout else MAX_BLOCKS
+        check_range("site", (each.site for each in self.layers), 0, 2 * depth - 1)
+        check_range("block", (each.block for each in self.groups), 0, depth - 1)
+        sites = [(each.block, each.kind) for each in self.groups]
+        if self.has_sites and sites != [(block, kind) for block in range(depth) for kind in ("heads", "ffn")]:
+            raise InputError(f"A profile of {self.env} needs a layout, and a group for each of its sites.")
+        speedups = (each.speedup for each in self.timings)
+        check_range(
+            "size, latency or speed-up", (self.latency_ms, self.params, self.size_bytes, *speedups), 1e-12
+        )
+        check_range("time between kernels", [self.between_ms], 0)
+        check_range("accuracy", [self.accuracy], -100, 100)
         for sample in (*self.samples, *(self.borrowed or ()), *(self.trained_walks or ())):
-            sample.plan.check_fits(self.layout.depth)
+            sample.plan.check_fits(depth)
             # A backbone's is a cosine, and may lie below 0.
-            _check_range("accuracy", [sample.accuracy], -100, 100)
-            _check_range("divergence or logit error", [sample.divergence, sample.logit_error], 0)
-        _check_range("latency", [cost.latency_ms for cost in self.latency.costs], 0)
+            check_range("accuracy", [sample.accuracy], -100, 100)
+            check_range("divergence or logit error", [sample.divergence, sample.logit_error], 0)
+
+    @property
+    def has_sites(self) -> bool:
+        """Whether it is of ViTPrune-v0, whose groups are the sites of each block in turn."""
+        return self.env == "ViTPrune-v0"
+
+    @property
+    def depth(self) -> int:
+        """The number of blocks that have a site."""
+        return len({each.block for each in self.groups} - {None})
 
     def with_samples(self, further: Iterable[Sample]) -> "Profile":
-        """A plan that has a sample already keeps it."""
+        """Returns the profile with more samples. A plan that has one already keeps it."""
         samples: dict[Plan, Sample] = {}
         for sample in (*self.samples, *further):
             samples.setdefault(sample.plan, sample)
         return replace(self, samples=tuple(samples.values()))
 
+    def with_timings(self, further: Iterable[TimedPlan]) -> "Profile":
+        return replace(self, timings=tuple(dict.fromkeys((*self.timings, *further))))
 
-def _check_range(name: str, numbers: Iterable[float | None], least: float, most: float = 1e11) -> None:
-    for number in numbers:
-        if number is not None and not least <= number <= most:
-            raise InputError(f"A profile's {name} is from {least} to {most:g}, not {number}.")
+
+@dataclass(frozen=True)
+class LatencyTable:
+    """The file of `vitprune latency`: a model's times on the target device.
+
+    Attributes:
+        structure: A digest of the layers' shapes. The weights may differ.
+        profile: A profile with no samples, whose accuracy and errors are 0.
+    """
+
+    format_version: ClassVar[int] = 2
+
+    structure: str
+    machine: str
+    profile: Profile

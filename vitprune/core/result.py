@@ -6,8 +6,8 @@ from typing import Annotated
 from pydantic import Field
 
 from vitprune.core.changes import ClassChange
+from vitprune.core.deployment import Deployment
 from vitprune.core.plan import Plan
-from vitprune.core.profile import Deployment
 from vitprune.core.target import Target
 
 # None is not stored, so a file may lack such a field, though a constructor may not.

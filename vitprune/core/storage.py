@@ -18,6 +18,7 @@ from vitprune.core.plan import Plan
 from vitprune.core.scratch import utf8_path
 from vitprune.core.text import UNPRINTABLE, storable
 
+# The version of every stored format whose dataclass states no `format_version` of its own.
 FORMAT_VERSION = 1
 SCRATCH_PREFIX = ".writing-"
 
@@ -88,7 +89,8 @@ def _as_json(value: Any) -> Any:
 
 def to_json(value: Any) -> str:
     """A dataclass as a versioned JSON document."""
-    text = json.dumps({"format_version": FORMAT_VERSION, **as_fields(value)}, indent=1, ensure_ascii=False)
+    fields = {"format_version": version_of(value), **as_fields(value)}
+    text = json.dumps(fields, indent=1, ensure_ascii=False)
     # JSON itself escapes only the first 32 control characters.
     lines = (UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", line) for line in text.split("\n"))
     return "\n".join(lines) + "\n"
@@ -118,13 +120,22 @@ def read_object(path: Path, most_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
 
 
 def read_json(path: Path, kind: type[T]) -> T:
-    """The dataclass that `write_json` stored. An unknown field or a wrong type is an error."""
+    """Returns the dataclass that `write_json` stored. An unknown field or a wrong type is an error."""
     fields = read_object(path, MAX_PLAN_BYTES if kind is Plan else MAX_JSON_BYTES)
-    check_version(path, fields.pop("format_version", None))
+    check_version(path, fields.pop("format_version", None), version_of(kind))
+    return validated(path, kind, fields)
+
+
+def validated(path: Path, kind: type[T], fields: dict[str, Any]) -> T:
+    """Returns a dataclass from the fields of a file."""
     try:
         return _adapter(kind).validate_json(json.dumps(fields), strict=True, extra="forbid")
     except ValidationError as error:
         raise InputError(f"{path} is not a valid {kind.__name__}: {_first_fault(error)}.") from None
+
+
+def version_of(kind: object) -> int:
+    return getattr(kind, "format_version", FORMAT_VERSION)
 
 
 def coerce(kind: type[T], fields: dict[str, Any]) -> T:
@@ -135,11 +146,11 @@ def coerce(kind: type[T], fields: dict[str, Any]) -> T:
         raise InputError(f"{_first_fault(error)}.") from None
 
 
-def check_version(path: Path, version: object) -> None:
-    if type(version) is int and version > FORMAT_VERSION:
+def check_version(path: Path, version: object, current: int = FORMAT_VERSION) -> None:
+    if type(version) is int and version > current:
         raise InputError(f"{path} has format version {version}, from a newer vitprune. Upgrade to open it.")
-    if version != FORMAT_VERSION:
-        raise InputError(f'{path} needs the field "format_version": {FORMAT_VERSION}.')
+    if version != current:
+        raise InputError(f'{path} needs the field "format_version": {current}.')
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -81,5 +81,6 @@ class Target:
         )
 
     def limits(self) -> Floats:
-        """ViTPrune-v0's four limits in field order, with NaN for those not set."""
-        return np.array([self.speedup, self.max_drop, self.budget, self.max_size_mb], dtype=float)
+        """Returns the five limits that a search knows, in field order, with NaN for those not set."""
+        limits = (self.speedup, self.max_drop, self.budget, self.max_size_mb, self.fewer_params)
+        return np.array(limits, dtype=float)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from typing import Any
 
-from vitprune.core.config import NO_FLAGS, Config
+from vitprune.core.config import OWN_SEARCHER, Config
 from vitprune.core.flags import flag
 from vitprune.core.result import Result
 from vitprune.core.secrets import without_password
@@ -123,12 +123,13 @@ def _command(config: Config, changes: dict[str, Any]) -> str:
         or config.in_memory_data
         or config.in_memory_transform
         or config.metric == "custom"
+        or any(name.startswith(OWN_SEARCHER) for name in config.searchers)
     ):
         return "the same call with " + ", ".join(f"{name}={value:g}" for name, value in changes.items())
     defaults = Config.of({"optimize": config.optimize, "env": config.env})
     usual_env = Config.of({"optimize": config.optimize}).env
     words = ["vitprune", "optimize" if config.optimize else "run"]
-    for name in (each.name for each in fields(Config) if each.name not in NOT_REPEATED + NO_FLAGS):
+    for name in (each.name for each in fields(Config) if each.name not in NOT_REPEATED):
         value = changes.get(name, getattr(config, name))
         if value != (usual_env if name == "env" else getattr(defaults, name)):
             words += [flag(name), *_arguments(name, value)]

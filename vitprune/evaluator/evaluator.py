@@ -1,7 +1,7 @@
 """The evaluator, which builds, scores and times plans, and does each only once."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Literal
@@ -9,7 +9,6 @@ from typing import Literal
 import torch
 from torch import nn
 
-from vitprune import migrations
 from vitprune.core.budget import Budget
 from vitprune.core.config import Config
 from vitprune.core.plan import Floats, Plan
@@ -18,7 +17,6 @@ from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Estimate, Recovery, Result
 from vitprune.evaluator.teacher import Teacher
 from vitprune.evaluator.worker import Worker, quick_images
-from vitprune.outputs.journal import Journal, Tensors, plan_key
 from vitprune.pacer import Pacer
 from vitprune.pruning.autocast import autocast
 from vitprune.pruning.batches import size
@@ -32,6 +30,8 @@ from vitprune.pruning.width.channels import Kept
 from vitprune.pruning.width.selection import ChannelSelector
 from vitprune.runtimes.base import Engine, Runtime
 from vitprune.runtimes.timing import Repeats, Timer, time_side_by_side
+from vitprune.store import migrations
+from vitprune.store.journal import Journal, Tensors, plan_key
 from vitprune.workload import Workload
 
 TRIAL_WINDOWS = 3
@@ -216,20 +216,18 @@ class Evaluator:
     def quantize(self, engine: Engine, plan: Plan, images: int) -> Engine:
         return engine.quantize(plan, partial(self.workload.batch, images, plan.image_size))
 
-    def score(self, plan: Plan, rival: Score | None = None) -> Score | None:
-        """The score after the quick repair; None if it is clearly worse than `rival` on the first images."""
-        key = f"evaluation {plan_key(plan)}"
-        rejected = f"hopeless {plan_key(plan)} against {rival and rival.logit_error}"
-        if self._recall(key) is None and self._recall(rejected) is None:
-            score = self._score(plan, rival)
-            self._keep(key if score else rejected, score.as_tensors() if score else {})
-        return Score.from_tensors(self._results[key]) if key in self._results else None
+    def score(self, plan: Plan) -> Score:
+        """Returns a plan's score after the quick repair."""
+        return Score.from_tensors(
+            self._once(f"evaluation {plan_key(plan)}", lambda: self._score(plan).as_tensors())
+        )
 
     def screen(self, plan: Plan) -> float:
         """The logit error of a plan without widths, with no repair and on a few images."""
 
         def measure() -> Tensors:
-            error = self.teacher.worker.screen(self.workload.pruner.view(plan, self.replacements), plan)
+            worker, own = self.teacher.worker, replace(plan, image_size=None) if self.base_size else plan
+            error = worker.screen(worker.base.pruner.view(own, self.replacements), own)
             return {"error": torch.tensor(error, dtype=torch.float64)}
 
         return float(self._once(f"screening {plan_key(plan)}", measure)["error"])
@@ -243,7 +241,6 @@ class Evaluator:
         if plan in self.known:
             return replace(self.known[plan], origin=origin)
         score, fingerprint = self.score(plan), self.workload.fingerprint
-        assert score is not None
         # The coefficient of determination has no lower bound.
         accuracy = max(score.accuracy, -100)
         return Sample(
@@ -313,13 +310,18 @@ class Evaluator:
         """The scores of BoundaryDPT's step 2, for removing so many sites of each kind."""
 
         def learn() -> Tensors:
-            cache, pruner = self.teacher.worker.activations(), self.workload.pruner
+            cache, pruner = self.teacher.worker.activations(), self.teacher.worker.base.pruner
             inputs = (self.replacements, cache.calibration_trace[0], cache.calibration.answers)
             with autocast(pruner.device, self.budget.bfloat16):
                 scores = learn_site_scores(pruner, *inputs, (attention, gelu), seed, self.progress)
             return {"scores": torch.from_numpy(scores)}
 
-        return self.journal.once(f"sites {attention} {gelu} {seed}", learn)["scores"].numpy()
+        key = f"sites {attention} {gelu} {seed}" + f" at {self.base_size}" * bool(self.base_size)
+        return self.journal.once(key, learn)["scores"].numpy()
+
+    def channel_scores(self, groups: Sequence[str]) -> list[Floats]:
+        """Returns DECORE's score for each channel of these groups."""
+        return [self.channels.scores("decore")[name].double().numpy() for name in groups]
 
     def candidate(self, plan: Plan, in_float: bool = False) -> Candidate:
         """Returns the plan after the full repair, scored at its precisions or else `in_float`.
@@ -376,11 +378,11 @@ class Evaluator:
         over = self.speedup_of(engine, plan.image_size, beside, windows)
         return Estimate(ratio * over.measured, ratio * over.low, ratio * over.high)
 
-    def _score(self, plan: Plan, rival: Score | None) -> Score | None:
+    def _score(self, plan: Plan) -> Score:
         self._last_scored = plan
         model = self._trial_engine(plan, "quick") if plan.is_quantized else self._trial_model(plan, "quick")
         if isinstance(model, nn.Module) and self.workload.layout and not (plan.widths or self.base_size):
-            return self.teacher.worker.score_from_cache(model, plan, rival)
+            return self.teacher.worker.score_from_cache(model, plan)
         count = self.teacher.worker.base_budget.quick_selection_images
         return self.teacher.score(model, plan.image_size, count, reference=self._base_reference)
 
@@ -398,15 +400,6 @@ class Evaluator:
         return Estimate(*self.timed(key, lambda: astuple(time())[:3]))
 
     def _once(self, key: str, compute: Callable[[], Tensors]) -> Tensors:
-        if self._recall(key) is None:
-            self._keep(key, compute())
+        if key not in self._results:
+            self._results[key] = self.journal.once(key, compute)
         return self._results[key]
-
-    def _recall(self, key: str) -> Tensors | None:
-        if key not in self._results and (tensors := self.journal.recall(key)) is not None:
-            self._results[key] = tensors
-        return self._results.get(key)
-
-    def _keep(self, key: str, tensors: Tensors) -> None:
-        self._results[key] = tensors
-        self.journal.keep(key, tensors)

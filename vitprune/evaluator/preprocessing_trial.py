@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vitprune.core.card import CROP_MODES, ModelCard, Preprocessing
 from vitprune.core.intervals import drop_interval
-from vitprune.inputs.images import ImageSet
-from vitprune.inputs.timm_models import per_channel
+from vitprune.data.images import ImageSet
+from vitprune.models.timm_models import per_channel
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.metrics import Reference
 from vitprune.workload import Workload

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vitprune.artifacts.serving import script_for
+from vitprune.core.deployment import Deployment
 from vitprune.core.errors import VitpruneError, first_line
-from vitprune.core.profile import Deployment
 from vitprune.core.scratch import utf8_path
-from vitprune.inputs.images import ImageSet
+from vitprune.data.images import ImageSet
 from vitprune.runtimes.base import Engine
+from vitprune.store.script import script_for
 
 CHECKED_IMAGES = 8
 # Over the greatest output. A run on PyTorch may be in 16 bits, while the script runs the ONNX file.

@@ -11,7 +11,6 @@ from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.sequence import worst_case_drop
 from vitprune.evaluator.worker import Worker
-from vitprune.outputs.journal import Journal, Tensors
 from vitprune.pruning.batches import first, run_over
 from vitprune.pruning.head import fit_heads
 from vitprune.pruning.layers import as_rows, marked, trace_calls
@@ -20,6 +19,7 @@ from vitprune.pruning.recipes.quick import HeadLogits, TeacherOutputs
 from vitprune.pruning.student import Student, as_student
 from vitprune.pruning.width.channels import Kept
 from vitprune.runtimes.base import Engine
+from vitprune.store.journal import Journal, Tensors
 
 # The relative depths of the layers whose inputs are distilled. A transformer has only the last.
 TAP_DEPTHS = (0.5, 0.75, 1.0)

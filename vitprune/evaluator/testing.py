@@ -6,14 +6,14 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.utils.data import Subset
 
-from vitprune.artifacts.changes import Tested, find_changes
 from vitprune.core.card import ModelCard
 from vitprune.core.changes import Changes
 from vitprune.core.intervals import discordant, drop_interval, images_to_tell
 from vitprune.core.progress import SILENT, Progress
 from vitprune.core.recall import Recalls
 from vitprune.core.result import Estimate
-from vitprune.inputs.images import ImageSet
+from vitprune.data.images import ImageSet
+from vitprune.evaluator.changes import Tested, find_changes
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.metrics import Reference, Score
 from vitprune.runtimes.base import Engine

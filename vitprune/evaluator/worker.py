@@ -13,7 +13,7 @@ from vitprune.core.budget import Budget
 from vitprune.core.card import ModelCard
 from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT, Progress
-from vitprune.inputs.images import ImageSet
+from vitprune.data.images import ImageSet
 from vitprune.pruning.autocast import autocast
 from vitprune.pruning.batches import Cached, Images, first, run_over, size
 from vitprune.pruning.blocks import Replacement
@@ -127,9 +127,9 @@ class Worker(Replica):
                 repair_stream(model, self._pruner, plan, kept, trace(None), resized, progress=self.progress)
 
     @collective
-    def score_from_cache(self, model: nn.Module, plan: Plan, rival: Score | None) -> Score | None:
+    def score_from_cache(self, model: nn.Module, plan: Plan) -> Score:
         with self._autocast():
-            return self.activations().score(model, plan, rival)
+            return self.activations().score(model, plan)
 
     @collective
     def screen(self, model: nn.Module, plan: Plan) -> float:

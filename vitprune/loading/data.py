@@ -10,15 +10,15 @@ from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
 from vitprune.core.text import storable
-from vitprune.inputs.checking import FILES_NAMED, ImageFile, Inspector, Stream
-from vitprune.inputs.datasets import read_dataset, read_digits
-from vitprune.inputs.folders import LISTED_EXTENSIONS, files_under
-from vitprune.inputs.images import Example, ImageSet
-from vitprune.inputs.labels import LabelFormat
-from vitprune.inputs.sources import list_images
-from vitprune.inputs.splits import Splits, copy_groups, distinct_indices
-from vitprune.inputs.tensors import TensorSet
-from vitprune.outputs.journal import ARRANGEMENT, recall_text
+from vitprune.data.checking import FILES_NAMED, ImageFile, Inspector, Stream
+from vitprune.data.datasets import read_dataset, read_digits
+from vitprune.data.folders import LISTED_EXTENSIONS, files_under
+from vitprune.data.images import Example, ImageSet
+from vitprune.data.labels import LabelFormat
+from vitprune.data.sources import list_images
+from vitprune.data.splits import Splits, copy_groups, distinct_indices
+from vitprune.data.tensors import TensorSet
+from vitprune.store.journal import ARRANGEMENT, recall_text
 from vitprune.workload import Workload
 
 DIGESTED_IMAGES = 16
@@ -35,15 +35,14 @@ def open_splits(config: Config, progress: Progress, label_format: LabelFormat, d
     if not config.data:
         return read_digits()
     earlier = config.resume and config.out and recall_text(config.out, ARRANGEMENT)
-    splits = list_images(config.data, progress, label_format).split(config.groups_copies, earlier or "")
+    splits = list_images(config.data, progress, label_format).split(earlier or "")
     if isinstance(splits.test, Stream):
         return splits
-    if config.groups_copies:
-        selection, test = (
-            [part[index] for index in _distinct(part, name, progress)]
-            for name, part in (("selection", splits.selection), ("test", splits.test))
-        )
-        splits = replace(splits, selection=selection, test=test)
+    selection, test = (
+        [part[index] for index in _distinct(part, name, progress)]
+        for name, part in (("selection", splits.selection), ("test", splits.test))
+    )
+    splits = replace(splits, selection=selection, test=test)
     repeats = splits.repeats()
     selection, test = (
         [part[index] for index in _unseen(part, range(len(part)), copies, name, progress)]
@@ -130,10 +129,9 @@ def _check_test(splits: Splits, config: Config, progress: Progress) -> tuple[lis
     if not isinstance(splits.test, Stream):
         return None, len((splits.with_copies or splits).test) - len(splits.test)
     indices = splits.test.readable_places()
-    if config.groups_copies:
-        indices = [
-            indices[each] for each in _distinct([splits.test[index] for index in indices], "test", progress)
-        ]
+    indices = [
+        indices[each] for each in _distinct([splits.test[index] for index in indices], "test", progress)
+    ]
     unseen = _unseen(splits.test, indices, splits.repeats()[2], "test", progress)
     return unseen, len(indices) - len(unseen)
 

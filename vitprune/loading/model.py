@@ -5,17 +5,16 @@ from dataclasses import replace
 from torch import distributed, nn
 
 from vitprune.core.card import CROP_MODES, ModelCard, Preprocessing
-from vitprune.core.config import AUTO, DEFAULT_MODEL, Config
+from vitprune.core.config import AUTO, DEFAULT_MODEL, DEPTH_ENV, Config
 from vitprune.core.errors import DownloadError, InputError
 from vitprune.core.progress import Progress
-from vitprune.envs.bundled import open_profile
-from vitprune.inputs import models
-from vitprune.inputs.datasets import read_digits
-from vitprune.inputs.demo import finetune, train_small_vit
-from vitprune.inputs.source_model import ModelRequest, SourceModel
-from vitprune.inputs.timm_models import resized
+from vitprune.data.datasets import read_digits
+from vitprune.models import sources as models
+from vitprune.models.demo import finetune, train_small_vit
+from vitprune.models.source_model import ModelRequest, SourceModel
+from vitprune.models.timm_models import resized
 from vitprune.pruning.families import adapt, check_unpruned
-from vitprune.spaces import SPACES
+from vitprune.store.bundled import open_profile
 
 # The digits have 8 by 8 pixels, so more tokens would only cost time.
 DEMO_IMAGE_SIZE = 56
@@ -61,15 +60,15 @@ def open_model(config: Config, module: nn.Module | None, progress: Progress) -> 
 def _finetunes_demo(config: Config) -> bool:
     """Not where flags choose the model, nor where other processes or a profile need the published weights."""
     chooses_model = config.checkpoint or config.img_size or config.task not in (AUTO, "classify")
-    profile = config.profile and open_profile(config.profile, SPACES[config.env].profile_type)
+    profile = config.profile and open_profile(config.profile, config.env)
     is_shared = config.storage or distributed.is_torchelastic_launched()
     needs_published = is_shared or (profile and profile.model == DEFAULT_MODEL)
-    return config.finetunes_demo and not (chooses_model or needs_published)
+    return not (chooses_model or needs_published)
 
 
 def check_prunable(model: nn.Module, name: str, config: Config) -> None:
     check_unpruned(model)
-    if not SPACES[config.env].takes_any_model:
+    if config.env == DEPTH_ENV:
         try:
             adapt(model).check()
         except InputError as error:

@@ -6,15 +6,15 @@ from vitprune.core.card import TaskName
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
-from vitprune.inputs.class_maps import read_class_map
-from vitprune.inputs.classes import Classes, are_names, classes_for, outputs_for
-from vitprune.inputs.images import ImageSet
-from vitprune.inputs.labels import LabelFormat, paired
-from vitprune.inputs.repository import find_repository
-from vitprune.inputs.source_model import SourceModel
-from vitprune.inputs.splits import Splits
-from vitprune.inputs.task_choice import infer_task
-from vitprune.inputs.timm_models import has_projection
+from vitprune.data.class_maps import read_class_map
+from vitprune.data.classes import Classes, are_names, classes_for, outputs_for
+from vitprune.data.images import ImageSet
+from vitprune.data.labels import LabelFormat, paired
+from vitprune.data.splits import Splits
+from vitprune.models.repository import find_repository
+from vitprune.models.source_model import SourceModel
+from vitprune.models.task_choice import infer_task
+from vitprune.models.timm_models import has_projection
 from vitprune.pruning.families import adapt, has_family
 
 TRIAL_IMAGES, MIN_TRIAL_ACCURACY = 32, 0.7

@@ -5,32 +5,33 @@ from itertools import chain
 
 from torch import Tensor, nn
 
-from vitprune.artifacts.model_files import with_task
 from vitprune.core.card import Architecture, ModelCard, ModuleCard
 from vitprune.core.config import PREPROCESSING, Config
 from vitprune.core.digest import digest
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.progress import Progress
-from vitprune.inputs import architecture, models
-from vitprune.inputs.classes import Classes, outputs_for
-from vitprune.inputs.dataset_preprocessing import proven_preprocessing, transform_of
-from vitprune.inputs.images import ImageSet, check_deep_range, evaluation_transform
-from vitprune.inputs.labels import LabelFormat
-from vitprune.inputs.modules import keep_batch_axis
-from vitprune.inputs.source_model import SourceModel, check_same_outputs
-from vitprune.inputs.splits import Splits
-from vitprune.inputs.tables import as_number
-from vitprune.inputs.tensors import TensorSet, check_module, read_tensor
+from vitprune.data.classes import Classes, outputs_for
+from vitprune.data.images import ImageSet, check_deep_range, evaluation_transform
+from vitprune.data.labels import LabelFormat
+from vitprune.data.splits import Splits
+from vitprune.data.tables import as_number
+from vitprune.data.tensors import TensorSet, check_module, read_tensor
 from vitprune.loading.data import steady_pixels
 from vitprune.loading.model import check_prunable, preprocessing_note
 from vitprune.loading.outputs import choose_task, name_outputs, task_note
+from vitprune.models import architecture
+from vitprune.models import sources as models
+from vitprune.models.dataset_preprocessing import proven_preprocessing, transform_of
+from vitprune.models.modules import keep_batch_axis
+from vitprune.models.source_model import SourceModel, check_same_outputs
 from vitprune.pruning.families import has_family, mark_custom
 from vitprune.pruning.layers import trace_calls
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.sizes import describe_layout, fingerprint
 from vitprune.pruning.tasks import TASKS
 from vitprune.runtimes.base import open_runtime
+from vitprune.store.model_files import with_task
 from vitprune.workload import Objects, Workload
 
 COMPARED_IMAGES, CHECKED_IMAGES = 4, 16

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from vitprune.core.card import ModelCard
 from vitprune.core.config import AUTO, Config
+from vitprune.core.deployment import Deployment
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan, Precision
-from vitprune.core.profile import Deployment
 from vitprune.runtimes import RUNTIMES
 from vitprune.runtimes.devices import check_device, default_threads, uses_tf32
 from vitprune.runtimes.timing import Timer, wall_clock

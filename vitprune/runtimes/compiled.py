@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vitprune.core.deployment import Deployment
 from vitprune.core.errors import InputError, first_line
-from vitprune.core.profile import Deployment
 from vitprune.runtimes.base import Engine, Runtime, in_fixed_batches
 from vitprune.runtimes.eager import TorchEngine, TorchRuntime
 from vitprune.runtimes.onnx_export import quiet

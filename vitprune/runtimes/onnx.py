@@ -14,9 +14,9 @@ from onnx import ModelProto
 from torch import Tensor, nn
 
 from vitprune.core.card import ONNX, ModelCard
+from vitprune.core.deployment import Deployment
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan, Precision
-from vitprune.core.profile import Deployment
 from vitprune.core.scratch import ScratchFolder, utf8_path, writing_scratch
 from vitprune.core.storage import atomic_path
 from vitprune.runtimes.base import Engine, Kernel, Runtime
@@ -208,9 +208,11 @@ class OnnxEngine(Engine):
 
 def layer_precisions(operators: Mapping[str, str], plan: Plan, kernels: Kernels) -> dict[str, Precision]:
     """The precision of each quantized layer. One that has no kernel is an error."""
-    precisions = plan.precisions or {}
-    if plan.linear_precision:
-        precisions = {name: plan.linear_precision for name in operators if operators[name] == "MatMul"}
+    asked = {
+        name: plan.precision_of(name, operators.get(name) == "Conv")
+        for name in (*operators, *(plan.precisions or ()))
+    }
+    precisions: dict[str, Precision] = {name: each for name, each in asked.items() if each != "float32"}
     for name, precision in precisions.items():
         if precision not in (offered := kernels.get(operators.get(name, ""), ())):
             raise InputError(

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from vitprune.core.card import ONNX, OPENVINO, ModelCard
+from vitprune.core.deployment import PRECISION_HINTS, Deployment
 from vitprune.core.errors import InputError, first_line
 from vitprune.core.plan import Plan, Precision
-from vitprune.core.profile import PRECISION_HINTS, Deployment
 from vitprune.core.scratch import scratch_folder, utf8_path
 from vitprune.core.storage import atomic_path
 from vitprune.runtimes import openvino_quantization as quantization

@@ -17,13 +17,13 @@ from optuna.distributions import CategoricalDistribution
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
-from vitprune.agents.loop import Status, Study
 from vitprune.core.digest import digest
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Sample
 from vitprune.core.progress import Progress
 from vitprune.core.storage import FORMAT_VERSION, as_fields, coerce
+from vitprune.core.study import Status, Study
 from vitprune.scale.storage import open_storage, reported
 
 # A worker counts as dead when its heartbeat stands still for this long on the observer's clock.

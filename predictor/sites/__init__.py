@@ -1,1 +1,0 @@
-"""Predictions for ViTPrune-v0, whose plans are masks over the sites."""

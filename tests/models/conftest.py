@@ -1,0 +1,7 @@
+import pytest
+from tests.inputs.trained import write_folder
+
+
+@pytest.fixture(scope="session")
+def clean(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("clean"))

@@ -1,1 +1,0 @@
-"""The baselines: the dense model after each conversion that needs no search."""

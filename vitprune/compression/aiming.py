@@ -1,0 +1,60 @@
+"""From the user's limits on speed to the search's aim."""
+
+from dataclasses import replace
+
+from vitprune.compression.space import SearchSpace
+from vitprune.core.aim import Aim
+from vitprune.core.plan import Plan
+from vitprune.evaluator.baselines import Baselines
+from vitprune.evaluator.evaluator import Evaluator
+from vitprune.runtimes.timing import Repeats, time_side_by_side
+
+
+def take_aim(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselines | None) -> Aim:
+    """Returns the target with its limits on speed as one speed-up over the dense float model."""
+    target, reference_ratio = space.config.target, 1.0
+    if baselines:
+        reference = baselines.reference(target, baselines.runtime)
+        reference_ratio = reference.over(baselines.in_float(baselines.runtime)).measured
+    dense_ms = _dense_ms(space, evaluator, baselines) if target.latency_ms else None
+    speedups = [target.speedup * reference_ratio] if target.speedup else []
+    speedups += [dense_ms / target.latency_ms] if dense_ms and target.latency_ms else []
+    speedup = max(*speedups, 1.0) if speedups else None
+    searched = replace(target, speedup=speedup, latency_ms=None, relative_to=None, max_class_drop=None)
+    return Aim(searched, 1.0, reference_ratio, dense_ms)
+
+
+def on_proxy(aim: Aim, space: SearchSpace, evaluator: Evaluator) -> Aim:
+    """Returns the aim for the runtime that plans are tried on. Runtimes differ most in what int8 gains."""
+    if not evaluator.has_proxy or space.device or "bits" not in space.levers:
+        return aim
+    plan = in_int8(evaluator.base_size, evaluator)
+    evaluator.use_as_proxy_reference(plan)
+    ratio, wanted = (
+        evaluator.speedup(plan).measured / evaluator.deployed_speedup(plan).measured,
+        aim.target.speedup,
+    )
+    return replace(
+        aim, target=replace(aim.target, speedup=wanted and max(wanted * ratio, 1.0)), proxy_ratio=ratio
+    )
+
+
+def in_int8(image_size: int | None, evaluator: Evaluator) -> Plan:
+    """Returns the plan of the whole model in int8, at an image size."""
+    return replace(evaluator.workload.int8_plan(evaluator.deployed_dense()), image_size=image_size)
+
+
+def _dense_ms(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselines | None) -> float:
+    if baselines:
+        return baselines.in_float(baselines.runtime).latency_ms
+    if space.device:
+        return space.device.times.latency_ms
+    if evaluator is None:
+        assert space.stored
+        return space.stored.latency_ms
+
+    def time() -> list[float]:
+        timers = [evaluator.timer(evaluator.deployed_dense())]
+        return [time_side_by_side(timers, Repeats(evaluator.budget.timing_seconds / 3)).latency_ms()]
+
+    return evaluator.timed("dense latency", time)[0]

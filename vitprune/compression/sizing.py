@@ -1,0 +1,89 @@
+"""The choice of the image size, which comes before any cut and is judged after a short finetuning."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy import stats
+
+from vitprune.compression.recovery import finetune
+from vitprune.compression.space import SearchSpace
+from vitprune.core.plan import Plan
+from vitprune.core.sequence import RISK
+from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.run import Run
+
+# A trial takes this share of the time left, and at most this many epochs.
+TRIAL_SHARE, TRIAL_EPOCHS = 0.02, 1.5
+# A whole finetuning leaves about this share of the points that a model loses after its trial.
+LEFT_SHARE = 0.25
+
+
+class Sizes:
+    """Tries image sizes, and keeps the model of each trial for its later finetuning.
+
+    Args:
+        sizes: The sizes on offer, the largest first.
+        plan_at: Gives the uncut model's plan at a size.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        plan_at: Callable[[int | None], Plan],
+        space: SearchSpace,
+        evaluator: Evaluator,
+        run: Run,
+    ) -> None:
+        self.sizes, self.plan_at = sizes, plan_at
+        self._space, self._evaluator, self._run = space, evaluator, run
+        self._tried: dict[int, Candidate] = {}
+
+    def smallest(self, max_drop: float, most_speedup: float | None) -> int | None:
+        """Returns the smallest size that is likely to keep the limit and is not too fast, by bisection."""
+
+        def is_too_small(size: int) -> bool:
+            if self._expected_drop(size) > max_drop:
+                return True
+            return bool(most_speedup and self.speedup(size) > most_speedup)
+
+        count = bisect_left(self.sizes, True, key=is_too_small)
+        # The size above the chosen one may yet be stepped back to.
+        self._tried = {size: each for size, each in self._tried.items() if size in self.sizes[:count][-2:]}
+        return self.sizes[count - 1] if count else None
+
+    def speedup(self, size: int | None) -> float:
+        """Returns the measured speed-up over the dense float model."""
+        with self._run.stage("search"):
+            return self._space.deployed_speedup(self.plan_at(size), self._evaluator)
+
+    def take(self, size: int) -> Candidate:
+        """Returns the model at a size, with any finetuning that its trial gave it."""
+        evaluator, plan = self._evaluator, self.plan_at(size)
+        if size in self._tried:
+            return self._tried.pop(size)
+        evaluator.restart_from(None)
+        with self._run.stage("compress"):
+            # The first few steps of a finetuning do more than the repair would.
+            if self._run.config.most_epochs:
+                return evaluator.scored(evaluator.workload.pruner.prune(plan.in_float), plan, in_float=True)
+            return evaluator.candidate(plan, in_float=True)
+
+    def _expected_drop(self, size: int) -> float:
+        """Finetunes at a size for a moment, and forecasts the figure that its step would be judged by."""
+        evaluator, run = self._evaluator, self._run
+        self._tried[size] = tried = finetune(
+            self.take(size), evaluator, run, "trial", TRIAL_SHARE, TRIAL_EPOCHS, is_step=False
+        )
+        dense, score = evaluator.teacher.dense_score, tried.score
+        drop, epochs = dense.accuracy - score.accuracy, tried.recovery.epochs if tried.recovery else 0
+        run.log.note(
+            f"At {size} px the model loses a measured {drop:z.1f} points on {len(score.divergences):,} "
+            f"validation images, after {epochs:.1f} epochs."
+        )
+        if not run.config.target.wants_fastest:
+            return LEFT_SHARE * drop
+        # The margin for chance follows from how many answers change, be they lost or gained.
+        changed = LEFT_SHARE * np.square(dense.correct.astype(float) - score.correct).mean()
+        return LEFT_SHARE * drop + 100 * stats.norm.ppf(1 - RISK) * math.sqrt(changed / len(score.correct))

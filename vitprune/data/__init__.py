@@ -1,0 +1,1 @@
+"""The user's images and labels: folders, tables, shards and splits."""

@@ -1,0 +1,222 @@
+"""Verify: write the model, open it again, score it on the test split, and time it beside the dense model."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from vitprune.core.card import CARD, ONNX, OPENVINO, WEIGHTS, Card, ModelCard
+from vitprune.core.errors import VitpruneError
+from vitprune.core.plan import Plan
+from vitprune.core.result import ImageCounts, ModelFigures, Result
+from vitprune.core.storage import to_json
+from vitprune.core.verdict import with_verdict
+from vitprune.data.images import ImageSet
+from vitprune.evaluator.baselines import Baselines
+from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.evaluator.holdout_check import mismatch
+from vitprune.evaluator.script_check import check_script
+from vitprune.evaluator.testing import Model, compare
+from vitprune.loading.data import with_checked_test
+from vitprune.pruning.metrics import Score
+from vitprune.pruning.sizes import count_macs, count_parameters
+from vitprune.run import Run
+from vitprune.runtimes.base import Engine, Runtime
+from vitprune.runtimes.eager import TorchEngine
+from vitprune.runtimes.onnx import OnnxRuntime
+from vitprune.runtimes.timing import Repeats, Timing, time_side_by_side
+from vitprune.store.integrity import hash_files
+from vitprune.store.model_files import read_model, write_weights
+from vitprune.store.run_folder import CHANGES
+from vitprune.store.script import has_script
+from vitprune.workload import Workload
+
+VERDICT_MIN_ROUNDS, VERDICT_WINDOWS = 11, 5
+DELIVERED = "delivered"
+# Relative to the greatest logit. Rounding errors stay far below this, and a wrong graph far above.
+EXPORT_TOLERANCE = 1e-2
+EXPORT_IMAGES = 5
+
+
+def verify(
+    result: Result,
+    candidate: Candidate,
+    evaluator: Evaluator,
+    baselines: Baselines | None,
+    run: Run,
+    intact: Collection[str] = (),
+) -> Result:
+    """`result`, with the measurements and the verdict filled in. The files in `intact` stay as they are."""
+    with run.stage("verify"):
+        workload, copies = with_checked_test(evaluator.workload, run.config, run.log)
+        plan, folder = candidate.plan, run.open_folder()
+        runtime = candidate.conversion[0] if candidate.conversion else evaluator.runtime
+        card = workload.card.converted(plan) if candidate.conversion else workload.card.pruned(plan)
+        model = write_model(folder, candidate, card, evaluator, runtime, intact)
+        # From here on, Ctrl-C has nothing better to save than these files.
+        run.best_model = run.best_plan = None
+        dense = baselines.engine(baselines.in_float(runtime)) if baselines else evaluator.deployed_dense()
+        pruned = runtime.open(folder, lambda: model)
+        if has_script(card) and isinstance(workload.test, ImageSet):
+            served = folder / (OPENVINO if runtime.file == OPENVINO else ONNX)
+            check_script(served, runtime.deployment, pruned, workload.test.at(plan.image_size))
+        # Points are lost against the user's own model, and not against its 16-bit form.
+        exact = TorchEngine(workload.dense) if runtime.deployment.dtype else dense
+        is_best = bool(baselines and baselines.best.conversion.name == result.found_by)
+        is_exact = bool(baselines and baselines.engine(baselines.best) is exact)
+        tested = compare(
+            Model(exact, "the dense model", None, workload.scoring_batch(False)),
+            Model(pruned, "the delivered model", plan.image_size, workload.scoring_batch(plan.is_quantized)),
+            None if is_best or is_exact else _best_baseline(baselines, workload),
+            workload,
+            run.log,
+        )
+        if tested.changes:
+            run.write(CHANGES, tested.changes)
+        labels = card.labels if isinstance(card, ModelCard) else card.class_ids
+        recalls, target = tested.recalls, result.target
+        references = {"same": dense}
+        if baselines:
+            references |= {
+                "given": baselines.engine(baselines.given),
+                "best": baselines.engine(baselines.best),
+            }
+            references |= {row.conversion.name: baselines.engine(row) for row in baselines.rows}
+        if candidate.conversion:
+            # A delivered baseline is timed once, as its file.
+            built = candidate.conversion[1]
+            references = {name: pruned if each is built else each for name, each in references.items()}
+        timing, places = _time(pruned, plan, references, target.relative_to or "same", evaluator)
+        speedups = {name: timing.speedup(places[DELIVERED], over=place) for name, place in places.items()}
+        calibration, selection, test = map(len, (workload.calibration, workload.selection, workload.test))
+        unverified = None
+        if not run.config.skip_accuracy_check:
+            unverified = mismatch(workload, evaluator.teacher.selection, tested.dense_marks)
+        result = replace(
+            result,
+            deployment=runtime.deployment,
+            recovery=candidate.recovery,
+            verified_file=runtime.file,
+            dense=_figures(workload.dense, workload.card, dense, tested.dense, timing, places, "same"),
+            pruned=_figures(model, card, pruned, tested.pruned, timing, places, DELIVERED),
+            speedup=speedups["same"],
+            speedup_over_given=speedups.get("given"),
+            speedup_over_best=speedups.get("best"),
+            drop_points=tested.drop_points,
+            worst_class=recalls.worst(labels) if recalls else None,
+            images_needed=tested.images_needed(target.max_drop),
+            files=hash_files(folder, result.steps),
+            images=ImageCounts(calibration, selection, test, len(workload.splits.skipped), copies),
+            unverified=unverified,
+            scored_images=len(evaluator.teacher.selection.labels),
+            inputs_digest=workload.inputs_digest,
+            test_digest=workload.test.names_digest if isinstance(workload.test, ImageSet) else None,
+        )
+        if baselines:
+            own = tested.dense.accuracy if is_exact else tested.baseline_accuracy
+            accuracy = tested.pruned.accuracy if is_best else own
+            result = _with_baselines(result, baselines, accuracy, timing, places)
+    warnings = recalls.warnings(labels, tested.dense.has_labels, target.max_class_drop) if recalls else ()
+    return with_verdict(result, run.config, warnings)
+
+
+def write_model(
+    folder: Path,
+    candidate: Candidate,
+    card: Card,
+    evaluator: Evaluator,
+    runtime: Runtime | None = None,
+    intact: Collection[str] = (),
+) -> nn.Module:
+    """Writes the weights, `model.onnx` and any runtime's own file. Returns the model as it loads again."""
+    workload, plan, metadata = evaluator.workload, card.plan, {CARD: to_json(card)}
+    if WEIGHTS not in intact:
+        write_weights(folder, candidate.model, card)
+    model = read_model(folder, workload.dense).to(workload.pruner.device)
+    images = workload.selection.at(plan.image_size).batch(EXPORT_IMAGES)
+    portable = OnnxRuntime(replace(workload.deployment, device="cpu", runtime="onnx", dtype=None))
+    for file, writer in {each.file: each for each in (portable, runtime or portable)}.items():
+        if file == WEIGHTS or file in intact:
+            continue
+        if candidate.conversion and writer is runtime:
+            engine = candidate.conversion[1]
+        else:
+            engine = workload.float_engine(candidate.model, plan, writer)
+            # The error of 16 bits shows in the test.
+            if not writer.deployment.dtype:
+                _check_export(TorchEngine(model), engine, images, plan, folder / file)
+            built = candidate.engine if writer is runtime else None
+            engine = built or evaluator.quantize(engine, plan, evaluator.budget.repair_images)
+        engine.save(folder / file, metadata)
+    return model
+
+
+def _time(
+    pruned: Engine, plan: Plan, references: dict[str, Engine], asked: str, evaluator: Evaluator
+) -> tuple[Timing, dict[str, int]]:
+    """Times the delivered model together with all that it is shown beside, and returns each one's place.
+
+    The reference that the target names and the best baseline go on until the speed-up is steady.
+    """
+    in_focus = list(dict.fromkeys([references[asked], pruned, references.get("best", pruned)]))
+    engines = list(dict.fromkeys([*in_focus, *references.values()]))
+    timing = time_side_by_side(
+        [evaluator.timer(each, plan.image_size if each is pruned else None) for each in engines],
+        Repeats(evaluator.budget.timing_seconds, VERDICT_MIN_ROUNDS),
+        evaluator.progress,
+        "Timing side by side",
+        windows=VERDICT_WINDOWS if len(in_focus) > 1 else 1,
+        focus=range(len(in_focus)),
+    )
+    return timing, {name: engines.index(each) for name, each in (references | {DELIVERED: pruned}).items()}
+
+
+def _best_baseline(baselines: Baselines | None, workload: Workload) -> Model | None:
+    if not baselines or workload.is_backbone:
+        return None
+    batch_size = workload.scoring_batch(baselines.best.conversion.is_int8)
+    return Model(baselines.engine(baselines.best), "the best baseline", None, batch_size)
+
+
+def _with_baselines(
+    result: Result, baselines: Baselines, accuracy: float | None, timing: Timing, places: dict[str, int]
+) -> Result:
+    """Adds the baselines, with the best one's test `accuracy` and the latencies of the verdict's timing."""
+    best = baselines.best.conversion.name
+    latencies_ms = {
+        name: timing.latency_ms(place, beside=places[DELIVERED]) for name, place in places.items()
+    }
+    figures = (
+        replace(
+            each,
+            latency_ms=latencies_ms[each.name],
+            speedup=latencies_ms["given"] / latencies_ms[each.name],
+            test_accuracy=accuracy if each.name == best else None,
+        )
+        for each in baselines.figures()
+    )
+    return replace(result, baselines=tuple(figures), best_baseline=best)
+
+
+def _check_export(loaded: Engine, exported: Engine, images: Tensor, plan: Plan, path: Path) -> None:
+    expected = loaded(images).cpu()
+    errors = (exported(images) - expected).abs().reshape(len(images), -1).amax(dim=1)
+    # A rounding error can change which tokens merge on a few images.
+    if not (errors.median() if plan.merge else errors.max()) <= EXPORT_TOLERANCE * expected.abs().max():
+        raise VitpruneError(f"{path} would not compute what {WEIGHTS} does. Use that file instead.")
+
+
+def _figures(
+    model: nn.Module,
+    card: Card,
+    engine: Engine,
+    score: Score,
+    timing: Timing,
+    places: dict[str, int],
+    name: str,
+) -> ModelFigures:
+    median_ms = timing.latency_ms(places[name], beside=places[DELIVERED])
+    p95_ms = timing.percentile_ms(places[name], 95)
+    params, macs = count_parameters(model), count_macs(model, card.input_shape)
+    return ModelFigures(score.accuracy, score.agreement, median_ms, p95_ms, params, macs, engine.size_bytes)

@@ -1,1 +1,0 @@
-"""What users bring: models, checkpoints, images and tables."""

@@ -1,0 +1,1 @@
+"""The user's model: its libraries, checkpoints, heads and preprocessing."""

@@ -1,0 +1,228 @@
+"""The verdict and the baselines in words, for the terminal, the report and the model card."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from vitprune.core.deployment import PRECISION_HINTS, Deployment
+from vitprune.core.plan import Plan
+from vitprune.core.result import Baseline, Estimate, PredictorFit, Result, Step
+from vitprune.core.target import REFERENCES, Target
+from vitprune.core.verdict import measured_figures
+
+METRIC_NAMES = {
+    "top1": "top-1 accuracy",
+    "f1": "F1",
+    "balanced-accuracy": "balanced accuracy",
+    "custom": "your metric",
+    "sample_f1": "F1 per image",
+    "sample_f1_agreement": "F1 against the dense model",
+    "r2": "R²",
+    "r2_agreement": "R² against the dense model",
+}
+RUNTIME_NAMES = {
+    "torch": "PyTorch",
+    "compile": "torch.compile",
+    "onnx": "onnxruntime",
+    "openvino": "OpenVINO",
+}
+SEARCHER_NAMES = {
+    "ppo": "PPO",
+    "dqn": "DQN",
+    "map": "MAP enumeration",
+    "tpe": "Optuna's TPE",
+    "greedy": "greedy search",
+}
+FIGURE_FORMS = {
+    "speedup": "{:.2f}x at the low end of its interval",
+    "latency_ms": "{:.3g} ms",
+    "max_drop": "{:.2f} points lost",
+    "max_class_drop": "{:.1f} points lost by one class",
+    "budget": "{:g} removed",
+    "max_size_mb": "{:.3g} MB",
+    "fewer_params": "{:.1f}% fewer",
+}
+UNTESTED = "The model was never tested, since its run did not finish. Finish the run with --resume."
+MAY_BE_SEEN = (
+    "The test images were carved out of the same images that the model was probably trained on, so its "
+    "accuracy on them would be too high. Only the points lost and the agreement are shown, and on new images "
+    "more may be lost. For a true figure, put images that the model has never seen in val/ and test/, "
+    "beside train/, and give the folder that holds the three."
+)
+
+
+def searcher_name(name: str) -> str:
+    return SEARCHER_NAMES.get(name, name)
+
+
+def metric_name(metric: str) -> str:
+    return METRIC_NAMES.get(metric, metric)
+
+
+def accuracy(result: Result, value: float | None, dense: float | None, digits: int = 2) -> str:
+    """Returns an accuracy in percent, or as points from the `dense` model's where that would mislead."""
+    if value is None:
+        return "-"
+    return f"{value - (dense or 0):+z.{digits}f}" if result.may_be_seen else f"{value:.{digits}f}%"
+
+
+def accuracy_heading(result: Result, name: str = "accuracy") -> str:
+    return "points from dense" if result.may_be_seen else name
+
+
+def verdict(result: Result) -> str:
+    return "NOT VERIFIED" if result.unverified else "met" if result.target_met else "MISSED"
+
+
+def doubt(result: Result) -> str | None:
+    """Returns what a user must know before using a run's model, or None if the model met its target."""
+    if not result.verified_file:
+        return UNTESTED
+    if result.target_met:
+        return None
+    opening = "The model is not verified." if result.unverified else "The model missed its target."
+    return " ".join([opening, *missed_limits(result)])
+
+
+def lever_shares(result: Result) -> str | None:
+    shares = asdict(result.lever_shares) if result.lever_shares else {}
+    listed = ", ".join(f"{lever.replace('_', ' ')} {share:.0%}" for lever, share in shares.items() if share)
+    return f"Predicted shares of the time saved (below 0 costs time): {listed}" if listed else None
+
+
+def conversion_name(baseline: Baseline) -> str:
+    if baseline.name == "given":
+        return "Your model, as given"
+    tuned = ", tuned" if baseline.name.endswith("-tuned") else ""
+    return f"{RUNTIME_NAMES.get(baseline.runtime, baseline.runtime)}, {baseline.precision}{tuned}"
+
+
+def speedups(result: Result) -> dict[str, Estimate]:
+    """The measured speed-ups, by the model that each is over. The target's comes first."""
+    deployment, is_best = result.deployment, result.found_by == result.best_baseline
+    runtime = RUNTIME_NAMES.get(deployment.runtime, deployment.runtime)
+    found = {
+        REFERENCES["given"]: result.speedup_over_given,
+        REFERENCES["best"]: None if is_best else result.speedup_over_best,
+        f"the dense {deployment.dtype or 'float32'} model on {runtime}": result.speedup,
+    }
+    ordered = sorted(found.items(), key=lambda item: item[1] is not result.asked_speedup)
+    return {name: estimate for name, estimate in ordered if estimate}
+
+
+def missed_limits(result: Result) -> Iterator[str]:
+    """Yields the reason why the target is not verified, and a sentence for each limit that was missed."""
+    phrases = result.target.phrases()
+    if result.unverified:
+        yield result.unverified
+    for name in result.missed:
+        if not result.verified_file:
+            yield f"Predicted to miss: {phrases[name]}."
+        elif result.on_target and name in ("speedup", "latency_ms"):
+            yield f"Missed: {phrases[name]}. Predicted: {measured_figures(result)[name]:.3g}."
+        else:
+            figure = FIGURE_FORMS[name].format(measured_figures(result)[name])
+            yield f"Missed: {phrases[name]}. Measured: {figure}."
+
+
+def worst_class(result: Result) -> str | None:
+    if not (worst := result.worst_class):
+        return None
+    if worst.pruned_accuracy >= worst.dense_accuracy:
+        return "No class lost recall on the test images."
+    change = f"from {worst.dense_accuracy:.1f}% to {worst.pruned_accuracy:.1f}%"
+    if result.may_be_seen:
+        change = f"by {worst.dense_accuracy - worst.pruned_accuracy:.1f} points"
+    return (
+        f"The class that lost most: {worst.label}, {change}, measured on its {worst.images:,} test image(s)."
+    )
+
+
+def validation_images(result: Result) -> str:
+    return f"{result.scored_images:,} validation images" if result.scored_images else "the validation images"
+
+
+def predictor_fit(fit: PredictorFit) -> str:
+    """Returns a sentence on the predictor's errors for plans that it was not fitted to."""
+    return (
+        f"The predictor is {fit.held_out_error_points:.2f} points off the smoothed accuracy of "
+        f"{fit.samples} held-out samples (MAP alone: {fit.map_error_points:.2f}), "
+        f"and {fit.raw_error_points:.2f} off their measured accuracy."
+    )
+
+
+def step_line(step: Step, target: Target, free: float, is_over_best: bool, is_timed: bool) -> str:
+    """Returns a step's measurements as a sentence. `free` is the speed-up that needs no search."""
+    reference = REFERENCES["best"] if is_over_best else "the dense float model"
+    verdicts = {
+        "kept": "It keeps the limit.",
+        "not sure": "It is not sure to keep the limit.",
+        "over": "It breaks the limit.",
+    }
+    return (
+        f"Step {step.number} is a {'measured' if is_timed else 'predicted'} "
+        f"{step.speedup / free:.2f}x as fast as {reference}, and loses a measured "
+        f"{step.drop_points:z.1f} points on {step.images:,} validation images (at 90% confidence, at most "
+        f"{step.bound_points:z.1f}). "
+        + f"{verdicts[step_verdict(step, target)]} " * (target.max_drop is not None)
+        + plan_in_words(step.plan)
+    )
+
+
+def step_verdict(step: Step, target: Target) -> str:
+    """Tells how a step did. One that fails with its bound in the limit has failed `--max-class-drop`."""
+    if step.passes:
+        return "kept"
+    is_unsure = target.wants_fastest and step.drop_points <= (target.max_drop or 0) < step.bound_points
+    return "not sure" if is_unsure else "over"
+
+
+def plan_in_words(plan: Plan) -> str:
+    """Returns a sentence that says what a plan changes."""
+
+    def counted(count: int, noun: str) -> str:
+        return f"{count} {noun}" + "s" * (count != 1)
+
+    precisions = Counter((plan.precisions or {}).values())
+    changes = [
+        plan.image_size and f"works on images of {plan.image_size} px",
+        plan.merge and f"merges {counted(sum(plan.merge), 'token')} away",
+        plan.attention and f"drops {counted(len(plan.attention), 'attention layer')}",
+        plan.gelu and f"drops {counted(len(plan.gelu), 'GELU')}",
+        plan.widths and f"narrows {counted(len(plan.widths), 'layer')}",
+        *(f"runs {counted(count, 'layer')} in {name}" for name, count in precisions.items()),
+        plan.linear_precision and f"runs its linear layers in {plan.linear_precision}",
+    ]
+    *most, last = [str(each) for each in changes if each] or ["keeps every layer as it is"]
+    return f"The model {', '.join(most)}{' and ' * bool(most)}{last}."
+
+
+def headline(result: Result) -> str | None:
+    """Returns the verdict's opening: the speed-up, the points lost and the plan."""
+    speedup, drop = result.speedup_over_best or result.speedup, result.drop_points
+    if not (speedup and drop and result.plan is not None) or result.on_target or result.unverified:
+        return None
+    reference = REFERENCES["best"] if result.speedup_over_best else "the dense float model"
+    return (
+        f"Measured: {speedup.measured:.2f}x as fast as {reference}, with {drop.measured:z.2f} points lost. "
+        f"{plan_in_words(result.plan)}"
+    )
+
+
+def openvino_lines(path: str, deployment: Deployment) -> str:
+    """The code that opens a file as it was measured."""
+    settings = {
+        "INFERENCE_NUM_THREADS": deployment.threads,
+        "INFERENCE_PRECISION_HINT": PRECISION_HINTS[deployment.dtype],
+    }
+    opening = f"model = openvino.compile_model({path!r}, 'CPU', {settings})"
+    return f"import openvino\n\n{opening}\noutputs = model(images)[0]"
+
+
+def delivered(result: Result) -> str | None:
+    """The kind of model that was delivered, where it may be a baseline."""
+    if not (result.baselines and result.verified_file):
+        return None
+    if baseline := next((each for each in result.baselines if each.name == result.found_by), None):
+        return f"Delivered: a free conversion ({conversion_name(baseline)}), with no layer removed."
+    return "Delivered: a pruned model." if result.target != Target() else None

@@ -1,1 +1,0 @@
-"""The five stages of a run, which `pipeline` calls in order."""
