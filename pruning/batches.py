@@ -1,7 +1,7 @@
 """Reading images in batches, ahead of an accelerator and in bounded memory."""
 
-import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -124,8 +124,11 @@ def reader_count(count: int | None) -> Iterator[None]:
 
 
 def readers(device: torch.device, images: int) -> int:
-    """The number of workers; none on the CPU. They are forked, since a Dataset may hold closures."""
-    if images < MIN_IMAGES or "fork" not in multiprocessing.get_all_start_methods():
+    """Returns the number of processes that read images, which is 0 for the CPU unless one was set.
+
+    They are forked, since a Dataset may hold closures. Only Linux forks a process with threads safely.
+    """
+    if images < MIN_IMAGES or sys.platform != "linux":
         return 0
     if (count := _reader_count.get()) is not None or device.type == "cpu":
         return count or 0

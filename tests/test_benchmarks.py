@@ -23,6 +23,7 @@ from benchmarks.frontier_record import OURS, Frontier, Point, Spent, table
 from tests.helpers import TINY, TINY_NAME, tiny_vit
 from vitprune import InputError, Plan, budget
 from vitprune.agents.pretraining import Schedule
+from vitprune.compression import model_timing
 from vitprune.core.config import Config
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
@@ -177,31 +178,14 @@ def test_width_peer_picks_the_same_channels_after_trying_another_width(config):
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("attention_factor", "is_exact"), [(1, True), (3, False)])
-def test_latency_error_is_nil_only_for_a_table_that_is_right(
-    config, capsys, monkeypatch, attention_factor, is_exact
-):
-    def table(evaluator, precisions):
-        right = site_latency.measure_table(evaluator, precisions)
-        factors = {"attention": attention_factor}
-        costs = (
-            replace(each, latency_ms=factors.get(each.layer.operation, 1) * each.latency_ms)
-            for each in right.costs
-        )
-        return replace(right, costs=tuple(costs))
+@pytest.mark.parametrize(("factor", "error"), [(1, "0.0%"), (2, "50.0%")])
+def test_latency_error_is_nil_only_for_timings_that_agree(config, capsys, monkeypatch, factor, error):
+    def timed(*arguments):
+        return [replace(each, speedup=each.speedup / factor) for each in model_timing.time_plans(*arguments)]
 
-    monkeypatch.setattr(latency, "measure_table", table)
-    latency.table_errors(
-        workloads.open_evaluator("dinov2-cifar10", replace(config, runtime="fake")), with_settings=False
-    )
-    assert ("worst 0.0%" in capsys.readouterr().out) == is_exact
-
-
-def test_latency_command_checks_plans_with_settings_too(command):
-    assert [line.split(":")[0] for line in command(latency, "--settings").splitlines()] == [
-        "Depth alone",
-        "With settings",
-    ]
+    monkeypatch.setattr(latency, "time_plans", timed)
+    latency.table_errors(workloads.open_evaluator("dinov2-cifar10", replace(config, runtime="fake")))
+    assert f"Median error {error}" in capsys.readouterr().out
 
 
 def test_ground_truth_with_shared_blocks_equals_each_plan_evaluated_alone(command, config, tmp_path):

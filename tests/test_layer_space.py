@@ -137,3 +137,16 @@ def test_apply_removes_dead_channels_and_changes_no_output():
     pruned = vitprune.apply(dense, plan, images)
     assert (pruned.layer2[0].conv1.out_channels, dense.layer2[0].conv1.out_channels) == (8, 16)
     torch.testing.assert_close(pruned(images), dense(images), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("env", ["ViTPrune-v0", JOINT_ENV])
+def test_merges_alone_reach_a_target_and_a_higher_one_merges_more(flags, tmp_path, env):
+    def run(speedup):
+        out = tmp_path / speedup
+        search = [*GREEDY, "--env", env, "--levers", "tokens", "--speedup", speedup]
+        assert main([*flags, *search, "--out", str(out)]) == 0
+        return read_json(out / "plan.json", Plan), stored(out)["speedup"]["measured"]
+
+    (mild, mild_speedup), (strong, strong_speedup) = run("1.15"), run("1.5")
+    assert mild == mild.setting and strong == strong.setting
+    assert 1.15 <= mild_speedup < 1.5 <= strong_speedup

@@ -71,6 +71,15 @@ def test_wheel_holds_the_whole_package_under_one_name_and_no_link(tmp_path, sour
     assert not any(stat.S_ISLNK(each.external_attr >> 16) for each in members)
 
 
+@pytest.mark.slow
+def test_train_agent_runs_in_a_checkout_without_symlinks(tmp_path):
+    shutil.copy(ROOT / "train_agent.py", windows_checkout(tmp_path))
+    flags = ["--profile", "dinov2-small-cifar10", "--stop-after", "search", "-i", "pretrained"]
+    command = [sys.executable, "train_agent.py", *flags, "--compare", "none", "--out", "run"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    assert (tmp_path / "run" / "plan.json").is_file()
+
+
 def test_every_imported_library_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [each for name, own in project["optional-dependencies"].items() if name != "dev" for each in own]

@@ -1,6 +1,7 @@
 """Whole runs on a tiny model. None asserts a real speed, which only a benchmark can."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from torch.utils.data import TensorDataset
 import vitprune
 from tests.helpers import ROOT, random_images, slow, tiny_vit, write_images
 from vitprune.agents import ppo
+from vitprune.agents.policy import restored
 from vitprune.cli import main
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config
 from vitprune.core.flags import split_names
@@ -45,6 +47,15 @@ for model in (vitprune.load(run), lambda x: torch.tensor(session.run(["logits"],
         print(100 * hits / len(images))
 """
 
+LAST_SITES = """
+import numpy as np
+import vitprune
+
+class LastSites(vitprune.Searcher):
+    def search(self):
+        self.add(np.arange(self.problem.steps) >= self.problem.steps - 2)
+"""
+
 
 def stored(run, name="result.json"):
     return json.loads((run / name).read_text())
@@ -52,9 +63,7 @@ def stored(run, name="result.json"):
 
 def record_evaluations(monkeypatch):
     plans, score = [], Evaluator._score
-    monkeypatch.setattr(
-        Evaluator, "_score", lambda self, plan, rival: plans.append(plan) or score(self, plan, rival)
-    )
+    monkeypatch.setattr(Evaluator, "_score", lambda self, plan: plans.append(plan) or score(self, plan))
     return plans
 
 
@@ -81,7 +90,8 @@ def test_run_folder_holds_the_documented_files_each_with_a_version(run):
     others = {"report.html", "policy.safetensors", "model.safetensors", "model.onnx", "tensorboard"}
     others |= {"README.md", "predict.py"}
     assert {file.name for file in run.iterdir()} == documents | others
-    assert {stored(run, name)["format_version"] for name in documents} == {1}
+    versions = {name: stored(run, name)["format_version"] for name in documents}
+    assert versions == dict.fromkeys(documents, 1) | {"profile.json": 2}
 
 
 def test_delivered_plan_is_the_best_on_the_selection_split(run):
@@ -111,14 +121,41 @@ def test_saved_weights_are_smaller_by_what_was_removed(run):
     assert 4 * removed <= saved_bytes <= 4 * removed + 2000
 
 
-def test_tensorboard_holds_the_curves_and_the_pictures(run):
-    tags = EventAccumulator(str(run / "tensorboard")).Reload().Tags()
-    searches = {
-        f"search/{name}_best_{kind}" for name in ("ppo", "map", "tpe") for kind in ("predicted", "measured")
-    }
-    assert {"rollout/ep_rew_mean", "train/value_loss", "finetune/loss", *searches} <= set(tags["scalars"])
-    assert {f"eval/{name}_predicted" for name in ("ppo", "map", "greedy", "exact")} <= set(tags["scalars"])
-    assert set(tags["images"]) == {"map/surface", "plan/chosen", "search/front"}
+def test_tensorboard_has_a_folder_for_each_searcher_with_the_same_tags(run):
+    def tags(folder):
+        return EventAccumulator(str(run / "tensorboard" / folder)).Reload().Tags()
+
+    for name in ("ppo", "map", "tpe", "greedy"):
+        shared = {"eval/predicted_return", "search/best_predicted", "search/best_measured"}
+        assert shared <= set(tags(name)["scalars"])
+    assert {"rollout/ep_rew_mean", "train/value_loss"} <= set(tags("ppo")["scalars"])
+    assert "finetune/loss" in tags("")["scalars"]
+    assert set(tags("")["images"]) == {"map/surface", "plan/chosen", "search/front"}
+
+
+def test_verdict_compares_ppo_with_each_searcher_on_measured_accuracy(run):
+    result = stored(run)
+    assert len({each["evaluations"] for each in result["searchers"]}) == 1
+    sentences = re.findall(r"PPO (?:beat|tied with|lost to) ([^:]+):", result["comparison"])
+    assert sentences == ["MAP enumeration", "Optuna's TPE", "greedy search"]
+
+
+def test_a_users_searcher_enters_a_run_by_its_module_and_class(run, tmp_path, monkeypatch):
+    (tmp_path / "my_searcher.py").write_text(LAST_SITES)
+    monkeypatch.chdir(tmp_path)
+    search = ["--profile", str(run), "--budget", "2", "--compare", "greedy", "--stop-after", "search"]
+    assert main(["run", *search, "--algo", "my_searcher:LastSites", "--out", "own"]) == 0
+    own = stored(tmp_path / "own")["searchers"][0]
+    assert (own["name"], own["plan"]) == ("my_searcher:LastSites", {"attention": [3], "gelu": [3]})
+
+
+@pytest.mark.parametrize(("flag", "is_pretrained"), [([], True), (["--from-scratch"], False)])
+def test_from_scratch_reads_no_pretrained_policy(run, tmp_path, monkeypatch, flag, is_pretrained):
+    read = []
+    monkeypatch.setattr(ppo, "restored", lambda policy: read.append(policy) or restored(policy))
+    search = ["--profile", str(run), "--budget", "2", "--compare", "none", "--stop-after", "search"]
+    assert main(["run", *search, *BRIEF, *flag, "--out", str(tmp_path)]) == 0
+    assert bool(read) == is_pretrained
 
 
 @pytest.mark.parametrize(
@@ -132,10 +169,10 @@ def test_a_run_that_began_without_greedy_as_a_default_resumes_without_it(tmp_pat
 
 
 def test_tensorboard_holds_the_hyperparameters(run):
-    contents = EventAccumulator(str(run / "tensorboard")).Reload().PluginTagToContent("hparams")
+    contents = EventAccumulator(str(run / "tensorboard/ppo")).Reload().PluginTagToContent("hparams")
     values = parse_session_start_info_plugin_data(contents[SESSION_START_INFO_TAG]).hparams
     assert values["n_timesteps"].number_value == stored(run, "config.json")["n_timesteps"]
-    assert (values["gamma"].number_value, values["algo"].string_value) == (1, "ppo")
+    assert (values["gamma"].number_value, values["searcher"].string_value) == (1, "ppo")
 
 
 @pytest.mark.parametrize(
@@ -408,7 +445,6 @@ def test_levers_meet_the_target_with_a_plan_that_uses_no_others(flags, tmp_path,
     result, plan = stored(tmp_path), read_json(tmp_path / "plan.json", vitprune.Plan)
     assert result["speedup"]["measured"] == pytest.approx(result["dense"]["macs"] / result["pruned"]["macs"])
     assert result["speedup"]["measured"] >= 1.8
-    assert result["searchers"][-1]["name"] == "grid"
     assert "depth" in levers or plan == vitprune.Plan(image_size=12)
     shares = result["lever_shares"]
     assert (shares["depth"] > 0, shares["resolution"] > 0) == (plan != plan.setting, bool(plan.image_size))

@@ -1,6 +1,7 @@
 """Make a trained vision model faster, and measure what that gains and costs."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -33,6 +34,10 @@ __all__ = [
     "load",
     "optimize",
 ]
+
+# A checkout without symlinks, as on Windows, has agents, envs, predictor and pruning only at its top level.
+if not Path(__file__).with_name("envs").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
 
 # These need torch or SciPy, which take seconds to import.
 _LAZY = dict.fromkeys(("apply", "compress", "fuse", "leaderboard", "load", "optimize"), "api")

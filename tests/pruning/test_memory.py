@@ -105,3 +105,10 @@ def test_readers_keep_the_order_and_stay_only_a_little_ahead(monkeypatch, tmp_pa
     assert keys == tuple(range(5))
     assert os.getpid() not in readers
     assert 5 < len(list(tmp_path.iterdir())) < 10
+
+
+@pytest.mark.parametrize(("platform", "count"), [("linux", 3), ("darwin", 0), ("win32", 0)])
+def test_readers_are_forked_on_linux_alone(monkeypatch, platform, count):
+    monkeypatch.setattr(reading.sys, "platform", platform)
+    with reading.reader_count(3):
+        assert reading.readers(torch.device("cpu"), 10_000) == count

@@ -52,19 +52,17 @@ def test_merging_is_traced(kind, monkeypatch):
     assert_same_at_any_batch_size(RUNTIME.build(model, SHAPE, traceable=True), model)
 
 
-@pytest.mark.parametrize("can_trace", [True, slow(False)])
-def test_saved_file_stands_alone_with_its_metadata_and_no_path(can_trace, tmp_path, monkeypatch):
-    def unsupported(*_):
-        raise RuntimeError("an operator that the tracer does not know")
-
-    if not can_trace:
-        monkeypatch.setattr(onnx_export, "_trace", unsupported)
+@pytest.mark.parametrize("has_tracer", [True, slow(False)])
+def test_saved_file_stands_alone_with_its_metadata_and_no_path(has_tracer, tmp_path, monkeypatch):
+    if not has_tracer:
+        monkeypatch.delattr(torch._C, "_jit_set_onnx_log_enabled")
     model = Pruner(tiny_vit(), drop_dead_tokens=True).prune(Plan((0, 3), (1, 3)))
     RUNTIME.build(model, SHAPE, traceable=True).save(tmp_path / "model.onnx", {"note": "猫"})
     assert_same_at_any_batch_size(RUNTIME.open(tmp_path, None), model)
     assert [file.name for file in tmp_path.iterdir()] == ["model.onnx"]
     assert RUNTIME.session(tmp_path / "model.onnx").get_modelmeta().custom_metadata_map == {"note": "猫"}
     assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
+    assert {each.domain: each.version for each in onnx.load(tmp_path / "model.onnx").opset_import}[""] == 20
 
 
 def test_model_past_the_inline_limit_keeps_its_weights_in_a_second_file(tmp_path, monkeypatch):

@@ -64,7 +64,8 @@ def _export(
     # An attention bias that requires gradients sends the exporter down a path that fails.
     with quiet(), torch.no_grad():
         if traceable and is_small:
-            with suppress(RuntimeError), attention_as(attention, model) if attention else nullcontext():
+            # The tracer is deprecated, and a later torch may lack it. So any failure leads to the other one.
+            with suppress(Exception), attention_as(attention, model) if attention else nullcontext():
                 graph = _trace(model, example)
         graph = graph or _capture(model, example)
     _name_layers(graph, model)

@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from vitprune.core.storage import FORMAT_VERSION, as_fields, coerce
 from vitprune.predictor.measured import MeasuredPlans
 from vitprune.store.profiles import read_profile
 
-ENVS = Path(__file__).parents[1] / "envs"
+ENVS = Path(str(files("vitprune.envs")))
 PROFILES: dict[str, Path] = {DEPTH_ENV: ENVS / "profiles", JOINT_ENV: ENVS / "profiles" / "joint"}
 # The first has a folder for each environment's pretrained policy.
 POLICIES, TABLES = ENVS / "policies", ENVS / "tables"

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from vitprune.core.budget import Budget
 from vitprune.core.config import OPTIMIZE_SEARCH, Config
 from vitprune.core.plan import Plan
-from vitprune.core.storage import coerce
+from vitprune.core.storage import coerce, read_json
 from vitprune.store.journal import Journal, plan_key
-from vitprune.store.run_folder import CONFIG, stored_config
+from vitprune.store.run_folder import CONFIG, PLAN, stored_config
 
 FIRST_COMPARE = ("map", "tpe")
 RENAMED = {
@@ -54,6 +54,9 @@ def begun_plan(journal: Journal) -> tuple[str, Plan] | None:
     """Returns the searcher and the plan that a run with a search before its finetuning was last training."""
     findings = [each["result"] for search in journal.records("search") for each in search["findings"]]
     plans = [(each["name"], coerce(Plan, each["plan"])) for each in findings]
+    # The first release kept no search, but Ctrl-C saved the plan. No later one has the entry "effort".
+    if not plans and journal.folder and journal.has("effort") and (journal.folder.parent / PLAN).exists():
+        plans = [("search", read_json(journal.folder.parent / PLAN, Plan))]
     return next((each for each in reversed(plans) if journal.has(f"finetuning {plan_key(each[1])}")), None)
 
 
