@@ -101,7 +101,7 @@ class SharedPrefixes:
         return adapt(self._pruner.view(plan, self._evaluator.replacements)).blocks[index]
 
     def _step(self, block: PrunedBlock, before: Activations, index: int, is_live_only: bool) -> Activations:
-        # The repair changes only the FFN's last layer, and a deep copy of the block would take a third longer.
+        # The repair changes only the FFN's last layer. A deep copy of the block would take a third longer.
         name, layer = ("mlp", block.mlp) if isinstance(block.mlp, nn.Linear) else ("mlp.fc2", block.mlp.fc2)
         repaired, target = (
             with_modules(block, {name: _own_copy(layer)}),

@@ -8,7 +8,6 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn import functional
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
-from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 from vitprune.core.card import Preprocessing
 from vitprune.core.progress import Progress
@@ -47,6 +46,9 @@ def finetune_resnet(data: Path, checkpoint: Path, progress: Progress) -> None:
 
 def finetune_dinov2(data: Path, folder: Path, progress: Progress) -> None:
     """Finetunes DINOv2-small for one epoch, as a user of transformers would, and saves it to the folder."""
+    # Imported here, so that the other benchmarks run without it.
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
     torch.manual_seed(0)
     splits = list_images(data, progress).split()
     names, processor = list(splits.class_ids), AutoImageProcessor.from_pretrained(DINOV2)

@@ -114,9 +114,13 @@ def feed(
 
 
 @contextmanager
-def reader_count(count: int | None) -> Iterator[None]:
-    """A context in which so many workers read, on any device. None leaves it to `readers`."""
-    token = _reader_count.set(count)
+def reader_count(count: int | None, *devices: str) -> Iterator[None]:
+    """A context in which so many processes read images. By default some do if any of the devices is a GPU.
+
+    That holds for an engine's images too, which are read onto the CPU wherever it runs.
+    """
+    has_gpu = count is None and any(each != "cpu" for each in devices)
+    token = _reader_count.set(_spare_cores() if has_gpu else count)
     try:
         yield
     finally:
@@ -132,6 +136,10 @@ def readers(device: torch.device, images: int) -> int:
         return 0
     if (count := _reader_count.get()) is not None or device.type == "cpu":
         return count or 0
+    return _spare_cores()
+
+
+def _spare_cores() -> int:
     cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(1, min(MAX_READERS, cores - 1))
 

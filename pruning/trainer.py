@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -57,12 +57,14 @@ class Recipe(ABC):
 
     Attributes:
         optimiser: Its learning rates are the schedule's peak.
+        parameters: The optimiser's tensors, if a checkpoint numbers them in another order than its groups do.
         epoch_images: The images in one epoch.
         ema_decay: The decay of a moving average of the weights, which is then validated too.
         validates_each_epoch: Whether to validate after each epoch, and not `TrainOptions.validations` times.
     """
 
     optimiser: torch.optim.Optimizer
+    parameters: Sequence[Tensor] = ()
     epoch_images: int
     ema_decay: float | None = None
     validates_each_epoch = False
@@ -90,9 +92,10 @@ class Trainer:
         self._model, self._recipe, self._options, self._progress = model, recipe, options, progress
         self._optimiser = recipe.optimiser
         self._rates = [group["lr"] for group in self._optimiser.param_groups]
-        self._parameters: list[Any] = [
-            each for group in self._optimiser.param_groups for each in group["params"]
-        ]
+        grouped = [each for group in self._optimiser.param_groups for each in group["params"]]
+        self._parameters: list[Any] = list(recipe.parameters or grouped)
+        places = {each: place for place, each in enumerate(grouped)}
+        self._places = [places[each] for each in self._parameters]
         # Without the warm-up, a short run's average would never leave the starting weights.
         self._ema = ModelEmaV3(model, recipe.ema_decay, use_warmup=True) if recipe.ema_decay else None
         self._micro_batches = MicroBatches(progress)
@@ -211,7 +214,8 @@ class Trainer:
         if self._done < 1:
             parts["now"] = self._model.state_dict()
             parts["ema"] = self._ema.module.state_dict() if self._ema else {}
-            parts |= {f"adam{index}": each for index, each in self._optimiser.state_dict()["state"].items()}
+            moments = self._optimiser.state_dict()["state"]
+            parts |= {f"adam{index}": moments[place] for index, place in enumerate(self._places)}
         return {f"{part}/{name}": each for part, tensors in parts.items() for name, each in tensors.items()}
 
     def _restore(self, state: Mapping[str, Tensor]) -> None:
@@ -224,9 +228,7 @@ class Trainer:
         self._best, self._best_weights = Score.from_tensors(parts["score"]), parts["best"]
         if self._done < 1:
             self._model.load_state_dict(parts["now"])
-            moments = {
-                int(part.removeprefix("adam")): parts[part] for part in parts if part.startswith("adam")
-            }
+            moments = {place: parts[f"adam{index}"] for index, place in enumerate(self._places)}
             self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
             if self._ema:
                 self._ema.module.load_state_dict(parts["ema"])

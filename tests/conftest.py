@@ -13,7 +13,7 @@ from tests.helpers import TINY, TINY_NAME, tiny_vit, write_images
 from vitprune import budget
 from vitprune.pruning import metrics
 from vitprune.report import charts
-from vitprune.runtimes import timing
+from vitprune.runtimes import devices, timing
 
 COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}
 
@@ -25,6 +25,8 @@ def brief_timings():
         patch.setattr(budget, "MAX_TIMING_SECONDS", 0.05)
         patch.setattr(timing, "BLOCK_SECONDS", 1e-4)
         patch.setattr(metrics, "RESAMPLES", 20)
+        # Only test_cuda.py trains on a GPU, whose results do not repeat bit for bit.
+        patch.setattr(devices, "has_working_gpus", lambda: False)
         yield
 
 

@@ -96,7 +96,7 @@ def on_the_cpu_alone(function):
 def meta_device():
     autocast = torch.autocast
     with pytest.MonkeyPatch.context() as patch, Constructors(), Operators():
-        patch.setattr(base, "check_device", lambda _: None)
+        patch.setattr(base, "check_device", lambda *_: None)
         # Inference mode hands composite operators to the dispatch modes undecomposed.
         patch.setattr(TorchEngine, "_launch", torch.no_grad()(TorchEngine._launch.__wrapped__))
         for name in ("_trace", "_capture"):

@@ -33,6 +33,13 @@ def test_cuda_events_time_what_the_clock_does():
     assert 0.5 * by_clock < by_events < 1.1 * by_clock
 
 
+@pytest.mark.parametrize("plan", [Plan(), *MERGING], ids=str)
+def test_a_cuda_graph_replays_a_small_model_faster_than_its_launches(plan):
+    model, images = vitprune.apply(tiny_vit(), plan).cuda(), random_images(1, plan.image_size or 16)
+    timers = [TorchEngine(model, as_graph=each).timer(images) for each in (False, True)]
+    assert time_side_by_side(timers, Repeats(0.1)).speedup().measured > 1
+
+
 @pytest.mark.parametrize(
     "target", [["--budget", "3"], ["--speedup", "1", "--levers", "depth,tokens,resolution"]], ids=str
 )

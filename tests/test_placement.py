@@ -9,6 +9,8 @@ from tests.joint_models import tiny_resnet
 from tests.meta_device import meta_device
 from vitprune import Plan
 from vitprune.core.config import JOINT_ENV
+from vitprune.pruning.trainer import Trainer
+from vitprune.runtimes.eager import TorchEngine
 
 BRIEF = {
     "algo": "greedy",
@@ -56,3 +58,34 @@ def test_a_whole_run_keeps_its_tensors_on_the_device(make, options, images, tmp_
         result = vitprune.compress(make(), images, device="meta", out=tmp_path, **BRIEF | options)
     assert (result.deployment.device, result.target_met) == ("meta", True)
     assert result.recovery.epochs > 0
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        slow(lambda: tiny_vit(depth=2), {"train_device": "meta", "runtime": "onnx", "levers": "depth,bits"}),
+        slow(tiny_resnet, {"train_device": "meta", "env": JOINT_ENV, "img_size": 32, "levers": "width"}),
+        slow(lambda: tiny_vit(depth=2), {"train_device": "cpu", "device": "meta", "levers": "depth"}),
+    ],
+    ids=["int8-on-cpu", "cnn-on-cpu", "trained-on-cpu"],
+)
+def test_a_run_trains_on_one_device_and_is_timed_on_another(make, options, images, tmp_path, monkeypatch):
+    trained_on, timed_on, step, timer = set(), set(), Trainer.step, TorchEngine.timer
+
+    def record_step(trainer, rate_share):
+        trained_on.add(next(trainer._model.parameters()).device.type)
+        step(trainer, rate_share)
+
+    def record_timer(engine, batch):
+        timed_on.add(next(engine.model.parameters()).device.type)
+        return timer(engine, batch)
+
+    monkeypatch.setattr(Trainer, "step", record_step)
+    monkeypatch.setattr(TorchEngine, "timer", record_timer)
+    target = {"fewer_params": 20} if "env" in options else {"budget": 2}
+    flags = BRIEF | {"runtime": "torch", "speedup": None, "device": "cpu"} | target | options
+    with meta_device():
+        result = vitprune.compress(make(), images, out=tmp_path, **flags)
+    assert (result.deployment.device, result.target_met) == (flags["device"], True)
+    assert trained_on == {flags["train_device"]}
+    assert timed_on == ({flags["device"]} if flags["runtime"] == "torch" else set())

@@ -12,6 +12,7 @@ from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config
 from vitprune.core.plan import Plan
 from vitprune.pruning.autocast import autocast, bfloat16_holds, has_bfloat16
 from vitprune.pruning.layers import trace_calls
+from vitprune.runtimes.devices import on_device
 from vitprune.runtimes.eager import TorchEngine
 from vitprune.runtimes.timing import wall_clock
 from vitprune.workload import Workload
@@ -47,6 +48,11 @@ def choose_budget(
     layout, (evaluation_share, evaluation_passes) = workload.layout, EVALUATION_COSTS[config.env]
     image_seconds = _seconds_per_image(workload, bfloat16=False)
     bfloat16 = _gains_from_autocast(workload)
+    # Engines are scored, tested and timed where they are deployed, which may be far slower.
+    deployed = on_device(workload.dense, workload.deployment.device)
+    deployed_seconds = (
+        image_seconds if deployed is workload.dense else _seconds_per_image(workload, False, deployed)
+    )
     # Figures that are reported come from float32 passes; all other passes may use autocast.
     time_ratio = min(_seconds_per_image(workload, bfloat16=True) / image_seconds, 1) if bfloat16 else 1.0
     finalists = len(config.searchers)
@@ -70,10 +76,13 @@ def choose_budget(
         # Every token of these images is kept.
         most_selected, most_trained = np.clip(50e6 / stream, 64, 2_000), np.clip(250e6 / stream, 256, 50_000)
 
-    quick_images = images(
-        most_quick, 16, time_share=evaluation_share, passes=evaluation_passes * time_ratio * evaluations
+    # A quantized plan is scored as an engine.
+    trial_passes = evaluation_passes * time_ratio + ("bits" in levers) * max(
+        deployed_seconds / image_seconds - 1, 0
     )
-    selection_images = images(most_selected, 64, time_share=0.12, passes=1 + 0.7 * finalists)
+    quick_images = images(most_quick, 16, time_share=evaluation_share, passes=trial_passes * evaluations)
+    selection_passes = 1 + 0.7 * finalists * deployed_seconds / image_seconds
+    selection_images = images(most_selected, 64, time_share=0.12, passes=selection_passes)
     scored_images = int(min(math.ceil(1.5 * quick_images), most_scored))
     if workload.metric:
         # A metric needs every class, however rare.
@@ -90,13 +99,13 @@ def choose_budget(
         MAX_STORED_OUTPUTS / min(training_images, len(workload.calibration) + len(workload.unlabelled or ())),
     )
     takes_views = len(workload.card.input_shape) == 3 and not workload.is_backbone
-    evaluation_seconds = EVALUATION_SECONDS + evaluation_passes * quick_images * time_ratio * image_seconds
+    evaluation_seconds = EVALUATION_SECONDS + trial_passes * quick_images * image_seconds
     probes = int(min(evaluation_share * seconds / evaluation_seconds, MAX_PROBES))
     export_seconds = EXPORT_SECONDS_PER_LAYER * len(calls)
     # Only a limit on speed needs a narrow interval to confirm it.
     timing_seconds = min(MAX_TIMING_SECONDS, (0.01 if config.target.wants_fastest else 0.025) * seconds)
-    verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * image_seconds)
-    test_seconds = 2 * len(workload.test) * image_seconds
+    verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * deployed_seconds)
+    test_seconds = 2 * len(workload.test) * deployed_seconds
     return Budget(
         bfloat16=bfloat16,
         quick_repair_images=quick_images,
@@ -136,8 +145,8 @@ def _gains_from_autocast(workload: Workload) -> bool:
     return bfloat16_holds(features, workload.batch(TIMED_IMAGES))
 
 
-def _seconds_per_image(workload: Workload, bfloat16: bool) -> float:
-    engine, batch = TorchEngine(workload.dense), workload.calibration.batch
+def _seconds_per_image(workload: Workload, bfloat16: bool, model: nn.Module | None = None) -> float:
+    engine, batch = TorchEngine(workload.dense if model is None else model), workload.calibration.batch
     with autocast(workload.pruner.device, bfloat16):
         seconds = [wall_clock(lambda: engine(batch(TIMED_IMAGES)))() for _ in range(TIMED_CALLS)]
     # The first call is cold, and any may meet a slowdown of the machine.

@@ -11,6 +11,7 @@ from vitprune.compression.recovery import deploy, recover, repair_given
 from vitprune.compression.search import search
 from vitprune.compression.space import SearchSpace
 from vitprune.compression.steps import Outcome
+from vitprune.compression.target_device import on_table_runtime
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
@@ -30,7 +31,7 @@ from vitprune.workload import Objects
 
 def run(config: Config, progress: Progress, given: Objects = Objects()) -> Result:
     """Loads a model, measures its baselines, compresses it and verifies the result."""
-    config = migrations.resumed_config(config)
+    config = on_table_runtime(migrations.resumed_config(config))
     with Run(config, progress) as run:
         space = SearchSpace(config, run.log, given.searchers)
         if config.on_profile_alone:
@@ -55,7 +56,7 @@ def run(config: Config, progress: Progress, given: Objects = Objects()) -> Resul
         if plan is None:
             return run.finish(_compress(space, evaluator, baselines, run, finished))
         candidate = recover(repair_given(plan, space, evaluator, run), evaluator, run)
-        result = _with_plan(evaluator.new_result(config), plan, "user", space)
+        result = _with_plan(evaluator.new_result(config), plan, "user", space, baselines)
         return run.finish(verify(result, candidate, evaluator, baselines, run))
 
 
@@ -82,7 +83,7 @@ def _compress(
         assert baselines
         run.log.note(f"{reason}, so the baseline {row.conversion.name} is delivered.")
         candidate = baselines.candidate(row)
-        delivered = replace(result, plan=candidate.plan, found_by=row.conversion.name)
+        delivered = _with_plan(result, candidate.plan, row.conversion.name, space, baselines)
         return verify(delivered, candidate, evaluator, baselines, run)
 
     if offered and (row := offered.meeting(target)):
@@ -99,11 +100,15 @@ def _compress(
     with run.stage("compress"):
         candidate = deploy(outcome.candidate, evaluator)
     if offered and not (target.max_size_mb or target.fewer_params or target.budget):
-        speedup = evaluator.deployed_speedup(candidate.plan, candidate.engine).measured
+        speedup = space.deployed_speedup(candidate.plan, evaluator, candidate.engine)
         if row := offered.beating(speedup, candidate.score):
             return deliver(row, "No pruned model was better in speed or accuracy")
     result = verify(
-        _with_plan(result, candidate.plan, outcome.found_by, space), candidate, evaluator, baselines, run
+        _with_plan(result, candidate.plan, outcome.found_by, space, baselines),
+        candidate,
+        evaluator,
+        baselines,
+        run,
     )
     if outcome.choice:
         result = outcome.choice.added_to(result)
@@ -143,12 +148,14 @@ def _stop_early(
         missed += ["max_drop"] * (
             target.max_drop is not None and winner.predicted_drop_points > target.max_drop
         )
-        result = choice.added_to(_with_plan(result, winner.result.plan, "none", space))
+        result = choice.added_to(_with_plan(result, winner.result.plan, "none", space, baselines))
         result = replace(result, target_met=not (missed or winner.shortfall), missed=tuple(missed))
     return run.finish(described(result, profile, run.log))
 
 
-def _with_plan(result: Result, plan: Plan, found_by: str, space: SearchSpace) -> Result:
-    return replace(
-        result, plan=plan, found_by=found_by, on_target=space.device.forecast(plan) if space.device else None
-    )
+def _with_plan(
+    result: Result, plan: Plan, found_by: str, space: SearchSpace, baselines: Baselines | None
+) -> Result:
+    best = baselines.best.conversion.name if baselines else None
+    on_target = space.device.forecast(plan, found_by, best) if space.device else None
+    return replace(result, plan=plan, found_by=found_by, on_target=on_target)

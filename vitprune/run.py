@@ -28,7 +28,7 @@ from vitprune.report.model_card import clear_model_card, write_model_card
 from vitprune.report.run_log import RunLog
 from vitprune.report.writing import read_run, write_report
 from vitprune.runtimes.base import open_runtime
-from vitprune.runtimes.devices import torch_threads
+from vitprune.runtimes.devices import deployed_as, training_device
 from vitprune.runtimes.global_state import preserved_state
 from vitprune.runtimes.timing import settle_allocator
 from vitprune.scale.study import SharedStudy
@@ -59,6 +59,7 @@ class Run:
         check_destination(config)
         self.config = config
         self.runtime = open_runtime(config)
+        self._train_device = training_device(config.train_device, config.device)
         with preserved_state():
             self.study = SharedStudy(config.storage, config.study_name or "") if config.storage else None
         self.log = RunLog(progress)
@@ -77,14 +78,18 @@ class Run:
         if config.out and all((config.out / name).exists() for name in (CONFIG, UNFINISHED)):
             self.journal.open(config.out)
         self._contexts.enter_context(closing(self.journal))
-        self._contexts.enter_context(preserved_state(config.device))
+        self._contexts.enter_context(preserved_state(config.device, self._train_device))
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._contexts.enter_context(torch_threads(self.runtime.deployment.threads))
-        self._contexts.enter_context(reader_count(config.num_workers))
+        self._contexts.enter_context(deployed_as(self.runtime.deployment))
+        self._contexts.enter_context(reader_count(config.num_workers, config.device, self._train_device))
         # Leaving inference mode also turns gradients on, whatever the caller had set.
         self._contexts.enter_context(torch.inference_mode(False))
         torch.manual_seed(config.seed)
         settle_allocator()
+        if self._train_device != config.device:
+            self.log.note(
+                f"The model is scored and finetuned on {self._train_device}, and timed on {config.device}."
+            )
         if config.time_limit and not config.replay:
             self.log.time_left(self.pacer.seconds_left)
         return self
@@ -98,8 +103,8 @@ class Run:
                 raise write_failure(error.filename or "a file", error) from error
             elif is_out_of_memory(error):
                 raise VitpruneError(
-                    f"--device {self.config.device} ran out of memory. Lower --batch-size or --img-size, "
-                    "or share the images among more devices with torchrun."
+                    f"The device {self._train_device} ran out of memory. Lower --batch-size or --img-size, "
+                    "choose another --train-device, or share the images among more devices with torchrun."
                 ) from error
             # After --stop-after, the measurements still serve the run's later stages.
             elif error is None and (self.config.on_profile_alone or not self.config.stop_after):

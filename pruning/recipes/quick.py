@@ -1,6 +1,7 @@
 """`--recipe quick`: distillation from the teacher's stored outputs for a few views of each image."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -85,9 +86,10 @@ class QuickRecipe(Recipe):
         self._batch_size = TABLE_BATCH_SIZE if images[0][0].ndim == 1 else BATCH_SIZE * (1 + is_doubled)
         share = max(MIN_RATE_SHARE, min(1.0, relative_error / FULL_RATE_ERROR))
         rate = share * TRANSFORMER_LEARNING_RATE if has_family(model) else OTHER_LEARNING_RATE
-        groups = [
-            {"params": [each], "lr": rate * _magnitude(each)} for each in self._student.trainable_parameters()
-        ]
+        self.parameters, by_magnitude = self._student.trainable_parameters(), defaultdict(list)
+        for each in self.parameters:
+            by_magnitude[_magnitude(each)].append(each)
+        groups = [{"params": own, "lr": rate * magnitude} for magnitude, own in by_magnitude.items()]
         self.optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
 
     def batches(self, first_step: int) -> Iterator[Batch]:
@@ -148,5 +150,10 @@ class QuickRecipe(Recipe):
 
 
 def _magnitude(parameter: Tensor) -> float:
+    """Returns a tensor's root mean square, to the nearest power of the square root of 2.
+
+    The fused optimiser launches its kernels once for each learning rate, so tensors must share those.
+    """
     # The floor lets a tensor of zeros move too.
-    return max(float(parameter.detach().norm()) / math.sqrt(parameter.numel()), 1e-3)
+    exact = max(float(parameter.detach().norm()) / math.sqrt(parameter.numel()), 1e-3)
+    return 2 ** (round(2 * math.log2(exact)) / 2)

@@ -301,3 +301,15 @@ def test_batch_statistics_become_those_of_the_given_images_and_dropout_stays_off
     torch.testing.assert_close(norm.running_mean, rows.mean(dim=(0, 1)))
     torch.testing.assert_close(norm.running_var, rows.var(dim=1).mean(dim=0))
     assert (norm.momentum, norm.training) == (0.1, False)
+
+
+def test_tensors_share_few_learning_rates_that_follow_their_magnitudes():
+    model = Pruner(tiny_vit(depth=12)).prune(Plan())
+    targets = quick.TeacherOutputs(torch.randn(8, 24), None, None)
+    recipe = quick.QuickRecipe(model, unlabelled(random_images(8)), targets, seed=0)
+    groups = recipe.optimiser.param_groups
+    assert 5 * len(groups) < len(recipe.parameters)
+    for group in groups:
+        for each in group["params"]:
+            exact = quick.TRANSFORMER_LEARNING_RATE * float(each.detach().square().mean().sqrt())
+            assert group["lr"] == pytest.approx(exact, rel=0.2)

@@ -36,7 +36,7 @@ from vitprune.predictor.polynomial import check_enough, fit_map
 from vitprune.predictor.studies import degree_study, stability_study, transfer_study
 from vitprune.pruning.trainer import TrainOptions
 from vitprune.runtimes.base import open_runtime
-from vitprune.runtimes.devices import torch_threads
+from vitprune.runtimes.devices import deployed_as
 from vitprune.store.bundled import open_profile
 from vitprune.store.run_folder import ANALYSIS, PROFILE, check_destination, check_empty, create_folder
 
@@ -95,7 +95,7 @@ def analyze(request: Request, progress: Progress) -> tuple[Analysis, Path]:
     deployment = open_runtime(config).deployment
     profile = _with_own_walks(config.profile) if config.profile else None
     other = _with_own_walks(config.map_from) if config.map_from else None
-    with torch_threads(deployment.threads):
+    with deployed_as(deployment):
         evaluator = _open_evaluator(config, profile, progress) if request.has_weights else None
         studies = _Studies(request, profile, other, evaluator)
         analysis = Analysis(studies.source)

@@ -24,9 +24,11 @@ def start(command: Callable[..., int], arguments: dict[str, Any]) -> int:
         return _stoppable(command, arguments)
     if command is not run.execute:
         return _stoppable(command, arguments) if os.environ["RANK"] == "0" else DONE
+    from vitprune.runtimes.devices import training_device
     from vitprune.scale.torchrun import process_group
 
-    with process_group(arguments.get("device", Config.device)) as rank:
+    device = training_device(arguments.get("train_device"), arguments.get("device", Config.device))
+    with process_group(device) as rank:
         if rank.group.rank == 0:
             return _stoppable(command, arguments)
         rank.serve()

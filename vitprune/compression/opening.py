@@ -42,7 +42,7 @@ def measure_baselines(space: SearchSpace, evaluator: Evaluator, run: Run) -> Bas
         return None
     with run.stage("baselines"):
         run.open_folder()
-        baselines = Baselines(evaluator, run)
+        baselines = Baselines(evaluator, run, space.device.table if space.device else None)
         shown = replace(
             evaluator.new_result(run.config),
             baselines=baselines.figures(),

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from vitprune.core.config import SETTING_LEVERS
+from vitprune.compression.model_timing import CHECK_PLANS, with_checked_timings
+from vitprune.core.config import AUTO, SETTING_LEVERS, Config
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
@@ -29,6 +30,9 @@ class TargetDevice:
         self.times = self.table.profile
         if self.times.env != env:
             raise self._error(f"is of {self.times.env}")
+        # A bundle's script has no latency model to check.
+        if self.times.check_error_percent is None and len(self.times.timings) > CHECK_PLANS:
+            self.times = with_checked_timings(replace(self.times, timings=()), self.times.timings)
 
     def usable_levers(
         self, workload: Workload, levers: Collection[str], progress: Progress
@@ -104,18 +108,35 @@ class TargetDevice:
             plan.check_fits(times.layout.depth if times.layout else times.depth)
         return Problem.of(replace(times, setting=plan.in_float.setting)).latency_model.speedup(plan)
 
-    def forecast(self, plan: Plan) -> OnTarget:
-        speedup, times = self.speedup(plan), self.times
+    def forecast(self, plan: Plan, found_by: str, best_baseline: str | None) -> OnTarget:
+        """Returns the speed on the target of a plan's model, or of the baseline that `found_by` names."""
+        conversions, times = self.table.conversions, self.times
+        speedup = conversions.get(found_by) or self.speedup(plan)
         return OnTarget(
             self.table.machine,
             times.deployment,
             speedup,
             times.latency_ms / speedup,
             times.check_error_percent,
+            speedup / conversions[best_baseline] if best_baseline else None,
         )
 
     def _error(self, fault: str) -> InputError:
         return InputError(
             f"--latency-table {self._path} {fault}. "
-            "Run vitprune latency with this run's model flags, --env, --runtime and --levers."
+            "Run vitprune latency with this run's model flags, --env, --runtime and --levers. "
+            "For optimize, give it --bundle, or --env JointCompress-v0 --levers all."
         )
+
+
+def on_table_runtime(config: Config) -> Config:
+    """Returns the settings with a latency table's runtime, batch size and dtype, if baselines need those."""
+    if not (config.latency_table and config.measures_baselines):
+        return config
+    there = read_latency_table(config.latency_table).profile.deployment
+    if config.runtime not in (AUTO, there.runtime):
+        raise InputError(
+            f"--latency-table {config.latency_table} has the baselines of --runtime {there.runtime}. "
+            f"Leave out --runtime {config.runtime}."
+        )
+    return replace(config, runtime=there.runtime, batch_size=there.batch_size, dtype=there.dtype)

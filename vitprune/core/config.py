@@ -127,7 +127,7 @@ class Config:
     plan: Path | None = option(None, "apply this plan, and skip the search", "FILE")
     latency_table: Path | None = option(None, "aim at the device where `vitprune latency` wrote this", "FILE")
 
-    device: str = option("cpu", "cpu, cuda, cuda:N or mps")
+    device: str = option("cpu", "where the model will run: cpu, cuda, cuda:N or mps")
     runtime: str = option("torch", "what runs the model when it is timed and tested")
     dtype: DType | None = option(None, "the float precision of the deployment")
     batch_size: int = option(8, "images in one timed call", least=1, short="-b")
@@ -169,6 +169,9 @@ class Config:
         None, "finetuning epochs (default: 3, or what --time-limit leaves)", least=0
     )
     unlabelled: Path | None = option(None, "further images to finetune on, which need no labels", "DIR")
+    train_device: str | None = option(
+        None, "where to score, repair and finetune (default: a CUDA GPU if there is one)", "DEVICE"
+    )
     time_limit: float | None = option(None, "fit the whole run into this time", "MINUTES", least=0.01)
     seed: int = option(0, "the seed of every random choice", least=0)
     log_folder: Path = option(Path("runs"), "where run folders go", "DIR", short="-f")
@@ -210,7 +213,8 @@ class Config:
             counts_epochs = flags.get("recipe") == "paper" or flags.get("sample_epochs")
             limit = {"time_limit": None} if counts_epochs else {}
             search = {} if any(map(flags.get, RESEARCH_FLAGS)) else OPTIMIZE_SEARCH
-            flags = OPTIMIZE_DEFAULTS | search | criterion | limit | dict(flags)
+            reference = {"relative_to": "same"} if flags.get("latency_table") else {}
+            flags = OPTIMIZE_DEFAULTS | search | criterion | limit | reference | dict(flags)
         defaults = JOINT_DEFAULTS if flags.get("env") == JOINT_ENV else {}
         if defaults and flags.get("runtime") in ("torch", "compile"):
             defaults = defaults | {"levers": ("depth", "width")}
@@ -247,10 +251,14 @@ class Config:
                 "--max-drop alone needs --metric top1. Add --speedup or another limit, or guard rare "
                 "classes with --max-class-drop."
             )
-        if self.measures_baselines and (self.latency_table or self.on_profile_alone):
+        if self.measures_baselines and self.on_profile_alone:
             raise InputError(
-                "Baselines are measured on this machine, and need the model. With --latency-table or a "
-                "profile alone, name a --runtime, and leave out --baselines and --relative-to."
+                "Baselines need the model. With a profile alone, name a --runtime, and leave out "
+                "--baselines and --relative-to."
+            )
+        if self.latency_table and self.relative_to == "given":
+            raise InputError(
+                "A --latency-table has no time for the model as given. Give --relative-to same or best."
             )
         self._check_scale()
         _ = self.target

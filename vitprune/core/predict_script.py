@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-# The model's file and the settings that it is served with. A model that missed its target has a `warning`.
+# The model's file and the settings that it is served with. A model that missed its target has a `warning`,
+# and one that was made for another machine has the `predicted_ms` of a batch there.
 SERVED: dict[str, Any] = {
     "file": "model.onnx",
     "device": "cpu",
@@ -273,6 +274,8 @@ def main() -> None:
         size = model.batch_size or SERVED["batch_size"]
         noise = Image.effect_noise(card["preprocessing"]["input_size"][:0:-1], 64)
         print(benchmark(model, read_batch(paths[0], model, size) if paths else as_batch(noise, model, size)))
+        if "predicted_ms" in SERVED and (file.name, flags.num_threads) == (SERVED["file"], SERVED["threads"]):
+            print(f"Predicted from the target's latency table: {SERVED['predicted_ms']:.3f} ms.")
         return
     for path in paths:
         outputs = model.run(read_batch(path, model, model.batch_size or 1))[0]

@@ -1,7 +1,7 @@
 """What was measured of one model, on one data set and one deployment."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 from vitprune.core.deployment import Deployment
@@ -168,6 +168,7 @@ class LatencyTable:
     Attributes:
         structure: A digest of the layers' shapes. The weights may differ.
         profile: A profile with no samples, whose accuracy and errors are 0.
+        baselines: The measured speed-up of each int8 conversion, over the dense float model.
     """
 
     format_version: ClassVar[int] = 2
@@ -175,3 +176,13 @@ class LatencyTable:
     structure: str
     machine: str
     profile: Profile
+    baselines: dict[str, float] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        check_range("speed-up", self.baselines.values(), 1e-12)
+
+    @property
+    def conversions(self) -> dict[str, float]:
+        """The `baselines`, after the dense float model itself."""
+        deployment = self.profile.deployment
+        return {f"{deployment.runtime}-{deployment.dtype or 'float32'}": 1.0} | self.baselines

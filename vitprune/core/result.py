@@ -33,6 +33,11 @@ class OnTarget:
     predicted_speedup: float
     predicted_latency_ms: float
     table_error_percent: float | None = None
+    predicted_speedup_over_best: float | None = None
+
+    def asked_speedup(self, target: Target) -> float:
+        """Returns the predicted speed-up over the model that the target names."""
+        return (target.relative_to == "best" and self.predicted_speedup_over_best) or self.predicted_speedup
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,8 @@ class Baseline:
             together with that model.
         test_accuracy: On the test images. Only the best baseline has one.
         metric: What `accuracy` measures, where that is not the run's metric.
+        timed_on: The machine of the `--latency-table` that its speed comes from. `speedup` is then over
+            the dense float model.
     """
 
     name: str
@@ -76,6 +83,7 @@ class Baseline:
     dtype: str | None = None
     test_accuracy: float | None = None
     metric: str | None = None
+    timed_on: str | None = None
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def measured_figures(result: Result) -> dict[str, float]:
     assert plan and dense and pruned and result.asked_speedup and result.drop_points
     worst = result.worst_class
     return {
-        "speedup": there.predicted_speedup if there else result.asked_speedup.low,
+        "speedup": there.asked_speedup(result.target) if there else result.asked_speedup.low,
         "latency_ms": there.predicted_latency_ms if there else pruned.latency_ms,
         "max_drop": result.drop_points.measured,
         "max_class_drop": round(worst.dense_accuracy - worst.pruned_accuracy, 9) if worst else 0.0,

@@ -11,10 +11,11 @@ from vitprune.core.config import AUTO
 from vitprune.core.errors import InputError
 from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Floats, Plan
+from vitprune.core.profile import LatencyTable
 from vitprune.core.result import Baseline, Estimate
 from vitprune.core.scratch import ScratchFolder
 from vitprune.core.target import BYTES_PER_MB, Target
-from vitprune.evaluator.conversions import GIVEN, Conversion, conversions
+from vitprune.evaluator.conversions import GIVEN, Conversion, conversions, conversions_on
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.pruning.metrics import Score
 from vitprune.report.wording import conversion_name
@@ -54,14 +55,17 @@ class Row:
 class Baselines:
     """The constructor builds, scores and times every conversion.
 
+    With a latency `table`, they are the table's conversions, and have its times.
+
     Attributes:
+        given: The model as given or, with a table, the dense float model.
         images: The number of selection images that the rows' scores are from.
         best: The fastest that keeps the limit on the drop.
         runtime: The runtime that the run goes on with: the best baseline's, unless the user chose one.
     """
 
-    def __init__(self, evaluator: Evaluator, run: Run) -> None:
-        self._evaluator, self._run, config = evaluator, run, run.config
+    def __init__(self, evaluator: Evaluator, run: Run, table: LatencyTable | None = None) -> None:
+        self._evaluator, self._run, self.table, config = evaluator, run, table, run.config
         count = len(evaluator.teacher.selection.labels)
         most = np.clip(TABLE_SHARE * evaluator.budget.selection_images, COMPARED_IMAGES, MAX_TABLE_IMAGES)
         # A metric needs every class, however rare.
@@ -70,8 +74,13 @@ class Baselines:
         self._engines: dict[Conversion, tuple[Engine | Path, Plan]] = {}
         self._whole_score = cache(partial(self._recalled_score, count=None))
         self._max_drop = USUAL_DROP_POINTS if config.max_drop is None else config.max_drop
+        offered = (
+            [each for each in conversions_on(run.runtime) if each.name in table.conversions]
+            if table
+            else conversions(config, run.runtime, run.log)
+        )
         with shared_exports():
-            self.rows = self._measure(conversions(config, run.runtime, run.log))
+            self.rows = self._measure(offered)
         self.given = self.rows[0]
         is_named = config.optimize and config.runtime != AUTO
         self._deliverable = [
@@ -100,6 +109,7 @@ class Baselines:
                 images=self.images,
                 dtype=row.conversion.runtime.deployment.dtype if row.conversion.is_int8 else None,
                 metric=None if metric == workload.metric_name else metric,
+                timed_on=self.table.machine if self.table else None,
             )
             for row in self.rows
         )
@@ -221,6 +231,10 @@ class Baselines:
                 log.note(f"The baselines leave out {each.name}. {error}")
 
         def time() -> Floats:
+            if table := self.table:
+                return np.tile(
+                    [table.profile.latency_ms / table.conversions[each.name] for each in scores], MIN_ROUNDS
+                )
             timers = [self._evaluator.timer(self._built(each)[0]) for each in scores]
             repeats = Repeats(self._evaluator.budget.timing_seconds / 3, MIN_ROUNDS)
             timing = time_side_by_side(timers, repeats, log, "Timing the baselines")

@@ -50,15 +50,20 @@ def conversions(config: Config, own: Runtime, progress: Progress) -> list[Conver
             progress.note(f"The baselines leave out {name}. {error}")
             continue
         is_own = name == config.runtime and not config.optimize
-        found += [each for each in _on(runtime, config.dtype is None, is_own) if each.name != "torch-float32"]
+        offered = conversions_on(runtime, config.dtype is None, is_own)
+        found += [each for each in offered if each.name != "torch-float32"]
     if config.optimize:
         # Where an int8 model keeps the limits, the runtimes without int8 need not be built.
         found[1:] = sorted(found[1:], key=lambda each: not each.runtime.linear_precisions)
     return found
 
 
-def _on(runtime: Runtime, may_halve: bool, is_own: bool) -> Iterator[Conversion]:
-    """A runtime that builds slowly gets only its 16-bit form, unless the run is deployed in the other."""
+def conversions_on(runtime: Runtime, may_halve: bool = False, is_own: bool = True) -> Iterator[Conversion]:
+    """Yields a runtime's conversions, the float one first.
+
+    A runtime that builds slowly gets only its 16-bit form, unless the run is deployed in the other.
+    """
+    runtime = runtime_for(runtime.deployment)
     name, forms = runtime.deployment.runtime, [runtime]
     if may_halve and (dtype := runtime.half_precision):
         half = runtime_for(replace(runtime.deployment, dtype=dtype))

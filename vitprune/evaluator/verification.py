@@ -78,10 +78,9 @@ def verify(
         recalls, target = tested.recalls, result.target
         references = {"same": dense}
         if baselines:
-            references |= {
-                "given": baselines.engine(baselines.given),
-                "best": baselines.engine(baselines.best),
-            }
+            references |= {"best": baselines.engine(baselines.best)}
+        if baselines and not baselines.table:
+            references |= {"given": baselines.engine(baselines.given)}
             references |= {row.conversion.name: baselines.engine(row) for row in baselines.rows}
         if candidate.conversion:
             # A delivered baseline is timed once, as its file.
@@ -187,15 +186,18 @@ def _with_baselines(
     latencies_ms = {
         name: timing.latency_ms(place, beside=places[DELIVERED]) for name, place in places.items()
     }
-    figures = (
-        replace(
-            each,
-            latency_ms=latencies_ms[each.name],
-            speedup=latencies_ms["given"] / latencies_ms[each.name],
-            test_accuracy=accuracy if each.name == best else None,
-        )
-        for each in baselines.figures()
-    )
+    figures = [
+        replace(each, test_accuracy=accuracy if each.name == best else None) for each in baselines.figures()
+    ]
+    if not baselines.table:
+        figures = [
+            replace(
+                each,
+                latency_ms=latencies_ms[each.name],
+                speedup=latencies_ms["given"] / latencies_ms[each.name],
+            )
+            for each in figures
+        ]
     return replace(result, baselines=tuple(figures), best_baseline=best)
 
 

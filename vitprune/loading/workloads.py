@@ -31,6 +31,7 @@ from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.sizes import describe_layout, fingerprint
 from vitprune.pruning.tasks import TASKS
 from vitprune.runtimes.base import open_runtime
+from vitprune.runtimes.devices import training_device
 from vitprune.store.model_files import with_task
 from vitprune.workload import Objects, Workload
 
@@ -86,7 +87,9 @@ def image_workload(
         f"{preprocessing_note(card, source.assumed)} "
         f"{task_note(task, origin, classes, size, splits.is_ordered)}"
     )
-    dense = with_task(dense.to(config.device).requires_grad_(False), card)
+    dense = with_task(
+        dense.to(training_device(config.train_device, config.device)).requires_grad_(False), card
+    )
     pruner = Pruner(dense, card.drops_dead_tokens, TASKS[task], card.input_shape)
     calibration, selection, test = (ImageSet.of(part, card) for part in splits.parts)
     pixels = steady_pixels(selection) if given.dataset is not None or given.transform else b""
@@ -155,8 +158,9 @@ def tensor_workload(
     transform, task, class_name = given.transform, label_format.task, type(module).__name__
     mapped = splits.mapped(lambda example: example.transformed(transform, 3)) if transform else splits
     shape = tuple(read_tensor(mapped.calibration[0]).shape)
-    dense = models.unfrozen_copy(module).to(config.device).float().requires_grad_(False)
-    example = TensorSet(mapped.calibration, shape, LabelFormat()).batch(CHECKED_IMAGES).to(config.device)
+    device = training_device(config.train_device, config.device)
+    dense = models.unfrozen_copy(module).to(device).float().requires_grad_(False)
+    example = TensorSet(mapped.calibration, shape, LabelFormat()).batch(CHECKED_IMAGES).to(device)
     keep_batch_axis(dense, shape)
     trace_calls(dense, example)
     size = check_module(dense, example, task)

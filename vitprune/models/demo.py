@@ -25,7 +25,7 @@ def finetune(backbone: SourceModel, digits: Splits, progress: Progress) -> Sourc
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         source = replace(with_new_head(backbone, len(digits.class_ids)), has_head=True, original=None)
-        _train(
+        train(
             source,
             digits,
             FINETUNING_EPOCHS,
@@ -41,14 +41,16 @@ def train_small_vit(digits: Splits, progress: Progress, **changes: int) -> Sourc
     arguments = ARGUMENTS | changes | {"num_classes": len(digits.class_ids)}
     model, side = build(Architecture(PLAIN_VIT, arguments)), arguments["img_size"]
     source = SourceModel(model, Preprocessing((3, side, side), mean=(0.3,) * 3, std=(0.35,) * 3))
-    _train(source, digits, EPOCHS, HEAD_LEARNING_RATE, "Training a small ViT", progress)
+    train(source, digits, EPOCHS, HEAD_LEARNING_RATE, "Training a small ViT", progress)
     return source
 
 
-def _train(
+def train(
     source: SourceModel, digits: Splits, epochs: int, rate: float, title: str, progress: Progress
 ) -> None:
+    """Trains a model in place on the calibration split, on the device that it is on."""
     model = source.module.requires_grad_()
+    device = next(model.parameters()).device
     images = ImageSet(digits.calibration, source.preprocessing, digits.class_ids)
     loader = DataLoader(images, batch_size=32, shuffle=True)
     head = set(model.get_classifier().parameters())
@@ -61,7 +63,9 @@ def _train(
     )
     with progress.task(title, epochs * len(loader)) as advance:
         for pixels, labels in (batch for _ in range(epochs) for batch in loader):
-            functional.cross_entropy(model(pixels), labels, label_smoothing=0.1).backward()
+            functional.cross_entropy(
+                model(pixels.to(device)), labels.to(device), label_smoothing=0.1
+            ).backward()
             optimiser.step()
             optimiser.zero_grad()
             schedule.step()

@@ -45,7 +45,9 @@ def _documents(run: RunRecord) -> dict[str, str]:
     documents = {README: "\n".join(_lines(run)) + "\n"}
     if has_script(run.card):
         result = run.result
-        documents[SCRIPT] = script_for(served_file(result), result.deployment, wording.doubt(result))
+        documents[SCRIPT] = script_for(
+            served_file(result), result.deployment, wording.doubt(result), result.on_target
+        )
     return documents
 
 

@@ -38,7 +38,11 @@ def baselines_text(result: Result) -> str:
 
 def _verdict_lines(result: Result) -> Iterator[str]:
     if result.target_met is not None:
-        basis = " (speed predicted; verify it on the target with vitprune eval)" if result.on_target else ""
+        basis = (
+            " (speed predicted; confirm it on the target with predict.py --benchmark)"
+            if result.on_target
+            else ""
+        )
         basis = basis if result.verified_file else " (predicted; no model was made)"
         if opening := wording.headline(result):
             yield opening
@@ -66,7 +70,8 @@ def _verdict_lines(result: Result) -> Iterator[str]:
     if there := result.on_target:
         yield (
             f"Speed-up on the target, {there.machine} ({there.deployment}): "
-            f"{there.predicted_speedup:.2f}x predicted from its latency table"
+            f"{there.predicted_speedup:.2f}x over the dense float model, "
+            f"at {there.predicted_latency_ms:.3g} ms, predicted from its latency table"
         )
 
 

@@ -200,13 +200,14 @@ def plan_in_words(plan: Plan) -> str:
 def headline(result: Result) -> str | None:
     """Returns the verdict's opening: the speed-up, the points lost and the plan."""
     speedup, drop = result.speedup_over_best or result.speedup, result.drop_points
-    if not (speedup and drop and result.plan is not None) or result.on_target or result.unverified:
+    if not (speedup and drop and result.plan is not None) or result.unverified:
         return None
     reference = REFERENCES["best"] if result.speedup_over_best else "the dense float model"
-    return (
-        f"Measured: {speedup.measured:.2f}x as fast as {reference}, with {drop.measured:z.2f} points lost. "
-        f"{plan_in_words(result.plan)}"
-    )
+    figures = f"Measured: {speedup.measured:.2f}x as fast as {reference}, with"
+    if there := result.on_target:
+        ratio = there.predicted_speedup_over_best or there.predicted_speedup
+        figures = f"Predicted on the target: {ratio:.2f}x as fast as {reference}, with a measured"
+    return f"{figures} {drop.measured:z.2f} points lost. {plan_in_words(result.plan)}"
 
 
 def openvino_lines(path: str, deployment: Deployment) -> str:

@@ -121,6 +121,7 @@ def open_runtime(config: Config) -> Runtime:
     if config.runtime not in (*RUNTIMES, AUTO):
         raise InputError(f"--runtime is one of {', '.join(RUNTIMES)} and {AUTO}, not {config.runtime}.")
     check_device(config.device)
+    check_device(config.train_device or "cpu", "--train-device")
     deployment = Deployment(
         device=config.device,
         runtime=config.runtime,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from vitprune.core.deployment import Deployment
 from vitprune.core.errors import InputError, first_line
 from vitprune.runtimes.base import Engine, Runtime, in_fixed_batches
+from vitprune.runtimes.devices import on_device
 from vitprune.runtimes.eager import TorchEngine, TorchRuntime
 from vitprune.runtimes.onnx_export import quiet
 
@@ -39,10 +40,13 @@ class CompiledRuntime(TorchRuntime):
 
     @property
     def proxy(self) -> Runtime:
-        return TorchRuntime(replace(self.deployment, runtime="torch"))
+        # At a small batch, eager PyTorch on a GPU would time the launches that compiling does away with.
+        return TorchRuntime(
+            replace(self.deployment, runtime="torch"), self.deployment.device.startswith("cuda")
+        )
 
     def build(self, model: nn.Module, input_shape: tuple[int, ...], traceable: bool = False) -> Engine:
-        return CompiledEngine(model, self.deployment)
+        return CompiledEngine(on_device(model, self.deployment.device), self.deployment)
 
 
 class CompiledEngine(TorchEngine):

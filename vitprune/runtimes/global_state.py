@@ -10,9 +10,9 @@ import torch
 
 
 @contextmanager
-def preserved_state(device: str = "cpu") -> Iterator[None]:
+def preserved_state(*devices: str) -> Iterator[None]:
     """A context that restores every random generator and Optuna's log level. It starts no unused GPU."""
-    uses_cuda = device.startswith("cuda") or torch.cuda.is_initialized()
+    uses_cuda = any(each.startswith("cuda") for each in devices) or torch.cuda.is_initialized()
     optuna = logging.getLogger("optuna")
     python_state, numpy_state, level = random.getstate(), np.random.get_state(), optuna.level
     with torch.random.fork_rng(devices=range(torch.cuda.device_count() if uses_cuda else 0)):

@@ -94,6 +94,14 @@ class OnnxRuntime(Runtime):
         return OnnxEngine(self, graph)
 
     def open(self, folder: Path, load_model: Callable[[], nn.Module]) -> Engine:
+        if self.deployment.device != "cpu":
+            nodes = onnx.load(folder / ONNX, load_external_data=False).graph.node
+            if any("Quantize" in node.op_type for node in nodes):
+                raise InputError(
+                    f"{folder / ONNX} has int8 layers, which onnxruntime would run on the CPU even under "
+                    f"--device {self.deployment.device}. Give --device cpu, or "
+                    "--runtime torch for the float model."
+                )
         return OnnxEngine(self, folder / ONNX)
 
     def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from scipy import stats
 
+from vitprune.core.errors import InputError, first_line
 from vitprune.core.intervals import speedup_interval
 from vitprune.core.plan import Floats
 from vitprune.core.progress import SILENT, Progress
@@ -31,6 +32,7 @@ WANTED_WIDTH = 0.015
 TRIMMED_SHARE = 0.15
 # Just under the greatest block by which glibc sets its thresholds.
 SETTLING_BYTES = 31 * 2**20
+CAPTURE_WARM_UPS = 3
 
 # Runs a model on its batch of images once, and returns the seconds that it took.
 Timer = Callable[[], float]
@@ -63,6 +65,31 @@ def device_timer(launch: Callable[[], object], device: torch.device) -> Timer:
         synchronize(device)
 
     return by_events if device.type == "cuda" else wall_clock(until_done)
+
+
+def graph_timer(launch: Callable[[], object], device: torch.device) -> Timer:
+    """A timer of the work as a replayed CUDA graph, which leaves out the launch of each kernel."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    torch.cuda.synchronize(device)
+    # The libraries choose kernels and take workspaces in their first calls, which a graph cannot hold.
+    with torch.cuda.stream(stream):
+        for _ in range(CAPTURE_WARM_UPS):
+            launch()
+    torch.cuda.synchronize(device)
+    try:
+        with torch.cuda.graph(graph, stream=stream):
+            outputs = launch()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise InputError(
+            f"The model cannot run as a CUDA graph: {first_line(error)}. Give --runtime torch."
+        ) from error
+
+    def replay(_tensors_in_use: object = (launch, outputs)) -> None:
+        graph.replay()
+
+    return device_timer(replay, device)
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,8 @@ def process_group(device: str) -> Iterator[Rank]:
     """This process's rank among those that torchrun started. All but rank 0 are then to `serve`."""
     if device not in ("cpu", "cuda"):
         raise InputError(
-            f"Under torchrun, --device is cpu or cuda, not {device}. Each process takes its own GPU."
+            f"Under torchrun, --device and --train-device are cpu or cuda, not {device}. "
+            "Each process takes its own GPU."
         )
     if device == "cuda":
         check_device(own := f"cuda:{os.environ['LOCAL_RANK']}")

@@ -82,7 +82,10 @@ def export_run(run: Path, options: ExportOptions, progress: Progress) -> tuple[E
         write_json(folder / CARD, card)
         write_json(folder / EXPORT, exported)
         if writer.file != PT2 and has_script(card):
-            (folder / SCRIPT).write_text(script_for(writer.file, deployment, warning), encoding="utf-8")
+            script = script_for(
+                writer.file, deployment, warning, result.on_target if writer.is_timed else None
+            )
+            (folder / SCRIPT).write_text(script, encoding="utf-8")
     return replace(exported, file=str(options.out / writer.file)), bool(broken)
 
 

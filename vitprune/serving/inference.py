@@ -27,12 +27,12 @@ from vitprune.data.sources import list_images
 from vitprune.evaluator.verification import VERDICT_MIN_ROUNDS, VERDICT_WINDOWS
 from vitprune.loading.data import read_splits
 from vitprune.models import architecture
-from vitprune.pruning.batches import run_over
+from vitprune.pruning.batches import reader_count, run_over
 from vitprune.pruning.metrics import accuracy_of
 from vitprune.pruning.tasks import TASKS
 from vitprune.pruning.tasks.base import has_labels
 from vitprune.runtimes.base import Engine, Runtime, open_runtime
-from vitprune.runtimes.devices import torch_threads
+from vitprune.runtimes.devices import deployed_as
 from vitprune.runtimes.timing import Repeats, Timing, time_side_by_side
 from vitprune.store.card_check import as_card_error, check_against_weights, check_outputs, stored_shapes
 from vitprune.store.integrity import advice, check_files, faults
@@ -115,7 +115,7 @@ def evaluate_run(
         check_classes(examples, card, data)
     images, task = ImageSet.of(examples, card), TASKS[card.task]
     metric = task.metric_names[1]
-    with torch_threads(deployment.threads):
+    with deployed_as(deployment), reader_count(None, deployment.device):
         engine = _open(runtime, run, card)
         if result and (damaged := faults(run, result)):
             progress.note(f"In {run}, {' and '.join(damaged.values())}. {advice(damaged)}")
@@ -134,7 +134,9 @@ def evaluate_run(
         timing = _time_beside_dense(engine, batch, card, runtime, progress)
     speedup = replace(timing.speedup(), predicted=on_target.predicted_speedup)
     target, latency_ms = config.target, timing.latency_ms(1)
-    limits = [speedup.low >= target.speedup] if target.speedup else []
+    # The best baseline is not at hand, so its speed-up over the dense model is taken from the table.
+    asked = speedup.low * on_target.asked_speedup(target) / on_target.predicted_speedup
+    limits = [asked >= target.speedup] if target.speedup else []
     limits += [latency_ms <= target.latency_ms] if target.latency_ms else []
     is_met = all(limits) if limits else None
     return Evaluation(
@@ -163,7 +165,7 @@ def _time_beside_dense(
     model = architecture.build(card.architecture)
     is_smaller = card.plan.image_size and not card.resizes_inside
     input_size = architecture.input_size(model) if is_smaller else card.input_shape
-    dense = runtime.build(with_task(model, card).to(runtime.deployment.device), input_size, not card.is_stock)
+    dense = runtime.build(with_task(model, card), input_size, not card.is_stock)
     timers = dense.timer(resize(batch, input_size[1:])), pruned.timer(batch)
     repeats = Repeats(budget.MAX_TIMING_SECONDS, VERDICT_MIN_ROUNDS)
     return time_side_by_side(timers, repeats, progress, windows=VERDICT_WINDOWS)

@@ -153,9 +153,9 @@ def check_writable(flag_name: str, path: Path) -> None:
         raise InputError(f"{flag_name} {path} cannot be written, for {existing} is not a writable folder.")
 
 
-def check_empty(out: Path) -> None:
+def check_empty(out: Path, flag_name: str = "--out") -> None:
     if not _is_empty(out):
-        raise InputError(f"--out {out} is not empty. Choose a new folder.")
+        raise InputError(f"{flag_name} {out} is not empty. Choose a new folder.")
 
 
 def _is_empty(out: Path) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from vitprune.core import predict_script
 from vitprune.core.card import ONNX, OPENVINO, Card, ModelCard
 from vitprune.core.deployment import PRECISION_HINTS, Deployment
-from vitprune.core.result import Result
+from vitprune.core.result import OnTarget, Result
 
 # The package that runs each file.
 PACKAGES = {ONNX: "onnxruntime", OPENVINO: "openvino"}
@@ -24,8 +24,14 @@ def has_script(card: Card) -> bool:
     return isinstance(card, ModelCard) and not card.own_transform and card.task != "features"
 
 
-def script_for(file: str, deployment: Deployment, warning: str | None) -> str:
-    """Returns `predict.py`, set to run `file` with the threads and the precision of its measurement."""
+def script_for(file: str, deployment: Deployment, warning: str | None, there: OnTarget | None = None) -> str:
+    """Returns `predict.py`, set to run `file` with the threads and the precision of its measurement.
+
+    A file that was made for another machine gets the settings `there`, and the latency that is predicted.
+    """
+    predicted = {}
+    if there and there.deployment.runtime == ("openvino" if file == OPENVINO else "onnx"):
+        deployment, predicted = there.deployment, {"predicted_ms": there.predicted_latency_ms}
     settings = {
         "file": file,
         "device": deployment.device if deployment.runtime == "onnx" else "cpu",
@@ -33,7 +39,7 @@ def script_for(file: str, deployment: Deployment, warning: str | None) -> str:
         "threads": deployment.threads,
         "precision": PRECISION_HINTS[deployment.dtype if file == OPENVINO else None],
     }
-    settings |= {"warning": warning} if warning else {}
+    settings |= predicted | ({"warning": warning} if warning else {})
     line = f"SERVED: dict[str, Any] = {json.dumps(settings, indent=4)}"
     return SETTINGS.sub(lambda _: line, Path(predict_script.__file__).read_text(encoding="utf-8"), count=1)
 
