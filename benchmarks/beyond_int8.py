@@ -32,6 +32,7 @@ class Case:
 STEEL, CALTECH = "DINOv2-small on steel defects", "DINOv2-small on Caltech-101"
 # A limit that is wide enough for the step that reaches the speed to be delivered, and so to be tested.
 AT_SPEED = OVER_BEST | {"max_drop": 10}
+STUDENT = {"student": "timm/resnet18.a1_in1k"}
 CASES = {
     "steel-dinov2": Case(STEEL, "dinov2-steel", OVER_BEST),
     "steel-dinov2-short": Case(STEEL, "dinov2-steel", OVER_BEST | {"time_limit": 10}),
@@ -47,6 +48,16 @@ CASES = {
         AT_SPEED | {"speedup": 1.7, "levers": ("depth", "width", "tokens", "bits")},
     ),
     "vit-base": Case("ViT-B on ImageNet, without labels", "vit-base-imagenet", AT_SPEED | {"speedup": 1.4}),
+    "caltech-student": Case(
+        f"{CALTECH}, as a ResNet-18", "dinov2-caltech101", AT_SPEED | STUDENT | {"speedup": 4}
+    ),
+    "steel-student": Case(f"{STEEL}, as a ResNet-18", "dinov2-steel", OVER_BEST | STUDENT),
+    "caltech-fallback": Case(
+        f"{CALTECH}, behind a ResNet-18", "dinov2-caltech101", OVER_BEST | STUDENT | {"fallback": True}
+    ),
+    "vit-base-fallback": Case(
+        "ViT-B on ImageNet, with a fallback", "vit-base-imagenet", OVER_BEST | {"fallback": True}
+    ),
     "caltech-depth": Case(
         f"{CALTECH}, by depth alone", "dinov2-caltech101", {"batch_size": 1, "time_limit": 30}
     ),

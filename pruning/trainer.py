@@ -58,6 +58,7 @@ class Recipe(ABC):
     Attributes:
         optimiser: Its learning rates are the schedule's peak.
         parameters: The optimiser's tensors, if a checkpoint numbers them in another order than its groups do.
+        auxiliary: Any layers that are trained along with the model, but are no part of it.
         epoch_images: The images in one epoch.
         ema_decay: The decay of a moving average of the weights, which is then validated too.
         validates_each_epoch: Whether to validate after each epoch, and not `TrainOptions.validations` times.
@@ -65,6 +66,7 @@ class Recipe(ABC):
 
     optimiser: torch.optim.Optimizer
     parameters: Sequence[Tensor] = ()
+    auxiliary: nn.Module = nn.Identity()
     epoch_images: int
     ema_decay: float | None = None
     validates_each_epoch = False
@@ -212,7 +214,7 @@ class Trainer:
         counters = torch.tensor([self._steps, self._images_seen, self._done], dtype=torch.float64)
         parts = {"best": self._best_weights, "score": self._best.as_tensors(), "run": {"counters": counters}}
         if self._done < 1:
-            parts["now"] = self._model.state_dict()
+            parts["now"], parts["auxiliary"] = self._model.state_dict(), self._recipe.auxiliary.state_dict()
             parts["ema"] = self._ema.module.state_dict() if self._ema else {}
             moments = self._optimiser.state_dict()["state"]
             parts |= {f"adam{index}": moments[place] for index, place in enumerate(self._places)}
@@ -228,6 +230,7 @@ class Trainer:
         self._best, self._best_weights = Score.from_tensors(parts["score"]), parts["best"]
         if self._done < 1:
             self._model.load_state_dict(parts["now"])
+            self._recipe.auxiliary.load_state_dict(parts.get("auxiliary", {}))
             moments = {place: parts[f"adam{index}"] for index, place in enumerate(self._places)}
             self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
             if self._ema:

@@ -32,7 +32,7 @@ from vitprune.pruning.width.selection import ChannelSelector
 from vitprune.report.doubt import doubt_about
 from vitprune.runtimes.global_state import preserved_state
 from vitprune.store.integrity import check_files
-from vitprune.store.model_files import read_any_card, read_model
+from vitprune.store.model_files import read_any_card, read_delivered
 from vitprune.workload import Objects
 
 PathLike = str | os.PathLike[str]
@@ -149,7 +149,7 @@ def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool
             model=model, image_processor=model.image_processor)`.
     """
     check_files(Path(run), (CARD, WEIGHTS))
-    model, card = read_model(Path(run), dense), read_any_card(Path(run))
+    model, card = read_delivered(Path(run), dense), read_any_card(Path(run))
     if doubt := doubt_about(Path(run)):
         warnings.warn(f"{run}: {doubt}", stacklevel=3)
     has_preprocessing = isinstance(card, ModelCard) and not card.own_transform

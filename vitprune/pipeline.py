@@ -98,9 +98,11 @@ def _compress(
         evaluator.restart_from(None)
         outcome = Outcome(evaluator.candidate(Plan()), "none")
     with run.stage("compress"):
-        candidate = deploy(outcome.candidate, evaluator)
+        candidate = compression.steps.with_fallback(deploy(outcome.candidate, evaluator))
     if offered and not (target.max_size_mb or target.fewer_params or target.budget):
-        speedup = space.deployed_speedup(candidate.plan, evaluator, candidate.engine)
+        speedup = compression.steps.pair_speedup(candidate)
+        if candidate.fallback and speedup <= compression.steps.free:
+            return deliver(offered.best, "The small model passes on too many images to save time")
         if row := offered.beating(speedup, candidate.score):
             return deliver(row, "No pruned model was better in speed or accuracy")
     result = verify(

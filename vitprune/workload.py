@@ -50,6 +50,7 @@ class Workload:
         order_is_assumed: Whether nothing confirms the order of the classes.
         unlabelled: Further images to distil on.
         assumed: The parts of the preprocessing that nothing states.
+        teacher: Under `--student`, the workload of the user's model. `dense` is then the uncut student.
     """
 
     model_name: str
@@ -69,6 +70,12 @@ class Workload:
     order_is_assumed: bool = False
     unlabelled: ImageSet | TensorSet | None = None
     assumed: frozenset[str] = frozenset()
+    teacher: "Workload | None" = None
+
+    @property
+    def original(self) -> "Workload":
+        """The workload of the user's own model, which accuracy and speed are measured against."""
+        return self.teacher or self
 
     @property
     def dense(self) -> nn.Module:

@@ -40,7 +40,7 @@ class HeadLogits:
     head: nn.Module
     inputs: Tensor
 
-    def __getitem__(self, rows: Tensor) -> Tensor:
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
         return self.head(self.inputs[rows].to(next(self.head.parameters())))
 
 
@@ -51,6 +51,7 @@ class TeacherOutputs:
     Attributes:
         labels: Those of the first images, if they are usable. Any further images have none.
         taps: A `TappedModel`'s, as are `scales`.
+        link: The layer from a pretrained student's features to these. It is trained along, and then dropped.
     """
 
     features: Tensor
@@ -59,6 +60,7 @@ class TeacherOutputs:
     taps: tuple[str, ...] = ()
     scales: Tensor | None = None
     task: Task = CLASSIFICATION
+    link: nn.Module | None = None
 
 
 class QuickRecipe(Recipe):
@@ -86,7 +88,8 @@ class QuickRecipe(Recipe):
         self._batch_size = TABLE_BATCH_SIZE if images[0][0].ndim == 1 else BATCH_SIZE * (1 + is_doubled)
         share = max(MIN_RATE_SHARE, min(1.0, relative_error / FULL_RATE_ERROR))
         rate = share * TRANSFORMER_LEARNING_RATE if has_family(model) else OTHER_LEARNING_RATE
-        self.parameters, by_magnitude = self._student.trainable_parameters(), defaultdict(list)
+        self.auxiliary, by_magnitude = targets.link or nn.Identity(), defaultdict(list)
+        self.parameters = [*self._student.trainable_parameters(), *self.auxiliary.parameters()]
         for each in self.parameters:
             by_magnitude[_magnitude(each)].append(each)
         groups = [{"params": own, "lr": rate * magnitude} for magnitude, own in by_magnitude.items()]
@@ -110,7 +113,7 @@ class QuickRecipe(Recipe):
         stored, labels, task = self._targets, self._targets.labels, self._targets.task
         features, logits = self._student.features_and_logits(images)
         dense_features = stored.features[targets].to(images.device)
-        loss = FEATURE_WEIGHT * functional.mse_loss(features, dense_features) / self._variance
+        loss = FEATURE_WEIGHT * functional.mse_loss(self.auxiliary(features), dense_features) / self._variance
         if logits is None or stored.logits is None:
             return loss
         logits = task.canonical(logits)

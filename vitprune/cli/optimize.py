@@ -18,6 +18,8 @@ HELP = {
     "latency_table": "aim at another device; see `vitprune latency --bundle`",
     "runtime": f"auto (default), {', '.join(RUNTIMES)}",
     "batch_size": "images in one timed call (default: 1)",
+    "student": "distil into this pretrained model, such as timm/resnet18.a1_in1k",
+    "fallback": "pass the images that the small model is unsure of to yours",
     "time_limit": "(default: 30)",
     "out": "(default: a new folder in runs/)",
 }

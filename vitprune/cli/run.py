@@ -30,7 +30,7 @@ def add_flags(parser: ArgumentParser) -> None:
         f"--env {JOINT_ENV}", f"Its defaults: {defaults}. Further searchers: uniform, amc, haq and decore."
     )
     add_fields(joint, Config, fields_from("fewer_params", "env_kwargs"))
-    add_fields(rest := group("Recovery and run"), Config, fields_from("recipe", "replay"))
+    add_fields(rest := group("Recovery and run"), Config, fields_from("student", "replay"))
     rest.add_argument("-P", "--progress", action="store_true", help="redraw the bars even off a terminal")
 
 

@@ -7,6 +7,7 @@ from vitprune.core.aim import Aim
 from vitprune.core.plan import Plan
 from vitprune.evaluator.baselines import Baselines
 from vitprune.evaluator.evaluator import Evaluator
+from vitprune.pruning.sizes import count_parameters
 from vitprune.runtimes.timing import Repeats, time_side_by_side
 
 
@@ -21,6 +22,10 @@ def take_aim(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselin
     speedups += [dense_ms / target.latency_ms] if dense_ms and target.latency_ms else []
     speedup = max(*speedups, 1.0) if speedups else None
     searched = replace(target, speedup=speedup, latency_ms=None, relative_to=None, max_class_drop=None)
+    if evaluator and (teacher := evaluator.workload.teacher) and target.fewer_params:
+        # The search counts the student's parameters, and the user their own model's.
+        ratio = count_parameters(teacher.dense) / count_parameters(evaluator.workload.dense)
+        searched = replace(searched, fewer_params=max(100 - (100 - target.fewer_params) * ratio, 1e-6))
     return Aim(searched, 1.0, reference_ratio, dense_ms)
 
 
@@ -41,7 +46,8 @@ def on_proxy(aim: Aim, space: SearchSpace, evaluator: Evaluator) -> Aim:
 
 def in_int8(image_size: int | None, evaluator: Evaluator) -> Plan:
     """Returns the plan of the whole model in int8, at an image size."""
-    return replace(evaluator.workload.int8_plan(evaluator.deployed_dense()), image_size=image_size)
+    engine = evaluator.uncut_engine if evaluator.workload.teacher else evaluator.deployed_dense()
+    return replace(evaluator.workload.int8_plan(engine), image_size=image_size)
 
 
 def _dense_ms(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselines | None) -> float:

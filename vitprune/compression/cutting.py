@@ -73,6 +73,8 @@ class Cutter:
         is_for_speed = target.speedup and target == Target(target.speedup) and not self._run.config.stop_after
         below = self._space.rules.trial_margin * (target.speedup or 0) if is_for_speed else math.inf
         slower = [each for each in self._steps.floors if each.speedup < below]
+        # An undistilled student is nothing to cut from.
+        slower = slower or self._steps.floors[: bool(self._evaluator.workload.teacher)]
         size = max(slower, key=lambda each: each.speedup).plan.image_size if slower else None
         if size != self._evaluator.base_size or self._space.aim is self._aim:
             self.restart_at(size)

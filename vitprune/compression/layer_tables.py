@@ -49,7 +49,7 @@ def measure_tables(evaluator: Evaluator, config: Config, levers: tuple[str, ...]
         # A run that only quantizes needs no groups, and so no dependency graph.
         groups = list(evaluator.channels.groups.values()) if {"width", "depth"} & set(levers) else []
         errors = [evaluator.channels.unit_errors(config.importance, each) for each in groups]
-    offered, live_tokens = evaluator.dense_engine.precisions(), has_sites and base.pruner.live_tokens
+    offered, live_tokens = evaluator.uncut_engine.precisions(), has_sites and base.pruner.live_tokens
     site_of = {name: place for place, site in enumerate(sites) for name in site.layers}
 
     def layer(name: str) -> LayerFacts:
@@ -92,7 +92,7 @@ def measure_tables(evaluator: Evaluator, config: Config, levers: tuple[str, ...]
         latency_ms=latency_ms,
         between_ms=max(between_ms, MIN_SHARE_BETWEEN_KERNELS * base_ms),
         params=count_parameters(workload.dense),
-        size_bytes=evaluator.dense_engine.size_bytes,
+        size_bytes=evaluator.uncut_engine.size_bytes,
         groups=tuple(map(_group, groups, errors)),
         layers=tuple(_with_all_weights(layers, base.pruner.blocks) if has_sites else layers),
         levers=levers,

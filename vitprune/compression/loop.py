@@ -11,6 +11,7 @@ from vitprune.compression.sizing import Sizes
 from vitprune.compression.space import SearchSpace
 from vitprune.compression.steps import RESOLUTION, Outcome, Steps
 from vitprune.core.copying import copy_module
+from vitprune.core.fallback import affordable_points, next_pair_speedup
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
 from vitprune.core.result import Result, Step
@@ -48,11 +49,18 @@ class Compression:
         space.aim = take_aim(space, evaluator, baselines)
         self._target, self._max_drop = replace(space.aim.target, max_drop=None), space.aim.target.max_drop
         self._wants_fastest = space.aim.target.wants_fastest
+        if run.config.fallback:
+            # A pair is made as fast as it can be, and the verdict says whether that is enough.
+            self._target, self._wants_fastest = Target(), True
         self.cutter = Cutter(space, self.steps, evaluator, run)
         is_for_speed = self._wants_fastest or self._target.speedup
         is_int8 = "bits" in space.levers and (not baselines or baselines.best.conversion.is_int8)
+        workload = evaluator.workload
+        # A student is distilled before any cut, be it at the user's own size.
+        self._own_size = min(workload.card.input_shape[1:]) if workload.teacher else None
+        smaller = space.image_sizes(workload) if is_for_speed and run.config.recipe == "quick" else []
         self._sizes = Sizes(
-            space.image_sizes(evaluator.workload) if is_for_speed and run.config.recipe == "quick" else [],
+            list(filter(None, (self._own_size, *smaller))),
             lambda size: in_int8(size, evaluator) if is_int8 else Plan(image_size=size),
             space,
             evaluator,
@@ -115,14 +123,20 @@ class Compression:
         if self._run.config.profile:
             size = next(iter(sizes.sizes), None)
         elif wanted:
-            size = sizes.smallest(
-                MAX_SIZE_POINTS if limit is None else min(limit, MAX_SIZE_POINTS), OVER_TARGET * wanted
-            )
+            most = MAX_SIZE_POINTS if limit is None else min(limit, MAX_SIZE_POINTS)
+            size = sizes.smallest(lambda _: most, OVER_TARGET * wanted)
         else:
-            size = sizes.smallest(limit or 0, None)
-        if size:
+            size = sizes.smallest(self._most_points, None)
+        if size := size or self._own_size:
             ahead = max(self._run.pacer.steps_left(0), 1)
             self._add_size(size, ahead)
+
+    def _most_points(self, size: int) -> float:
+        """Returns the points that the model at a size may lose. A fallback makes up for some more."""
+        more = (
+            affordable_points(self._sizes.speedup(size), self.steps.free) if self._run.config.fallback else 0
+        )
+        return (self._max_drop or 0) + more
 
     def _next_step(self, ahead: int) -> bool:
         """Makes the most promising of the `ahead` steps that there is time for, and tells if it has."""
@@ -135,7 +149,11 @@ class Compression:
         may_retry = made and self._is_near_miss(made[-1]) and (best or ahead > 1)
         if may_retry and self._finetune_further(made[-1], ahead):
             return True
-        goal = next_speedup(made, self.steps.free, self._max_drop or 0, self._evaluator.teacher.least_bound)
+        goal = (
+            next_pair_speedup(made, self.steps.free)
+            if self._run.config.fallback
+            else next_speedup(made, self.steps.free, self._max_drop or 0, self._evaluator.teacher.least_bound)
+        )
         if goal and (self._step_back_in_size(goal, ahead) or self._step_toward(goal, ahead)):
             return True
         # A faster step that only its margin for chance has failed may yet pass, with the time that is left.
@@ -166,6 +184,9 @@ class Compression:
     def _step_toward(self, goal: float, ahead: int) -> bool:
         """Makes a step of about this speed-up, unless it would be late, gain too little or be a repeat."""
         done = len(self.steps.figures)
+        # No cut makes a student slower.
+        if self._own_size and all(each.speedup >= goal for each in self.steps.floors):
+            return False
         if done and not self._run.pacer.has_time(f"a cut after {done}", self._evaluator.budget.cut_seconds):
             return False
         ceiling, best = self.cutter.ceiling(Target(goal)), self.steps.best

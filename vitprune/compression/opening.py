@@ -22,13 +22,13 @@ def open_evaluator(space: SearchSpace, workload: Workload, run: Run) -> Evaluato
         space.usable_levers(workload)
     else:
         space.check_workload(workload)
-    choose = partial(choose_budget, workload, config, space.levers)
+    choose = partial(choose_budget, workload.original, config, space.levers)
     budget = run.settle_budget(workload.inputs_digest, workload.splits.arrangement, choose)
     evaluator = Evaluator(workload, budget, run.log, run.journal, config.seed, run.pacer)
     evaluator.deploy_on(run.runtime)
     if not config.skip_accuracy_check:
-        check_labels(workload, evaluator.teacher.selection)
-        check_test_sample(workload, evaluator.teacher.selection)
+        check_labels(workload.original, evaluator.teacher.selection)
+        check_test_sample(workload.original, evaluator.teacher.selection)
     if run.study:
         terms = {"recovery": evaluator.repair_name, "pixels": evaluator.images_digest}
         metric = {"metric": workload.metric_name} if workload.metric else {}

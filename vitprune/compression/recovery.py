@@ -76,7 +76,7 @@ def finetune(
             teacher.targets({})
         card = evaluator.workload.card
         macs = count_macs(model, card.pruned(plan).input_shape) / count_macs(
-            evaluator.workload.dense, card.input_shape
+            evaluator.workload.original.dense, card.input_shape
         )
         image_seconds = TRAINING_PASSES * macs * evaluator.budget.image_seconds
         earlier = round(recovery.epochs)

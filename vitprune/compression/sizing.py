@@ -40,11 +40,11 @@ class Sizes:
         self._space, self._evaluator, self._run = space, evaluator, run
         self._tried: dict[int, Candidate] = {}
 
-    def smallest(self, max_drop: float, most_speedup: float | None) -> int | None:
-        """Returns the smallest size that is likely to keep the limit and is not too fast, by bisection."""
+    def smallest(self, max_drop: Callable[[int], float], most_speedup: float | None) -> int | None:
+        """Returns the smallest size that is likely to keep its limit and is not too fast, by bisection."""
 
         def is_too_small(size: int) -> bool:
-            if self._expected_drop(size) > max_drop:
+            if self._expected_drop(size) > max_drop(size):
                 return True
             return bool(most_speedup and self.speedup(size) > most_speedup)
 

@@ -11,6 +11,7 @@ from vitprune.core.result import Result, Step
 from vitprune.core.sequence import best_step, worst_case_drop
 from vitprune.evaluator.baselines import Baselines
 from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.evaluator.fallback import paired
 from vitprune.evaluator.verification import write_model
 from vitprune.pruning.layers import mark_layers, marked
 from vitprune.report.wording import step_line
@@ -50,7 +51,7 @@ class Steps:
             else 1.0
         )
         self._outcomes: list[Outcome] = []
-        self._space, self._evaluator, self._run = space, evaluator, run
+        self._space, self._evaluator, self._baselines, self._run = space, evaluator, baselines, run
 
     def __getitem__(self, step: Step) -> Outcome:
         return self._outcomes[step.number - 1]
@@ -76,7 +77,7 @@ class Steps:
             nonlocal outcome
             with run.pacer.measuring_step():
                 outcome = replace(outcome, candidate=deploy(outcome.candidate, self._evaluator))
-                step = self._measure(number, outcome.candidate)
+                step = self._measure(number, self.with_fallback(outcome.candidate))
                 folder = run.open_folder() / step_prefix(number)
                 folder.mkdir(parents=True, exist_ok=True)
                 write_model(
@@ -98,6 +99,18 @@ class Steps:
         )
         if best := self.best:
             run.best_model = self[best].candidate.model, self._evaluator.workload.card.pruned(best.plan)
+
+    def with_fallback(self, small: Candidate) -> Candidate:
+        """Returns the model as it would be delivered: under `--fallback`, with any baseline that it needs."""
+        config, baselines = self._run.config, self._baselines
+        if not (config.fallback and baselines):
+            return small
+        return paired(small, baselines, self._evaluator, config.max_drop or 0)
+
+    def pair_speedup(self, candidate: Candidate) -> float:
+        """Returns the speed-up of the mean time, which includes the images that are passed on."""
+        own = self._space.deployed_speedup(candidate.plan, self._evaluator, candidate.engine)
+        return 1 / (1 / own + candidate.fallback.share / self.free) if candidate.fallback else own
 
     def reopen(self, finished: Result) -> None:
         """Takes up the steps of a finished run, from their files."""
@@ -130,8 +143,12 @@ class Steps:
         drop = round(dense.accuracy - score.accuracy, 9)
         # A metric such as F1 is one figure for all the images, and so has no bound.
         bound = drop if evaluator.workload.metric else worst_case_drop(dense.correct, score.correct)
-        passes = (
-            target.max_drop is None or (bound if target.wants_fastest else drop) <= target.max_drop
-        ) and (target.max_class_drop is None or score.class_drop_points <= target.max_class_drop)
+        is_bounded = target.wants_fastest or self._run.config.fallback
+        passes = (target.max_drop is None or (bound if is_bounded else drop) <= target.max_drop) and (
+            target.max_class_drop is None or score.class_drop_points <= target.max_class_drop
+        )
         speedup = self._space.deployed_speedup(plan, evaluator, candidate.engine)
-        return Step(number, plan, speedup, drop, bound, passes, len(score.divergences))
+        step = Step(number, plan, speedup, drop, bound, passes, len(score.divergences))
+        if not candidate.fallback:
+            return step
+        return replace(step, passed_share=candidate.fallback.share, pair_speedup=self.pair_speedup(candidate))

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from vitprune.core.errors import InputError
 from vitprune.core.limits import MAX_SIDE
 from vitprune.core.plan import Plan
 
 CARD, WEIGHTS, ONNX = "model.json", "model.safetensors", "model.onnx"
-OPENVINO = "model.xml"
+OPENVINO, FALLBACK = "model.xml", "fallback"
 
 TaskName = Literal["classify", "multi-label", "regression", "embeddings", "features"]
 Library = Literal["timm", "torchvision", "transformers", "custom"]
@@ -110,6 +110,14 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
+class StudentSource:
+    """The pretrained model that was distilled in the user's place, and the licence that it states."""
+
+    name: str
+    licence: str | None = None
+
+
+@dataclass(frozen=True)
 class ModelCard:
     """The card of a model whose images vitprune prepares.
 
@@ -119,6 +127,8 @@ class ModelCard:
     With `is_stock`, the model has its library's own layers, at the widths that its weights show.
     With `resizes_inside`, the model takes the dense model's images, and resizes them to the plan's size.
     With `floors_crop`, the centre crop's offset is rounded down, as in transformers.
+    With `student`, the architecture is that model's, and not the user's.
+    With `fallback_threshold`, an image with a smaller margin goes on to the model in the folder `FALLBACK`.
     """
 
     architecture: Architecture
@@ -132,6 +142,8 @@ class ModelCard:
     is_stock: bool = False
     floors_crop: bool = False
     resizes_inside: bool = False
+    student: StudentSource | None = None
+    fallback_threshold: float | None = None
 
     def __post_init__(self) -> None:
         if len(self.labels) != len(self.class_ids):
@@ -167,6 +179,10 @@ class ModuleCard:
     class_ids: tuple[str, ...]
     task: TaskName = "classify"
     is_stock: bool = True
+
+    # Such a module has neither.
+    student: ClassVar[None] = None
+    fallback_threshold: ClassVar[None] = None
 
     @property
     def drops_dead_tokens(self) -> bool:

@@ -164,6 +164,10 @@ class Config:
     importance: Importance = option(IMPORTANCES[0], "what picks the channels; obs in optimize")
     env_kwargs: dict[str, Any] = option({}, "reward=product gives HAD-MC's reward")
 
+    student: str | None = option(
+        None, "in optimize, distil into this pretrained model and prune that", "NAME"
+    )
+    fallback: bool = option(False, "in optimize, pass the images that the small model is unsure of to yours")
     recipe: Recipe = option("quick", f"paper finetunes on every image, augmented, for {PAPER_EPOCHS} epochs")
     epochs: float | None = option(
         None, "finetuning epochs (default: 3, or what --time-limit leaves)", least=0
@@ -261,6 +265,7 @@ class Config:
                 "A --latency-table has no time for the model as given. Give --relative-to same or best."
             )
         self._check_scale()
+        self._check_student_and_fallback()
         _ = self.target
 
     def check_search(self) -> None:
@@ -275,6 +280,31 @@ class Config:
             raise InputError("--sample-epochs cannot be fitted into --time-limit. Give only one.")
         if self.sample_epochs and "map" not in self.searchers and self.search_space != "lattice":
             raise InputError("--sample-epochs serves MAP alone. Name map in --algo or --compare.")
+
+    def _check_student_and_fallback(self) -> None:
+        if not (given := "--student" if self.student else "--fallback" if self.fallback else None):
+            return
+        if not self.optimize:
+            raise InputError(f"{given} is a flag of vitprune optimize. Give it to that command.")
+        refused = ["latency_table", "profile", "plan", "recipe"]
+        if self.fallback:
+            refused += ["metric", "budget", "fewer_params", "max_size_mb", "stop_after", "dtype"]
+        for name in (each for each in refused if getattr(self, each) != getattr(Config, each)):
+            raise InputError(
+                f"{'--fallback' if self.fallback else given} cannot be used with {flag(name)}. Leave out one."
+            )
+        if self.fallback and self.batch_size > 1:
+            raise InputError(
+                "--fallback needs -b 1: a file cannot regroup a batch, so one unsure image would send all "
+                "of it to the large model."
+            )
+        if self.fallback and (
+            self.runtime in ("torch", "compile") or self.device != "cpu" or self.max_drop is None
+        ):
+            raise InputError(
+                "--fallback makes one file for a CPU, and keeps a --max-drop. Give that limit, "
+                "--runtime onnx, openvino or auto, and no --device."
+            )
 
     def _check_scale(self) -> None:
         if (self.storage, self.study_name) != (None, None) and not (self.storage and self.study_name):

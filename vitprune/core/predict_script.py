@@ -274,6 +274,8 @@ def main() -> None:
         size = model.batch_size or SERVED["batch_size"]
         noise = Image.effect_noise(card["preprocessing"]["input_size"][:0:-1], 64)
         print(benchmark(model, read_batch(paths[0], model, size) if paths else as_batch(noise, model, size)))
+        if "fallback_threshold" in card:
+            print("That is for one image. The time depends on whether the small model is sure of it.")
         if "predicted_ms" in SERVED and (file.name, flags.num_threads) == (SERVED["file"], SERVED["threads"]):
             print(f"Predicted from the target's latency table: {SERVED['predicted_ms']:.3f} ms.")
         return

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from vitprune.core.card import StudentSource
 from vitprune.core.changes import ClassChange
 from vitprune.core.deployment import Deployment
 from vitprune.core.plan import Plan
@@ -153,6 +154,8 @@ class Step:
         passes: Whether it keeps the limits on accuracy.
         is_on_target: Whether it was made for the target's other limits, and not as a fallback.
         found_by: The searcher of its plan.
+        passed_share: Under `--fallback`, the share of the images that it passes on. The points are then the
+            pair's, and `pair_speedup` follows from both models' timings and that share.
     """
 
     number: int
@@ -165,6 +168,24 @@ class Step:
     is_on_target: bool = False
     found_by: str | None = None
     recovery: Recovery | None = None
+    passed_share: float | None = None
+    pair_speedup: float | None = None
+
+    @property
+    def delivered_speedup(self) -> float:
+        return self.pair_speedup or self.speedup
+
+
+@dataclass(frozen=True)
+class FallbackFigures:
+    """A pair's measurements on the test images. `slow_ms` is the median of those that are passed on."""
+
+    threshold: float
+    share: float
+    mean_ms: float
+    p50_ms: float
+    p90_ms: float
+    slow_ms: float
 
 
 @dataclass(frozen=True)
@@ -206,6 +227,9 @@ class Result:
             Its accuracy on them is then too high, and is not shown.
         selection_accuracy: The dense model's accuracy on the selection images.
         time_limit: The minutes that the run was given.
+        student: The pretrained model that the plan is of, if it is not of the user's.
+        fallback: The figures of a model that passes images on. `pruned` then has the pair's accuracy, mean
+            latency and size, and the small model's parameters and MACs.
     """
 
     env: str
@@ -250,6 +274,8 @@ class Result:
     may_be_seen: bool = False
     selection_accuracy: float | None = None
     time_limit: float | None = None
+    student: StudentSource | None = None
+    fallback: FallbackFigures | None = None
 
     @property
     def predicted_dense_accuracy(self) -> float:

@@ -44,7 +44,9 @@ def best_step(steps: Sequence[Step]) -> Step | None:
     """
     passed = (each for each in steps if each.passes)
     return max(
-        passed, key=lambda each: (math.inf if each.is_on_target else each.speedup, each.number), default=None
+        passed,
+        key=lambda each: (math.inf if each.is_on_target else each.delivered_speedup, each.number),
+        default=None,
     )
 
 

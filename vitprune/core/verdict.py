@@ -54,10 +54,10 @@ def measured_figures(result: Result) -> dict[str, float]:
     """The figure that each limit is judged by. Under a latency table, the speed is predicted."""
     plan, dense, pruned, there = result.plan, result.dense, result.pruned, result.on_target
     assert plan and dense and pruned and result.asked_speedup and result.drop_points
-    worst = result.worst_class
+    worst, slowest_ms = result.worst_class, result.fallback.slow_ms if result.fallback else pruned.latency_ms
     return {
         "speedup": there.asked_speedup(result.target) if there else result.asked_speedup.low,
-        "latency_ms": there.predicted_latency_ms if there else pruned.latency_ms,
+        "latency_ms": there.predicted_latency_ms if there else slowest_ms,
         "max_drop": result.drop_points.measured,
         "max_class_drop": round(worst.dense_accuracy - worst.pruned_accuracy, 9) if worst else 0.0,
         "budget": len(plan.attention) + len(plan.gelu),

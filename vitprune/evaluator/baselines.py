@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from vitprune.core.config import AUTO
 from vitprune.core.errors import InputError
@@ -86,7 +87,9 @@ class Baselines:
         self._deliverable = [
             row
             for row in self.rows
-            if not is_named or row.conversion.runtime.deployment.runtime == config.runtime
+            if (not is_named or row.conversion.runtime.deployment.runtime == config.runtime)
+            # Only an exported graph can hold two models.
+            and (row.conversion.runtime.exports or not config.fallback)
         ]
         keeping = (row for row in self._fastest_first(self._deliverable) if self._keeps(row, self._max_drop))
         self.best = next(keeping, None) or max(self._deliverable, key=_accuracy)
@@ -129,6 +132,11 @@ class Baselines:
                     f"The table has the first {self.images:,}."
                 )
 
+    @cached_property
+    def best_outputs(self) -> Tensor:
+        """The best baseline's outputs on the selection images."""
+        return self._evaluator.teacher.outputs(self.engine(self.best))
+
     def engine(self, row: Row) -> Engine:
         return self._built(row.conversion)[0]
 
@@ -168,11 +176,14 @@ class Baselines:
     def candidate(self, row: Row) -> Candidate:
         engine, plan = self._built(row.conversion)
         return Candidate(
-            plan, self._evaluator.workload.dense, row.score, conversion=(row.conversion.runtime, engine)
+            plan,
+            self._evaluator.workload.original.dense,
+            row.score,
+            conversion=(row.conversion.runtime, engine),
         )
 
     def _built(self, conversion: Conversion) -> tuple[Engine, Plan]:
-        workload = self._evaluator.teacher.worker.workload
+        workload = self._evaluator.teacher.worker.workload.original
         engine, plan = self._engines.get(conversion) or conversion.build(workload)
         if isinstance(engine, Path):
             engine = conversion.runtime.open(engine, lambda: workload.dense)

@@ -45,6 +45,7 @@ class Candidate:
 
     A baseline has the dense model itself, and the runtime and the engine of its `conversion`.
     `engine` is the quantized model as it is deployed, if that has been built.
+    With a `fallback`, the score is the pair's.
     """
 
     plan: Plan
@@ -53,6 +54,16 @@ class Candidate:
     recovery: Recovery | None = None
     conversion: tuple[Runtime, Engine] | None = None
     engine: Engine | None = None
+    fallback: "Fallback | None" = None
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """The baseline that gets the images with a margin below `threshold`, and their share of the selection."""
+
+    large: Candidate
+    threshold: float
+    share: float
 
 
 class Evaluator:
@@ -121,7 +132,14 @@ class Evaluator:
     @cached_property
     def dense_engine(self) -> Engine:
         """The engine to time others against. It may have been built before the head was fitted."""
-        return self.workload.float_engine(self.workload.dense, Plan())
+        original = self.workload.original
+        return original.float_engine(original.dense, Plan(), self.workload.runtime)
+
+    @cached_property
+    def uncut_engine(self) -> Engine:
+        """The engine of the model that plans change, which is the dense one unless there is a student."""
+        workload = self.workload
+        return workload.float_engine(workload.dense, Plan()) if workload.teacher else self.dense_engine
 
     @cached_property
     def images_digest(self) -> str:
@@ -171,9 +189,8 @@ class Evaluator:
     def deployed_dense(self) -> Engine:
         """The dense float model on `runtime`, with its fitted head."""
         if self._deployed_dense is None:
-            self._deployed_dense = self.workload.float_engine(
-                self.teacher.worker.workload.dense, Plan(), self.runtime
-            )
+            original = self.teacher.worker.workload.original
+            self._deployed_dense = original.float_engine(original.dense, Plan(), self.runtime)
         return self._deployed_dense
 
     def new_result(self, config: Config) -> Result:

@@ -7,8 +7,8 @@ from vitprune.core.card import CARD, WEIGHTS
 from vitprune.core.errors import InputError
 from vitprune.core.result import Estimate, Result
 from vitprune.evaluator.baselines import Baselines
-from vitprune.evaluator.evaluator import Candidate, Evaluator
-from vitprune.evaluator.verification import verify
+from vitprune.evaluator.evaluator import Candidate, Evaluator, Fallback
+from vitprune.evaluator.verification import card_of, verify
 from vitprune.run import Run
 from vitprune.store.integrity import PARTS, advice, faults, step_prefix
 from vitprune.store.model_files import read_model
@@ -35,13 +35,22 @@ def reopen(
     evaluator, baselines = prepare()
     rows = baselines.rows if baselines else ()
     row = next((each for each in rows if each.conversion.name == result.found_by), None)
-    if CARD in damaged:
-        run.write(CARD, workload.card.converted(plan) if row else workload.card.pruned(plan))
     if baselines and row:
         candidate = baselines.candidate(row)
     else:
-        model = read_model(folder, workload.dense).to(workload.pruner.device)
-        candidate = Candidate(plan, model, evaluator.teacher.dense_score, result.recovery)
+        pair = result.fallback
+        fallback = (
+            Fallback(baselines.candidate(baselines.best), pair.threshold, pair.share)
+            if baselines and pair
+            else None
+        )
+        candidate = Candidate(
+            plan, workload.dense, evaluator.teacher.dense_score, result.recovery, fallback=fallback
+        )
+    if CARD in damaged:
+        run.write(CARD, card_of(candidate, workload))
+    if not row:
+        candidate = replace(candidate, model=read_model(folder, workload.dense).to(workload.pruner.device))
     intact = [name for name in PARTS if name not in damaged and (folder / name).exists()]
     again = verify(replace(result, next_command=None), candidate, evaluator, baselines, run, intact)
     of_steps = {name: each for name, each in (result.files or {}).items() if name.startswith(f"{STEPS}/")}

@@ -31,18 +31,25 @@ LABELS_TRAIN_ALL = (
 
 
 class Teacher:
-    """The dense model as a reference. The constructor fits its head, if the workload needs that."""
+    """The dense model as a reference. The constructor fits any head that is new: its own, or a student's."""
 
     def __init__(self, worker: Worker, journal: Journal) -> None:
         self.worker = worker
-        self._workload = workload = worker.workload
+        self._workload = workload = worker.workload.original
         self._journal, self._progress = journal, worker.progress
         self._has_taught = False
         if workload.needs_head:
             self._fit_head()
+        if worker.workload.teacher:
+            outputs, head = self._outputs, self._wide_head
+            worker.fit_student_head(
+                HeadLogits(head, outputs["features"][:, -head.in_features :])[:]
+                if head
+                else outputs["logits"]
+            )
         count = worker.budget.selection_images
-        outputs = worker.selection_outputs(workload.dense, None, count, "Scoring the dense model")
-        self.selection = Reference(*outputs, workload.metric, workload.task)
+        scored = worker.selection_outputs(workload.dense, None, count, "Scoring the dense model")
+        self.selection = Reference(*scored, workload.metric, workload.task)
         self.dense_score = self.selection.score(self.selection.dense_logits)
 
     @property
@@ -60,12 +67,23 @@ class Teacher:
         reference: Reference | None = None,
     ) -> Score:
         """The score on the selection images, or on the first `count`, against any other `reference`."""
-        workload, reference = self._workload, (reference or self.selection).first(count)
+        reference = (reference or self.selection).first(count)
+        return reference.score(self.outputs(model, image_size, len(reference.labels), is_quantized))
+
+    def outputs(
+        self,
+        model: nn.Module | Engine,
+        image_size: int | None = None,
+        count: int | None = None,
+        is_quantized: bool = True,
+    ) -> Tensor:
+        """Returns a model's canonical outputs on the selection images, or on the first `count`."""
+        workload, count = self._workload, count or len(self.selection.labels)
         if isinstance(model, nn.Module):
-            return reference.score(self.worker.selection_outputs(model, image_size, len(reference.labels))[0])
-        images = first(workload.selection.at(image_size), len(reference.labels))
+            return self.worker.selection_outputs(model, image_size, count)[0]
+        images = first(workload.selection.at(image_size), count)
         outputs = run_over(model, images, "cpu", batch_size=workload.scoring_batch(is_quantized))[0]
-        return reference.score(workload.task.canonical(outputs))
+        return workload.task.canonical(outputs)
 
     def targets(self, kept: Kept) -> TeacherOutputs:
         """The targets for a student with these channels."""
@@ -83,7 +101,8 @@ class Teacher:
         if uses_labels and workload.needs_head and not self._has_taught:
             self._progress.note(LABELS_TRAIN_ALL)
         self._has_taught = True
-        layers, channels = marked(workload.dense), []
+        # A pretrained student has channels of its own, and gets all the features through a link.
+        layers, channels, kept = marked(workload.dense), [], {} if self.worker.workload.teacher else kept
         columns = torch.arange(outputs["features"].shape[1]).split(list(self._taps.values()))
         for name, own in zip(self._taps, columns, strict=True):
             # A depthwise convolution has only its outputs in a group, and reads the same channels.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from vitprune.core.card import CARD, ONNX, OPENVINO, WEIGHTS, Card, ModelCard
+from vitprune.core.card import CARD, FALLBACK, ONNX, OPENVINO, WEIGHTS, Card, ModelCard
 from vitprune.core.errors import VitpruneError
 from vitprune.core.plan import Plan
 from vitprune.core.result import ImageCounts, ModelFigures, Result
@@ -15,6 +15,7 @@ from vitprune.core.verdict import with_verdict
 from vitprune.data.images import ImageSet
 from vitprune.evaluator.baselines import Baselines
 from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.evaluator.fallback import PairTimer
 from vitprune.evaluator.holdout_check import mismatch
 from vitprune.evaluator.script_check import check_script
 from vitprune.evaluator.testing import Model, compare
@@ -52,7 +53,7 @@ def verify(
         workload, copies = with_checked_test(evaluator.workload, run.config, run.log)
         plan, folder = candidate.plan, run.open_folder()
         runtime = candidate.conversion[0] if candidate.conversion else evaluator.runtime
-        card = workload.card.converted(plan) if candidate.conversion else workload.card.pruned(plan)
+        original, fallback, card = workload.original, candidate.fallback, card_of(candidate, workload)
         model = write_model(folder, candidate, card, evaluator, runtime, intact)
         # From here on, Ctrl-C has nothing better to save than these files.
         run.best_model = run.best_plan = None
@@ -62,7 +63,7 @@ def verify(
             served = folder / (OPENVINO if runtime.file == OPENVINO else ONNX)
             check_script(served, runtime.deployment, pruned, workload.test.at(plan.image_size))
         # Points are lost against the user's own model, and not against its 16-bit form.
-        exact = TorchEngine(workload.dense) if runtime.deployment.dtype else dense
+        exact = TorchEngine(original.dense) if runtime.deployment.dtype else dense
         is_best = bool(baselines and baselines.best.conversion.name == result.found_by)
         is_exact = bool(baselines and baselines.engine(baselines.best) is exact)
         tested = compare(
@@ -86,7 +87,12 @@ def verify(
             # A delivered baseline is timed once, as its file.
             built = candidate.conversion[1]
             references = {name: pruned if each is built else each for name, each in references.items()}
-        timing, places = _time(pruned, plan, references, target.relative_to or "same", evaluator)
+        pair = None
+        if fallback:
+            pair = PairTimer(
+                pruned, candidate.engine or TorchEngine(model), workload.test, fallback.threshold
+            )
+        timing, places = _time(pruned, plan, references, target.relative_to or "same", evaluator, pair)
         speedups = {name: timing.speedup(places[DELIVERED], over=place) for name, place in places.items()}
         calibration, selection, test = map(len, (workload.calibration, workload.selection, workload.test))
         unverified = None
@@ -96,8 +102,9 @@ def verify(
             result,
             deployment=runtime.deployment,
             recovery=candidate.recovery,
+            student=card.student,
             verified_file=runtime.file,
-            dense=_figures(workload.dense, workload.card, dense, tested.dense, timing, places, "same"),
+            dense=_figures(original.dense, original.card, dense, tested.dense, timing, places, "same"),
             pruned=_figures(model, card, pruned, tested.pruned, timing, places, DELIVERED),
             speedup=speedups["same"],
             speedup_over_given=speedups.get("given"),
@@ -112,12 +119,27 @@ def verify(
             inputs_digest=workload.inputs_digest,
             test_digest=workload.test.names_digest if isinstance(workload.test, ImageSet) else None,
         )
+        if pair:
+            latencies_ms = (
+                timing.latency_ms(places[name], places[DELIVERED]) for name in (DELIVERED, "best")
+            )
+            result = replace(result, fallback=pair.figures(*latencies_ms))
         if baselines:
             own = tested.dense.accuracy if is_exact else tested.baseline_accuracy
             accuracy = tested.pruned.accuracy if is_best else own
             result = _with_baselines(result, baselines, accuracy, timing, places)
     warnings = recalls.warnings(labels, tested.dense.has_labels, target.max_class_drop) if recalls else ()
     return with_verdict(result, run.config, warnings)
+
+
+def card_of(candidate: Candidate, workload: Workload) -> Card:
+    """Returns the card of a model as it is delivered."""
+    if candidate.conversion:
+        return workload.original.card.converted(candidate.plan)
+    card = workload.card.pruned(candidate.plan)
+    if candidate.fallback and isinstance(card, ModelCard):
+        return replace(card, fallback_threshold=candidate.fallback.threshold)
+    return card
 
 
 def write_model(
@@ -129,30 +151,44 @@ def write_model(
     intact: Collection[str] = (),
 ) -> nn.Module:
     """Writes the weights, `model.onnx` and any runtime's own file. Returns the model as it loads again."""
-    workload, plan, metadata = evaluator.workload, card.plan, {CARD: to_json(card)}
+    workload, plan, fallback = evaluator.workload, card.plan, candidate.fallback
     if WEIGHTS not in intact:
+        if fallback:
+            (folder / FALLBACK).mkdir(exist_ok=True)
+            write_weights(folder / FALLBACK, fallback.large.model, card_of(fallback.large, workload))
         write_weights(folder, candidate.model, card)
-    model = read_model(folder, workload.dense).to(workload.pruner.device)
+    model = read_model(folder, workload.original.dense).to(workload.pruner.device)
     images = workload.selection.at(plan.image_size).batch(EXPORT_IMAGES)
     portable = OnnxRuntime(replace(workload.deployment, device="cpu", runtime="onnx", dtype=None))
+
+    def engine_of(own: Candidate, writer: Runtime, loaded: nn.Module) -> Engine:
+        if own.conversion and writer is runtime:
+            return own.conversion[1]
+        engine = (workload.original if own.conversion else workload).float_engine(own.model, own.plan, writer)
+        # The error of 16 bits shows in the test.
+        if not writer.deployment.dtype:
+            _check_export(TorchEngine(loaded), engine, images, own.plan, folder / writer.file)
+        built = own.engine if writer is runtime else None
+        return built or evaluator.quantize(engine, own.plan, evaluator.budget.repair_images)
+
     for file, writer in {each.file: each for each in (portable, runtime or portable)}.items():
         if file == WEIGHTS or file in intact:
             continue
-        if candidate.conversion and writer is runtime:
-            engine = candidate.conversion[1]
-        else:
-            engine = workload.float_engine(candidate.model, plan, writer)
-            # The error of 16 bits shows in the test.
-            if not writer.deployment.dtype:
-                _check_export(TorchEngine(model), engine, images, plan, folder / file)
-            built = candidate.engine if writer is runtime else None
-            engine = built or evaluator.quantize(engine, plan, evaluator.budget.repair_images)
-        engine.save(folder / file, metadata)
+        engine = engine_of(candidate, writer, model)
+        if fallback:
+            large = engine_of(fallback.large, writer, fallback.large.model)
+            engine = engine.with_fallback(large, fallback.threshold, large(images[:1]).numel())
+        engine.save(folder / file, {CARD: to_json(card)})
     return model
 
 
 def _time(
-    pruned: Engine, plan: Plan, references: dict[str, Engine], asked: str, evaluator: Evaluator
+    pruned: Engine,
+    plan: Plan,
+    references: dict[str, Engine],
+    asked: str,
+    evaluator: Evaluator,
+    pair: PairTimer | None,
 ) -> tuple[Timing, dict[str, int]]:
     """Times the delivered model together with all that it is shown beside, and returns each one's place.
 
@@ -161,13 +197,17 @@ def _time(
     in_focus = list(dict.fromkeys([references[asked], pruned, references.get("best", pruned)]))
     engines = list(dict.fromkeys([*in_focus, *references.values()]))
     timing = time_side_by_side(
-        [evaluator.timer(each, plan.image_size if each is pruned else None) for each in engines],
+        [
+            (pair or evaluator.timer(each, plan.image_size)) if each is pruned else evaluator.timer(each)
+            for each in engines
+        ],
         Repeats(evaluator.budget.timing_seconds, VERDICT_MIN_ROUNDS),
         evaluator.progress,
         "Timing side by side",
         windows=VERDICT_WINDOWS if len(in_focus) > 1 else 1,
         focus=range(len(in_focus)),
     )
+    timing = pair.per_image(timing, engines.index(pruned)) if pair else timing
     return timing, {name: engines.index(each) for name, each in (references | {DELIVERED: pruned}).items()}
 
 

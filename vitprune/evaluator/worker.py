@@ -17,6 +17,7 @@ from vitprune.data.images import ImageSet
 from vitprune.pruning.autocast import autocast
 from vitprune.pruning.batches import Cached, Images, first, run_over, size
 from vitprune.pruning.blocks import Replacement
+from vitprune.pruning.fuse import linear_from
 from vitprune.pruning.metrics import Reference, Score
 from vitprune.pruning.process_group import ProcessGroup, current_group
 from vitprune.pruning.pruner import Pruner
@@ -25,6 +26,8 @@ from vitprune.pruning.recipes.quick import QuickRecipe, TeacherOutputs
 from vitprune.pruning.recipes.views import View
 from vitprune.pruning.repair.activations import ActivationCache, embed
 from vitprune.pruning.repair.residual import dense_trace, fit_replacements, repair_stream
+from vitprune.pruning.repair.ridge import Ridge
+from vitprune.pruning.student import as_student, measure_batch_statistics
 from vitprune.pruning.trainer import Checkpoint, Pace, Recipe, Trainer, TrainOptions, unpaced
 from vitprune.pruning.width.channels import Kept
 from vitprune.scale.torchrun import Replica, collective
@@ -34,6 +37,9 @@ Function = Callable[[Tensor], Tensor]
 
 # A smaller image size allows more images in the same time and memory, but none beyond this.
 MAX_SCALED_IMAGES = 384
+# The images that a pretrained student's BatchNorms are measured on, and those that its link is fitted on.
+STATISTICS_IMAGES, LINK_IMAGES = 128, 1_024
+LINK_STRENGTHS = (0.01, 0.1, 1.0)
 
 
 def quick_images(workload: Workload, budget: Budget, image_size: int | None) -> tuple[Images, Images]:
@@ -96,8 +102,22 @@ class Worker(Replica):
 
     @collective
     def load_heads(self, heads: list[nn.Linear]) -> None:
-        for own, fitted in zip(self.workload.heads, heads, strict=True):
+        for own, fitted in zip(self.workload.original.heads, heads, strict=True):
             own.load_state_dict(fitted.state_dict())
+
+    @collective
+    def fit_student_head(self, dense_outputs: Tensor) -> None:
+        """Fits the student's head to the dense model's outputs on the calibration images.
+
+        Where the dense head is linear, that is the link to its features with that head folded in.
+        """
+        student = self.workload
+        measure_batch_statistics(
+            student.dense, student.batch(STATISTICS_IMAGES).split(STATISTICS_IMAGES // 4)
+        )
+        fitted = self._link(student.dense, dense_outputs).state_dict()
+        for head in student.heads:
+            head.load_state_dict(fitted)
 
     @collective
     def fit_replacements(self) -> list[Replacement]:
@@ -175,7 +195,23 @@ class Worker(Replica):
         # A model for a smaller size takes that size too, whether or not it has a resize of its own.
         shape = (image_size, image_size) if image_size else None
         images: Images = ConcatDataset(self._training_parts)
+        if self.workload.teacher:
+            link = self._link(model, targets.features)
+            targets = replace(targets, taps=self._student_taps, scales=None, link=link)
         return QuickRecipe(model, images, targets, options.seed, shape, relative_error)
+
+    @property
+    def _student_taps(self) -> tuple[str, ...]:
+        return (vars(self.workload.heads[0])["dense_name"],)
+
+    def _link(self, student: nn.Module, targets: Tensor) -> nn.Linear:
+        """Returns the ridge regression from the input of a student's head to the first images' targets."""
+        tapped, ridge = as_student(student, self._student_taps), Ridge(LINK_STRENGTHS)
+        with self._autocast():
+            images = first(self._training_parts[0], LINK_IMAGES)
+            features = self._run(lambda batch: tapped.features_and_logits(batch)[0], images, "")[0]
+        ridge.add(features[:, None], targets[: len(features), None].cpu())
+        return linear_from(*ridge.solve()).to(self._pruner.device).requires_grad_()
 
     def _paper_recipe(self, model: nn.Module, image_size: int | None, options: TrainOptions) -> Recipe:
         images, card = self.workload.calibration, self.workload.card

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from vitprune.core.card import ModelCard
 from vitprune.core.config import DEPTH_ENV, Config
 from vitprune.core.errors import InputError
 from vitprune.core.plan import Plan
@@ -14,6 +15,7 @@ from vitprune.data.sources import check_data
 from vitprune.loading.data import open_splits, with_unlabelled
 from vitprune.loading.model import open_model, with_flags
 from vitprune.loading.outputs import stated_format
+from vitprune.loading.student import with_student
 from vitprune.loading.workloads import COMPARED_IMAGES, image_workload, tensor_workload
 from vitprune.models import sources as models
 from vitprune.models.source_model import check_same_outputs
@@ -50,7 +52,11 @@ def _load(config: Config, progress: Progress, given: Objects) -> Workload:
     workload = _with_metric(workload, config, given)
     if workload.may_be_seen:
         progress.note(MAY_BE_SEEN)
-    return workload
+    if config.fallback and (workload.card.task != "classify" or not isinstance(workload.card, ModelCard)):
+        raise InputError(
+            "--fallback goes by how sure a classifier of images is. Leave it out for this model."
+        )
+    return with_student(workload, config, progress) if config.student else workload
 
 
 def _read(config: Config, progress: Progress, given: Objects) -> Workload:

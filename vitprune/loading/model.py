@@ -68,7 +68,7 @@ def _finetunes_demo(config: Config) -> bool:
 
 def check_prunable(model: nn.Module, name: str, config: Config) -> None:
     check_unpruned(model)
-    if config.env == DEPTH_ENV:
+    if config.env == DEPTH_ENV and not config.student:
         try:
             adapt(model).check()
         except InputError as error:

@@ -28,7 +28,7 @@ def trade_off(run: RunRecord) -> Figure:
         )
     for passes, label, colour in ((True, "steps that keep the limit", "C2"), (False, "other steps", "C3")):
         steps = [each for each in result.steps if each.passes == passes]
-        points = [(result.dense.latency_ms / each.speedup, -each.drop_points) for each in steps]
+        points = [(result.dense.latency_ms / each.delivered_speedup, -each.drop_points) for each in steps]
         if points:
             axes.scatter([x for x, _ in points], [y for _, y in points], c=colour, label=label)
         for step, point in zip(steps, points, strict=True):

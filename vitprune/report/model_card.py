@@ -60,6 +60,7 @@ def _lines(run: RunRecord) -> Iterator[str]:
     yield from (f"{_literal(each)}\n" for each in wording.missed_limits(result))
     yield from (f"Warning: {_literal(each)}\n" for each in result.warnings)
     yield f"A model for the task `{card.task}`, made faster by vitprune. Plan: {result.plan}."
+    yield from (_literal(each) for each in wording.additions(result) if result.student or result.fallback)
     yield f"\n| Measured | {' | '.join(models.headers[1:])} |"
     yield "|---" * len(models.headers) + "|"
     yield from (f"| {' | '.join(row)} |" for row in models.rows)

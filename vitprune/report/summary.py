@@ -57,6 +57,7 @@ def _verdict_lines(result: Result) -> Iterator[str]:
         yield f"Try next: {result.next_command}"
     if kind := wording.delivered(result):
         yield kind
+    yield from wording.additions(result)
     where = " on this machine, which is not the target," if result.on_target else ""
     for name, speedup in wording.speedups(result).items():
         yield f"Speed-up{where} over {name}: {_estimate(speedup, 'x')}"

@@ -80,11 +80,11 @@ def steps(result: Result) -> Table | None:
     rows = [
         (
             str(step.number) + " (delivered)" * (step is delivered),
-            number(step.speedup, "x"),
+            number(step.delivered_speedup, "x"),
             number(step.drop_points),
             number(step.bound_points),
             wording.step_verdict(step, result.target),
-            str(step.plan),
+            str(step.plan) + (f"; passes on {step.passed_share:.0%}" if step.pair_speedup else ""),
         )
         for step in result.steps
     ]

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from vitprune.core.deployment import PRECISION_HINTS, Deployment
 from vitprune.core.plan import Plan
 from vitprune.core.result import Baseline, Estimate, PredictorFit, Result, Step
-from vitprune.core.target import REFERENCES, Target
+from vitprune.core.target import BYTES_PER_MB, REFERENCES, Target
 from vitprune.core.verdict import measured_figures
 
 METRIC_NAMES = {
@@ -161,11 +161,12 @@ def step_line(step: Step, target: Target, free: float, is_over_best: bool, is_ti
     }
     return (
         f"Step {step.number} is a {'measured' if is_timed else 'predicted'} "
-        f"{step.speedup / free:.2f}x as fast as {reference}, and loses a measured "
+        f"{step.delivered_speedup / free:.2f}x as fast as {reference}, and loses a measured "
         f"{step.drop_points:z.1f} points on {step.images:,} validation images (at 90% confidence, at most "
         f"{step.bound_points:z.1f}). "
         + f"{verdicts[step_verdict(step, target)]} " * (target.max_drop is not None)
         + plan_in_words(step.plan)
+        + (f" It passes {step.passed_share:.0%} of the images on." if step.pair_speedup else "")
     )
 
 
@@ -208,6 +209,33 @@ def headline(result: Result) -> str | None:
         ratio = there.predicted_speedup_over_best or there.predicted_speedup
         figures = f"Predicted on the target: {ratio:.2f}x as fast as {reference}, with a measured"
     return f"{figures} {drop.measured:z.2f} points lost. {plan_in_words(result.plan)}"
+
+
+def additions(result: Result) -> Iterator[str]:
+    """Yields sentences on a run's student and its fallback or, where it missed its speed, suggests those."""
+    if student := result.student:
+        licence = (
+            f"Its licence is {student.licence}."
+            if student.licence
+            else "It states no licence; check its source."
+        )
+        yield f"The model is {student.name}, distilled from yours. {licence}"
+    if (pair := result.fallback) and result.pruned:
+        yield (
+            f"It passes a measured {pair.share:.1%} of the test images on to the best free conversion. "
+            f"Its speed-up is that of the mean, {pair.mean_ms:.3g} ms. The median is {pair.p50_ms:.3g} ms, "
+            f"p90 is {pair.p90_ms:.3g} ms, and an image that is passed on takes {pair.slow_ms:.3g} ms. "
+            f"The file holds both models, in {result.pruned.size_bytes / BYTES_PER_MB:.3g} MB."
+        )
+    elif (
+        {"speedup", "latency_ms"} & set(result.missed)
+        and result.baselines
+        and not (student or result.on_target)
+    ):
+        yield (
+            "Where cuts fall short, optimize can distil into a smaller model, with --student "
+            "timm/resnet18.a1_in1k, and pass a classifier's hard images on to yours, with --fallback."
+        )
 
 
 def openvino_lines(path: str, deployment: Deployment) -> str:

@@ -66,6 +66,10 @@ class Engine(ABC):
         """The engine at the plan's precisions. `calibration` gives the images for static ranges."""
         return self
 
+    def with_fallback(self, large: "Engine", threshold: float, outputs: int) -> "Engine":
+        """Returns one engine that gives an image to the `large` one if its margin is below the threshold."""
+        raise InputError("--fallback needs --runtime onnx or openvino.")
+
     def with_preprocessing(self, card: ModelCard) -> "Engine":
         """Returns an engine that takes decoded images, as uint8 of shape (batch, height, width, channels)."""
         raise InputError("--with-preprocessing needs --format onnx or openvino.")

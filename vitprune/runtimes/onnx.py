@@ -22,6 +22,7 @@ from vitprune.core.storage import atomic_path
 from vitprune.runtimes.base import Engine, Kernel, Runtime
 from vitprune.runtimes.onnx_attention import fused_operator
 from vitprune.runtimes.onnx_export import INPUT, MAX_INLINE_BYTES, export, quiet, weighted_operators
+from vitprune.runtimes.onnx_fallback import with_fallback
 from vitprune.runtimes.onnx_folding import fold_layer_scales
 from vitprune.runtimes.onnx_kernels import clock_kernels, profile_kernels
 from vitprune.runtimes.onnx_preprocessing import with_preprocessing
@@ -161,7 +162,9 @@ class OnnxEngine(Engine):
         self._scratch = ScratchFolder()
         self._path = source if isinstance(source, Path) else Path(self._scratch.name, ONNX)
         if isinstance(source, ModelProto):
-            is_large = sum(len(each.raw_data) for each in source.graph.initializer) > MAX_INLINE_BYTES
+            branches = (each.g for node in source.graph.node for each in node.attribute)
+            weights = (each for graph in (source.graph, *branches) for each in graph.initializer)
+            is_large = sum(len(each.raw_data) for each in weights) > MAX_INLINE_BYTES
             with writing_scratch():
                 onnx.save(source, self._path, save_as_external_data=is_large, location=f"{ONNX}.data")
 
@@ -199,6 +202,12 @@ class OnnxEngine(Engine):
         graph = onnx.load(self._path)
         precisions = layer_precisions(weighted_operators(graph), plan, self._runtime.kernels)
         return OnnxEngine(self._runtime, quantized(graph, precisions, partial(_feeds, calibration)))
+
+    def with_fallback(self, large: Engine, threshold: float, outputs: int) -> Engine:
+        assert isinstance(large, OnnxEngine)
+        return OnnxEngine(
+            self._runtime, with_fallback(onnx.load(self._path), onnx.load(large._path), threshold, outputs)
+        )
 
     def with_preprocessing(self, card: ModelCard) -> Engine:
         with utf8_path(self._path) as opened:

@@ -23,6 +23,7 @@ from vitprune.runtimes.onnx import Kernels, OnnxRuntime, layer_precisions
 from vitprune.runtimes.onnx_attention import one_transpose
 from vitprune.runtimes.onnx_export import export, weighted_operators
 from vitprune.runtimes.onnx_folding import fold_layer_scales, fold_norms
+from vitprune.runtimes.openvino_fallback import with_fallback
 from vitprune.runtimes.openvino_imports import import_openvino, shared_core
 from vitprune.runtimes.openvino_preprocessing import with_preprocessing
 
@@ -146,6 +147,10 @@ class OpenVinoEngine(Engine):
         return min(
             engine, self._of(quantization.of_layers(self._model, batches, layers, smooths=True)), key=error
         )
+
+    def with_fallback(self, large: Engine, threshold: float, outputs: int) -> Engine:
+        assert isinstance(large, OpenVinoEngine)
+        return self._of(with_fallback(self._model, large._model, threshold))
 
     def with_preprocessing(self, card: ModelCard) -> Engine:
         return self._of(with_preprocessing(self._model, card.preprocessing, card.floors_crop))

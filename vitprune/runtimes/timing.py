@@ -140,6 +140,28 @@ class Timing:
         return stats.trim_mean(self.blocks_ms / slowdown, TRIMMED_SHARE)
 
 
+class InOrder:
+    """The timer of a model whose time depends on its image. One call is a pass over several images.
+
+    Attributes:
+        passes_ms: The milliseconds of each image, in each pass so far.
+    """
+
+    def __init__(self, timers: Sequence[Timer]) -> None:
+        self._timers, self.passes_ms = timers, list[list[float]]()
+
+    def __call__(self) -> float:
+        self.passes_ms.append([1000 * timer() for timer in self._timers])
+        return sum(self.passes_ms[-1]) / 1000
+
+    def per_image(self, timing: Timing, model: int) -> Timing:
+        """Returns the timing with the mean of one image in each block of `model`, which this has timed."""
+        blocks_ms, calls_ms = timing.blocks_ms.copy(), list(timing.calls_ms)
+        blocks_ms[:, model] /= len(self._timers)
+        calls_ms[model] = np.ravel(self.passes_ms)
+        return Timing(blocks_ms, tuple(calls_ms))
+
+
 def time_side_by_side(
     timers: Sequence[Timer],
     repeats: Repeats,

@@ -1,5 +1,6 @@
 """A finished run's model in use: its predictions for files, and its measurement on another machine."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -24,6 +25,7 @@ from vitprune.data.classes import are_names
 from vitprune.data.images import Example, ImageSet, check_deep_range, names_digest, read_image, resize
 from vitprune.data.labels import LabelFormat, paired
 from vitprune.data.sources import list_images
+from vitprune.evaluator.fallback import TIMED_IMAGES
 from vitprune.evaluator.verification import VERDICT_MIN_ROUNDS, VERDICT_WINDOWS
 from vitprune.loading.data import read_splits
 from vitprune.models import architecture
@@ -33,10 +35,10 @@ from vitprune.pruning.tasks import TASKS
 from vitprune.pruning.tasks.base import has_labels
 from vitprune.runtimes.base import Engine, Runtime, open_runtime
 from vitprune.runtimes.devices import deployed_as
-from vitprune.runtimes.timing import Repeats, Timing, time_side_by_side
+from vitprune.runtimes.timing import InOrder, Repeats, Timing, time_side_by_side
 from vitprune.store.card_check import as_card_error, check_against_weights, check_outputs, stored_shapes
 from vitprune.store.integrity import advice, check_files, faults
-from vitprune.store.model_files import read_card, read_model, with_task
+from vitprune.store.model_files import read_card, read_delivered, with_task
 from vitprune.store.run_folder import RESULT, read_config
 
 EVAL_REPEATS = Repeats(seconds=3)
@@ -126,7 +128,15 @@ def evaluate_run(
         size = deployment.batch_size
         batch = images.batch(size) if len(images) else torch.randn(size, *card.preprocessing.input_size)
         if not on_target:
-            latency_ms = time_side_by_side([engine.timer(batch)], EVAL_REPEATS).latency_ms()
+            if card.fallback_threshold:
+                # The time depends on the image, so it is the mean over a sample of them.
+                places = range(0, len(images), math.ceil(len(images) / TIMED_IMAGES))
+                timer = InOrder(
+                    [engine.timer(images.only(range(each, len(images))).batch(size)) for each in places]
+                )
+                latency_ms = timer.per_image(time_side_by_side([timer], EVAL_REPEATS), 0).latency_ms()
+            else:
+                latency_ms = time_side_by_side([engine.timer(batch)], EVAL_REPEATS).latency_ms()
             return Evaluation(accuracy, len(images), split, latency_ms, deployment, metric, may_be_seen)
         if not card.custom_class:
             with as_card_error(run):
@@ -150,7 +160,7 @@ def open_delivered(run: Path, card: ModelCard) -> Engine:
 
 def _open(runtime: Runtime, run: Path, card: ModelCard) -> Engine:
     check_files(run, (CARD, runtime.file))
-    engine = runtime.open(run, partial(read_model, run))
+    engine = runtime.open(run, partial(read_delivered, run))
     with as_card_error(run):
         check_outputs(engine, card)
     return engine

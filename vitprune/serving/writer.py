@@ -71,6 +71,11 @@ class Writer:
             raise InputError(
                 "--with-preprocessing needs --format onnx or openvino, and a run with no transform of yours."
             )
+        if (config.fallback and prefix) or (result.fallback and not self._is_copied):
+            raise InputError(
+                "A model with a fallback is exported only as its run wrote it. Leave out --float and --pick, "
+                "and any --format but onnx."
+            )
         if card.custom_class and not self._is_copied:
             raise InputError(
                 f"Only your code can make a {card.custom_class}, so only the run's own files can be "

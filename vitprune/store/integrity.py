@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 from safetensors import safe_open
 
-from vitprune.core.card import CARD, ONNX, OPENVINO, WEIGHTS
+from vitprune.core.card import CARD, FALLBACK, ONNX, OPENVINO, WEIGHTS
 from vitprune.core.errors import InputError
 from vitprune.core.result import Result, Step
 from vitprune.core.scratch import utf8_path
@@ -21,7 +21,7 @@ PARTS = {CARD: (), WEIGHTS: (), ONNX: (f"{ONNX}.data",), OPENVINO: ("model.bin",
 
 
 def hash_files(run: Path, steps: Iterable[Step] = ()) -> dict[str, str]:
-    folders = ["", *(step_prefix(each.number) for each in steps)]
+    folders = ["", f"{FALLBACK}/", *(step_prefix(each.number) for each in steps)]
     names = (folder + each for folder in folders for name in PARTS for each in (name, *PARTS[name]))
     return {name: _hash(run / name) for name in names if (run / name).is_file()}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from vitprune.core.card import CARD, ONNX, OPENVINO, WEIGHTS, Card, ModelCard, ModuleCard
+from vitprune.core.card import CARD, FALLBACK, ONNX, OPENVINO, WEIGHTS, Card, ModelCard, ModuleCard
 from vitprune.core.errors import InputError
 from vitprune.core.storage import read_json, read_object, write_json
 from vitprune.models import sources as models
@@ -13,6 +13,7 @@ from vitprune.models.architecture import build
 from vitprune.models.checkpoints import load_exactly
 from vitprune.models.modules import keep_batch_axis
 from vitprune.models.weight_files import read_file
+from vitprune.pruning.fallback import WithFallback
 from vitprune.pruning.families import mark_custom
 from vitprune.pruning.families.backbone import Backbone
 from vitprune.pruning.pruner import Pruner
@@ -24,6 +25,7 @@ from vitprune.store.card_check import (
     check_outputs,
     stored_shapes,
 )
+from vitprune.store.integrity import check_files
 from vitprune.store.run_folder import PLAN
 
 
@@ -76,6 +78,17 @@ def read_model(run: Path, dense: nn.Module | None = None) -> nn.Module:
     if isinstance(card, ModelCard):
         _set_pretrained_cfg(model, card)
     return model
+
+
+def read_delivered(run: Path, dense: nn.Module | None = None) -> nn.Module:
+    """Returns `read_model`'s model, with the one that it passes images on to, if it has a fallback."""
+    model, card = read_model(run, dense), read_any_card(run)
+    if not (isinstance(card, ModelCard) and card.fallback_threshold):
+        return model
+    check_files(run, (CARD, WEIGHTS), f"{FALLBACK}/")
+    pair = WithFallback(model, read_model(run / FALLBACK, dense), card.fallback_threshold).eval()
+    _set_pretrained_cfg(pair, card)
+    return pair
 
 
 def _with_weights(model: nn.Module, card: Card, run: Path) -> nn.Module:
