@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Set before the Hub client is imported: no test may download anything.
@@ -16,6 +17,12 @@ from vitprune.report import charts
 from vitprune.runtimes import devices, timing
 
 COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}
+
+
+def pytest_collection_finish():
+    """The imports leave a million objects, which every collection of garbage would go through."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

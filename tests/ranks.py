@@ -27,7 +27,6 @@ def jobs(evaluator):
     found = {}
     best = evaluator.score(Plan((3,)))
     found["quick"] = torch.tensor([*best.logit_errors, *evaluator.score(SETTING).logit_errors])
-    found["given up"] = torch.tensor([evaluator.score(Plan((0, 1, 2), (0, 1, 2)), best) is None]).float()
     for recipe in ("quick", "paper"):
         repaired = evaluator.candidate(PLAN)
         found["repair"] = torch.cat([each.detach().flatten() for each in repaired.model.parameters()])

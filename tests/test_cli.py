@@ -21,7 +21,7 @@ from vitprune.pruning.repair.activations import ActivationCache
         (["--model", "empty"], "has no config.json"),
         (["--model", "hf-hub:nobody/nothing"], "cannot be downloaded"),
         (["--model-kwargs", "colour=red"], "--model-kwargs"),
-        (["--speedup", "500"], "the greatest possible speed-up here is"),
+        (["--speedup", "500"], "the fastest plan is predicted to be"),
         (["--speedup", "fast"], "--speedup"),
         (["--budget", "8"], "at most 7 sites"),
         (["--plan", "nowhere.json"], "nowhere.json"),

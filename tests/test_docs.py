@@ -102,7 +102,11 @@ def check_benchmark(module, words):
 
 
 @pages_with("sh", "bash")
-def test_commands_have_flags_that_exist_and_agree(page):
+def test_commands_have_flags_that_exist_and_agree(page, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "mine.py").write_text(
+        "".join(each for each in samples(page, "python") if "Searcher)" in each)
+    )
     for sample in samples(page, "sh", "bash"):
         for words in split_commands(sample):
             check_command(words)

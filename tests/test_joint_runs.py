@@ -265,7 +265,7 @@ def test_depthwise_model_with_one_logit_is_pruned_and_finetuned(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"input_shape": (7,)}, "input shape"), ({"levers": ("bits",)}, r"--levers \(bits")],
+    [({"input_shape": (7,)}, "input shapes"), ({"levers": ("bits",)}, r"--levers \(bits")],
 )
 def test_profile_of_other_inputs_or_fewer_levers_is_refused(change, message):
     workload, config = open_evaluator(tiny_mlp(), rows_for(tiny_mlp())).workload, Config.of(BRIEF)

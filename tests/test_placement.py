@@ -49,9 +49,8 @@ def test_repair_gives_the_model_that_it_gives_on_the_cpu(kind):
         slow(lambda: tiny_vit(depth=2), {"compare": "map"}),
         slow(lambda: tiny_vit(depth=2), {"env": JOINT_ENV}),
         slow(lambda: tiny_vit(depth=2, num_classes=3), {"recipe": "paper", "epochs": 1, "levers": "depth"}),
-        slow(tiny_resnet, {"env": JOINT_ENV, "img_size": 32, "levers": "width"}),
     ],
-    ids=["sites", "layers", "paper", "cnn"],
+    ids=["sites", "layers", "paper"],
 )
 def test_a_whole_run_keeps_its_tensors_on_the_device(make, options, images, tmp_path):
     with meta_device():

@@ -98,18 +98,18 @@ def test_two_workers_finish_a_study_though_one_is_killed(flags, storage, tmp_pat
     flags, log = [*flags, "--storage", storage, "--study-name", "killed"], tmp_path / "evaluated"
     real, own = Evaluator._score, []
 
-    def hang_in_the_second(evaluator, plan, rival=None):
+    def hang_in_the_second(evaluator, plan):
         if log.exists():
             log.with_suffix(".hung").write_text(str(plan))
             time.sleep(600)
         log.write_text(f"{plan}\n")
-        return real(evaluator, plan, rival)
+        return real(evaluator, plan)
 
-    def kill_the_other(evaluator, plan, rival=None):
+    def kill_the_other(evaluator, plan):
         own.append(str(plan))
         if len(own) == 2:
             doomed.kill()
-        return real(evaluator, plan, rival)
+        return real(evaluator, plan)
 
     monkeypatch.setattr(shared_study, "BEAT_SECONDS", 0.1)
     monkeypatch.setattr(shared_study, "DEAD_AFTER_SECONDS", 1.5)

@@ -185,5 +185,5 @@ def test_a_run_leaves_its_callers_state_warns_of_nothing_and_no_best_so_far_fall
     assert after == before
     assert [str(each.message) for each in caught if "Deprecation" not in each.category.__name__] == []
     assert capfd.readouterr() == ("", "")
-    best = [values for tag, values in curves.values.items() if "_best_" in tag]
+    best = [values for tag, values in curves.values.items() if "/best_" in tag]
     assert len(best) == 4 and all(values == sorted(values) for values in best)

@@ -1,5 +1,6 @@
 import pytest
-from tests.inputs.trained import write_folder
+
+from tests.models.trained import write_folder
 
 
 @pytest.fixture(scope="session")

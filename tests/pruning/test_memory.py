@@ -12,8 +12,8 @@ from torch.utils.data import TensorDataset
 from tests.helpers import random_images, tiny_vit
 from vitprune import Plan
 from vitprune.cli import main
+from vitprune.compression import opening
 from vitprune.core.progress import SILENT
-from vitprune.loading import load
 from vitprune.pruning import batches as reading
 from vitprune.pruning.batches import run_over
 from vitprune.pruning.families import adapt
@@ -88,7 +88,7 @@ def test_a_run_that_cannot_fit_names_the_flags(model_flags, images, tmp_path, mo
     def overflow(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(load, "check_labels", overflow)
+    monkeypatch.setattr(opening, "check_labels", overflow)
     assert main(["run", *model_flags, "--data", str(images), "--out", str(tmp_path)]) == 1
     assert "ran out of memory. Lower --batch-size" in capsys.readouterr().err
 

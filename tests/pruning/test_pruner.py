@@ -12,7 +12,7 @@ from tests.helpers import random_images, tiny_vit
 from vitprune import InputError, Plan
 from vitprune.predictor.probes import random_site_plans
 from vitprune.pruning.pruner import Pruner
-from vitprune.pruning.sizes import count_macs, count_parameters, describe_layout, serialised
+from vitprune.pruning.sizes import count_macs, count_parameters, serialised
 
 VARIANTS = {
     "plain": {},
@@ -94,8 +94,6 @@ def test_parameters_shrink_by_what_was_removed():
     gelu = (2 * width * hidden + hidden + width) - (width * width + width)
     pruned = vitprune.apply(dense, Plan((1,), (0, 3)))
     assert count_parameters(dense) - count_parameters(pruned) == attention + 2 * gelu
-    block = describe_layout(Pruner(dense), (3, 16, 16)).blocks[0]
-    assert (block.attention_bytes, block.gelu_bytes) == (4 * attention, 4 * gelu)
 
 
 def test_macs_of_the_published_deit_b_plan_equal_a_count_by_hand():

@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -157,11 +155,11 @@ def test_repair_copes_with_one_image():
     assert vitprune.apply(tiny_vit(), PLAN, CALIBRATION[:1])(HELD_OUT).isfinite().all()
 
 
-def cached_score(pruner, plan, rival=None):
+def cached_score(pruner, plan):
     model = pruner.prune(plan, fit_replacements(pruner, adapt(pruner.dense).embed(CALIBRATION)))
     cache = ActivationCache(pruner, lambda size: (unlabelled(CALIBRATION), unlabelled(HELD_OUT)))
     cache.repair(model, plan, {})
-    return cache.score(model, plan, rival)
+    return cache.score(model, plan)
 
 
 @pytest.mark.parametrize("plan", [PLAN, Plan(attention=(3,)), Plan(gelu=(3,))], ids=str)
@@ -286,12 +284,6 @@ def test_the_refit_of_channels_in_bfloat16_is_as_good_and_leaves_float32_weights
 @pytest.mark.parametrize(("offset", "holds"), [(0, True), (1000, False)])
 def test_bfloat16_is_refused_where_a_large_offset_swamps_the_signal(offset, holds):
     assert bfloat16_holds(lambda rows: (rows + offset) @ torch.eye(16), HELD_OUT[:, 0, 0]) == holds
-
-
-def test_screening_rejects_only_a_plan_that_is_clearly_worse():
-    score, mild, harsh = partial(cached_score, Pruner(tiny_vit())), Plan(gelu=(3,)), Plan((0, 1, 2), range(4))
-    assert score(harsh, rival=score(mild)) is None
-    assert score(mild, rival=score(harsh)).rank == pytest.approx(score(mild).rank, rel=1e-3)
 
 
 def test_batch_statistics_become_those_of_the_given_images_and_dropout_stays_off():

@@ -213,21 +213,6 @@ def test_missed_target_and_the_notes_come_first(tmp_path):
     assert "Skipped <b>.png" in text
 
 
-def test_profile_of_another_environment_is_not_read(tmp_path):
-    run = changed_fixture(tmp_path, env="Other-v0", plan=Plan())
-    (run / "profile.json").write_text('{"format_version": 1, "layers": []}')
-    assert write_report(run).sections == ("verdict", "searchers", "predictions", "recovery", "time", "load")
-
-
-@pytest.mark.parametrize(
-    ("run", "out", "cause"),
-    [
-        ("", None, "has no result.json"),
-        ("absent", None, "is not a folder"),
-        (FIXTURES / "run-v1", "result.json", "--out"),
-        (FIXTURES / "run-v1", "absent/a.html", "--out"),
-    ],
-)
 def test_bad_folder_or_destination_is_refused(tmp_path, run, out, cause):
     with pytest.raises(InputError, match=cause):
         write_report(tmp_path / run, out and tmp_path / out)

@@ -15,11 +15,8 @@ HELP = {
     "max_drop": "greatest loss of accuracy (default: 1)",
     "relative_to": "given (default): your model; best: the best conversion",
     "device": "where the model will run: cpu (default), cuda or mps",
-    "latency_table": "aim at another device; see `vitprune latency --bundle`",
     "runtime": f"auto (default), {', '.join(RUNTIMES)}",
     "batch_size": "images in one timed call (default: 1)",
-    "student": "distil into this pretrained model, such as timm/resnet18.a1_in1k",
-    "fallback": "pass the images that the small model is unsure of to yours",
     "time_limit": "(default: 30)",
     "out": "(default: a new folder in runs/)",
 }
@@ -32,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     run.add_flags(parser)
     parser.set_defaults(optimize=True)
     parser.usage = "vitprune optimize --model MODEL --data PATH [options]"
-    parser.epilog = "`vitprune run --help` lists its other flags, such as --dtype and --resume."
+    parser.epilog = "`vitprune run --help` has the rest: --student, --fallback, --latency-table, ..."
     for group in parser._action_groups:
         group.title, group.description = group.title and group.title.partition(" (")[0], None
         for action in group._group_actions:

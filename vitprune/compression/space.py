@@ -256,7 +256,7 @@ class SearchSpace:
             "weights": (profile.fingerprint, workload.fingerprint),
             "metrics": (profile.metric, workload.metric_name),
             "deployments": (workload.deployment if self.device else profile.deployment, workload.deployment),
-            "image sizes": (
+            "input shapes": (
                 (profile.input_shape or workload.card.input_shape)[-2:],
                 workload.card.input_shape[-2:],
             ),

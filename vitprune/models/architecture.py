@@ -24,6 +24,8 @@ from vitprune.models.arguments import check_arguments
 
 # With every size overridden, this entry point builds any plain ViT.
 PLAIN_VIT = "vit_base_patch16_224"
+# The operators that timm draws its truncated normal weights with.
+INITIALISERS = {getattr(torch.Tensor, each) for each in ("uniform_", "erfinv_", "mul_", "add_", "clamp_")}
 
 
 def build(architecture: Architecture) -> Any:
@@ -148,9 +150,17 @@ class _RangesOnCpu(TorchFunctionMode):
         return function(*args, **(kwargs or {}) | placed)
 
 
+class _NoInitialisation(TorchFunctionMode):
+    """Skips the drawing of weights, which on the meta device takes longer than it does for real."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_skipped = function in INITIALISERS and args[0].is_meta
+        return args[0] if is_skipped else function(*args, **(kwargs or {}))
+
+
 def _construct_on_meta(architecture: Architecture) -> Any:
     is_regnet = architecture.library == "torchvision" and architecture.name.startswith("regnet")
-    with torch.device("meta"), _RangesOnCpu() if is_regnet else nullcontext():
+    with torch.device("meta"), _NoInitialisation(), _RangesOnCpu() if is_regnet else nullcontext():
         return _construct(architecture)
 
 

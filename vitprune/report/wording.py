@@ -32,6 +32,9 @@ SEARCHER_NAMES = {
     "map": "MAP enumeration",
     "tpe": "Optuna's TPE",
     "greedy": "greedy search",
+    "amc": "AMC",
+    "haq": "HAQ",
+    "decore": "DECORE",
 }
 FIGURE_FORMS = {
     "speedup": "{:.2f}x at the low end of its interval",
