@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import shutil
-import subprocess
 import sys
 import traceback
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pytest
 import timm
 import torch
 from safetensors.torch import save_file
@@ -156,9 +156,8 @@ class Bench:
         return Part(speedups=speedups)
 
     def run_tests(self) -> Part:
-        command = [sys.executable, "-m", "pytest", "--quiet", "tests/test_cuda.py"]
-        subprocess.run(command, cwd=workloads.ROOT, timeout=PART_SECONDS, check=True)
-        return Part()
+        status = pytest.main(["--quiet", str(workloads.ROOT / "tests" / "test_cuda.py")])
+        return Part(failure="tests/test_cuda.py failed." if status else None)
 
     def parts(self) -> dict[str, Callable[[], Part]]:
         """Returns the parts by name. If the time runs out, the last ones matter least."""
@@ -198,6 +197,7 @@ def measure(work: Callable[[], Part], file: Path, seconds: float) -> Part:
     process.join(seconds)
     failure = "It ran out of time." if process.is_alive() else f"It ended with status {process.exitcode}."
     process.kill()
+    process.join()
     return replace(read_json(file, Part) if file.exists() else Part(failure=failure), seconds=watch.seconds)
 
 
@@ -218,12 +218,17 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="tiny models and runs, to try it on a CPU")
     parser.add_argument("--parts", nargs="+", metavar="NAME", help="only these, after the models")
     parser.add_argument(
-        "--out", type=Path, default=workloads.RESULTS, help="for gpu.json and gpu-profile.json"
+        "--out", type=Path, help="for gpu.json and gpu-profile.json (default: benchmarks/results)"
     )
     flags, pacer = parser.parse_args(), Pacer(TOTAL_SECONDS)
+    flags.out = flags.out or (workloads.ROOT / "runs" / "gpu-small" if flags.small else workloads.RESULTS)
     open_runtime(Config(device=flags.device))
     flags.out.mkdir(parents=True, exist_ok=True)
     report = Report(workloads.machine(flags.device), str(torch.__version__), {})
+    if flags.parts and (flags.out / "gpu.json").exists():
+        stored = read_json(flags.out / "gpu.json", Report)
+        workloads.check_same_machine(flags.out / "gpu.json", [stored.machine], flags.device)
+        report.parts.update(stored.parts)
     with scratch_folder() as scratch:
         parts = Bench(flags.device, SMALL if flags.small else FULL, folder := Path(scratch)).parts()
         if unknown := set(flags.parts or ()) - set(parts):

@@ -1,6 +1,7 @@
 """The pruner, which applies a plan's levers to a dense model."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -117,7 +118,7 @@ class Pruner:
 
     def first_change(self, plan: Plan) -> int:
         """The number of leading blocks that compute just what the dense model's do."""
-        if plan.image_size or plan.widths:
+        if replace(plan.in_float, attention=(), gelu=(), merge=None) != Plan():
             return 0
         depth, merging = len(self.blocks), [index for index, count in enumerate(plan.merge or ()) if count]
         return min(

@@ -107,7 +107,7 @@ def test_two_workers_finish_a_study_though_one_is_killed(flags, storage, tmp_pat
 
     def kill_the_other(evaluator, plan):
         own.append(str(plan))
-        if len(own) == 2:
+        if len(own) == 1:
             doomed.kill()
         return real(evaluator, plan)
 

@@ -73,6 +73,8 @@ def compress(
         (options["algo"],) = _searcher_names([options["algo"]], agents)
     if isinstance(options.get("compare"), list | tuple):
         options["compare"] = _searcher_names(options["compare"], agents)
+    if isinstance(options.get("plan"), Plan):
+        raise InputError("plan is the path of a plan.json here. vitprune.apply takes a Plan itself.")
     module = dataset = None
     if isinstance(model, str | os.PathLike):
         options["model"] = os.fspath(model)

@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     run.add_flags(parser)
     parser.set_defaults(optimize=True)
     parser.usage = "vitprune optimize --model MODEL --data PATH [options]"
-    parser.epilog = "`vitprune run --help` has the rest: --student, --fallback, --latency-table, ..."
+    parser.epilog = "`vitprune run --help` has the rest, such as --student and --latency-table."
     for group in parser._action_groups:
         group.title, group.description = group.title and group.title.partition(" (")[0], None
         for action in group._group_actions:

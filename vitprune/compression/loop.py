@@ -193,7 +193,9 @@ class Compression:
         if goal > ceiling and self._shrink_further(goal / ceiling, ahead):
             return True
         goal = min(goal, ceiling / LEAST_GAIN)
-        if goal < LEAST_GAIN * max(self.steps.free, best.speedup if best else 1):
+        # A pair can gain from a slower small model, which passes fewer images on.
+        beaten = best.speedup if best and not self._run.config.fallback else 1
+        if goal < LEAST_GAIN * max(self.steps.free, beaten):
             return False
         outcome = self.cutter.cut(Target(goal), is_step=True)
         if is_new := not self.steps.count(outcome.candidate.plan):
@@ -202,7 +204,7 @@ class Compression:
 
     def _is_near_miss(self, step: Step) -> bool:
         """Tells whether a step failed by so little that more finetuning may save it, and has had none yet."""
-        figure = step.bound_points if self._run.config.target.wants_fastest else step.drop_points
+        figure = step.bound_points if self._run.config.bounds_loss else step.drop_points
         is_near = figure - (1 - LEFT_SHARE) * step.drop_points <= (self._max_drop or 0)
         return is_near and not step.passes and self.steps.count(step.plan) == 1
 

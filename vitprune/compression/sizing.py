@@ -82,7 +82,7 @@ class Sizes:
             f"At {size} px the model loses a measured {drop:z.1f} points on {len(score.divergences):,} "
             f"validation images, after {epochs:.1f} epochs."
         )
-        if not run.config.target.wants_fastest:
+        if not run.config.bounds_loss:
             return LEFT_SHARE * drop
         # The margin for chance follows from how many answers change, be they lost or gained.
         changed = LEFT_SHARE * np.square(dense.correct.astype(float) - score.correct).mean()

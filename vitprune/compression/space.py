@@ -26,6 +26,7 @@ from vitprune.predictor.lattice import learn_ranking, on_lattice
 from vitprune.predictor.precisions import pinned_precision, without_slow_int4
 from vitprune.predictor.problem import Problem, Reward
 from vitprune.predictor.reach import check_reachable
+from vitprune.predictor.units import EVERY_LEVER
 from vitprune.pruning.levers import LEVERS
 from vitprune.runtimes.base import Engine
 from vitprune.store.bundled import POLICIES, open_profile
@@ -95,7 +96,8 @@ class SearchSpace:
     ) -> None:
         self.config, self.progress, self.rules = config, progress, RULES[config.env]
         self.has_sites, self.aim = config.env == DEPTH_ENV, Aim(config.target)
-        offered = tuple(name for name in LEVERS if name not in self.rules.refused)
+        searched = {*EVERY_LEVER, *SETTING_LEVERS} - set(self.rules.refused)
+        offered = tuple(name for name in LEVERS if name in searched)
         if config.on_profile_alone and config.levers == ALL_LEVERS:
             offered = tuple(name for name in offered if name not in SETTING_LEVERS)
         self.levers = offered if config.levers == ALL_LEVERS else config.levers

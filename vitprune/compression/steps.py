@@ -143,10 +143,9 @@ class Steps:
         drop = round(dense.accuracy - score.accuracy, 9)
         # A metric such as F1 is one figure for all the images, and so has no bound.
         bound = drop if evaluator.workload.metric else worst_case_drop(dense.correct, score.correct)
-        is_bounded = target.wants_fastest or self._run.config.fallback
-        passes = (target.max_drop is None or (bound if is_bounded else drop) <= target.max_drop) and (
-            target.max_class_drop is None or score.class_drop_points <= target.max_class_drop
-        )
+        passes = (
+            target.max_drop is None or (bound if self._run.config.bounds_loss else drop) <= target.max_drop
+        ) and (target.max_class_drop is None or score.class_drop_points <= target.max_class_drop)
         speedup = self._space.deployed_speedup(plan, evaluator, candidate.engine)
         step = Step(number, plan, speedup, drop, bound, passes, len(score.divergences))
         if not candidate.fallback:

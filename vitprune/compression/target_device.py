@@ -7,6 +7,7 @@ from pathlib import Path
 from vitprune.compression.model_timing import CHECK_PLANS, with_checked_timings
 from vitprune.core.config import AUTO, SETTING_LEVERS, Config
 from vitprune.core.errors import InputError
+from vitprune.core.flags import flag
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
 from vitprune.core.progress import Progress
@@ -134,9 +135,12 @@ def on_table_runtime(config: Config) -> Config:
     if not (config.latency_table and config.measures_baselines):
         return config
     there = read_latency_table(config.latency_table).profile.deployment
-    if config.runtime not in (AUTO, there.runtime):
-        raise InputError(
-            f"--latency-table {config.latency_table} has the baselines of --runtime {there.runtime}. "
-            f"Leave out --runtime {config.runtime}."
-        )
+    taken = {"runtime": there.runtime, "batch_size": there.batch_size, "dtype": there.dtype}
+    usual = Config.of({"optimize": config.optimize, "runtime": AUTO})
+    for name, its in taken.items():
+        if getattr(config, name) not in (its, getattr(usual, name)):
+            raise InputError(
+                f"--latency-table {config.latency_table} has the baselines of {there}. "
+                f"Leave out {flag(name)} {getattr(config, name)}."
+            )
     return replace(config, runtime=there.runtime, batch_size=there.batch_size, dtype=there.dtype)

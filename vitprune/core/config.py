@@ -362,6 +362,11 @@ class Config:
         return self.baselines or self.runtime == AUTO or self.relative_to is not None
 
     @property
+    def bounds_loss(self) -> bool:
+        """Whether a step must keep `--max-drop` at 90% confidence, and not only as measured."""
+        return self.target.wants_fastest or self.fallback
+
+    @property
     def may_quantize(self) -> bool:
         if self.plan:
             return read_json(self.plan, Plan).is_quantized

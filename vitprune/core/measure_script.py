@@ -116,7 +116,8 @@ def main() -> None:
         bundle = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot read {folder / MANIFEST}: {error}. Copy the whole folder again.")
-    parser, threads = argparse.ArgumentParser(description=__doc__), bundle["threads"] or os.cpu_count()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    parser, threads = argparse.ArgumentParser(description=__doc__), bundle["threads"] or cores
     parser.add_argument("--num-threads", type=int, default=threads, help="as served (default: %(default)s)")
     parser.add_argument("--out", type=Path, default=Path("latency.json"), help="(default: %(default)s)")
     flags = parser.parse_args()

@@ -15,6 +15,7 @@ from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import LatencyTable
 from vitprune.core.result import Baseline, Estimate
 from vitprune.core.scratch import ScratchFolder
+from vitprune.core.sequence import worst_case_drop
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.evaluator.conversions import GIVEN, Conversion, conversions, conversions_on
 from vitprune.evaluator.evaluator import Candidate, Evaluator
@@ -209,6 +210,10 @@ class Baselines:
         class_limit = self._run.config.max_class_drop
         if class_limit is not None and self._whole_score(row.conversion).class_drop_points > class_limit:
             return False
+        if max_drop is not None and self._run.config.fallback:
+            # No threshold can keep a bound that the large model breaks by itself.
+            dense = self._evaluator.teacher.dense_score
+            return worst_case_drop(dense.correct, self._whole_score(row.conversion).correct) <= max_drop
         return max_drop is None or self._whole_drop(row) <= max_drop
 
     def _whole_drop(self, row: Row) -> float:

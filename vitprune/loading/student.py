@@ -98,13 +98,14 @@ def _licence(name: str, source: SourceModel) -> str | None:
 def _fold_normalisation(source: SourceModel, given: Preprocessing) -> None:
     """Rewrites the student's first layer for images that are normalised as the user's model takes them.
 
-    A layer without a bias loses the shift. A BatchNorm follows such a layer, and its statistics are renewed.
+    A layer without a bias loses the shift, which a BatchNorm's new statistics or the finetuning make up for.
     """
     if not given.mean:
         return
     mark_layers(source.module)
     first = marked(source.module)[next(iter(trace_calls(source.module, torch.zeros(1, *given.input_size))))]
-    own, order = source.preprocessing, [0] if len(given.mean) == 1 else [2, 1, 0] if given.bgr else [0, 1, 2]
+    own = source.preprocessing
+    order = list(range(len(given.mean)))[:: 1 if bool(given.bgr) == bool(own.bgr) else -1]
     mean, std, own_mean, own_std = (
         torch.tensor(each)[:, None, None] for each in (given.mean, given.std, own.mean, own.std)
     )

@@ -117,7 +117,7 @@ def searchers(result: Result) -> Table | None:
     headers = [f"{basis}\n{figure}" for figure in figures for basis in ("predicted", "measured")]
     images = wording.validation_images(result)
     title = f"Searchers, before finetuning: on {images}, and over the dense float model"
-    return Table(title, ("searcher", *headers, "plans\ntried", "seconds", PLAN), rows)
+    return Table(title, ("searcher", *headers, "plans\nscored", "seconds", PLAN), rows)
 
 
 def number(value: float | None, unit: str = "", digits: int = 2) -> str:

@@ -228,7 +228,8 @@ def additions(result: Result) -> Iterator[str]:
             f"It passes a measured {pair.share:.1%} of the test images on to the best free conversion. "
             f"Its speed-up is that of the mean, {pair.mean_ms:.3g} ms. The median is {pair.p50_ms:.3g} ms, "
             f"p90 is {pair.p90_ms:.3g} ms, and an image that is passed on takes {pair.slow_ms:.3g} ms. "
-            f"The file holds both models, in {result.pruned.size_bytes / BYTES_PER_MB:.3g} MB."
+            f"The file holds both models, in {result.pruned.size_bytes / BYTES_PER_MB:.3g} MB. "
+            "The parameters and the MACs are those of the small one."
         )
     elif (
         {"speedup", "latency_ms"} & set(result.missed)

@@ -7,6 +7,7 @@ from torch import nn
 
 from vitprune.core.card import CARD, FALLBACK, ONNX, OPENVINO, WEIGHTS, Card, ModelCard, ModuleCard
 from vitprune.core.errors import InputError
+from vitprune.core.plan import Plan
 from vitprune.core.storage import read_json, read_object, write_json
 from vitprune.models import sources as models
 from vitprune.models.architecture import build
@@ -92,10 +93,9 @@ def read_delivered(run: Path, dense: nn.Module | None = None) -> nn.Module:
 
 
 def _with_weights(model: nn.Module, card: Card, run: Path) -> nn.Module:
-    if card.plan.image_size or not card.is_stock:
-        model = Pruner(model, card.drops_dead_tokens, input_shape=card.input_shape).prune(
-            replace(card.plan, widths=None)
-        )
+    # The widths follow from the weights, and the module is in float.
+    if (plan := replace(card.plan.in_float, widths=None)) != Plan() or not card.is_stock:
+        model = Pruner(model, card.drops_dead_tokens, input_shape=card.input_shape).prune(plan)
     weights = read_file(run / WEIGHTS)
     if card.plan.widths:
         model = shaped_like(model, weights)
