@@ -25,12 +25,13 @@ from vitprune.core.errors import VitpruneError, first_line
 from vitprune.core.plan import Plan
 from vitprune.core.result import Estimate, Result
 from vitprune.core.scratch import scratch_folder
+from vitprune.core.stopwatch import Stopwatch
 from vitprune.core.storage import read_json, write_json
 from vitprune.data.datasets import read_digits
 from vitprune.models import demo
 from vitprune.models.architecture import PLAIN_VIT, input_size
 from vitprune.models.source_model import SourceModel
-from vitprune.pacer import Pacer, Stopwatch
+from vitprune.pacer import Pacer
 from vitprune.pruning.pruner import Pruner
 from vitprune.report.summary import print_result
 from vitprune.runtimes.base import open_runtime, runtime_for

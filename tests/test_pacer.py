@@ -2,7 +2,6 @@
 
 import pytest
 
-from vitprune import pacer
 from vitprune.pacer import Pacer
 from vitprune.pruning.trainer import ROUNDS
 
@@ -10,7 +9,7 @@ from vitprune.pruning.trainer import ROUNDS
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(pacer.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
     return now
 
 

@@ -5,28 +5,17 @@ taken from there, so a resumed run makes the same choices, and a replayed one gi
 """
 
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from vitprune.core.budget import Ledger
+from vitprune.core.stopwatch import Stopwatch
 from vitprune.pruning.trainer import ROUNDS, Pace, unpaced
 
 # The most steps that the time left is divided among.
 MAX_STEPS_AHEAD = 3
 # A step's search and its measurement each take about `step_seconds`, and its finetuning should take more.
 STEP_COST = 4
-
-
-class Stopwatch:
-    """Measures the time since it was made."""
-
-    def __init__(self) -> None:
-        self._started = time.monotonic()
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._started
 
 
 class Pacer:

@@ -20,8 +20,9 @@ from vitprune.core.plan import Plan
 from vitprune.core.progress import Progress
 from vitprune.core.result import Result, Seconds
 from vitprune.core.scratch import NO_ROOM
+from vitprune.core.stopwatch import Stopwatch
 from vitprune.core.storage import read_json, write_failure, write_json
-from vitprune.pacer import Pacer, Stopwatch
+from vitprune.pacer import Pacer
 from vitprune.pruning.batches import reader_count
 from vitprune.pruning.micro_batches import is_out_of_memory
 from vitprune.report.model_card import clear_model_card, write_model_card

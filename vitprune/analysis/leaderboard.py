@@ -21,11 +21,11 @@ from vitprune.core.leaderboard import Leaderboard, LeaderboardFlags, Standing, T
 from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import Sample
 from vitprune.core.progress import Progress
+from vitprune.core.stopwatch import Stopwatch
 from vitprune.core.storage import atomic_path, write_json
 from vitprune.core.study import Screening, Study
 from vitprune.core.target import Target
 from vitprune.envs.episodes import WORKING_LOSS
-from vitprune.pacer import Stopwatch
 from vitprune.predictor.measured import MeasuredPlans, index_of
 from vitprune.predictor.problem import Problem
 from vitprune.runtimes.devices import torch_threads

@@ -18,10 +18,10 @@ from vitprune.core.policy import Policy
 from vitprune.core.profile import Profile, Sample, TimedPlan
 from vitprune.core.progress import Progress
 from vitprune.core.result import FrontPoint, SearcherResult
+from vitprune.core.stopwatch import Stopwatch
 from vitprune.core.study import Screening, Study
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.pacer import Stopwatch
 from vitprune.predictor.pareto import speed_front
 from vitprune.predictor.problem import Problem
 from vitprune.report import figures

@@ -1,6 +1,5 @@
 """Notes and progress bars on standard error."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -13,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vitprune.core.progress import Progress
+from vitprune.core.stopwatch import Stopwatch
 from vitprune.core.text import printable
 
 # A bar appears only for a job that takes this long. In a log file, it is a new line now and then.
@@ -43,12 +43,13 @@ class TerminalProgress(Progress):
             redirect_stdout=False,
             redirect_stderr=False,
         )
+        self._watch = Stopwatch()
         self._run: tuple[float, float] | None = None
         self._run_due, self._shows_run = 0.0, False
 
     def time_left(self, seconds: float) -> None:
         self._erase_run()
-        self._run = (time.monotonic(), seconds) if seconds else None
+        self._run = (self._watch.seconds, seconds) if seconds else None
 
     def note(self, text: str) -> None:
         self._erase_run()
@@ -66,7 +67,7 @@ class TerminalProgress(Progress):
 
     def _draw_run(self, title: str) -> None:
         assert self._run
-        (started, seconds), now, is_live = self._run, time.monotonic(), self._console.is_terminal
+        (started, seconds), now, is_live = self._run, self._watch.seconds, self._console.is_terminal
         if now < self._run_due:
             return
         self._run_due = now + (REDRAW_SECONDS if is_live else LOGGED_RUN_SECONDS)
@@ -87,13 +88,13 @@ class TerminalProgress(Progress):
     def _own_bar(self, title: str, total: int) -> Iterator[Callable[[int], object]]:
         identifier = self._bars.add_task(printable(title), total=total, visible=False)
         task, is_live = self._bars.tasks[-1], self._console.is_terminal
-        due = time.monotonic() + (BAR_DELAY_SECONDS if is_live else LOGGED_REDRAW_SECONDS)
+        due = self._watch.seconds + (BAR_DELAY_SECONDS if is_live else LOGGED_REDRAW_SECONDS)
 
         def advance(steps: int) -> None:
             nonlocal due
             self._bars.advance(identifier, min(steps, total - task.completed))
-            if time.monotonic() >= due:
-                due = time.monotonic() + (REDRAW_SECONDS if is_live else LOGGED_REDRAW_SECONDS)
+            if self._watch.seconds >= due:
+                due = self._watch.seconds + (REDRAW_SECONDS if is_live else LOGGED_REDRAW_SECONDS)
                 self._redraw(task) if is_live else self._print(task)
 
         try:
