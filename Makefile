@@ -33,7 +33,7 @@ benchmarks: $(INSTALLED)
 	test -f $(RESULTS)/served.json || $(BIN)/python -m benchmarks.served $(ARGS)
 	test -f $(RESULTS)/engine.json || $(BIN)/python -m benchmarks.engine $(ARGS)
 	test -f $(RESULTS)/policy.json || $(BIN)/python -m benchmarks.policy
-	test -f $(RESULTS)/leaderboard.json || $(BIN)/vitprune leaderboard --out $(RESULTS)
+	test -f $(RESULTS)/leaderboard.json || $(BIN)/vitprune leaderboard --evaluations 6 12 --out $(RESULTS)
 	$(BIN)/python -m benchmarks.pages
 
 install: $(INSTALLED)
