@@ -1,10 +1,12 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.models.trained import open_evaluator
 from vitprune import budget
 from vitprune.core.config import Config
+from vitprune.core.sequence import worst_case_drop
 
 
 @pytest.mark.parametrize("least_width", [8, 128])
@@ -28,3 +30,11 @@ def test_counts_grow_with_the_time_and_a_given_plan_gets_as_many_as_a_searched_o
     for name in ("repair_images", "selection_images", "views", "probes", "search_effort"):
         assert getattr(short, name) < getattr(long, name)
     assert budget.choose_budget(workload, replace(config, plan=tmp_path), ["depth"], 200) == short
+
+
+@pytest.mark.parametrize("max_drop", [0.5, 1, 3])
+def test_a_short_time_leaves_enough_selection_images_to_confirm_the_limit(images, monkeypatch, max_drop):
+    workload, config = open_evaluator(images).workload, Config.of({"optimize": True, "max_drop": max_drop})
+    monkeypatch.setattr(budget, "_seconds_per_image", lambda *_, **__: 10)
+    dense = np.ones(budget.choose_budget(workload, config, ["depth"], 60).selection_images, dtype=bool)
+    assert worst_case_drop(dense, np.arange(len(dense)) > 0) <= max_drop

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vitprune.core.budget import Budget
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config
 from vitprune.core.plan import Plan
+from vitprune.core.sequence import images_to_confirm
 from vitprune.pruning.autocast import autocast, bfloat16_holds, has_bfloat16
 from vitprune.pruning.layers import trace_calls
 from vitprune.runtimes.devices import on_device
@@ -82,7 +83,10 @@ def choose_budget(
     )
     quick_images = images(most_quick, 16, time_share=evaluation_share, passes=trial_passes * evaluations)
     selection_passes = 1 + 0.7 * finalists * deployed_seconds / image_seconds
-    selection_images = images(most_selected, 64, time_share=0.12, passes=selection_passes)
+    # However short the time, no step could pass on too few images. Twice the fewest allow an error.
+    confirming = 2 * images_to_confirm(config.max_drop) if config.bounds_loss and config.max_drop else 0
+    least_selected = max(64, int(min(confirming, most_selected)))
+    selection_images = images(most_selected, least_selected, time_share=0.12, passes=selection_passes)
     scored_images = int(min(math.ceil(1.5 * quick_images), most_scored))
     if workload.metric:
         # A metric needs every class, however rare.

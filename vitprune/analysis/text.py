@@ -30,7 +30,8 @@ def leaderboard_lines(board: Leaderboard) -> Iterator[str]:
                 verb = "beats" if gap.low > 0 else "loses to" if gap.high < 0 else "ties with"
                 verdict = f"{lead.searcher} {verb} it" if each in others else ""
                 regrets = f"{_spread(percent)}%  {_spread(points)} points"
-                yield f"  {each.searcher:<{max(map(len, board.flags.searchers))}} {regrets}  {verdict}".rstrip()
+                name = each.searcher.ljust(max(map(len, board.flags.searchers)))
+                yield f"  {name} {regrets}  {verdict}".rstrip()
         seconds = ", ".join(f"{each.searcher} {each.seconds:.1f}" for each in table.standings)
         yield f"Measured seconds for one search: {seconds}."
 

@@ -54,15 +54,21 @@ def worst_case_drop(dense_correct: Masks | Floats, pruned_correct: Masks | Float
     return drop_interval(dense_correct, pruned_correct, confidence=1 - 2 * RISK).high
 
 
+def images_to_confirm(max_drop: float) -> int:
+    """Returns the fewest images on which a model that changes no answer keeps a limit above 0."""
+    # With no disagreement at all, the bound falls in step with the number of images.
+    all_correct = np.ones(998, dtype=bool)
+    return math.ceil(1000 * worst_case_drop(all_correct, all_correct) / max_drop)
+
+
 def too_few_images(max_drop: float, dense_correct: Masks | Floats) -> str | None:
     """Returns the reason why not even the dense model would pass, if that is so."""
     if worst_case_drop(dense_correct, dense_correct) <= max_drop:
         return None
-    # With no disagreement at all, the bound falls in step with the number of images.
-    all_correct = np.ones(998, dtype=bool)
-    needed = math.ceil(1000 * worst_case_drop(all_correct, all_correct) / max_drop) if max_drop else math.inf
     advice = (
-        f"Give well over {needed}, or allow more." if max_drop else "No number of images can; allow more."
+        f"Give well over {images_to_confirm(max_drop)}, or allow more."
+        if max_drop
+        else "No number of images can; allow more."
     )
     return (
         f"{len(dense_correct)} selection images are too few to tell a loss of {max_drop:g} points. {advice}"
