@@ -15,6 +15,7 @@ from tests.helpers import TINY, TINY_NAME, random_images, slow, tiny_vit
 from tests.test_run import stored
 from vitprune import Plan
 from vitprune.cli import main
+from vitprune.compression.target_device import TargetDevice
 from vitprune.core.deployment import Deployment
 from vitprune.core.profile import LatencyTable
 from vitprune.core.storage import read_json, write_json
@@ -138,6 +139,9 @@ def test_optimize_shrinks_the_image_for_the_target_and_its_script_shows_the_pred
     assert stored(run)["plan"]["image_size"]
     assert there["predicted_speedup_over_best"] == pytest.approx(there["predicted_speedup"] / 3)
     assert there["predicted_speedup_over_best"] >= 2
+    in_table = (each for each in read_json(odd_table, LatencyTable).profile.timings if each.plan.image_size)
+    device = TargetDevice(odd_table, "JointCompress-v0")
+    assert all(device.speedup(each.plan) == pytest.approx(each.speedup, rel=1e-6) for each in in_table)
     assert capsys.readouterr().out.startswith("Predicted on the target")
 
     script = runpy.run_path(run / "predict.py")

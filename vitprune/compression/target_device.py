@@ -107,7 +107,14 @@ class TargetDevice:
             raise self._error(f"has no costs for the plan ({plan})")
         if plan.attention or plan.gelu or plan.merge:
             plan.check_fits(times.layout.depth if times.layout else times.depth)
-        return Problem.of(replace(times, setting=plan.in_float.setting)).latency_model.speedup(plan)
+        model = Problem.of(replace(times, setting=plan.in_float.setting)).latency_model
+        # The target's own timing of the same shapes and precisions knows better than the model does.
+        alike = (
+            each.speedup / model.speedup(each.plan)
+            for each in times.timings
+            if (each.plan.in_float, each.plan.low_precisions) == (plan.in_float, plan.low_precisions)
+        )
+        return next(alike, 1.0) * model.speedup(plan)
 
     def forecast(self, plan: Plan, found_by: str, best_baseline: str | None) -> OnTarget:
         """Returns the speed on the target of a plan's model, or of the baseline that `found_by` names."""
