@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -105,10 +106,8 @@ def test_two_workers_finish_a_study_though_one_is_killed(flags, storage, tmp_pat
         log.write_text(f"{plan}\n")
         return real(evaluator, plan)
 
-    def kill_the_other(evaluator, plan):
+    def record(evaluator, plan):
         own.append(str(plan))
-        if len(own) == 1:
-            doomed.kill()
         return real(evaluator, plan)
 
     monkeypatch.setattr(shared_study, "BEAT_SECONDS", 0.1)
@@ -120,11 +119,12 @@ def test_two_workers_finish_a_study_though_one_is_killed(flags, storage, tmp_pat
         target=main, args=([*flags, "--out", str(tmp_path / "doomed")],)
     )
     doomed.start()
-    monkeypatch.setattr(Evaluator, "_score", kill_the_other)
+    monkeypatch.setattr(Evaluator, "_score", record)
     try:
         while not log.with_suffix(".hung").exists():
             assert doomed.is_alive()
             time.sleep(0.1)
+        threading.Timer(1, doomed.kill).start()
         assert main([*flags, "--out", str(tmp_path / "survivor")]) == 0
     finally:
         doomed.kill()

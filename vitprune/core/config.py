@@ -64,7 +64,7 @@ OPTIMIZE_DEFAULTS: dict[str, Any] = {
     "time_limit": 30.0,
 }
 
-# Greedy search ties with PPO on the leaderboard, in a fraction of the time.
+# Greedy search takes a fraction of PPO's time, and leaves the rest to the finetuning.
 OPTIMIZE_SEARCH: dict[str, Any] = {"algo": "greedy", "compare": (), "evaluations": 1}
 # Each of these flags is for a searcher or a predictor that `optimize` would otherwise leave out.
 RESEARCH_FLAGS = ("trained_agent", "from_scratch", "hyperparams", "n_timesteps", "sample_epochs")
