@@ -90,9 +90,9 @@ def steps(result: Result) -> Table | None:
     ]
     title = (
         f"Steps: speed {'predicted' if result.on_target else 'measured'} over the dense float model, "
-        f"and points measured on {result.steps[0].images:,} validation images "
-        "(vitprune export --pick takes any)"
+        f"and points measured on {result.steps[0].images:,} validation images"
     )
+    title += "" if any(each.pair_speedup for each in result.steps) else " (vitprune export --pick takes any)"
     return Table(title, ("step", "speed-up", "points lost", "at most (90%)", "limit", PLAN), rows)
 
 
