@@ -11,6 +11,7 @@ from vitprune.core.storage import read_json
 OLD_RUN = str(ROOT / "tests" / "fixtures" / "run-v1")
 
 
+@pytest.mark.slow
 def test_every_study_runs_on_a_model_and_leaves_its_plot(model_flags, images, tmp_path, capsys):
     flags = ["--data", str(images), "--map-from", OLD_RUN, "--sample-epochs", "0.3", "--budget", "3"]
     assert main(["analyze", *model_flags, *flags, "--num-threads", "1", "--out", str(tmp_path)]) == 0

@@ -111,6 +111,7 @@ def test_the_limit_on_accuracy_wins_over_the_speed(tmp_path, limit_speed):
     assert result.missed == ("speedup",) and 1.2 < result.speedup.measured <= 1.6
 
 
+@pytest.mark.slow
 def test_the_smaller_image_comes_first_and_the_run_never_delivers_less(tmp_path, limit_speed):
     limit_speed(7)
     result = vitprune.compress(tiny_vit(depth=2), DATA, max_drop=1, out=tmp_path, **JOINT)
@@ -141,6 +142,7 @@ def test_without_time_for_a_cut_a_step_that_is_not_sure_gets_the_rest(tmp_path, 
     assert [each.plan for each in result.steps] == [Plan(image_size=size) for size in (8, 12, 8)]
 
 
+@pytest.mark.slow
 def test_no_image_is_so_small_that_it_overshoots_the_speed(tmp_path, limit_speed):
     limit_speed(100)
     result = vitprune.compress(tiny_vit(), DATA, speedup=3, out=tmp_path, **JOINT)
@@ -158,6 +160,7 @@ def test_cuts_start_from_the_finetuned_weights_though_layer_scale_was_folded_int
         torch.testing.assert_close(model(images), finetuned(images), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_cnn_gets_a_smaller_image_and_still_takes_its_own_size(tmp_path, limit_speed):
     limit_speed(100)
     images = torch.randn(40, 3, 64, 64, generator=torch.Generator().manual_seed(0))
@@ -176,6 +179,7 @@ def test_a_cnn_gets_a_smaller_image_and_still_takes_its_own_size(tmp_path, limit
     torch.testing.assert_close(loaded(images), loaded(small), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_replay_beside_a_busy_process_gives_the_same_weights(tmp_path, limit_speed, monkeypatch):
     """The runtime is a real one, and the finetuning is as long as the clock allows."""
     limit_speed(100)
@@ -207,6 +211,7 @@ def test_a_replay_beside_a_busy_process_gives_the_same_weights(tmp_path, limit_s
         vitprune.compress(tiny_vit(depth=2), DATA, replay=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_longer_time_limit_goes_on_from_the_steps_of_a_finished_run(tmp_path, limit_speed, monkeypatch):
     limit_speed(100)
     monkeypatch.setattr(compression, "MAX_STEPS", 2)
@@ -230,6 +235,7 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_longer_run_leaves_the_delivered_model_whole(tmp_path, limit_speed, monkeypatch):
     """The model is a library's CNN, whose steps open again without a `Pruner`."""
     limit_speed(100)

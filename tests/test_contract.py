@@ -145,6 +145,7 @@ def test_the_layer_space_removes_sites_of_every_family(family, tmp_path):
 
 
 @pytest.mark.parametrize("env", ENVIRONMENTS)
+@pytest.mark.slow
 def test_both_spaces_count_points_in_f1(env, images, tmp_path):
     options = {"env": env, "levers": "depth", "runtime": "fake", "speedup": 2, **SEARCH}
     model = small_vit()

@@ -130,6 +130,7 @@ script["main"]()
 
 
 @pytest.mark.parametrize("flags", [None, ["--with-preprocessing"]], ids=str)
+@pytest.mark.slow
 def test_the_script_serves_and_times_the_measured_file_with_its_runtime_alone(
     run, flags, images, tmp_path, capsys
 ):
@@ -192,6 +193,7 @@ def test_preprocessing_inside_is_tested_on_images_of_different_sizes(run, images
     assert "(33 images, the whole folder)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_int8_convolutions_behind_the_preprocessing_score_as_in_their_run(images, tmp_path, capsys):
     write_json(tmp_path / "plan.json", Plan(precisions={"conv1": "int8", "layer1.0.conv1": "int8"}))
     options = OPTIONS | {"runtime": "onnx", "plan": tmp_path / "plan.json", "env": "JointCompress-v0"}

@@ -139,6 +139,7 @@ def test_any_module_is_searched_under_f1_and_resumes_without_measuring_again(tmp
         vitprune.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_metric_may_be_a_function(tmp_path):
     result = follow(
         tiny_mlp(),

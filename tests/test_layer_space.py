@@ -27,6 +27,8 @@ from vitprune.pruning.recipes import paper
 DEPLOYMENT = ["--env", JOINT_ENV, "--runtime", "fake", "--num-threads", "1"]
 GREEDY = ["--algo", "greedy", "--compare", "none"]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def flags(model_flags, images):
@@ -48,7 +50,6 @@ def test_the_profile_measures_each_site_alone(run):
     assert sites and all(any(map(group.is_removed_by, alone)) for group in sites)
 
 
-@pytest.mark.slow
 def test_a_saved_policy_meets_another_target_with_no_training(run, tmp_path, monkeypatch):
     monkeypatch.setattr(ppo.PPO, "learn", None)
     search = ["-i", str(run), "--speedup", "3", "--compare", "none", "--stop-after", "search"]
@@ -68,7 +69,6 @@ def test_a_second_worker_takes_its_evaluations_from_the_study(flags, run, tmp_pa
 
 
 @pytest.mark.parametrize("int8_share", [0.5, 5])
-@pytest.mark.slow
 def test_a_latency_table_decides_whether_int8_is_used(model_flags, flags, tmp_path, monkeypatch, int8_share):
     table, out = tmp_path / "latency.json", tmp_path / "run"
     with monkeypatch.context() as patch:
@@ -82,7 +82,6 @@ def test_a_latency_table_decides_whether_int8_is_used(model_flags, flags, tmp_pa
     assert read_json(out / "plan.json", Plan).is_quantized == (int8_share < 1)
 
 
-@pytest.mark.slow
 def test_the_published_recipe_finetunes_a_cnn_with_fewer_channels(images, tmp_path, monkeypatch):
     monkeypatch.setattr(paper, "IMAGES_PER_PART", 16)
     write_json(tmp_path / "plan.json", Plan(widths={"layer2.0.conv1": 8}))
@@ -115,7 +114,6 @@ def test_a_backbone_loses_channels_and_keeps_the_shape_of_its_features(tmp_path)
     )
 
 
-@pytest.mark.slow
 def test_two_processes_deliver_a_model(flags, tmp_path):
     flags = ["torch" if each == "fake" else each for each in flags]
     flags = [*flags, *GREEDY, "--fewer-params", "40", "--epochs", "1", "--time-limit", "1", "--json"]

@@ -49,6 +49,7 @@ def test_regret_is_against_the_best_plan_that_meets_the_target():
     np.testing.assert_allclose(missed, 100 * (max(errors) / min(errors) - 1))
 
 
+@pytest.mark.slow
 def test_the_command_ranks_a_users_searcher_and_draws_the_curves(tmp_path, capsys):
     names = f"{__name__}:Oracle,{__name__}:Dense,evo,ppo"
     flags = [

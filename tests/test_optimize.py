@@ -136,6 +136,7 @@ def test_the_search_aims_just_above_the_speed_that_is_asked(target, env, tmp_pat
 
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize("env", ENVIRONMENTS)
+@pytest.mark.slow
 def test_a_slow_runtime_is_profiled_on_its_proxy_and_judged_on_its_own_timing(env, tmp_path):
     result = optimize(tmp_path, max_drop=100, env=env, speedup=1.5, relative_to="best")
     assert (result.best_baseline, result.deployment.runtime) == ("compile-int8", "compile")
@@ -248,6 +249,7 @@ def test_a_hopeless_target_gets_the_fastest_accurate_model_and_a_command_in_reac
         assert "is out of reach" in printed.err and result["missed"] == ["speedup"]
 
 
+@pytest.mark.slow
 def test_run_names_the_missed_limit_and_measures_baselines_only_on_request(tmp_path):
     options = BRIEF | {"runtime": "fake", "speedup": 3, "max_drop": 1}
     plain = vitprune.compress(model(), TensorDataset(IMAGES), out=tmp_path / "a", **options)

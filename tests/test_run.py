@@ -107,6 +107,7 @@ def test_delivered_plan_is_the_best_on_the_selection_split(run):
     assert result["comparison"].startswith(("PPO beat", "PPO tied", "PPO lost"))
 
 
+@pytest.mark.slow
 def test_new_process_gets_the_reported_accuracy_from_both_files(run, images):
     accuracy = stored(run)["pruned"]["accuracy"]
     assert rescored(run, images) == pytest.approx([accuracy] * 4)
@@ -150,6 +151,7 @@ def test_a_users_searcher_enters_a_run_by_its_module_and_class(run, tmp_path, mo
 
 
 @pytest.mark.parametrize(("flag", "is_pretrained"), [([], True), (["--from-scratch"], False)])
+@pytest.mark.slow
 def test_from_scratch_reads_no_pretrained_policy(run, tmp_path, monkeypatch, flag, is_pretrained):
     read = []
     monkeypatch.setattr(ppo, "restored", lambda policy: read.append(policy) or restored(policy))
@@ -228,6 +230,7 @@ def test_predict_names_the_classes(run, images, capsys):
 
 
 @pytest.mark.parametrize("space", ["sites", "lattice"])
+@pytest.mark.slow
 def test_search_on_a_profile_alone_needs_no_model_and_repeats(run, tmp_path, space):
     search = [
         "run",
@@ -378,6 +381,7 @@ def test_dense_accuracy_on_onnxruntime_is_that_of_the_fitted_head(flags, run, tm
     assert stored(tmp_path)["dense"]["accuracy"] == stored(run)["dense"]["accuracy"]
 
 
+@pytest.mark.slow
 def test_finished_run_is_returned_again_only_for_its_own_weights(images, tmp_path):
     options = {"budget": 1, "algo": "map", "compare": "none", "epochs": 0.2, "out": tmp_path, "resume": True}
     with torch.no_grad():
@@ -387,6 +391,7 @@ def test_finished_run_is_returned_again_only_for_its_own_weights(images, tmp_pat
         vitprune.compress(tiny_vit(seed=1), images, **options)
 
 
+@pytest.mark.slow
 def test_resume_takes_its_own_flags_with_a_tuple_among_them(flags, tmp_path):
     again = [
         "--model-kwargs",

@@ -120,6 +120,7 @@ def test_a_task_keeps_its_outputs_and_is_scored_by_its_own_metric(task, library,
 
 @pytest.mark.parametrize("has_labels", [True, False])
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow
 def test_a_constant_model_misses_the_limit_on_the_drop(task, has_labels, tmp_path):
     source, data = with_task(task, "timm")
     result = follow(source, CONSTANT, data if has_labels else TensorDataset(IMAGES), tmp_path, max_drop=5)

@@ -66,6 +66,7 @@ def copied(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [*EDITS, *LATE_EDITS])
+@pytest.mark.slow
 def test_an_edited_card_is_refused_and_one_that_asks_for_memory_before_any_is_taken(
     name, tmp_path, monkeypatch
 ):
@@ -91,6 +92,7 @@ def test_too_few_labels_are_refused_whichever_file_predicts(quantized, tmp_path,
 
 
 @pytest.mark.parametrize("name", ["run-v1", "run-v1-joint", "run-v1-swin"])
+@pytest.mark.slow
 def test_any_card_gives_our_own_error_or_a_model_that_runs(name, tmp_path):
     (run, card), rng, refused = copied(name, tmp_path), random.Random(0), 0
     for _ in range(60):

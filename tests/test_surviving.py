@@ -32,6 +32,8 @@ KILLS = int(os.environ.get("VITPRUNE_KILLS", 2))
 EPOCHS, STEPS_PER_EPOCH = 3, 6
 STEPS = {"evaluation": (Evaluator, "_score"), "repair": (worker, "repair_stream"), "batch": (Trainer, "step")}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def flags(model_flags, images, tmp_path_factory):
@@ -85,7 +87,6 @@ def run_until_killed(flags, step):
     main(flags)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(KILLS))
 def test_run_that_is_killed_and_resumed_ends_as_the_one_left_alone(flags, alone, tmp_path, seed):
     expected, needed = alone

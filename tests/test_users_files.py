@@ -153,6 +153,7 @@ def test_too_large_an_image_is_refused_before_the_model_runs(options, tmp_path):
 
 
 @pytest.mark.parametrize("folder", ["", "val"], ids=["given splits", "our own split"])
+@pytest.mark.slow
 def test_a_training_image_that_vanishes_neither_ends_the_run_nor_blocks_resuming(
     folder, tmp_path, monkeypatch
 ):

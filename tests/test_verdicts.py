@@ -112,6 +112,7 @@ def test_a_limit_on_classes_needs_a_classifier(planned):
 
 
 @both
+@pytest.mark.slow
 def test_four_test_images_are_too_few_and_no_figure_claims_more(env, model_flags, tmp_path, capsys):
     name = "red\x1b[2J\x9b"
     for split, count in (("train", 10), ("val", 4), ("test", 2)):
@@ -159,6 +160,7 @@ def global_state():
 
 
 @both
+@pytest.mark.slow
 def test_a_run_leaves_its_callers_state_warns_of_nothing_and_no_best_so_far_falls(env, tmp_path, capfd):
     from vitprune import pipeline  # noqa: F401
 

@@ -22,6 +22,8 @@ from vitprune.evaluator import verification as verify
 from vitprune.scale.storage import open_storage
 from vitprune.store.integrity import hash_files
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=[DEPTH_ENV, slow(JOINT_ENV)])
 def finished(request, model_flags, images, tmp_path_factory):
@@ -77,7 +79,6 @@ def interrupt_at_a_new_write(flags, log, how):
         Path.replace = real
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["kill", "ctrl-c"])
 def test_a_run_that_is_interrupted_at_every_write_ends_whole(finished, how, tmp_path, capsys, monkeypatch):
     (flags, expected), out, log = finished, tmp_path / "run", tmp_path / "writes"

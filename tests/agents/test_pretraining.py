@@ -49,6 +49,7 @@ def one_return(policy, problem):
 
 @pytest.mark.parametrize("env_id", SMALL)
 @pytest.mark.parametrize("source", ["bundled", "trained here"])
+@pytest.mark.slow
 def test_one_rollout_on_an_unseen_profile_beats_four_in_five_plans_that_meet_the_target(env_id, source):
     if source == "bundled":
         policy = read_policy(bundled.POLICIES / env_id)

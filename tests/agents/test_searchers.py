@@ -164,6 +164,7 @@ def test_map_takes_its_sites_from_the_learned_scores():
 
 @pytest.mark.parametrize(("budget", "enumerated"), [(8, 74.25), (10, 71.62)])
 @pytest.mark.parametrize("name", SITE_SEARCHERS)
+@pytest.mark.slow
 def test_lattice_search_matches_enumeration_on_the_deit_b_table(name, budget, enumerated):
     table = read_map_table(shared_file("map-deit-b.csv"), layers=12)
     rows = zip(table.attention_removed, table.gelu_removed, table.accuracy, strict=True)

@@ -26,6 +26,7 @@ def pixels_of(path, side=8):
 
 
 @pytest.mark.parametrize("extension", [*COLOUR_EXTENSIONS, ".JPG", ".Png"])
+@pytest.mark.slow
 def test_each_extension_gives_the_accuracy_of_the_clean_folder(tmp_path, extension):
     write_folder(tmp_path, save=lambda image, stem: image.save(stem.with_suffix(extension), lossless=True))
     assert dense_accuracy(tmp_path) == ACCURACY

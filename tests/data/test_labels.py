@@ -135,6 +135,7 @@ def workload_of(data, classes, dataset=None, **options):
 @pytest.mark.parametrize(
     "write", [as_folders, as_csv, as_metadata, as_json_lines, as_parquet, as_class_label, as_shard, None]
 )
+@pytest.mark.slow
 def test_every_reader_delivers_the_strings_that_it_was_given(write, tmp_path):
     for seed in range(8):
         names, root = random_names(seed), tmp_path / str(seed)

@@ -179,6 +179,7 @@ def test_cached_activations_score_what_the_whole_model_does(plan):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("bfloat16", [False, True])
+@pytest.mark.slow
 def test_learned_scores_single_out_the_only_layers_that_do_anything(bfloat16, seed):
     dense = tiny_vit().requires_grad_(False)
     for index, block in enumerate(dense.blocks):

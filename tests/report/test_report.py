@@ -213,6 +213,15 @@ def test_missed_target_and_the_notes_come_first(tmp_path):
     assert "Skipped <b>.png" in text
 
 
+@pytest.mark.parametrize(
+    ("run", "out", "cause"),
+    [
+        ("", None, "has no result.json"),
+        ("absent", None, "is not a folder"),
+        (FIXTURES / "run-v1", "result.json", "--out"),
+        (FIXTURES / "run-v1", "absent/a.html", "--out"),
+    ],
+)
 def test_bad_folder_or_destination_is_refused(tmp_path, run, out, cause):
     with pytest.raises(InputError, match=cause):
         write_report(tmp_path / run, out and tmp_path / out)

@@ -97,6 +97,7 @@ def test_a_pair_is_timed_for_longer_only_while_its_interval_is_wide(noise, round
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The thresholds are glibc's.")
+@pytest.mark.slow
 def test_timed_calls_meet_no_page_faults_in_a_fresh_process():
     script = """
 import resource
@@ -134,5 +135,6 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_is_handled_after_two_openvino_runtimes_are_freed():
     assert subprocess.check_output([sys.executable, "-c", SIGNAL_AFTER_OPENVINO]).strip() == b"interrupted"
