@@ -32,8 +32,8 @@ SHOWN = "caltech-2.5x"
 TICKS = (0.06, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16)
 # The runs that the README's plot has a panel for.
 PLOTTED = ("steel-dinov2", "steel-resnet", SHOWN)
-# By the baseline's name after its runtime.
 LEADERBOARD_EVALUATIONS = 12
+# By the baseline's name after its runtime.
 CONVERSIONS = {
     "": "The float model",
     "float32": "A float export",

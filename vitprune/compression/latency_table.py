@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from PIL import Image
 
 from vitprune.budget import choose_budget
 from vitprune.compression.layer_tables import measure_tables
-from vitprune.compression.model_timing import time_plans, timing_probes, with_checked_timings
+from vitprune.compression.model_timing import engine_builder, time_plans, timing_probes, with_checked_timings
 from vitprune.compression.space import SearchSpace
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
@@ -62,8 +61,7 @@ def bundle_latency_table(config: Config, out: Path, progress: Progress) -> Laten
     check_writable("--bundle", out)
     check_empty(out, "--bundle")
     with _drafted(config, progress) as (table, plans, baselines, evaluator):
-        workload = evaluator.workload
-        export = lru_cache(1)(lambda plan: workload.float_engine(evaluator.build(plan, None), plan))
+        workload, build = evaluator.workload, engine_builder(evaluator)
 
         def shape(plan: Plan) -> tuple[int, ...]:
             return (config.batch_size, *workload.card.pruned(plan).input_shape)
@@ -72,7 +70,7 @@ def bundle_latency_table(config: Config, out: Path, progress: Progress) -> Laten
             yield Bundled(evaluator.dense_engine, shape(Plan()), Plan())
             yield from (Bundled(each.build(workload)[0], shape(Plan()), each.name) for each in baselines)
             for plan in progress.track("Writing the models", plans):
-                yield Bundled(evaluator.quantize(export(plan.in_float), plan, 1), shape(plan), plan)
+                yield Bundled(build(plan), shape(plan), plan)
 
         write_bundle(out, table, models(), config.num_threads)
     return table

@@ -26,7 +26,8 @@ def paired(small: Candidate, baselines: Baselines, evaluator: Evaluator, max_dro
     teacher, large = evaluator.teacher, baselines.candidate(baselines.best)
     selection, own = teacher.selection, teacher.outputs(small.engine or small.model, small.plan.image_size)
     passed, gaps = baselines.best_outputs, margins(own)
-    alone, behind, dense = (selection.score(each).correct for each in (own, passed, selection.dense_logits))
+    alone, behind = (selection.score(each).correct for each in (own, passed))
+    dense = teacher.dense_score.correct
     if not (threshold := loosest_threshold(gaps.numpy(), alone, behind, dense, max_drop)):
         return small
     is_passed = gaps < threshold
