@@ -42,6 +42,7 @@ from vitprune.store.run_folder import PROFILE
 # The time of all the parts, which leaves some for the imports, and the most that one may take of it.
 TOTAL_SECONDS, PART_SECONDS = 455, 110
 SIDE, MEAN, STD = 32, (0.3,) * 3, (0.35,) * 3
+LEARNING_RATE = 3e-4
 # BoundaryDPT reports 1.58x for this plan of DeiT-B.
 PUBLISHED_MODEL = "deit_base_patch16_224"
 PUBLISHED_PLAN = Plan(attention=(0, 3, 7, 8, 11), gelu=(2, 7, 8, 10, 11))
@@ -121,7 +122,7 @@ class Bench:
             torch.manual_seed(0)
             model = timm.create_model(name, num_classes=len(digits.class_ids), **arguments).to(self.device)
             source = SourceModel(model, Preprocessing((3, SIDE, SIDE), MEAN, STD))
-            demo.train(source, digits, self.scale.epochs, demo.HEAD_LEARNING_RATE, name, workloads.PROGRESS)
+            demo.train(source, digits, self.scale.epochs, LEARNING_RATE, name, workloads.PROGRESS)
             save_file(model.cpu().state_dict(), self.folder / f"{kind}.safetensors")
         return Part()
 
@@ -193,7 +194,7 @@ def measure(work: Callable[[], Part], file: Path, seconds: float) -> Part:
     if seconds <= 0:
         return Part(failure="No time was left for it.")
     context, watch = multiprocessing.get_context("forkserver"), Stopwatch()
-    context.set_forkserver_preload(["benchmarks.gpu"])
+    context.set_forkserver_preload(["pytest", "benchmarks.beyond_int8"])
     (process := context.Process(target=_write_part, args=(work, file))).start()
     process.join(seconds)
     failure = "It ran out of time." if process.is_alive() else f"It ended with status {process.exitcode}."

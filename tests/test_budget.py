@@ -32,6 +32,17 @@ def test_counts_grow_with_the_time_and_a_given_plan_gets_as_many_as_a_searched_o
     assert budget.choose_budget(workload, replace(config, plan=tmp_path), ["depth"], 200) == short
 
 
+def test_the_baselines_table_follows_the_time_and_not_the_limit(images, monkeypatch):
+    workload = open_evaluator(images).workload
+    monkeypatch.setattr(budget, "_seconds_per_image", lambda *_, **__: 0.1)
+    tight, loose = (Config.of({"optimize": True, "max_drop": each}) for each in (0.5, 5))
+    counts = [
+        budget.choose_budget(workload, config, ["depth"], seconds).table_images
+        for config, seconds in ((tight, 600), (loose, 600), (loose, 3_000))
+    ]
+    assert counts[0] == counts[1] < counts[2]
+
+
 @pytest.mark.parametrize("max_drop", [0.5, 1, 3])
 def test_a_short_time_leaves_enough_selection_images_to_confirm_the_limit(images, monkeypatch, max_drop):
     workload, config = open_evaluator(images).workload, Config.of({"optimize": True, "max_drop": max_drop})

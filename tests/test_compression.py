@@ -20,6 +20,7 @@ from vitprune.compression import sizing, steps
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV
 from vitprune.core.result import Result, Step
 from vitprune.core.sequence import RISK, best_step, next_speedup, too_few_images, worst_case_drop
+from vitprune.core.storage import write_json
 from vitprune.evaluator.teacher import Teacher
 from vitprune.pacer import Pacer
 from vitprune.pruning.pruner import Pruner
@@ -267,3 +268,18 @@ def test_a_floor_that_takes_only_small_images_is_cut_on_a_runtime_with_a_proxy(t
         patch.setattr(compression, "MAX_STEPS", 2)
         vitprune.compress(tiny_vit(depth=2), DATA, out=tmp_path, **options)
     assert json.loads((tmp_path / "profile.json").read_text())["base"]["image_size"] == 8
+
+
+@pytest.mark.parametrize(("has_time", "validations"), [(True, 3), (False, 1)])
+def test_a_finetuning_draws_its_curve_only_with_time_to_spare(has_time, validations, tmp_path, monkeypatch):
+    class Tags(vitprune.Progress):
+        def scalar(self, tag, *_):
+            tags.append(tag)
+
+    tags = []
+    monkeypatch.setattr(Pacer, "has_time", lambda *_: has_time)
+    write_json(plan := tmp_path / "plan.json", Plan((1,), (2,)))
+    flags = {"plan": plan, "epochs": 3, "runtime": "fake", "out": tmp_path / "run"}
+    vitprune.compress(tiny_vit(), DATA, progress=Tags(), **flags)
+    # The first point is that of the starting weights.
+    assert tags.count("finetune/selection_accuracy") == 1 + validations

@@ -1,15 +1,20 @@
 """The CUDA path, against the CPU's."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 import vitprune
 from tests.helpers import random_images, tiny_vit
+from tests.models.trained import open_evaluator
 from tests.test_run import BRIEF, rescored, stored
 from vitprune import Plan
+from vitprune.budget import choose_budget
 from vitprune.cli import main
+from vitprune.core.config import Config
+from vitprune.runtimes.base import open_runtime
 from vitprune.runtimes.eager import TorchEngine
 from vitprune.runtimes.timing import Repeats, time_side_by_side, wall_clock
 
@@ -52,3 +57,14 @@ def test_a_run_on_the_gpu_scores_the_same_on_the_cpu(model_flags, images, tmp_pa
     capsys.readouterr()
     assert main(["eval", str(tmp_path), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(accuracy)
+
+
+def test_the_verdict_is_forecast_from_a_whole_batch(images):
+    """A GPU takes far less than 64 times as long for 64 times the images."""
+    workload = open_evaluator(images).workload
+    runtimes = (open_runtime(Config(device="cuda", batch_size=size)) for size in (8, 512))
+    small, large = (
+        choose_budget(replace(workload, runtime=each), Config(), ["depth"], 1).verify_seconds
+        for each in runtimes
+    )
+    assert large < 4 * small

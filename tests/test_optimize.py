@@ -17,13 +17,13 @@ from tests.models.trained import open_evaluator, write_folder
 from vitprune import InputError, Plan, Progress
 from vitprune.cli import build_parser, main
 from vitprune.compression import loop as compression
+from vitprune.compression import opening
 from vitprune.compression.steps import Outcome
 from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, JOINT_ENV, OPTIMIZE_SEARCH, Config
 from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.verdict import with_verdict
 from vitprune.data.datasets import read_dataset
-from vitprune.evaluator import baselines as table
 from vitprune.pruning.sizes import count_macs
 from vitprune.report.summary import print_result
 from vitprune.runtimes import RUNTIMES
@@ -97,7 +97,8 @@ def test_a_baseline_that_loses_too_much_is_not_the_best(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("wrong", "side", "lost"), [(slice(1), "within", 5), (slice(-2, None), "over", 10)])
 def test_a_row_that_all_the_images_judge_otherwise_is_noted(wrong, side, lost, tmp_path, monkeypatch):
     """int8 is wrong on one of the table's 10 images, or on two of the other 10."""
-    monkeypatch.setattr(table, "MAX_TABLE_IMAGES", 10)
+    choose = opening.choose_budget
+    monkeypatch.setattr(opening, "choose_budget", lambda *given: replace(choose(*given), table_images=10))
     call = FakeEngine.__call__
     selection = torch.stack([each.read() for each in read_dataset(TensorDataset(IMAGES)).selection])
 

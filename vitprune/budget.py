@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 from torch import Tensor, nn
 
-from vitprune.core.budget import Budget
+from vitprune.core.budget import MAX_TABLE_IMAGES, Budget
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV, Config
 from vitprune.core.plan import Plan
 from vitprune.core.sequence import images_to_confirm
@@ -15,7 +15,7 @@ from vitprune.pruning.autocast import autocast, bfloat16_holds, has_bfloat16
 from vitprune.pruning.layers import trace_calls
 from vitprune.runtimes.devices import on_device
 from vitprune.runtimes.eager import TorchEngine
-from vitprune.runtimes.timing import wall_clock
+from vitprune.runtimes.timing import Timer, wall_clock
 from vitprune.workload import Workload
 
 TIMED_IMAGES, TIMED_CALLS = 8, 4
@@ -40,6 +40,8 @@ MAX_PROBES = 10_000
 CUT_EVALUATIONS = 25
 # With less time than this, the searchers get a part of their steps and trials.
 FULL_SEARCH_SECONDS = 400
+# The baselines that are scored for their table: a plain and a tuned int8 model on each of two runtimes.
+SCORED_BASELINES = 4
 
 
 def choose_budget(
@@ -49,11 +51,8 @@ def choose_budget(
     layout, (evaluation_share, evaluation_passes) = workload.layout, EVALUATION_COSTS[config.env]
     image_seconds = _seconds_per_image(workload, bfloat16=False)
     bfloat16 = _gains_from_autocast(workload)
-    # Engines are scored, tested and timed where they are deployed, which may be far slower.
-    deployed = on_device(workload.dense, workload.deployment.device)
-    deployed_seconds = (
-        image_seconds if deployed is workload.dense else _seconds_per_image(workload, False, deployed)
-    )
+    timed_seconds = _deployed_seconds_per_image(workload, image_seconds)
+    deployed_seconds = max(timed_seconds, image_seconds)
     # Figures that are reported come from float32 passes; all other passes may use autocast.
     time_ratio = min(_seconds_per_image(workload, bfloat16=True) / image_seconds, 1) if bfloat16 else 1.0
     finalists = len(config.searchers)
@@ -108,7 +107,7 @@ def choose_budget(
     export_seconds = EXPORT_SECONDS_PER_LAYER * len(calls)
     # Only a limit on speed needs a narrow interval to confirm it.
     timing_seconds = min(MAX_TIMING_SECONDS, (0.01 if config.target.wants_fastest else 0.025) * seconds)
-    verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * deployed_seconds)
+    verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * timed_seconds)
     test_seconds = 2 * len(workload.test) * deployed_seconds
     return Budget(
         bfloat16=bfloat16,
@@ -128,6 +127,9 @@ def choose_budget(
         step_seconds=2 * export_seconds + timing_seconds,
         cut_seconds=(probes + CUT_EVALUATIONS) * evaluation_seconds,
         verify_seconds=export_seconds + test_seconds + EXPECTED_WINDOWS * verdict_seconds,
+        table_images=images(
+            MAX_TABLE_IMAGES, 64, time_share=0.03, passes=SCORED_BASELINES * deployed_seconds / image_seconds
+        ),
     )
 
 
@@ -149,9 +151,23 @@ def _gains_from_autocast(workload: Workload) -> bool:
     return bfloat16_holds(features, workload.batch(TIMED_IMAGES))
 
 
+def _deployed_seconds_per_image(workload: Workload, image_seconds: float) -> float:
+    """Returns the dense model's time where engines are scored, tested and timed, which may be elsewhere."""
+    deployment = workload.deployment
+    model = on_device(workload.dense, deployment.device)
+    if deployment.device == "cpu":
+        return image_seconds if model is workload.dense else _seconds_per_image(workload, False, model)
+    # An accelerator takes about as long for a few images as for many, so only the real batch tells its time.
+    timer = TorchEngine(model).timer(workload.calibration.batch(deployment.batch_size))
+    return _usual_seconds(timer) / deployment.batch_size
+
+
 def _seconds_per_image(workload: Workload, bfloat16: bool, model: nn.Module | None = None) -> float:
     engine, batch = TorchEngine(workload.dense if model is None else model), workload.calibration.batch
     with autocast(workload.pruner.device, bfloat16):
-        seconds = [wall_clock(lambda: engine(batch(TIMED_IMAGES)))() for _ in range(TIMED_CALLS)]
+        return _usual_seconds(wall_clock(lambda: engine(batch(TIMED_IMAGES)))) / TIMED_IMAGES
+
+
+def _usual_seconds(timer: Timer) -> float:
     # The first call is cold, and any may meet a slowdown of the machine.
-    return statistics.median_low(seconds) / TIMED_IMAGES
+    return statistics.median_low(timer() for _ in range(TIMED_CALLS))

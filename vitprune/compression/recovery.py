@@ -18,6 +18,8 @@ FINETUNING = "finetuning"
 TRAINING_PASSES = 4
 # How often a run's only finetuning is validated, which draws its curve. A step's is validated at its end.
 VALIDATIONS = 3
+# With less time than this many validations take, it is validated at its end alone.
+CURVE_VALIDATIONS = 20
 # A model matches its teacher if it gives the same answers, and its logit error is this share of their spread.
 MATCHED_AGREEMENT, MATCHED_ERROR = 99.9, 0.1
 
@@ -37,7 +39,11 @@ def repair_given(plan: Plan, space: SearchSpace, evaluator: Evaluator, run: Run)
 def recover(repaired: Candidate, evaluator: Evaluator, run: Run) -> Candidate:
     """Returns a run's only model after all the finetuning that the run allows, and as it is deployed."""
     run.best_model = repaired.model, evaluator.workload.card.pruned(repaired.plan)
-    finetuned = finetune(repaired, evaluator, run, FINETUNING, 1.0, validations=VALIDATIONS)
+    validation_seconds = len(repaired.score.divergences) * evaluator.budget.image_seconds
+    has_curve = run.pacer.has_time("a curve", CURVE_VALIDATIONS * validation_seconds)
+    finetuned = finetune(
+        repaired, evaluator, run, FINETUNING, 1.0, validations=VALIDATIONS if has_curve else 1
+    )
     with run.stage("compress"):
         return deploy(finetuned, evaluator)
 

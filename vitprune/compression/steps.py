@@ -80,9 +80,7 @@ class Steps:
                 step = self._measure(number, self.with_fallback(outcome.candidate))
                 folder = run.open_folder() / step_prefix(number)
                 folder.mkdir(parents=True, exist_ok=True)
-                write_model(
-                    folder, outcome.candidate, self._evaluator.workload.card.pruned(plan), self._evaluator
-                )
+                write_model(folder, outcome.candidate, self._evaluator)
             return replace(
                 step,
                 is_on_target=is_on_target,

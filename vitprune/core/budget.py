@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+MAX_TABLE_IMAGES = 320
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -23,6 +25,7 @@ class Budget:
         step_seconds: The forecast time of building, scoring and timing a finetuned model.
         cut_seconds: The forecast time of a profile, a search and a repair.
         verify_seconds: The forecast time of the verification.
+        table_images: The images that every baseline is scored on. One that may be chosen gets them all.
     """
 
     bfloat16: bool
@@ -40,6 +43,7 @@ class Budget:
     step_seconds: float
     cut_seconds: float
     verify_seconds: float
+    table_images: int = MAX_TABLE_IMAGES
 
 
 @dataclass

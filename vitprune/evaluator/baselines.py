@@ -30,10 +30,8 @@ from vitprune.store.journal import Tensors
 # What the best baseline may lose where the target sets no limit.
 USUAL_DROP_POINTS = 1.0
 # A float32 export that is this near the dense model on so many images takes the dense score.
-EXACT_NATS, COMPARED_IMAGES = 1e-6, 64
+EXACT_NATS, COMPARED_IMAGES = 1e-6, 16
 MIN_ROUNDS = 11
-# Every conversion is scored on a share of the budget's images, and only one that may be chosen on all.
-TABLE_SHARE, MAX_TABLE_IMAGES = 1 / 3, 320
 # A baseline that passes a limit on speed by this factor also passes the verdict's own timing.
 SAFE_MARGIN = 1.1
 
@@ -69,9 +67,8 @@ class Baselines:
     def __init__(self, evaluator: Evaluator, run: Run, table: LatencyTable | None = None) -> None:
         self._evaluator, self._run, self.table, config = evaluator, run, table, run.config
         count = len(evaluator.teacher.selection.labels)
-        most = np.clip(TABLE_SHARE * evaluator.budget.selection_images, COMPARED_IMAGES, MAX_TABLE_IMAGES)
         # A metric needs every class, however rare.
-        self.images = count if evaluator.workload.metric else min(count, int(most))
+        self.images = count if evaluator.workload.metric else min(count, evaluator.budget.table_images)
         self._scratch = ScratchFolder()
         self._engines: dict[Conversion, tuple[Engine | Path, Plan]] = {}
         self._whole_score = cache(partial(self._recalled_score, count=None))

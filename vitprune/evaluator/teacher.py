@@ -41,12 +41,7 @@ class Teacher:
         if workload.needs_head:
             self._fit_head()
         if worker.workload.teacher:
-            outputs, head = self._outputs, self._wide_head
-            worker.fit_student_head(
-                HeadLogits(head, outputs["features"][:, -head.in_features :])[:]
-                if head
-                else outputs["logits"]
-            )
+            worker.fit_student_head(self._logits(self._outputs)[:])
         count = worker.budget.selection_images
         scored = worker.selection_outputs(workload.dense, None, count, "Scoring the dense model")
         self.selection = Reference(*scored, workload.metric, workload.task)
@@ -91,11 +86,8 @@ class Teacher:
         if workload.is_backbone:
             return TeacherOutputs(outputs["features"], None, None)
         task, labels = workload.task, outputs["labels"]
-        logits: Tensor | HeadLogits
-        if head := self._wide_head:
-            logits = HeadLogits(head, outputs["features"][:, -head.in_features :])
-        else:
-            logits = task.canonical(outputs["logits"])
+        if isinstance(logits := self._logits(outputs), Tensor):
+            logits = task.canonical(logits)
             task = task.scaled_to(logits)
         uses_labels = task.can_train_on(labels, self.selection.dense_logits.shape[1])
         if uses_labels and workload.needs_head and not self._has_taught:
@@ -123,6 +115,11 @@ class Teacher:
             scales=scales,
             task=task,
         )
+
+    def _logits(self, outputs: Tensors) -> Tensor | HeadLogits:
+        """Returns the stored logits, or those that a head of many classes gives for the stored features."""
+        head = self._wide_head
+        return HeadLogits(head, outputs["features"][:, -head.in_features :]) if head else outputs["logits"]
 
     @cached_property
     def _taps(self) -> dict[str, int]:

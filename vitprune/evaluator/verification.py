@@ -54,7 +54,7 @@ def verify(
         plan, folder = candidate.plan, run.open_folder()
         runtime = candidate.conversion[0] if candidate.conversion else evaluator.runtime
         original, fallback, card = workload.original, candidate.fallback, card_of(candidate, workload)
-        model = write_model(folder, candidate, card, evaluator, runtime, intact)
+        model = write_model(folder, candidate, evaluator, runtime, intact)
         # From here on, Ctrl-C has nothing better to save than these files.
         run.best_model = run.best_plan = None
         dense = baselines.engine(baselines.in_float(runtime)) if baselines else evaluator.deployed_dense()
@@ -145,20 +145,20 @@ def card_of(candidate: Candidate, workload: Workload) -> Card:
 def write_model(
     folder: Path,
     candidate: Candidate,
-    card: Card,
     evaluator: Evaluator,
     runtime: Runtime | None = None,
     intact: Collection[str] = (),
 ) -> nn.Module:
     """Writes the weights, `model.onnx` and any runtime's own file. Returns the model as it loads again."""
-    workload, plan, fallback = evaluator.workload, card.plan, candidate.fallback
+    workload, fallback = evaluator.workload, candidate.fallback
+    card = card_of(candidate, workload)
     if WEIGHTS not in intact:
         if fallback:
             (folder / FALLBACK).mkdir(exist_ok=True)
             write_weights(folder / FALLBACK, fallback.large.model, card_of(fallback.large, workload))
         write_weights(folder, candidate.model, card)
     model = read_model(folder, workload.original.dense).to(workload.pruner.device)
-    images = workload.selection.at(plan.image_size).batch(EXPORT_IMAGES)
+    images = workload.selection.at(card.plan.image_size).batch(EXPORT_IMAGES)
     portable = OnnxRuntime(replace(workload.deployment, device="cpu", runtime="onnx", dtype=None))
 
     def engine_of(own: Candidate, writer: Runtime, loaded: nn.Module) -> Engine:
