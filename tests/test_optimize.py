@@ -277,9 +277,12 @@ def test_a_resumed_run_keeps_its_choice_of_baseline(tmp_path, monkeypatch):
     assert resumed.best_baseline == first.best_baseline != "given"
 
 
-def test_int8_that_only_the_proxy_gains_from_is_left_out(tmp_path, compiler, monkeypatch):
+@pytest.mark.parametrize("levers", ["all", "depth,width,bits"])
+def test_int8_that_only_the_proxy_gains_from_is_left_out(levers, tmp_path, compiler, monkeypatch):
     monkeypatch.setattr(fake_runtime.FakeCompiler, "int8_share", 2.5)
-    result = optimize(tmp_path, speedup=2.5, relative_to="best", max_drop=100, runtime="compile")
+    result = optimize(
+        tmp_path, speedup=2.5, relative_to="best", max_drop=100, runtime="compile", levers=levers
+    )
     assert not result.plan.is_quantized and 2.5 <= result.speedup_over_best.measured < 2.5 * 1.1
 
 

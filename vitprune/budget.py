@@ -36,8 +36,10 @@ EVALUATION_SECONDS = 0.5
 # Further views are stored only while all of them come to fewer outputs than this.
 MAX_STORED_OUTPUTS = 100_000
 MAX_PROBES = 10_000
-# Beside its probes, a cut's profile, search and repair take about as long as this many evaluations.
-CUT_EVALUATIONS = 25
+# Beside its probes, a cut's profile and search take about so many evaluations, and time so many models.
+CUT_EVALUATIONS, CUT_TIMINGS = 25, 10
+# The dense passes over each of a repair's images, which the ranking of the channels also goes through.
+CUT_PASSES = 6
 # With less time than this, the searchers get a part of their steps and trials.
 FULL_SEARCH_SECONDS = 400
 # The baselines that are scored for their table: a plain and a tuned int8 model on each of two runtimes.
@@ -108,6 +110,12 @@ def choose_budget(
     # Only a limit on speed needs a narrow interval to confirm it.
     timing_seconds = min(MAX_TIMING_SECONDS, (0.01 if config.target.wants_fastest else 0.025) * seconds)
     verdict_seconds = max(timing_seconds, VERDICT_CALLS * workload.deployment.batch_size * timed_seconds)
+    repair_images = images(most_repaired, 16, time_share=0.15, passes=(1 + 2 * time_ratio) * finalists)
+    cut_seconds = (
+        (probes + CUT_EVALUATIONS) * evaluation_seconds
+        + CUT_TIMINGS * (export_seconds + timing_seconds / 3)
+        + CUT_PASSES * repair_images * time_ratio * image_seconds
+    )
     test_seconds = 2 * len(workload.test) * deployed_seconds
     return Budget(
         bfloat16=bfloat16,
@@ -116,7 +124,7 @@ def choose_budget(
         replacement_images=images(
             np.clip(12e6 / stream, 64, 1_024), 16, time_share=0.03, passes=0.5 + time_ratio
         ),
-        repair_images=images(most_repaired, 16, time_share=0.15, passes=(1 + 2 * time_ratio) * finalists),
+        repair_images=repair_images,
         selection_images=selection_images,
         training_images=training_images,
         views=max(int(views), 1) if takes_views else 1,
@@ -125,7 +133,7 @@ def choose_budget(
         timing_seconds=timing_seconds,
         image_seconds=time_ratio * image_seconds,
         step_seconds=2 * export_seconds + timing_seconds,
-        cut_seconds=(probes + CUT_EVALUATIONS) * evaluation_seconds,
+        cut_seconds=cut_seconds,
         verify_seconds=export_seconds + test_seconds + EXPECTED_WINDOWS * verdict_seconds,
         table_images=images(
             MAX_TABLE_IMAGES, 64, time_share=0.03, passes=SCORED_BASELINES * deployed_seconds / image_seconds

@@ -5,7 +5,6 @@ from functools import partial
 
 from vitprune.budget import choose_budget
 from vitprune.compression.space import SearchSpace
-from vitprune.core.config import ALL_LEVERS
 from vitprune.evaluator.baselines import Baselines
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.evaluator.holdout_check import check_test_sample
@@ -63,8 +62,8 @@ def measure_baselines(space: SearchSpace, evaluator: Evaluator, run: Run) -> Bas
         evaluator.reference = baselines.engine(row), row.over(baselines.in_float(runtime)).measured
         space.check_workload(evaluator.workload)
         # The search sees only the proxy's int8, and would cut other layers to make up for the runtime's.
-        is_free = run.config.levers == ALL_LEVERS and not (target.max_size_mb or run.config.profile)
-        if is_free and evaluator.has_proxy and baselines.is_int8_slower():
+        is_optional = len(space.levers) > 1 and not (target.max_size_mb or run.config.profile)
+        if is_optional and "bits" in space.levers and evaluator.has_proxy and baselines.is_int8_slower():
             space.levers = tuple(each for each in space.levers if each != "bits")
             run.log.note("This runtime was measured to be slower in int8, so no layer is quantized.")
     return baselines
