@@ -40,7 +40,7 @@ from vitprune.runtimes.timing import Repeats, time_side_by_side
 from vitprune.store.run_folder import PROFILE
 
 # The time of all the parts, which leaves some for the imports, and the most that one may take of it.
-TOTAL_SECONDS, PART_SECONDS = 455, 110
+TOTAL_SECONDS, PART_SECONDS = 455, 160
 SIDE, MEAN, STD = 32, (0.3,) * 3, (0.35,) * 3
 LEARNING_RATE = 3e-4
 # BoundaryDPT reports 1.58x for this plan of DeiT-B.
@@ -185,8 +185,10 @@ class Bench:
         parts: dict[str, Callable[[], Part]] = {"models": self.train_models}
         parts |= {f"deit-{each}": partial(self.time_published_plan, each) for each in self.scale.runtimes[:1]}
         parts |= {name: partial(self.run, name, **flags) for name, flags in runs.items()}
-        parts |= {f"deit-{each}": partial(self.time_published_plan, each) for each in self.scale.runtimes[1:]}
-        return parts | ({"tests": self.run_tests} if self.device != "cpu" else {})
+        parts |= {"tests": self.run_tests} if self.device != "cpu" else {}
+        return parts | {
+            f"deit-{each}": partial(self.time_published_plan, each) for each in self.scale.runtimes[1:]
+        }
 
 
 def measure(work: Callable[[], Part], file: Path, seconds: float) -> Part:

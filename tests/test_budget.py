@@ -2,11 +2,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from torch.utils.data import TensorDataset
 
+from tests.helpers import random_images, tiny_vit
 from tests.models.trained import open_evaluator
 from vitprune import budget
 from vitprune.core.config import Config
+from vitprune.core.progress import SILENT
 from vitprune.core.sequence import worst_case_drop
+from vitprune.loading.load import load
+from vitprune.workload import Objects
 
 
 @pytest.mark.parametrize("least_width", [8, 128])
@@ -49,3 +55,15 @@ def test_a_short_time_leaves_enough_selection_images_to_confirm_the_limit(images
     monkeypatch.setattr(budget, "_seconds_per_image", lambda *_, **__: 10)
     dense = np.ones(budget.choose_budget(workload, config, ["depth"], 60).selection_images, dtype=bool)
     assert worst_case_drop(dense, np.arange(len(dense)) > 0) <= max_drop
+
+
+def test_only_labels_call_for_training_images_of_every_class(monkeypatch):
+    monkeypatch.setattr(budget, "_seconds_per_image", lambda *_, **__: 10)
+    config, pixels = Config.of({"in_memory_model": True, "skip_accuracy_check": True}), random_images(200)
+    counts = [
+        budget.choose_budget(
+            load(config, SILENT, Objects(tiny_vit(num_classes=50), data)), config, ["depth"], 60
+        ).training_images
+        for data in (TensorDataset(pixels), TensorDataset(pixels, torch.arange(200) % 50))
+    ]
+    assert counts == [64, 200]

@@ -135,7 +135,7 @@ def test_without_time_for_a_cut_a_step_that_is_not_sure_gets_the_rest(tmp_path, 
     measure = steps.Steps._measure
     monkeypatch.setattr(steps.Steps, "_measure", lambda *given: replace(measure(*given), drop_points=0))
     monkeypatch.setattr(compression, "matches_teacher", lambda *_: False)
-    monkeypatch.setattr(Pacer, "has_time", lambda *_: False)
+    monkeypatch.setattr(Pacer, "has_time", lambda _, name, *__, **___: "cut" not in name)
     monkeypatch.setattr(Pacer, "steps_left", lambda _, done: 3 - done)
     monkeypatch.setattr(Pacer, "pace", lambda *_: lambda _: 1)
     options = JOINT | {"epochs": None, "time_limit": 10}
@@ -277,9 +277,18 @@ def test_a_finetuning_draws_its_curve_only_with_time_to_spare(has_time, validati
             tags.append(tag)
 
     tags = []
-    monkeypatch.setattr(Pacer, "has_time", lambda *_: has_time)
+    monkeypatch.setattr(Pacer, "has_time", lambda _, name, *__, **___: has_time or "curve" not in name)
     write_json(plan := tmp_path / "plan.json", Plan((1,), (2,)))
     flags = {"plan": plan, "epochs": 3, "runtime": "fake", "out": tmp_path / "run"}
     vitprune.compress(tiny_vit(), DATA, progress=Tags(), **flags)
     # The first point is that of the starting weights.
     assert tags.count("finetune/selection_accuracy") == 1 + validations
+
+
+def test_the_teachers_outputs_are_not_computed_without_time_to_train_on_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(Teacher, "_read", lambda *_: pytest.fail("the teacher was read"))
+    write_json(plan := tmp_path / "plan.json", Plan((1,), (2,)))
+    result = vitprune.compress(
+        tiny_vit(), DATA, plan=plan, time_limit=0.01, runtime="fake", out=tmp_path / "run"
+    )
+    assert result.verified_file and not result.recovery.epochs

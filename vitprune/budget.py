@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Collection
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from vitprune.core.budget import MAX_TABLE_IMAGES, Budget
@@ -13,6 +14,7 @@ from vitprune.core.plan import Plan
 from vitprune.core.sequence import images_to_confirm
 from vitprune.pruning.autocast import autocast, bfloat16_holds, has_bfloat16
 from vitprune.pruning.layers import trace_calls
+from vitprune.pruning.tasks.base import has_labels
 from vitprune.runtimes.devices import on_device
 from vitprune.runtimes.eager import TorchEngine
 from vitprune.runtimes.timing import Timer, wall_clock
@@ -93,7 +95,9 @@ def choose_budget(
         # A metric needs every class, however rare.
         firsts = np.unique(workload.selection.labels[:selection_images], return_index=True)[1]
         scored_images = max(scored_images, int(firsts.max()) + 1)
-    least_trained = max(64, 4 * len(workload.card.class_ids))
+    # Labels serve only if they cover every class.
+    is_labelled = has_labels(torch.as_tensor(workload.calibration.labels[0]))
+    least_trained = max(64, 4 * len(workload.card.class_ids) * is_labelled)
     training_images = images(most_trained, least_trained, time_share=0.1, passes=time_ratio)
     training_pass_seconds = min(training_images, len(workload.calibration)) * time_ratio * image_seconds
     views = min(

@@ -49,9 +49,9 @@ class Pacer:
         affordable = math.sqrt(self.seconds_left / (STEP_COST * self.step_seconds + 1e-9))
         return self._count(f"steps after {done}", min(affordable, MAX_STEPS_AHEAD))
 
-    def has_time(self, name: str, seconds: float) -> bool:
-        """Tells whether a step still fits if so many seconds go into preparing it."""
-        return bool(self._count(f"time for {name}", self.seconds_left > seconds + 2 * self.step_seconds))
+    def has_time(self, name: str, seconds: float, steps: int = 2) -> bool:
+        """Tells whether work of so many seconds leaves the time to measure so many `steps`."""
+        return bool(self._count(f"time for {name}", self.seconds_left > seconds + steps * self.step_seconds))
 
     @contextmanager
     def measuring_step(self) -> Iterator[None]:

@@ -78,6 +78,10 @@ def finetune(
         ):
             return start
         if config.recipe == "quick":
+            if (seconds := teacher.seconds_to_read) and not run.pacer.has_time(
+                "the teacher", seconds, steps=1
+            ):
+                return start
             # The teacher's outputs are computed here, so that their time is not taken for the training's.
             teacher.targets({})
         card = evaluator.workload.card

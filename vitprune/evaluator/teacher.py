@@ -53,6 +53,14 @@ class Teacher:
         correct = self.dense_score.correct
         return 0.0 if self._workload.metric else worst_case_drop(correct, correct)
 
+    @property
+    def seconds_to_read(self) -> float:
+        """The forecast time of the outputs that any finetuning needs, or 0 once they are stored."""
+        budget = self.worker.budget
+        images = min(budget.training_images, len(self._workload.calibration))
+        is_read = "_outputs" in vars(self) or self._journal.has("teacher")
+        return 0.0 if is_read else images * budget.image_seconds
+
     def score(
         self,
         model: nn.Module | Engine,
