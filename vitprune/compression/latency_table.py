@@ -11,7 +11,7 @@ from PIL import Image
 
 from vitprune.budget import choose_budget
 from vitprune.compression.layer_tables import measure_tables
-from vitprune.compression.model_timing import engine_builder, time_plans, timing_probes, with_checked_timings
+from vitprune.compression.model_timing import time_plans, timing_probes, with_checked_timings
 from vitprune.compression.space import SearchSpace
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
@@ -61,7 +61,7 @@ def bundle_latency_table(config: Config, out: Path, progress: Progress) -> Laten
     check_writable("--bundle", out)
     check_empty(out, "--bundle")
     with _drafted(config, progress) as (table, plans, baselines, evaluator):
-        workload, build = evaluator.workload, engine_builder(evaluator)
+        workload = evaluator.workload
 
         def shape(plan: Plan) -> tuple[int, ...]:
             return (config.batch_size, *workload.card.pruned(plan).input_shape)
@@ -70,7 +70,7 @@ def bundle_latency_table(config: Config, out: Path, progress: Progress) -> Laten
             yield Bundled(evaluator.dense_engine, shape(Plan()), Plan())
             yield from (Bundled(each.build(workload)[0], shape(Plan()), each.name) for each in baselines)
             for plan in progress.track("Writing the models", plans):
-                yield Bundled(build(plan), shape(plan), plan)
+                yield Bundled(evaluator.unrepaired_engine(plan), shape(plan), plan)
 
         write_bundle(out, table, models(), config.num_threads)
     return table

@@ -1,8 +1,8 @@
 """The whole models that a profile times side by side, and that its latency model is fitted to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from vitprune.predictor import probes
 from vitprune.predictor.token_counts import LIKELIEST_KIND
 from vitprune.predictor.units import Layers
 from vitprune.predictor.validation import latency_errors_percent
-from vitprune.runtimes.base import Engine
 from vitprune.runtimes.timing import Repeats, time_side_by_side
 
 # The last so many models check the latency model, and then join its fit.
@@ -60,31 +59,16 @@ def with_checked_timings(profile: Profile, timings: Sequence[TimedPlan]) -> Prof
     return replace(profile.with_timings(timings), check_error_percent=float(np.median(errors)))
 
 
-def engine_builder(evaluator: Evaluator) -> Callable[[Plan], Engine]:
-    """Returns a function from a plan to an unrepaired engine, which serves only for timing.
-
-    Successive plans that differ only in their precisions share one export.
-    """
-
-    @lru_cache(1)
-    def export(plan: Plan) -> Engine:
-        return evaluator.workload.float_engine(evaluator.build(plan, None), plan)
-
-    return lambda plan: evaluator.quantize(export(plan.in_float), plan, 1)
-
-
 def time_plans(evaluator: Evaluator, plans: Sequence[Plan], seconds: float | None = None) -> list[TimedPlan]:
     """Times plans beside the dense model, as many at a time as memory allows."""
     workload, progress, at_once = evaluator.workload, evaluator.progress, len(plans)
     if workload.runtime.exports:
         at_once = max(int(OPEN_BYTES / evaluator.dense_engine.size_bytes), MIN_OPEN_MODELS)
 
-    build = engine_builder(evaluator)
-
     def speedups(group: Sequence[Plan]) -> list[float]:
         timers = [evaluator.timer(evaluator.dense_engine)] * DENSE_TIMERS
         for plan in progress.track("Building models to time", group):
-            timers.append(evaluator.timer(build(plan), plan.image_size))
+            timers.append(evaluator.timer(evaluator.unrepaired_engine(plan), plan.image_size))
         window = (seconds or evaluator.budget.timing_seconds) * len(timers) / MODELS_PER_WINDOW
         times_ms = time_side_by_side(
             timers, Repeats(window, max_rounds=60), progress, "Timing models"

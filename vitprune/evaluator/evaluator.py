@@ -230,6 +230,10 @@ class Evaluator:
             self.workload.float_engine(model, plan, self.runtime), plan, self.budget.repair_images
         )
 
+    def unrepaired_engine(self, plan: Plan) -> Engine:
+        """Returns the plan's engine with arbitrary weights in its cut layers, which serves only to time."""
+        return self._trial_engine(plan, None)
+
     def quantize(self, engine: Engine, plan: Plan, images: int) -> Engine:
         return engine.quantize(plan, partial(self.workload.batch, images, plan.image_size))
 
