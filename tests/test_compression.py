@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,7 @@ from vitprune.core.result import Result, Step
 from vitprune.core.sequence import RISK, best_step, next_speedup, too_few_images, worst_case_drop
 from vitprune.core.storage import write_json
 from vitprune.evaluator.teacher import Teacher
+from vitprune.evaluator.worker import Worker
 from vitprune.pacer import Pacer
 from vitprune.pruning.pruner import Pruner
 from vitprune.report import charts, tables
@@ -128,6 +130,27 @@ def test_a_floor_that_fails_is_followed_by_a_larger_image(tmp_path, limit_speed)
         tiny_vit(depth=2), DATA, max_drop=1, out=tmp_path, **JOINT | {"levers": "resolution"}
     )
     assert [each.plan.image_size for each in result.steps] == [8, 12] and result.plan == Plan(image_size=12)
+
+
+@pytest.mark.parametrize(("left_share", "passes"), [(0, 1), (1e6, 2)])
+def test_a_size_is_finetuned_on_trial_only_if_it_needs_it_and_is_scored_once_for_each_state(
+    left_share, passes, tmp_path, limit_speed, monkeypatch
+):
+    limit_speed(100)
+    monkeypatch.setattr(sizing, "LEFT_SHARE", left_share)
+    sizes, outputs = [], Worker.selection_outputs
+
+    def counted(self, model, size, *rest):
+        sizes.append(size)
+        return outputs(self, model, size, *rest)
+
+    monkeypatch.setattr(Worker, "selection_outputs", counted)
+    monkeypatch.setattr(compression.Compression, "_add_size", lambda *_: None)
+    monkeypatch.setattr(compression, "MAX_STEPS", 0)
+    dense = tiny_vit(depth=2)
+    dense.head.bias.data -= dense(DATA.tensors[0]).mean(dim=0).data
+    vitprune.compress(dense, DATA, max_drop=1, out=tmp_path, **JOINT | {"levers": "resolution"})
+    assert set(Counter(filter(None, sizes)).values()) == {passes}
 
 
 def test_without_time_for_a_cut_a_step_that_is_not_sure_gets_the_rest(tmp_path, limit_speed, monkeypatch):

@@ -24,6 +24,7 @@ from vitprune.core.result import Estimate
 from vitprune.core.storage import read_json, write_json
 from vitprune.core.verdict import with_verdict
 from vitprune.data.datasets import read_dataset
+from vitprune.evaluator.baselines import Baselines
 from vitprune.pruning.sizes import count_macs
 from vitprune.report.summary import print_result
 from vitprune.runtimes import RUNTIMES
@@ -82,6 +83,21 @@ def test_a_baseline_that_meets_the_target_is_delivered_with_no_search(tmp_path):
     assert not (tmp_path / "profile.json").exists()
     shown = next(index for index, event in enumerate(progress.events) if "for free" in event)
     assert shown < progress.events.index("Testing both models")
+
+
+def test_only_the_best_baseline_is_scored_beyond_the_tables_images(tmp_path, monkeypatch):
+    monkeypatch.setitem(RUNTIMES, "floats", f"{fake_runtime.__name__}:FakeEager")
+    choose, score, whole = opening.choose_budget, Baselines._score, []
+    monkeypatch.setattr(opening, "choose_budget", lambda *given: replace(choose(*given), table_images=10))
+
+    def counted(self, conversion, count):
+        whole.extend([conversion.name] * (count > 10))
+        return score(self, conversion, count)
+
+    monkeypatch.setattr(Baselines, "_score", counted)
+    monkeypatch.setattr(Baselines, "_speed", lambda _, row: 1 + (row.conversion.name == "onnx-float32"))
+    result = optimize(tmp_path, speedup=1.5)
+    assert whole == [result.best_baseline]
 
 
 def test_a_baseline_that_loses_too_much_is_not_the_best(tmp_path, monkeypatch):

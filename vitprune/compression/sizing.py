@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import stats
@@ -10,8 +11,10 @@ from scipy import stats
 from vitprune.compression.recovery import finetune
 from vitprune.compression.space import SearchSpace
 from vitprune.core.plan import Plan
+from vitprune.core.result import Recovery
 from vitprune.core.sequence import RISK
 from vitprune.evaluator.evaluator import Candidate, Evaluator
+from vitprune.pruning.metrics import Score
 from vitprune.run import Run
 
 # A trial takes this share of the time left, and at most this many epochs.
@@ -44,7 +47,7 @@ class Sizes:
         """Returns the smallest size that is likely to keep its limit and is not too fast, by bisection."""
 
         def is_too_small(size: int) -> bool:
-            if self._expected_drop(size) > max_drop(size):
+            if not self._may_keep(size, max_drop(size)):
                 return True
             return bool(most_speedup and self.speedup(size) > most_speedup)
 
@@ -65,24 +68,31 @@ class Sizes:
             return self._tried.pop(size)
         evaluator.restart_from(None)
         with self._run.stage("compress"):
+            if not self._run.config.most_epochs:
+                return evaluator.candidate(plan, in_float=True)
             # The first few steps of a finetuning do more than the repair would.
-            if self._run.config.most_epochs:
-                return evaluator.scored(evaluator.workload.pruner.prune(plan.in_float), plan, in_float=True)
-            return evaluator.candidate(plan, in_float=True)
+            model = evaluator.scored(evaluator.workload.pruner.prune(plan.in_float), plan, in_float=True)
+        dense_accuracy = evaluator.teacher.dense_score.accuracy
+        return replace(model, recovery=Recovery(dense_accuracy, None, model.score.accuracy, None, 0.0))
 
-    def _expected_drop(self, size: int) -> float:
-        """Finetunes at a size for a moment, and forecasts the figure that its step would be judged by."""
-        evaluator, run = self._evaluator, self._run
-        self._tried[size] = tried = finetune(
-            self.take(size), evaluator, run, "trial", TRIAL_SHARE, TRIAL_EPOCHS, is_step=False
-        )
-        dense, score = evaluator.teacher.dense_score, tried.score
-        drop, epochs = dense.accuracy - score.accuracy, tried.recovery.epochs if tried.recovery else 0
+    def _may_keep(self, size: int, max_drop: float) -> bool:
+        """Tells whether a size is likely to keep the limit, after a short finetuning if it needs one."""
+        evaluator, run, tried = self._evaluator, self._run, self.take(size)
+        if self._expected_drop(tried.score) > max_drop:
+            tried = finetune(tried, evaluator, run, "trial", TRIAL_SHARE, TRIAL_EPOCHS, is_step=False)
+        self._tried[size], score = tried, tried.score
+        drop = evaluator.teacher.dense_score.accuracy - score.accuracy
         run.log.note(
             f"At {size} px the model loses a measured {drop:z.1f} points on {len(score.divergences):,} "
-            f"validation images, after {epochs:.1f} epochs."
+            f"validation images, after {tried.recovery.epochs if tried.recovery else 0:.2g} epochs."
         )
-        if not run.config.bounds_loss:
+        return self._expected_drop(score) <= max_drop
+
+    def _expected_drop(self, score: Score) -> float:
+        """Forecasts the figure that a model's step would be judged by, after a whole finetuning."""
+        dense = self._evaluator.teacher.dense_score
+        drop = dense.accuracy - score.accuracy
+        if not self._run.config.bounds_loss:
             return LEFT_SHARE * drop
         # The margin for chance follows from how many answers change, be they lost or gained.
         changed = LEFT_SHARE * np.square(dense.correct.astype(float) - score.correct).mean()

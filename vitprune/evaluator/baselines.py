@@ -257,11 +257,14 @@ class Baselines:
         return list(map(Row, scores, scores.values(), np.reshape(times_ms, (-1, len(scores))).T))
 
     def _cannot_win(self, conversion: Conversion, scores: Mapping[Conversion, Score]) -> bool:
-        """Tells whether `optimize` can spare a runtime without int8, since an int8 model keeps the limits."""
+        """Tells whether `optimize` can spare a runtime without int8, since an int8 model is accurate enough.
+
+        The table's images decide, because only the model that turns out fastest is worth scoring on them all.
+        """
         if not self._run.config.optimize or conversion.name == GIVEN or conversion.runtime.linear_precisions:
             return False
-        in_int8 = (each for each in scores if each.is_int8)
-        return any(self._keeps(Row(each, scores[each], np.ones(1)), self._max_drop) for each in in_int8)
+        least = next(iter(scores.values())).accuracy - self._max_drop
+        return any(each.is_int8 and score.accuracy >= least for each, score in scores.items())
 
     def _recalled_score(self, conversion: Conversion, count: int | None) -> Score:
         count = count or len(self._evaluator.teacher.selection.labels)
