@@ -4,6 +4,7 @@ import json
 import shlex
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -98,6 +99,28 @@ def test_only_the_best_baseline_is_scored_beyond_the_tables_images(tmp_path, mon
     monkeypatch.setattr(Baselines, "_speed", lambda _, row: 1 + (row.conversion.name == "onnx-float32"))
     result = optimize(tmp_path, speedup=1.5)
     assert whole == [result.best_baseline]
+
+
+@pytest.mark.parametrize(
+    ("int8_ms", "best_is_int8", "floor_is_int8"),
+    [([0.9, 1.1, 0.99], False, False), ([0.98], True, False), ([0.5], True, True)],
+)
+def test_int8_is_chosen_only_where_it_is_surely_faster(
+    int8_ms, best_is_int8, floor_is_int8, tmp_path, monkeypatch
+):
+    measure = Baselines._measure
+
+    def retimed(self, offered):
+        given, *rows = measure(self, offered)
+        times = (np.resize(int8_ms if row.conversion.is_int8 else 1.0, 12) for row in rows)
+        rows = [replace(row, times_ms=each) for row, each in zip(rows, times, strict=True)]
+        return [replace(given, times_ms=np.full(12, 2.0)), *rows]
+
+    monkeypatch.setattr(Baselines, "_measure", retimed)
+    monkeypatch.setattr("vitprune.compression.sizing.LEFT_SHARE", 0)
+    result = optimize(tmp_path, speedup=9, max_drop=100, levers="resolution,bits", runtime="onnx")
+    assert ("int8" in result.best_baseline) == best_is_int8
+    assert result.steps[0].plan.image_size and result.steps[0].plan.is_quantized == floor_is_int8
 
 
 def test_a_baseline_that_loses_too_much_is_not_the_best(tmp_path, monkeypatch):

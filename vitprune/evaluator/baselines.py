@@ -89,7 +89,7 @@ class Baselines:
             # Only an exported graph can hold two models.
             and (row.conversion.runtime.exports or not config.fallback)
         ]
-        keeping = (row for row in self._fastest_first(self._deliverable) if self._keeps(row, self._max_drop))
+        keeping = (row for row in self._contenders() if self._keeps(row, self._max_drop))
         self.best = next(keeping, None) or max(self._deliverable, key=_accuracy)
         chooses = config.optimize or config.runtime == AUTO
         self.runtime: Runtime = self.best.conversion.runtime.tuned() if chooses else run.runtime
@@ -118,7 +118,7 @@ class Baselines:
     def corrections(self) -> Iterator[str]:
         """A note for each row, down to the best, that is on the other side of the limit on all the images."""
         teacher, figures = self._evaluator.teacher, dict(zip(self.rows, self.figures(), strict=True))
-        ranked = self._fastest_first(self._deliverable)
+        ranked = self._contenders()
         for row in ranked[: ranked.index(self.best) + 1]:
             drop = self._whole_drop(row)
             keeps = drop <= self._max_drop
@@ -142,6 +142,11 @@ class Baselines:
         """The dense float model on a runtime."""
         floats = (row for row in self.rows if not row.conversion.is_int8)
         return next(row for row in floats if row.conversion.runtime.deployment == runtime.deployment)
+
+    @property
+    def gain(self) -> float:
+        """The best baseline's speed-up over the dense float model on the run's runtime."""
+        return self.best.over(self.in_float(self.runtime)).measured
 
     def is_int8_slower(self) -> bool:
         """Tells whether the run's runtime was measured in int8, and was slower in that than in float."""
@@ -196,6 +201,16 @@ class Baselines:
                 (folder := Path(self._scratch.name, conversion.name)).mkdir()
                 engine.save(folder / conversion.runtime.file, {})
                 self._engines[conversion] = folder, plan
+
+    def _contenders(self) -> list[Row]:
+        """Returns the rows that may be the best, the fastest first. int8 loses a tie with float32."""
+        ranked = self._fastest_first(self._deliverable)
+        exact = [row for row in ranked if row.conversion.precision == "float32"]
+
+        def is_tied(row: Row) -> bool:
+            return row.conversion.is_int8 and any(row.over(each).low <= 1 for each in exact)
+
+        return sorted(ranked, key=is_tied)
 
     def _speed(self, row: Row) -> float:
         return row.over(self.given).measured
