@@ -9,7 +9,7 @@ run: $(INSTALLED)
 	$(BIN)/python train_agent.py --env ViTPrune-v0 $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS) --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest $(ARGS) --numprocesses 2 --dist worksteal
 
 test-all: override ARGS += -m ""
 test-all: test
@@ -40,5 +40,5 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable ".[dev]"
 	touch $@

@@ -1,5 +1,6 @@
 import gc
 import os
+from functools import cache
 
 # Set before the Hub client is imported: no test may download anything.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -8,12 +9,13 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 from safetensors.torch import save_file
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import tests.fake_runtime  # noqa: F401
 from tests.helpers import TINY, TINY_NAME, tiny_vit, write_images
 from vitprune import budget
 from vitprune.pruning import metrics
-from vitprune.report import charts
+from vitprune.report import charts, run_log
 from vitprune.runtimes import devices, timing
 
 COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}
@@ -39,9 +41,23 @@ def brief_timings():
 
 @pytest.fixture(scope="session", autouse=True)
 def blank_charts():
-    """Each run still builds its report's charts. Only test_report.py takes the time to draw them."""
+    """Each run still builds its charts. Only test_report.py and runs in new processes draw them."""
+
+    class BlankCanvas(run_log.FigureCanvasAgg):
+        def draw(self):
+            self.renderer = self.get_renderer()
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run_log, "FigureCanvasAgg", BlankCanvas)
         patch.setattr(charts, "embedded", lambda _: "data:,")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_operator_registry():
+    """PyTorch would translate all its operators anew for each export, at more cost than a tiny model."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib)))
         yield
 
 
