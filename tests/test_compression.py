@@ -166,6 +166,21 @@ def test_without_time_for_a_cut_a_step_that_is_not_sure_gets_the_rest(tmp_path, 
     assert [each.plan for each in result.steps] == [Plan(image_size=size) for size in (8, 12, 8)]
 
 
+def test_a_run_that_is_out_of_time_delivers_its_floor_and_cuts_once_it_is_given_more(
+    tmp_path, limit_speed, monkeypatch
+):
+    limit_speed(100)
+    options = JOINT | {"speedup": 3, "max_drop": 1, "out": tmp_path}
+    with monkeypatch.context() as patch:
+        patch.setattr(Pacer, "steps_left", lambda *_: 0)
+        patch.setattr(Pacer, "has_time", lambda _, name, *__, **___: "finetuning" not in name)
+        late = vitprune.compress(tiny_vit(), DATA, time_limit=10, **options)
+    assert late.plan == Plan(image_size=12) and "speedup" in late.missed and not late.searchers
+    assert any("No time is left for a cut" in each for each in late.notes)
+    longer = vitprune.compress(tiny_vit(), DATA, time_limit=20, resume=True, **options)
+    assert longer.speedup.measured >= 3
+
+
 @pytest.mark.slow
 def test_no_image_is_so_small_that_it_overshoots_the_speed(tmp_path, limit_speed):
     limit_speed(100)
@@ -207,6 +222,8 @@ def test_a_cnn_gets_a_smaller_image_and_still_takes_its_own_size(tmp_path, limit
 def test_a_replay_beside_a_busy_process_gives_the_same_weights(tmp_path, limit_speed, monkeypatch):
     """The runtime is a real one, and the finetuning is as long as the clock allows."""
     limit_speed(100)
+    monkeypatch.setattr(sizing, "LEFT_SHARE", 1e6)
+    monkeypatch.setattr(Pacer, "steps_left", lambda *_: 1)
     monkeypatch.setattr(Pacer, "seconds_left", property(lambda self: 3 + self.step_seconds))
     monkeypatch.setattr(compression, "MAX_STEPS", 2)
     options = JOINT | {

@@ -97,6 +97,14 @@ def test_a_profile_is_searched_for_another_device_without_weights(run, measured,
     )
 
 
+def test_optimize_takes_the_table_of_a_runtime_without_int8(model_flags, images, measured, tmp_path):
+    flags = [*model_flags, "--data", str(images), "--latency-table", str(measured), "--out", str(tmp_path)]
+    flags += ["--env", "ViTPrune-v0", "--stop-after", "profile", "--epochs", "0", "--levers", "depth"]
+    assert main(["optimize", *flags]) == 0
+    assert stored(tmp_path)["best_baseline"] == "torch-float32"
+
+
+@pytest.mark.slow
 def test_an_int8_model_is_searched_for_another_device(model_flags, images, tmp_path):
     table, flags = tmp_path / "latency.json", [*model_flags, "--runtime", "fake", "--levers", "depth,bits"]
     assert main(["latency", *flags, "--out", str(table)]) == 0

@@ -103,7 +103,12 @@ def test_only_the_best_baseline_is_scored_beyond_the_tables_images(tmp_path, mon
 
 @pytest.mark.parametrize(
     ("int8_ms", "best_is_int8", "floor_is_int8"),
-    [([0.9, 1.1, 0.99], False, False), ([0.98], True, False), ([0.5], True, True)],
+    [
+        ([0.9, 1.1, 0.99], False, False),
+        ([0.98], True, False),
+        ([0.5], True, True),
+        ([0.5, 0.5, 0.5, 2], True, True),
+    ],
 )
 def test_int8_is_chosen_only_where_it_is_surely_faster(
     int8_ms, best_is_int8, floor_is_int8, tmp_path, monkeypatch

@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Collection
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from vitprune.core.budget import MAX_TABLE_IMAGES, Budget
@@ -96,7 +95,7 @@ def choose_budget(
         firsts = np.unique(workload.selection.labels[:selection_images], return_index=True)[1]
         scored_images = max(scored_images, int(firsts.max()) + 1)
     # Labels serve only if they cover every class.
-    is_labelled = has_labels(torch.as_tensor(workload.calibration.labels[0]))
+    is_labelled = has_labels(workload.calibration.labels[0])
     least_trained = max(64, 4 * len(workload.card.class_ids) * is_labelled)
     training_images = images(most_trained, least_trained, time_share=0.1, passes=time_ratio)
     training_pass_seconds = min(training_images, len(workload.calibration)) * time_ratio * image_seconds

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from vitprune.core.plan import Floats
@@ -63,5 +64,7 @@ class Task(ABC):
         return self
 
 
-def has_labels(labels: Tensor) -> bool:
+def has_labels(encoded: object) -> bool:
+    """Tells whether an encoded label, or any of several, is known."""
+    labels = torch.as_tensor(encoded)
     return labels.is_floating_point() or bool((labels >= 0).any())

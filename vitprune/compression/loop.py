@@ -90,7 +90,14 @@ class Compression:
             self._add(self._repaired(*begun), TARGET_SHARE, is_on_target=not self._wants_fastest)
         while len(steps.figures) < MAX_STEPS:
             ahead = pacer.steps_left(len(steps.figures))
-            # However short the time, a run makes the model that it was asked for.
+            if not ahead and self._owes_step and steps.best:
+                self._run.log.note(
+                    "No time is left for a cut. To go on from here, add --resume and a longer --time-limit."
+                )
+                if pacer.has_time(f"finetuning after {len(steps.figures)}", 0):
+                    self._finetune_further(steps.best, 1)
+                break
+            # Only a run with nothing else to deliver makes its model however late that is.
             if not (ahead or self._owes_step) or not self._next_step(max(ahead, 1)):
                 break
         self._run.log.tag_prefix = ""

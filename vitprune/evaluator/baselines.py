@@ -15,7 +15,7 @@ from vitprune.core.plan import Floats, Plan
 from vitprune.core.profile import LatencyTable
 from vitprune.core.result import Baseline, Estimate
 from vitprune.core.scratch import ScratchFolder
-from vitprune.core.sequence import worst_case_drop
+from vitprune.core.sequence import LEAST_GAIN, worst_case_drop
 from vitprune.core.target import BYTES_PER_MB, Target
 from vitprune.evaluator.conversions import GIVEN, Conversion, conversions, conversions_on
 from vitprune.evaluator.evaluator import Candidate, Evaluator
@@ -60,7 +60,7 @@ class Baselines:
     Attributes:
         given: The model as given or, with a table, the dense float model.
         images: The number of selection images that the rows' scores are from.
-        best: The fastest that keeps the limit on the drop.
+        best: The fastest that keeps the limit on the drop. int8 loses a tie with float32.
         runtime: The runtime that the run goes on with: the best baseline's, unless the user chose one.
     """
 
@@ -205,10 +205,14 @@ class Baselines:
     def _contenders(self) -> list[Row]:
         """Returns the rows that may be the best, the fastest first. int8 loses a tie with float32."""
         ranked = self._fastest_first(self._deliverable)
-        exact = [row for row in ranked if row.conversion.precision == "float32"]
+        # The best row's runtime is the run's, which a tie must not leave without int8.
+        quantizable = (row for row in ranked if row.conversion.runtime.linear_precisions)
+        exact = [row for row in quantizable if row.conversion.precision == "float32"]
 
         def is_tied(row: Row) -> bool:
-            return row.conversion.is_int8 and any(row.over(each).low <= 1 for each in exact)
+            # A few disturbed rounds widen the interval, so the median must be near as well.
+            gains = (row.over(each) for each in exact if row.conversion.is_int8)
+            return any(each.low <= 1 and each.measured < LEAST_GAIN for each in gains)
 
         return sorted(ranked, key=is_tied)
 
@@ -278,8 +282,13 @@ class Baselines:
         """
         if not self._run.config.optimize or conversion.name == GIVEN or conversion.runtime.linear_precisions:
             return False
-        least = next(iter(scores.values())).accuracy - self._max_drop
-        return any(each.is_int8 and score.accuracy >= least for each, score in scores.items())
+        rows = [Row(each, score, np.ones(1)) for each, score in scores.items()]
+        return any(
+            row.conversion.is_int8
+            and rows[0].score.accuracy - row.score.accuracy <= self._max_drop
+            and self._keeps(row, None)
+            for row in rows
+        )
 
     def _recalled_score(self, conversion: Conversion, count: int | None) -> Score:
         count = count or len(self._evaluator.teacher.selection.labels)

@@ -79,7 +79,7 @@ def _read(config: Config, progress: Progress, given: Objects) -> Workload:
 
 
 def _with_metric(workload: Workload, config: Config, given: Objects) -> Workload:
-    task, is_labelled = workload.card.task, has_labels(torch.as_tensor(workload.test.labels[0]))
+    task, is_labelled = workload.card.task, has_labels(workload.test.labels[0])
     if config.recipe == "paper" and task != "classify":
         raise InputError(f"--recipe paper trains a classifier. Leave it out for --task {task}.")
     if config.max_class_drop is not None and task != "classify":

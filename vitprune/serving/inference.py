@@ -122,7 +122,7 @@ def evaluate_run(
         if result and (damaged := faults(run, result)):
             progress.note(f"In {run}, {' and '.join(damaged.values())}. {advice(damaged)}")
         accuracy = None
-        if len(images) and has_labels(torch.as_tensor(images.labels[0])):
+        if len(images) and has_labels(images.labels[0]):
             outputs, labels = run_over(engine, images, "cpu", progress, "Scoring", deployment.batch_size)
             accuracy = accuracy_of(outputs, labels, task)
         size = deployment.batch_size
