@@ -51,6 +51,8 @@ def searcher_class(name: str, env: str, flags: str, objects: Mapping[str, Any]) 
 def _imported(name: str, advice: str) -> Any:
     # An installed command does not look in the working directory, as `python` does.
     sys.path.append(os.curdir)
+    # Python would go on looking in the directory that this path first meant.
+    sys.path_importer_cache.pop(os.curdir, None)
     try:
         return pkgutil.resolve_name(name)
     # The user's module can fail in any way.

@@ -143,8 +143,10 @@ def test_verdict_compares_ppo_with_each_searcher_on_measured_accuracy(run):
 
 def test_a_users_searcher_enters_a_run_by_its_module_and_class(run, tmp_path, monkeypatch):
     (tmp_path / "my_searcher.py").write_text(LAST_SITES)
-    monkeypatch.chdir(tmp_path)
     search = ["--profile", str(run), "--budget", "2", "--compare", "greedy", "--stop-after", "search"]
+    monkeypatch.chdir(run)
+    assert main(["run", *search, "--algo", "my_searcher:LastSites", "--out", str(tmp_path / "own")]) == 2
+    monkeypatch.chdir(tmp_path)
     assert main(["run", *search, "--algo", "my_searcher:LastSites", "--out", "own"]) == 0
     own = stored(tmp_path / "own")["searchers"][0]
     assert (own["name"], own["plan"]) == ("my_searcher:LastSites", {"attention": [3], "gelu": [3]})
