@@ -15,8 +15,7 @@ def take_aim(space: SearchSpace, evaluator: Evaluator | None, baselines: Baselin
     """Returns the target with its limits on speed as one speed-up over the dense float model."""
     target, reference_ratio = space.config.target, 1.0
     if baselines:
-        reference = baselines.reference(target, baselines.runtime)
-        reference_ratio = reference.over(baselines.in_float(baselines.runtime)).measured
+        reference_ratio = baselines.gain(baselines.reference(target, baselines.runtime))
     dense_ms = _dense_ms(space, evaluator, baselines) if target.latency_ms else None
     speedups = [target.speedup * reference_ratio] if target.speedup else []
     speedups += [dense_ms / target.latency_ms] if dense_ms and target.latency_ms else []

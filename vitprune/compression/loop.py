@@ -54,7 +54,9 @@ class Compression:
             self._target, self._wants_fastest = Target(), True
         self.cutter = Cutter(space, self.steps, evaluator, run)
         is_for_speed = self._wants_fastest or self._target.speedup
-        int8_pays = not baselines or (baselines.best.conversion.is_int8 and baselines.gain >= LEAST_GAIN)
+        int8_pays = not baselines or (
+            baselines.best.conversion.is_int8 and baselines.gain(baselines.best) >= LEAST_GAIN
+        )
         is_int8 = "bits" in space.levers and int8_pays
         workload = evaluator.workload
         # A student is distilled before any cut, be it at the user's own size.

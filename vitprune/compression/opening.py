@@ -59,7 +59,7 @@ def measure_baselines(space: SearchSpace, evaluator: Evaluator, run: Run) -> Bas
             if run.config.optimize and target.wants_fastest
             else baselines.reference(target, runtime)
         )
-        evaluator.reference = baselines.engine(row), row.over(baselines.in_float(runtime)).measured
+        evaluator.reference = baselines.engine(row), baselines.gain(row)
         space.check_workload(evaluator.workload)
         # The search sees only the proxy's int8, and would cut other layers to make up for the runtime's.
         is_optional = len(space.levers) > 1 and not (target.max_size_mb or run.config.profile)

@@ -45,7 +45,7 @@ class Steps:
         self, space: SearchSpace, evaluator: Evaluator, baselines: Baselines | None, run: Run
     ) -> None:
         self.figures: list[Step] = []
-        self.free = baselines.gain if baselines and run.config.optimize else 1.0
+        self.free = baselines.gain(baselines.best) if baselines and run.config.optimize else 1.0
         self._outcomes: list[Outcome] = []
         self._space, self._evaluator, self._baselines, self._run = space, evaluator, baselines, run
 

@@ -143,10 +143,9 @@ class Baselines:
         floats = (row for row in self.rows if not row.conversion.is_int8)
         return next(row for row in floats if row.conversion.runtime.deployment == runtime.deployment)
 
-    @property
-    def gain(self) -> float:
-        """The best baseline's speed-up over the dense float model on the run's runtime."""
-        return self.best.over(self.in_float(self.runtime)).measured
+    def gain(self, row: Row) -> float:
+        """Returns a row's speed-up over the dense float model on the run's runtime."""
+        return row.over(self.in_float(self.runtime)).measured
 
     def is_int8_slower(self) -> bool:
         """Tells whether the run's runtime was measured in int8, and was slower in that than in float."""
@@ -171,8 +170,7 @@ class Baselines:
 
     def beating(self, speedup: float, score: Score) -> Row | None:
         """The fastest that is no worse than a model in either figure. `speedup` is over the float model."""
-        same = self.in_float(self.runtime)
-        rows = self._fastest_first([row for row in self._deliverable if row.over(same).measured >= speedup])
+        rows = self._fastest_first([row for row in self._deliverable if self.gain(row) >= speedup])
         better = (row for row in rows if self._whole_score(row.conversion).accuracy >= score.accuracy)
         return next((row for row in better if self._keeps(row, None)), None)
 
