@@ -61,22 +61,25 @@ class Pacer:
         self.step_seconds = watch.seconds
 
     def pace(self, name: str, share: float, image_seconds: float, is_step: bool = True) -> Pace:
-        """Returns the pace at which a training that starts now ends after this share of the time left.
+        """Returns the pace at which a training takes this share of the time that is left at its first round.
 
         `image_seconds` is a forecast for the first round. Each later round follows the one before it, so the
         training ends on time even when the machine's speed changes. A step also leaves time to measure it.
         """
         if self.seconds == math.inf:
             return unpaced
-        seconds, watch = share * self.seconds_left - is_step * self.step_seconds, Stopwatch()
-        begun: list[tuple[int, int, float]] = []
+        begun, end = list[tuple[int, int, float]](), 0.0
 
         def images(number: int) -> int:
-            now, each = watch.seconds, image_seconds
-            if begun:
+            nonlocal end
+            now, each = self.watch.seconds, image_seconds
+            if not begun:
+                # The training's set-up, such as fitting a student's link, can take as long as a whole trial.
+                end = now + share * self.seconds_left - is_step * self.step_seconds
+            else:
                 earlier, count, then = begun[-1]
                 each = (now - then) / max(count * (number - earlier), 1)
-            count = self._count(f"{name}, round {number}", (seconds - now) / (ROUNDS - number) / each)
+            count = self._count(f"{name}, round {number}", (end - now) / (ROUNDS - number) / each)
             begun.append((number, count, now))
             return count
 

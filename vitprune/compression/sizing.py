@@ -52,8 +52,9 @@ class Sizes:
             return bool(most_speedup and self.speedup(size) > most_speedup)
 
         count = bisect_left(self.sizes, True, key=is_too_small)
-        # The size above the chosen one may yet be stepped back to.
-        self._tried = {size: each for size, each in self._tried.items() if size in self.sizes[:count][-2:]}
+        # The size above the chosen one may yet be stepped back to. A student needs the largest in any case.
+        kept = self.sizes[: max(count, bool(self._evaluator.workload.teacher))][-2:]
+        self._tried = {size: each for size, each in self._tried.items() if size in kept}
         return self.sizes[count - 1] if count else None
 
     def speedup(self, size: int | None) -> float:
