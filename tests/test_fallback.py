@@ -69,16 +69,17 @@ def test_the_joined_file_and_the_module_give_each_image_the_right_models_logits(
         torch.testing.assert_close(pair(images), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_pair_is_timed_by_its_mean_on_images_of_the_same_share():
+@pytest.mark.parametrize("count", [0, 11, 128])
+def test_a_pair_is_timed_by_the_mean_of_all_images_however_few_are_timed(count):
     class Pair:
         def timer(self, image):
             return lambda: 0.011 if margins(image) < 0.5 else 0.001
 
     logits = torch.tensor([[0.0, 0.0]] + 4 * [[0.0, 9.0]]).repeat(200, 1)
-    timer = PairTimer(Pair(), lambda batch: batch, TensorDataset(logits, torch.zeros(1_000)), 0.5)
+    timer = PairTimer(Pair(), lambda batch: batch, TensorDataset(logits, torch.zeros(1_000)), 0.5, count)
     timing = timer.per_image(time_side_by_side([lambda: 0.006, timer], Repeats(0)), 1)
     figures = timer.figures(timing.latency_ms(1), 10)
-    assert timing.speedup().measured == pytest.approx(2, rel=0.02)
+    assert timing.speedup().measured == pytest.approx(2)
     assert (figures.share, figures.p50_ms, figures.p90_ms, figures.slow_ms) == pytest.approx((0.2, 1, 11, 11))
 
 

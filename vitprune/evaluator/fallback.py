@@ -15,7 +15,7 @@ from vitprune.pruning.fallback import margins
 from vitprune.runtimes.base import Engine
 from vitprune.runtimes.timing import InOrder
 
-TIMED_IMAGES = 128
+MIN_TIMED_IMAGES, TIMED_IMAGES = 8, 128
 
 
 def paired(small: Candidate, baselines: Baselines, evaluator: Evaluator, max_drop: float) -> Candidate:
@@ -39,19 +39,25 @@ def paired(small: Candidate, baselines: Baselines, evaluator: Evaluator, max_dro
 
 
 class PairTimer(InOrder):
-    """Times a pair on a sample of the images, in their order, of which the same share is passed on."""
+    """Times a pair on about `count` of the images, in their order.
 
-    def __init__(self, pair: Engine, small: Engine, images: Images, threshold: float) -> None:
+    Each path weighs as much as its share of all the images, so a small sample still gives their mean.
+    """
+
+    def __init__(self, pair: Engine, small: Engine, images: Images, threshold: float, count: float) -> None:
         gaps = margins(run_over(small, images, "cpu", batch_size=1)[0]).numpy()
-        ranks = np.linspace(0, len(gaps) - 1, min(TIMED_IMAGES, len(gaps))).round().astype(int)
-        places = np.sort(gaps.argsort()[ranks])
-        super().__init__([pair.timer(images[place][0][None]) for place in places.tolist()])
+        # The least and the greatest margin are among these, so any path that an image takes is timed.
+        ranks = np.linspace(0, len(gaps) - 1, int(np.clip(count, MIN_TIMED_IMAGES, TIMED_IMAGES)))
+        places = np.unique(gaps.argsort()[ranks.round().astype(int)])
         self._threshold, self._share = threshold, float(np.mean(gaps < threshold))
-        self._is_passed = gaps[places] < threshold
+        self._is_passed = passed = gaps[places] < threshold
+        weights = np.where(passed, self._share, 1 - self._share) / np.where(passed, sum(passed), sum(~passed))
+        super().__init__([pair.timer(images[place][0][None]) for place in places.tolist()], weights)
 
     def figures(self, mean_ms: float, large_ms: float) -> FallbackFigures:
         """Returns the pair's figures. If no image was passed on, the slow path is the sum of both models."""
         calls_ms: Floats = np.array(self.passes_ms)
-        p50_ms, p90_ms = np.percentile(calls_ms, [50, 90]).tolist()
+        weights = np.broadcast_to(self.weights, calls_ms.shape)
+        p50_ms, p90_ms = np.percentile(calls_ms, [50, 90], weights=weights, method="inverted_cdf").tolist()
         slow_ms = np.median(calls_ms[:, self._is_passed]) if self._is_passed.any() else p50_ms + large_ms
         return FallbackFigures(self._threshold, self._share, mean_ms, p50_ms, p90_ms, float(slow_ms))

@@ -89,9 +89,10 @@ def verify(
             references = {name: pruned if each is built else each for name, each in references.items()}
         pair = None
         if fallback:
-            pair = PairTimer(
-                pruned, candidate.engine or TorchEngine(model), workload.test, fallback.threshold
-            )
+            # Each round passes over the images twice, so a slow model gets fewer of them.
+            count = evaluator.budget.timing_seconds / 3 / evaluator.budget.image_seconds
+            small = candidate.engine or TorchEngine(model)
+            pair = PairTimer(pruned, small, workload.test, fallback.threshold, count)
         timing, places = _time(pruned, plan, references, target.relative_to or "same", evaluator, pair)
         speedups = {name: timing.speedup(places[DELIVERED], over=place) for name, place in places.items()}
         calibration, selection, test = map(len, (workload.calibration, workload.selection, workload.test))

@@ -144,15 +144,17 @@ class InOrder:
     """The timer of a model whose time depends on its image. One call is a pass over several images.
 
     Attributes:
+        weights: The share of all images that each timed one stands for. By default the shares are equal.
         passes_ms: The milliseconds of each image, in each pass so far.
     """
 
-    def __init__(self, timers: Sequence[Timer]) -> None:
+    def __init__(self, timers: Sequence[Timer], weights: Floats | None = None) -> None:
         self._timers, self.passes_ms = timers, list[list[float]]()
+        self.weights = np.full(len(timers), 1 / len(timers)) if weights is None else weights
 
     def __call__(self) -> float:
         self.passes_ms.append([1000 * timer() for timer in self._timers])
-        return sum(self.passes_ms[-1]) / 1000
+        return len(self._timers) * float(self.weights @ self.passes_ms[-1]) / 1000
 
     def per_image(self, timing: Timing, model: int) -> Timing:
         """Returns the timing with the mean of one image in each block of `model`, which this has timed."""
