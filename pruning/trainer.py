@@ -38,6 +38,7 @@ class TrainOptions:
     seed: int = 0
     bfloat16: bool = False
     recipe: str = "quick"
+    is_further: bool = False
 
 
 def unpaced(number: int) -> float:

@@ -1,7 +1,9 @@
 """`--student`: a pretrained model in the place of the user's, through the same loop."""
 
 import json
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -13,8 +15,10 @@ from tests.helpers import TINY, random_images, randomise, slow, tiny_vit
 from tests.test_optimize import runtimes  # noqa: F401
 from vitprune.budget import choose_budget
 from vitprune.cli import main
+from vitprune.compression.sizing import Sizes
 from vitprune.core.card import Preprocessing
 from vitprune.core.config import Config
+from vitprune.core.plan import Plan
 from vitprune.core.progress import SILENT
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.loading import student
@@ -92,6 +96,35 @@ def test_a_student_with_the_teachers_features_gets_its_outputs_with_no_labels(st
     unseen = random_images(50, seed=1)
     expected = dense(unseen)
     assert (workload.dense(unseen) - expected).std() < 0.2 * expected.std(dim=0).mean()
+
+
+@torch.no_grad()
+def test_a_student_gets_a_head_of_its_own_at_a_smaller_size(students):
+    """The teacher's outputs are the images' colours, which any size shows."""
+    images = random_images(300, 1).expand(-1, -1, 16, 16).clone()
+    config = Config.of({"optimize": True, "student": str(students / "vit"), "in_memory_model": True})
+    workload = load(config, SILENT, Objects(tiny_vit(depth=1), TensorDataset(images)))
+    teacher = Evaluator(workload, choose_budget(workload.original, config, ())).teacher
+    resized, own = workload.pruner.prune(Plan(image_size=8)), workload.heads[0].weight.clone()
+    resized.head.weight.zero_()
+    teacher.fit_student_head(resized)
+    assert teacher.score(resized, 8).logit_error < 0.5 * teacher.selection.logit_std
+    assert workload.heads[0].weight.equal(own)
+
+
+@pytest.mark.parametrize(("wrong", "expected"), [({16: 10, 8: 12, 4: 60}, 8), ({16: 10, 8: 40, 4: 60}, 16)])
+def test_a_student_takes_the_smallest_size_that_ties_with_its_own(monkeypatch, wrong, expected):
+    """No size is forecast to keep the limit, since the student has yet to learn."""
+
+    def scored(count):
+        correct = np.arange(300) >= count
+        return Mock(
+            score=Mock(correct=correct, accuracy=100 * correct.mean(), divergences=correct), recovery=None
+        )
+
+    monkeypatch.setattr(Sizes, "take", lambda _, size: scored(wrong[size]))
+    evaluator = Mock(teacher=Mock(dense_score=scored(0).score))
+    assert Sizes([16, 8, 4], Plan, Mock(), evaluator, Mock()).smallest(lambda _: 1, None) == expected
 
 
 def test_a_baseline_is_still_the_users_model(students, images, tmp_path):

@@ -24,6 +24,8 @@ WARM_UP_SHARE = 0.1
 TRANSFORMER_LEARNING_RATE = 1e-3
 # A channel-pruned CNN has far more to relearn, and its BatchNorm makes long steps safe.
 OTHER_LEARNING_RATE = 1e-2
+# At the full rate, a CNN's further finetuning first undoes the last one, and ends no better.
+FURTHER_RATE_SHARE = 0.3
 # Adam's steps do not shrink with the loss. Below this relative error, a transformer's rate falls with it.
 FULL_RATE_ERROR, MIN_RATE_SHARE = 0.5, 0.05
 BATCH_SIZE, TABLE_BATCH_SIZE = 16, 128
@@ -68,6 +70,7 @@ class QuickRecipe(Recipe):
 
     `relative_error` is the model's logit error at the start, over the dense logits' standard deviation.
     `shape` is the height and the width that the model is shown the images at, if not their own.
+    `is_further` says that the model has had a whole finetuning as it is.
     """
 
     def __init__(
@@ -78,6 +81,7 @@ class QuickRecipe(Recipe):
         seed: int,
         shape: tuple[int, ...] | None = None,
         relative_error: float = math.inf,
+        is_further: bool = False,
     ) -> None:
         self._model, self._student = model, as_student(model, targets.taps, targets.scales)
         self._images, self._targets, self._seed, self._shape = images, targets, seed, shape
@@ -87,7 +91,8 @@ class QuickRecipe(Recipe):
         is_doubled = self.epoch_images >= MIN_IMAGES_FOR_DOUBLE_BATCH
         self._batch_size = TABLE_BATCH_SIZE if images[0][0].ndim == 1 else BATCH_SIZE * (1 + is_doubled)
         share = max(MIN_RATE_SHARE, min(1.0, relative_error / FULL_RATE_ERROR))
-        rate = share * TRANSFORMER_LEARNING_RATE if has_family(model) else OTHER_LEARNING_RATE
+        other_rate = OTHER_LEARNING_RATE * (FURTHER_RATE_SHARE if is_further else 1)
+        rate = share * TRANSFORMER_LEARNING_RATE if has_family(model) else other_rate
         self.auxiliary, by_magnitude = targets.link or nn.Identity(), defaultdict(list)
         self.parameters = [*self._student.trainable_parameters(), *self.auxiliary.parameters()]
         for each in self.parameters:

@@ -273,5 +273,7 @@ class Compression:
                 outcome.candidate.model,
                 self._evaluator.workload.card.pruned(outcome.candidate.plan),
             )
-        finetuned = finetune(outcome.candidate, self._evaluator, self._run, name, share)
+        finetuned = finetune(
+            outcome.candidate, self._evaluator, self._run, name, share, is_further=earlier > 0
+        )
         self.steps.add(replace(outcome, candidate=finetuned), is_on_target)

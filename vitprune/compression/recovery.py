@@ -57,6 +57,7 @@ def finetune(
     most_epochs: float = math.inf,
     validations: int = 1,
     is_step: bool = True,
+    is_further: bool = False,
 ) -> Candidate:
     """Finetunes a model in place for this share of the time left, and returns it with its score in float."""
     config, plan, model, teacher = run.config, start.plan, start.model, evaluator.teacher
@@ -90,7 +91,9 @@ def finetune(
         )
         image_seconds = TRAINING_PASSES * macs * evaluator.budget.image_seconds
         earlier = round(recovery.epochs)
-        options = TrainOptions(epochs, validations, config.seed + earlier, recipe=config.recipe)
+        options = TrainOptions(
+            epochs, validations, config.seed + earlier, recipe=config.recipe, is_further=is_further
+        )
         pace = run.pacer.pace(f"{name} {digest(plan_key(plan).encode())}", share, image_seconds, is_step)
         with run.stage("finetune"):
             score, trained = evaluator.train(model, plan, before, options, name, pace)

@@ -10,6 +10,7 @@ from scipy import stats
 
 from vitprune.compression.recovery import finetune
 from vitprune.compression.space import SearchSpace
+from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Plan
 from vitprune.core.result import Recovery
 from vitprune.core.sequence import RISK
@@ -27,7 +28,7 @@ class Sizes:
     """Tries image sizes, and keeps the model of each trial for its later finetuning.
 
     Args:
-        sizes: The sizes on offer, the largest first.
+        sizes: The sizes on offer, the largest first. A student's start with the user's own size.
         plan_at: Gives the uncut model's plan at a size.
     """
 
@@ -41,6 +42,7 @@ class Sizes:
     ) -> None:
         self.sizes, self.plan_at = sizes, plan_at
         self._space, self._evaluator, self._run = space, evaluator, run
+        self._is_student = bool(evaluator.workload.teacher)
         self._tried: dict[int, Candidate] = {}
 
     def smallest(self, max_drop: Callable[[int], float], most_speedup: float | None) -> int | None:
@@ -53,7 +55,7 @@ class Sizes:
 
         count = bisect_left(self.sizes, True, key=is_too_small)
         # The size above the chosen one may yet be stepped back to. A student needs the largest in any case.
-        kept = self.sizes[: max(count, bool(self._evaluator.workload.teacher))][-2:]
+        kept = self.sizes[: max(count, self._is_student)][-2:]
         self._tried = {size: each for size, each in self._tried.items() if size in kept}
         return self.sizes[count - 1] if count else None
 
@@ -69,17 +71,21 @@ class Sizes:
             return self._tried.pop(size)
         evaluator.restart_from(None)
         with self._run.stage("compress"):
-            if not self._run.config.most_epochs:
+            if not (self._run.config.most_epochs or self._is_student):
                 return evaluator.candidate(plan, in_float=True)
             # The first few steps of a finetuning do more than the repair would.
-            model = evaluator.scored(evaluator.workload.pruner.prune(plan.in_float), plan, in_float=True)
+            resized = evaluator.workload.pruner.prune(plan.in_float)
+            if self._is_student and size != self.sizes[0]:
+                evaluator.teacher.fit_student_head(resized)
+            model = evaluator.scored(resized, plan, in_float=True)
         dense_accuracy = evaluator.teacher.dense_score.accuracy
         return replace(model, recovery=Recovery(dense_accuracy, None, model.score.accuracy, None, 0.0))
 
     def _may_keep(self, size: int, max_drop: float) -> bool:
         """Tells whether a size is likely to keep the limit, after a short finetuning if it needs one."""
         evaluator, run, tried = self._evaluator, self._run, self.take(size)
-        if self._expected_drop(tried.score) > max_drop:
+        # So short a finetuning does not improve on a student's fitted head.
+        if self._expected_drop(tried.score) > max_drop and not self._is_student:
             tried = finetune(tried, evaluator, run, "trial", TRIAL_SHARE, TRIAL_EPOCHS, is_step=False)
         self._tried[size], score = tried, tried.score
         drop = evaluator.teacher.dense_score.accuracy - score.accuracy
@@ -87,7 +93,15 @@ class Sizes:
             f"At {size} px the model loses a measured {drop:z.1f} points on {len(score.divergences):,} "
             f"validation images, after {tried.recovery.epochs if tried.recovery else 0:.2g} epochs."
         )
-        return self._expected_drop(score) <= max_drop
+        return self._expected_drop(score) <= max_drop or (self._is_student and self._ties_own_size(score))
+
+    def _ties_own_size(self, score: Score) -> bool:
+        """Tells whether a student is as accurate as at the user's own size, for all that the images show.
+
+        What it loses at both sizes is for the finetuning to regain, and that is quicker at the smaller one.
+        """
+        own = self._tried[self.sizes[0]] = self.take(self.sizes[0])
+        return drop_interval(own.score.correct, score.correct).low <= 0
 
     def _expected_drop(self, score: Score) -> float:
         """Forecasts the figure that a model's step would be judged by, after a whole finetuning."""

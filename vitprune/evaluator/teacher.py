@@ -41,7 +41,7 @@ class Teacher:
         if workload.needs_head:
             self._fit_head()
         if worker.workload.teacher:
-            worker.fit_student_head(self._logits(self._outputs)[:])
+            self.fit_student_head()
         count = worker.budget.selection_images
         scored = worker.selection_outputs(workload.dense, None, count, "Scoring the dense model")
         self.selection = Reference(*scored, workload.metric, workload.task)
@@ -87,6 +87,10 @@ class Teacher:
         images = first(workload.selection.at(image_size), count)
         outputs = run_over(model, images, "cpu", batch_size=workload.scoring_batch(is_quantized))[0]
         return workload.task.canonical(outputs)
+
+    def fit_student_head(self, resized: nn.Module | None = None) -> None:
+        """Fits the head of the student, or of a copy at another image size, on the calibration images."""
+        self.worker.fit_student_head(self._logits(self._outputs)[:], resized)
 
     def targets(self, kept: Kept) -> TeacherOutputs:
         """The targets for a student with these channels."""

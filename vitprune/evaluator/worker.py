@@ -18,6 +18,7 @@ from vitprune.pruning.autocast import autocast
 from vitprune.pruning.batches import Cached, Images, first, run_over, size
 from vitprune.pruning.blocks import Replacement
 from vitprune.pruning.fuse import linear_from
+from vitprune.pruning.layers import marked
 from vitprune.pruning.metrics import Reference, Score
 from vitprune.pruning.process_group import ProcessGroup, current_group
 from vitprune.pruning.pruner import Pruner
@@ -106,18 +107,17 @@ class Worker(Replica):
             own.load_state_dict(fitted.state_dict())
 
     @collective
-    def fit_student_head(self, dense_outputs: Tensor) -> None:
-        """Fits the student's head to the dense model's outputs on the calibration images.
+    def fit_student_head(self, dense_outputs: Tensor, resized: nn.Module | None = None) -> None:
+        """Fits the head of the student, or of a `resized` copy, to the dense model's outputs.
 
         Where the dense head is linear, that is the link to its features with that head folded in.
         """
         student = self.workload
-        measure_batch_statistics(
-            student.dense, student.batch(STATISTICS_IMAGES).split(STATISTICS_IMAGES // 4)
-        )
-        fitted = self._link(student.dense, dense_outputs).state_dict()
+        model = student.dense if resized is None else resized.to(self._pruner.device)
+        measure_batch_statistics(model, student.batch(STATISTICS_IMAGES).split(STATISTICS_IMAGES // 4))
+        fitted = self._link(model, dense_outputs).state_dict()
         for head in student.heads:
-            head.load_state_dict(fitted)
+            marked(model)[vars(head)["dense_name"]].load_state_dict(fitted)
 
     @collective
     def fit_replacements(self) -> list[Replacement]:
@@ -198,7 +198,7 @@ class Worker(Replica):
         if self.workload.teacher:
             link = self._link(model, targets.features)
             targets = replace(targets, taps=self._student_taps, scales=None, link=link)
-        return QuickRecipe(model, images, targets, options.seed, shape, relative_error)
+        return QuickRecipe(model, images, targets, options.seed, shape, relative_error, options.is_further)
 
     @property
     def _student_taps(self) -> tuple[str, ...]:
