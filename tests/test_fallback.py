@@ -81,6 +81,7 @@ def test_a_pair_is_timed_by_the_mean_of_all_images_however_few_are_timed(count):
     figures = timer.figures(timing.latency_ms(1), 10)
     assert timing.speedup().measured == pytest.approx(2)
     assert (figures.share, figures.p50_ms, figures.p90_ms, figures.slow_ms) == pytest.approx((0.2, 1, 11, 11))
+    assert np.mean(timing.calls_ms[1] > 5) == pytest.approx(0.2, abs=0.01)
 
 
 @pytest.fixture(scope="module", params=[slow("onnx"), slow("openvino")])
@@ -141,3 +142,10 @@ def test_the_module_the_script_and_the_exports_serve_the_pair(run, tmp_path, cap
 def test_a_fallback_that_cannot_work_is_refused(tmp_path, flags, cause):
     with pytest.raises(InputError, match=cause):
         vitprune.optimize(tiny_vit(), TensorDataset(random_images(50)), fallback=True, out=tmp_path, **flags)
+
+
+def test_a_latency_that_the_slow_path_cannot_meet_is_refused_before_the_search(images, tmp_path):
+    flags = {"latency_ms": 1e-3, "max_drop": 50, "runtime": "onnx", "skip_accuracy_check": True}
+    with pytest.raises(InputError, match="Raise --latency-ms, or leave out --fallback"):
+        vitprune.optimize(tiny_vit(depth=1, num_classes=0), images, fallback=True, out=tmp_path, **flags)
+    assert not (tmp_path / "steps").exists()

@@ -1,5 +1,6 @@
 """A run: from a model, images and a target to a faster model whose speed and accuracy were measured."""
 
+import math
 from dataclasses import replace
 
 from vitprune.compression.aiming import take_aim
@@ -88,6 +89,11 @@ def _compress(
 
     if offered and (row := offered.meeting(target)):
         return deliver(row, "The target needs no pruning")
+    if offered and run.config.fallback and offered.best.latency_ms > (target.latency_ms or math.inf):
+        raise InputError(
+            f"With --fallback, a hard image also runs {offered.best.conversion.name}, which takes a measured "
+            f"{offered.best.latency_ms:.3g} ms. Raise --latency-ms, or leave out --fallback."
+        )
     compression = Compression(space, evaluator, baselines, run)
     outcome = compression.compress(finished)
     result = replace(result, steps=tuple(compression.steps.figures))

@@ -57,7 +57,6 @@ class PairTimer(InOrder):
     def figures(self, mean_ms: float, large_ms: float) -> FallbackFigures:
         """Returns the pair's figures. If no image was passed on, the slow path is the sum of both models."""
         calls_ms: Floats = np.array(self.passes_ms)
-        weights = np.broadcast_to(self.weights, calls_ms.shape)
-        p50_ms, p90_ms = np.percentile(calls_ms, [50, 90], weights=weights, method="inverted_cdf").tolist()
+        p50_ms, p90_ms = np.percentile(self.calls_ms, [50, 90]).tolist()
         slow_ms = np.median(calls_ms[:, self._is_passed]) if self._is_passed.any() else p50_ms + large_ms
         return FallbackFigures(self._threshold, self._share, mean_ms, p50_ms, p90_ms, float(slow_ms))

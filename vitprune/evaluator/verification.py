@@ -88,10 +88,10 @@ def verify(
             built = candidate.conversion[1]
             references = {name: pruned if each is built else each for name, each in references.items()}
         pair = None
-        if fallback:
+        if fallback and baselines:
             # Each round passes over the images twice, so a slow model gets fewer of them.
-            count = evaluator.budget.timing_seconds / 3 / evaluator.budget.image_seconds
-            small = candidate.engine or TorchEngine(model)
+            count = 1000 * evaluator.budget.timing_seconds / 3 / baselines.best.latency_ms
+            small = candidate.engine or evaluator.engine(candidate.model, plan)
             pair = PairTimer(pruned, small, workload.test, fallback.threshold, count)
         timing, places = _time(pruned, plan, references, target.relative_to or "same", evaluator, pair)
         speedups = {name: timing.speedup(places[DELIVERED], over=place) for name, place in places.items()}

@@ -156,11 +156,21 @@ class InOrder:
         self.passes_ms.append([1000 * timer() for timer in self._timers])
         return len(self._timers) * float(self.weights @ self.passes_ms[-1]) / 1000
 
+    @property
+    def calls_ms(self) -> Floats:
+        """The calls' times, drawn again so that each image appears as often as its weight says."""
+        calls = np.array(self.passes_ms)
+        levels, weights = (
+            (np.arange(calls.size) + 0.5) / calls.size,
+            np.broadcast_to(self.weights, calls.shape),
+        )
+        return np.quantile(calls, levels, weights=weights, method="inverted_cdf")
+
     def per_image(self, timing: Timing, model: int) -> Timing:
         """Returns the timing with the mean of one image in each block of `model`, which this has timed."""
         blocks_ms, calls_ms = timing.blocks_ms.copy(), list(timing.calls_ms)
         blocks_ms[:, model] /= len(self._timers)
-        calls_ms[model] = np.ravel(self.passes_ms)
+        calls_ms[model] = self.calls_ms
         return Timing(blocks_ms, tuple(calls_ms))
 
 
