@@ -5,6 +5,7 @@ import resource
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,46 +23,39 @@ RESULTS = workloads.RESULTS / "beyond-int8"
 
 @dataclass(frozen=True)
 class Case:
-    """A run's title, its flags and its workload, without which it is the demo."""
+    """A run's flags and its workload, without which it is the demo. `model` and `variant` are its titles."""
 
-    title: str
+    model: str
     workload: str | None
     flags: dict[str, Any]
+    variant: str = ""
 
 
-STEEL, CALTECH = "DINOv2-small on steel defects", "DINOv2-small on Caltech-101"
+STEEL = partial(Case, "DINOv2-small on steel defects", "dinov2-steel")
+CALTECH = partial(Case, "DINOv2-small on Caltech-101", "dinov2-caltech101")
+VIT_BASE = partial(Case, "ViT-B on ImageNet, without labels", "vit-base-imagenet")
 # A limit that is wide enough for the step that reaches the speed to be delivered, and so to be tested.
 AT_SPEED = OVER_BEST | {"max_drop": 10}
-STUDENT = {"student": "timm/resnet18.a1_in1k"}
+STUDENT, FALLBACK = {"student": "timm/resnet18.a1_in1k"}, {"fallback": True}
 CASES = {
-    "steel-dinov2": Case(STEEL, "dinov2-steel", OVER_BEST),
-    "steel-dinov2-short": Case(STEEL, "dinov2-steel", OVER_BEST | {"time_limit": 10}),
+    "steel-dinov2": STEEL(OVER_BEST),
+    "steel-dinov2-short": STEEL(OVER_BEST | {"time_limit": 10}, "in 10 minutes"),
+    "steel-student": STEEL(OVER_BEST | STUDENT, "with a student"),
     "steel-resnet": Case("ResNet-18 on steel defects", "resnet18-steel", OVER_BEST | {"time_limit": 10}),
     **{
-        f"caltech-{seed}": Case(CALTECH, "dinov2-caltech101", OVER_BEST | {"time_limit": 15, "seed": seed})
+        f"caltech-{seed}": CALTECH(OVER_BEST | {"time_limit": 15, "seed": seed}, f"seed {seed}")
         for seed in range(3)
     },
-    "caltech-2.5x": Case(CALTECH, "dinov2-caltech101", AT_SPEED | {"speedup": 2.5}),
-    "caltech-own-size": Case(
-        f"{CALTECH}, at its own size",
-        "dinov2-caltech101",
-        AT_SPEED | {"speedup": 1.7, "levers": ("depth", "width", "tokens", "bits")},
+    "caltech-fallback": CALTECH(OVER_BEST | STUDENT | FALLBACK, "with a student and a fallback"),
+    "caltech-2.5x": CALTECH(AT_SPEED | {"speedup": 2.5}),
+    "caltech-own-size": CALTECH(
+        AT_SPEED | {"speedup": 1.7, "levers": ("depth", "width", "tokens", "bits")}, "at its own image size"
     ),
-    "vit-base": Case("ViT-B on ImageNet, without labels", "vit-base-imagenet", AT_SPEED | {"speedup": 1.4}),
-    "caltech-student": Case(
-        f"{CALTECH}, as a ResNet-18", "dinov2-caltech101", AT_SPEED | STUDENT | {"speedup": 4}
-    ),
-    "steel-student": Case(f"{STEEL}, as a ResNet-18", "dinov2-steel", OVER_BEST | STUDENT),
-    "caltech-fallback": Case(
-        f"{CALTECH}, behind a ResNet-18", "dinov2-caltech101", OVER_BEST | STUDENT | {"fallback": True}
-    ),
-    "vit-base-fallback": Case(
-        "ViT-B on ImageNet, with a fallback", "vit-base-imagenet", OVER_BEST | {"fallback": True}
-    ),
-    "caltech-depth": Case(
-        f"{CALTECH}, by depth alone", "dinov2-caltech101", {"batch_size": 1, "time_limit": 30}
-    ),
-    "digits": Case("`make run`, on the digits", None, {}),
+    "caltech-student": CALTECH(AT_SPEED | STUDENT | {"speedup": 4}, "with a student"),
+    "caltech-depth": CALTECH({"batch_size": 1, "time_limit": 30}, "by depth alone"),
+    "vit-base": VIT_BASE(AT_SPEED | {"speedup": 1.4}),
+    "vit-base-fallback": VIT_BASE(OVER_BEST | FALLBACK, "with a fallback"),
+    "digits": Case("DINOv2-small on the digits", None, {}, "by `make run`"),
 }
 
 

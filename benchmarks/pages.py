@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import (
@@ -29,9 +28,9 @@ PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "
 TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 # The run whose baselines are shown.
 SHOWN = "caltech-2.5x"
-TICKS = (0.06, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16)
-# The runs that the README's plot has a panel for.
-PLOTTED = ("steel-dinov2", "steel-resnet", SHOWN)
+TICKS_MS = (2, 5, 10, 20, 50, 100, 200, 500)
+# The plot's marker for each kind of model.
+MARKERS = {"best free conversion": "s", "pruned": "o", "student": "^", "with a fallback": "P"}
 LEADERBOARD_EVALUATIONS = 12
 # By the baseline's name after its runtime.
 CONVERSIONS = {
@@ -83,9 +82,12 @@ def _table(name: str) -> Iterator[str]:
 
 
 def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
-    yield from ("| Run | Target | Speed-up | Over | Top-1, dense and pruned | Minutes |", "|---" * 6 + "|")
+    yield from (
+        "| Model | Asked for | Speed-up | Over | Top-1, before and after | Minutes |",
+        "|---" * 6 + "|",
+    )
     for name, record in runs.items():
-        result, title = record.result, beyond_int8.CASES[name].title
+        result, case = record.result, beyond_int8.CASES[name]
         speedup = result.speedup_over_best or result.speedup
         assert speedup and result.dense and result.pruned
         conversion = (result.best_baseline or "").partition("-")[2]
@@ -93,10 +95,11 @@ def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
         figures = (
             f"{result.dense.accuracy:.1f}%, {result.pruned.accuracy:.1f}% | {result.seconds.total / 60:.0f}"
         )
-        asked = [f"{result.target.speedup:g}x" if result.target.speedup else "Fastest"]
-        asked += [] if result.target.max_drop is None else [f"losing {result.target.max_drop:g}"]
-        target = f"{', '.join(asked)}: {'met' if result.target_met else '**missed**'}"
-        yield f"| {title} | {target} | {speedup.measured:.2f}x | {over} | {figures} |"
+        asked = f"{result.target.speedup:g}x" if result.target.speedup else "The fastest"
+        if (points := result.target.max_drop) is not None:
+            asked += f" within {points:g} point{'s' * (points != 1)}"
+        asked = ", ".join(filter(None, (asked, case.variant))) + ("" if result.target_met else ": **missed**")
+        yield f"| {case.model} | {asked} | {speedup.measured:.2f}x | {over} | {figures} |"
 
 
 def _baselines(result: Result) -> Iterator[str]:
@@ -121,39 +124,41 @@ def _regret(mean: Estimate, above_lead: Estimate) -> str:
 
 
 def plot(runs: Mapping[str, Record]) -> Figure:
-    """A panel for each run of `optimize`, whose points were all timed on one machine."""
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    names = [name for name in PLOTTED if name in runs]
-    for axes, name in zip(figure.subplots(1, len(names), sharex=True), names, strict=True):
-        _draw(axes, runs[name].result)
-        axes.set_title(beyond_int8.CASES[name].title, fontsize="medium")
-    figure.supxlabel("measured latency, over the best free conversion's", fontsize="medium")
-    figure.supylabel("top-1 (%)", fontsize="medium")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    """Draws each workload's delivered models, with a curve through those that no other one beats."""
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes = figure.subplots()
+    points: dict[str, list[tuple[float, float, str]]] = {}
+    for name, record in runs.items():
+        if record.result.best_baseline:
+            own = points.setdefault(beyond_int8.CASES[name].model, [])
+            own += _points(record.result, with_baseline=not own)
+    for place, (model, own) in enumerate(points.items()):
+        front = [each for each in sorted(own) if all(ms >= each[0] or top1 < each[1] for ms, top1, _ in own)]
+        # The curve always ends at the baseline, though a faster model may beat that by chance.
+        latencies_ms, accuracies, _ = zip(*sorted({*front, own[0]}), strict=True)
+        axes.plot(latencies_ms, accuracies, color=f"C{place}", label=model)
+        for ms, top1, kind in own:
+            axes.plot(ms, top1, MARKERS[kind], color=f"C{place}")
+    for kind in dict.fromkeys(kind for own in points.values() for *_, kind in own):
+        axes.plot([], [], MARKERS[kind], color="gray", label=kind)
+    axes.set_xscale("log")
+    limits = axes.get_xlim()
+    axes.set_xticks(TICKS_MS, [str(each) for each in TICKS_MS])
+    axes.set(xlim=limits, xlabel="measured latency (ms)", ylabel="measured top-1 (%)")
+    axes.minorticks_off()
+    figure.legend(loc="outside right center", frameon=False)
     return figure
 
 
-def _draw(axes: Axes, result: Result) -> None:
-    speedup, drop, baselines = result.speedup_over_best, result.drop_points, result.baselines
-    assert speedup and drop and baselines and result.dense and result.pruned
-    best = next(each for each in baselines if each.name == result.best_baseline)
-    assert best.test_accuracy
-    axes.plot(best.speedup, result.dense.accuracy, "D", color="C7", label="as given, in PyTorch")
-    axes.plot(1, best.test_accuracy, "s", color="C1", label="best free conversion")
-    # The others are not scored on the test images.
-    others = [best.speedup / each.speedup for each in baselines if each.name not in ("given", best.name)]
-    on_axis = axes.get_xaxis_transform()
-    axes.plot(others, [0.03] * len(others), "|", color="C1", transform=on_axis, label="other conversions")
-    errors = [[drop.high - drop.measured], [min(drop.measured - drop.low, 100 - result.pruned.accuracy)]]
-    point = 1 / speedup.measured, result.pruned.accuracy
-    axes.errorbar(
-        *point, errors, fmt="o", color="C0", elinewidth=0.6, label="vitprune, with its 95% interval"
-    )
-    axes.set_xscale("log")
-    axes.set_xticks(TICKS, [f"{each:g}" for each in TICKS])
-    axes.minorticks_off()
-    axes.autoscale()
-    axes.margins(0.1, 0.15)
+def _points(result: Result, with_baseline: bool) -> Iterator[tuple[float, float, str]]:
+    """Yields the latency, the test accuracy and the kind of a run's best baseline and of its own model."""
+    best = next(each for each in result.baselines if each.name == result.best_baseline)
+    assert best.test_accuracy and result.pruned
+    if with_baseline:
+        yield best.latency_ms, best.test_accuracy, "best free conversion"
+    if result.found_by != best.name:
+        kind = "with a fallback" if result.fallback else "student" if result.student else "pruned"
+        yield result.pruned.latency_ms, result.pruned.accuracy, kind
 
 
 def main() -> None:
