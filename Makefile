@@ -30,8 +30,6 @@ benchmarks: $(INSTALLED)
 	$(BIN)/python -m benchmarks.frontier $(ARGS) --workload vit-base-imagenet --speedups 1.6 --methods ours resolution tome int8
 	$(BIN)/python -m benchmarks.joint $(ARGS) --workload resnet18-steel --speedup 7 --fewer-params 90 --recovery-minutes 1.25
 	$(BIN)/python -m benchmarks.predictor $(ARGS) --workload dinov2-caltech101
-	test -f $(RESULTS)/served.json || $(BIN)/python -m benchmarks.served $(ARGS)
-	test -f $(RESULTS)/engine.json || $(BIN)/python -m benchmarks.engine $(ARGS)
 	test -f $(RESULTS)/policy.json || $(BIN)/python -m benchmarks.policy
 	test -f $(RESULTS)/leaderboard.json || $(BIN)/vitprune leaderboard --evaluations 6 12 --out $(RESULTS)
 	$(BIN)/python -m benchmarks.pages

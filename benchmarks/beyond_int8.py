@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks import served, workloads
 from vitprune import pipeline
 from vitprune.core.config import Config
 from vitprune.core.plan import Plan
@@ -38,22 +38,15 @@ VIT_BASE = partial(Case, "ViT-B on ImageNet, without labels", "vit-base-imagenet
 AT_SPEED = OVER_BEST | {"max_drop": 10}
 STUDENT, FALLBACK = {"student": "timm/resnet18.a1_in1k"}, {"fallback": True}
 CASES = {
-    "steel-dinov2": STEEL(OVER_BEST),
-    "steel-dinov2-short": STEEL(OVER_BEST | {"time_limit": 10}, "in 10 minutes"),
-    "steel-student": STEEL(OVER_BEST | STUDENT, "with a student"),
-    "steel-resnet": Case("ResNet-18 on steel defects", "resnet18-steel", OVER_BEST | {"time_limit": 10}),
-    **{
-        f"caltech-{seed}": CALTECH(OVER_BEST | {"time_limit": 15, "seed": seed}, f"seed {seed}")
-        for seed in range(3)
-    },
-    "caltech-fallback": CALTECH(OVER_BEST | STUDENT | FALLBACK, "with a student and a fallback"),
-    "caltech-2.5x": CALTECH(AT_SPEED | {"speedup": 2.5}),
-    "caltech-own-size": CALTECH(
-        AT_SPEED | {"speedup": 1.7, "levers": ("depth", "width", "tokens", "bits")}, "at its own image size"
+    "steel-dinov2": STEEL(OVER_BEST | {"time_limit": 10}),
+    "steel-student": STEEL(OVER_BEST | STUDENT | {"time_limit": 12}, "with a student"),
+    "steel-resnet": Case("ResNet-18 on steel defects", "resnet18-steel", OVER_BEST | {"time_limit": 5}),
+    "caltech": CALTECH(AT_SPEED | {"speedup": 2, "time_limit": 10}),
+    "caltech-student": CALTECH(AT_SPEED | STUDENT | {"speedup": 4, "time_limit": 20}, "with a student"),
+    "caltech-fallback": CALTECH(
+        OVER_BEST | STUDENT | FALLBACK | {"time_limit": 20}, "with a student and a fallback"
     ),
-    "caltech-student": CALTECH(AT_SPEED | STUDENT | {"speedup": 4}, "with a student"),
-    "caltech-depth": CALTECH({"batch_size": 1, "time_limit": 30}, "by depth alone"),
-    "vit-base": VIT_BASE(AT_SPEED | {"speedup": 1.4}),
+    "vit-base": VIT_BASE(AT_SPEED | {"speedup": 1.4, "time_limit": 10}),
     "vit-base-fallback": VIT_BASE(OVER_BEST | FALLBACK, "with a fallback"),
     "digits": Case("DINOv2-small on the digits", None, {}, "by `make run`"),
 }
@@ -61,11 +54,17 @@ CASES = {
 
 @dataclass(frozen=True)
 class Record:
-    """A run's result, with its machine and the most memory that its process has held."""
+    """A run's result and its machine.
+
+    Attributes:
+        peak_gb: The most memory that its process has held.
+        speedup_alone: Its speed-up over the best baseline, as `alone.py` times both files.
+    """
 
     machine: str
     result: Result
     peak_gb: float | None = None
+    speedup_alone: float | None = None
 
     @classmethod
     def of(cls, result: Result) -> "Record":
@@ -87,7 +86,8 @@ def measure(name: str, data_root: Path, results: Path) -> Record:
     out = workloads.ROOT / "runs" / f"beyond-{name}"
     flags: dict[str, Any] = case.flags | {"out": out, "resume": out.exists()}
     config, given = _inputs(case.workload, flags, data_root)
-    write_json(path, record := Record.of(pipeline.run(config, workloads.PROGRESS, given)))
+    write_json(path, record := Record.of(result := pipeline.run(config, workloads.PROGRESS, given)))
+    write_json(path, record := replace(record, speedup_alone=served.speedup_alone(result, config, given)))
     return record
 
 
@@ -99,7 +99,7 @@ def _inputs(workload: str | None, flags: dict[str, Any], data_root: Path) -> tup
 
 
 def table(records: Mapping[str, Record]) -> Iterator[str]:
-    yield "| Case | CPU | Plan | Speed-up | Over | Top-1 | Points lost | Minutes | Finetuning | GB |"
+    yield "| Case | Plan | Speed-up | Alone | Over | Top-1 | Points lost | Minutes | Finetuning | GB |"
     yield "|---" * 10 + "|"
     for name, record in records.items():
         result = record.result
@@ -107,9 +107,9 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
         assert speedup and drop and result.dense and result.pruned
         cells = [
             f"`{name}`",
-            record.machine,
             f"{_changes(result.plan) or 'no change'} ({result.found_by})",
             workloads.speedup_text(speedup),
+            f"{record.speedup_alone:.2f}x" if record.speedup_alone else "",
             f"`{result.best_baseline or result.deployment.runtime + '-float32'}`",
             f"{result.dense.accuracy:.1f}, {result.pruned.accuracy:.1f}",
             f"{drop.measured:z.1f} ({drop.low:z.1f} to {drop.high:z.1f})",
@@ -118,6 +118,7 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
             f"{record.peak_gb:.1f}" if record.peak_gb else "",
         ]
         yield f"| {' | '.join(cells)} |"
+    yield f"\nMeasured on {' and '.join(sorted({each.machine for each in records.values()}))}."
 
 
 def _changes(plan: Plan | None) -> str:

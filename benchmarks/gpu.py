@@ -196,7 +196,9 @@ def measure(work: Callable[[], Part], file: Path, seconds: float) -> Part:
     if seconds <= 0:
         return Part(failure="No time was left for it.")
     context, watch = multiprocessing.get_context("forkserver"), Stopwatch()
-    context.set_forkserver_preload(["pytest", "benchmarks.beyond_int8"])
+    context.set_forkserver_preload(
+        ["pytest", "benchmarks.beyond_int8", "vitprune.runtimes.onnx", "onnxscript"]
+    )
     (process := context.Process(target=_write_part, args=(work, file))).start()
     process.join(seconds)
     failure = "It ran out of time." if process.is_alive() else f"It ended with status {process.exitcode}."

@@ -3,18 +3,18 @@
 import argparse
 import re
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks import (
     beyond_int8,
-    engine,
     frontier_record,
     joint_record,
     policy,
     predictor,
-    served,
     workloads,
 )
 from benchmarks.beyond_int8 import Record
@@ -23,6 +23,7 @@ from vitprune.core.errors import InputError
 from vitprune.core.leaderboard import Leaderboard
 from vitprune.core.result import Estimate, Result
 from vitprune.core.storage import read_json
+from vitprune.predictor.pareto import non_dominated
 
 PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "beyond-int8.png"
 TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
@@ -63,10 +64,6 @@ def _table(name: str) -> Iterator[str]:
             return _headlines(stored_runs())
         case "baselines":
             return _baselines(stored_runs()[SHOWN].result)
-        case "served":
-            return served.table(read_json(path, served.Record))
-        case "engine":
-            return engine.table(read_json(path, engine.Record))
         case "frontier":
             return frontier_record.table(read_json(path, frontier_record.Frontier))
         case "joint":
@@ -133,10 +130,11 @@ def plot(runs: Mapping[str, Record]) -> Figure:
             own = points.setdefault(beyond_int8.CASES[name].model, [])
             own += _points(record.result, with_baseline=not own)
     for place, (model, own) in enumerate(points.items()):
-        front = [each for each in sorted(own) if all(ms >= each[0] or top1 < each[1] for ms, top1, _ in own)]
+        latencies_ms, accuracies, _ = map(np.array, zip(*own, strict=True))
+        front = compress(own, non_dominated(accuracies, latencies_ms))
         # The curve always ends at the baseline, though a faster model may beat that by chance.
-        latencies_ms, accuracies, _ = zip(*sorted({*front, own[0]}), strict=True)
-        axes.plot(latencies_ms, accuracies, color=f"C{place}", label=model)
+        curve = np.array(sorted(each[:2] for each in {*front, own[0]}))
+        axes.plot(*curve.T, color=f"C{place}", label=model)
         for ms, top1, kind in own:
             axes.plot(ms, top1, MARKERS[kind], color=f"C{place}")
     for kind in dict.fromkeys(kind for own in points.values() for *_, kind in own):

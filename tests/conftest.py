@@ -1,6 +1,5 @@
 import gc
 import os
-from functools import cache
 
 # Set before the Hub client is imported: no test may download anything.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -9,14 +8,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 from safetensors.torch import save_file
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import tests.fake_runtime  # noqa: F401
 from tests.helpers import TINY, TINY_NAME, tiny_vit, write_images
-from vitprune import budget
-from vitprune.pruning import metrics
-from vitprune.report import charts, run_log
-from vitprune.runtimes import devices, timing
+from tests.shortcuts import shorten_runs
 
 COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}
 
@@ -28,36 +23,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def brief_timings():
-    """No test asserts a real speed, so none needs a steady one. Nor does any need a fine bootstrap."""
+def brief_runs():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(budget, "MAX_TIMING_SECONDS", 0.05)
-        patch.setattr(timing, "BLOCK_SECONDS", 1e-4)
-        patch.setattr(metrics, "RESAMPLES", 20)
-        # Only test_cuda.py trains on a GPU, whose results do not repeat bit for bit.
-        patch.setattr(devices, "has_working_gpus", lambda: False)
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def blank_charts():
-    """Each run still builds its charts. Only test_report.py and runs in new processes draw them."""
-
-    class BlankCanvas(run_log.FigureCanvasAgg):
-        def draw(self):
-            self.renderer = self.get_renderer()
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run_log, "FigureCanvasAgg", BlankCanvas)
-        patch.setattr(charts, "embedded", lambda _: "data:,")
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def one_operator_registry():
-    """PyTorch would translate all its operators anew for each export, at more cost than a tiny model."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib)))
+        shorten_runs(patch)
         yield
 
 

@@ -6,16 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import save_file
 
-from vitprune import Plan, budget
+from tests.shortcuts import shorten_runs
+from vitprune import Plan
 from vitprune.cli import main
 from vitprune.compression import cutting
 from vitprune.data.images import ImageSet
 from vitprune.pruning.recipes import paper, quick
 from vitprune.pruning.trainer import TrainOptions
-from vitprune.runtimes import timing
 
 # Of 90 images, the last batch leaves one process none.
 PART, BATCH_SIZE = 16, 89
@@ -50,8 +51,8 @@ if __name__ == "__main__":
         return profile(space, evaluator, run)
 
     ImageSet.__getitem__ = lambda images, index: (reads.append(index), read(images, index))[1]
-    budget.MAX_TIMING_SECONDS, paper.IMAGES_PER_PART, quick.BATCH_SIZE = 0.1, PART, BATCH_SIZE
-    cutting.measure_profile, timing.BLOCK_SECONDS = with_jobs, 1e-4
+    paper.IMAGES_PER_PART, quick.BATCH_SIZE, cutting.measure_profile = PART, BATCH_SIZE, with_jobs
+    shorten_runs(pytest.MonkeyPatch())
     status = main([*sys.argv[2:], "--out", str(out / "run")])
     (out / f"reads-{os.environ['RANK']}").write_text(str(len(reads)))
     sys.exit(status)

@@ -17,6 +17,7 @@ from benchmarks import (
     peers,
     policy,
     predictor,
+    served,
     workloads,
 )
 from benchmarks.frontier_record import OURS, Frontier, Point, Spent, table
@@ -153,6 +154,16 @@ def test_a_whole_run_is_measured_once_and_stored_without_paths(config, tmp_path,
     monkeypatch.setattr(beyond_int8, "pipeline", None)
     beyond_int8.main()
     assert capsys.readouterr().out == printed
+
+
+@pytest.mark.slow
+def test_a_delivered_file_and_its_baseline_are_each_timed_alone(config, tmp_path, monkeypatch):
+    write_json(tmp_path / "plan.json", Plan(attention=(1,)))
+    flags = beyond_int8.OVER_BEST | {"runtime": "onnx", "plan": tmp_path / "plan.json", "epochs": 0}
+    case = beyond_int8.Case("Tiny", "dinov2-cifar10", flags | {"skip_accuracy_check": True})
+    monkeypatch.setattr(beyond_int8, "CASES", {"tiny": case})
+    monkeypatch.setattr(served, "ALTERNATIONS", 1)
+    assert beyond_int8.measure("tiny", tmp_path, tmp_path).speedup_alone > 0
 
 
 def test_a_peers_head_is_refitted_alike_whether_the_dense_logits_are_stored_or_not(config, monkeypatch):

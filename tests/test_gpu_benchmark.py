@@ -1,5 +1,6 @@
 """The GPU benchmark, on the CPU and at a small size."""
 
+import os
 import subprocess
 import sys
 import time
@@ -14,15 +15,26 @@ from vitprune.core.storage import read_json
 
 # A GPU machine may lack these, or have versions that fail.
 UNUSED = ("transformers", "openvino", "nncf", "peft", "ftfy")
+# Each part's process imports the main script again, and so gets the shortcuts too.
+BRIEF = """
+import pytest
+from benchmarks import gpu
+from tests.shortcuts import shorten_runs
+
+shorten_runs(pytest.MonkeyPatch())
+if __name__ == "__main__":
+    gpu.main()
+"""
 
 
 @pytest.mark.slow
 def test_every_part_runs_without_the_unused_packages_and_the_profile_opens(tmp_path, monkeypatch):
     for name in UNUSED:
         (tmp_path / f"{name}.py").write_text("raise ImportError")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (tmp_path / "brief.py").write_text(BRIEF)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}")
     flags = ["--device", "cpu", "--small", "--out", str(tmp_path)]
-    subprocess.run([sys.executable, "-m", "benchmarks.gpu", *flags], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, tmp_path / "brief.py", *flags], cwd=ROOT, check=True)
     parts = read_json(tmp_path / "gpu.json", gpu.Report).parts
     runs = {name: part.result for name, part in parts.items() if part.result}
     assert list(runs) == ["front-door", "deploy-on-cpu", "cnn", "widths", "tokens", "optimize"]

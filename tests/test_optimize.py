@@ -29,6 +29,7 @@ from vitprune.evaluator.baselines import Baselines
 from vitprune.pruning.sizes import count_macs
 from vitprune.report.summary import print_result
 from vitprune.runtimes import RUNTIMES
+from vitprune.runtimes.eager import TorchRuntime
 
 BRIEF = {"algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 0, "num_threads": 1}
 FLAGS = [word for name, value in BRIEF.items() for word in (f"--{name.replace('_', '-')}", str(value))]
@@ -86,16 +87,32 @@ def test_a_baseline_that_meets_the_target_is_delivered_with_no_search(tmp_path):
     assert shown < progress.events.index("Testing both models")
 
 
+def test_a_delivered_float_baseline_runs_over_the_test_images_once(tmp_path):
+    result = optimize(tmp_path, speedup=1, runtime="torch", progress=(progress := Figures()))
+    assert (result.found_by, result.drop_points.measured) == ("given", 0)
+    assert sum(each.startswith("Testing the") for each in progress.events) == 1
+
+
+def test_a_float_baseline_whose_file_is_wrong_gets_no_verdict(tmp_path, monkeypatch):
+    def open_negated(self, folder, load_model):
+        (loaded := load_model()).head.weight.data.neg_()
+        return self.build(loaded, ())
+
+    monkeypatch.setattr(TorchRuntime, "open", open_negated)
+    with pytest.raises(vitprune.VitpruneError, match="would not compute"):
+        optimize(tmp_path, speedup=1, runtime="torch")
+
+
 def test_only_the_best_baseline_is_scored_beyond_the_tables_images(tmp_path, monkeypatch):
     monkeypatch.setitem(RUNTIMES, "floats", f"{fake_runtime.__name__}:FakeEager")
-    choose, score, whole = opening.choose_budget, Baselines._score, []
+    choose, score, whole = opening.choose_budget, Baselines._outputs, []
     monkeypatch.setattr(opening, "choose_budget", lambda *given: replace(choose(*given), table_images=10))
 
     def counted(self, conversion, count):
-        whole.extend([conversion.name] * (count > 10))
+        whole.extend([conversion.name] * (count is None))
         return score(self, conversion, count)
 
-    monkeypatch.setattr(Baselines, "_score", counted)
+    monkeypatch.setattr(Baselines, "_outputs", counted)
     monkeypatch.setattr(Baselines, "_speed", lambda _, row: 1 + (row.conversion.name == "onnx-float32"))
     result = optimize(tmp_path, speedup=1.5)
     assert whole == [result.best_baseline]

@@ -48,9 +48,3 @@ def test_a_cut_is_begun_only_with_time_to_finish_its_step_and_a_replay_decides_a
     assert own.has_time("first", 300)
     clock[0] += 100
     assert not own.has_time("second", 300) and own.has_time("first", 300)
-
-
-def test_the_set_up_of_a_training_is_not_taken_from_its_share(clock):
-    pace = Pacer(1_100).pace("trial", 0.1, image_seconds=0.01)
-    clock[0] += 100
-    assert pace(0) * ROUNDS == pytest.approx(10_000, rel=0.01)

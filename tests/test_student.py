@@ -124,7 +124,8 @@ def test_a_student_takes_the_smallest_size_that_ties_with_its_own(monkeypatch, w
 
     monkeypatch.setattr(Sizes, "take", lambda _, size: scored(wrong[size]))
     evaluator = Mock(teacher=Mock(dense_score=scored(0).score))
-    assert Sizes([16, 8, 4], Plan, Mock(), evaluator, Mock()).smallest(lambda _: 1, None) == expected
+    evaluator.workload.card.input_shape = (3, 16, 16)
+    assert Sizes([8, 4], Plan, Mock(), evaluator, Mock()).smallest(lambda _: 1, None) == expected
 
 
 def test_a_baseline_is_still_the_users_model(students, images, tmp_path):

@@ -18,8 +18,8 @@ from torchvision.transforms import Compose, Resize, ToTensor
 
 import vitprune
 from tests.helpers import tiny_vit, write_images
+from tests.shortcuts import PRELOADED, shorten_runs
 from tests.test_run import BRIEF, stored
-from vitprune import budget
 from vitprune.cli import main
 from vitprune.compression.search import Search
 from vitprune.evaluator import worker
@@ -82,7 +82,7 @@ def assert_same_run(out, expected):
 
 
 def run_until_killed(flags, step):
-    budget.MAX_TIMING_SECONDS = 0.3
+    shorten_runs(pytest.MonkeyPatch())
     counting(pytest.MonkeyPatch(), step, lambda: os.kill(os.getpid(), signal.SIGKILL))
     main(flags)
 
@@ -94,7 +94,7 @@ def test_run_that_is_killed_and_resumed_ends_as_the_one_left_alone(flags, alone,
     kind = ("batch", "evaluation", "repair")[seed % 3]
     step = kind, random.Random(seed).randrange(needed[kind])
     context, flags = multiprocessing.get_context("forkserver"), [*flags, "--out", str(tmp_path)]
-    context.set_forkserver_preload(["vitprune.pipeline"])
+    context.set_forkserver_preload(PRELOADED)
     process = context.Process(target=run_until_killed, args=(flags, step))
     process.start()
     process.join()

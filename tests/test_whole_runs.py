@@ -13,9 +13,10 @@ import pytest
 
 import vitprune
 from tests.helpers import ROOT, slow
+from tests.shortcuts import PRELOADED, shorten_runs
 from tests.small_runs import searched
 from tests.test_run import stored
-from vitprune import InputError, budget
+from vitprune import InputError
 from vitprune.cli import main
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV
 from vitprune.evaluator import verification as verify
@@ -60,7 +61,9 @@ def brief_evaluation(monkeypatch):
 
 def interrupt_at_a_new_write(flags, log, how):
     """Runs until a write that no earlier attempt was interrupted at, and stops before its rename."""
-    budget.MAX_TIMING_SECONDS, real, counts = 0.1, Path.replace, Counter()
+    real, counts = Path.replace, Counter()
+    if how == "kill":
+        shorten_runs(pytest.MonkeyPatch())
 
     def replace(source, target):
         counts[target.name] += 1
@@ -80,12 +83,11 @@ def interrupt_at_a_new_write(flags, log, how):
 
 
 @pytest.mark.parametrize("how", ["kill", "ctrl-c"])
-def test_a_run_that_is_interrupted_at_every_write_ends_whole(finished, how, tmp_path, capsys, monkeypatch):
+def test_a_run_that_is_interrupted_at_every_write_ends_whole(finished, how, tmp_path, capsys):
     (flags, expected), out, log = finished, tmp_path / "run", tmp_path / "writes"
     flags, verified = [*flags, "--out", str(out)], None
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["vitprune.pipeline", __name__])
-    monkeypatch.setattr(budget, "MAX_TIMING_SECONDS", 0.1)
+    context.set_forkserver_preload(PRELOADED)
     log.touch()
     while True:
         if how == "kill":

@@ -61,22 +61,19 @@ class Pacer:
         self.step_seconds = watch.seconds
 
     def pace(self, name: str, share: float, image_seconds: float, is_step: bool = True) -> Pace:
-        """Returns the pace at which a training takes this share of the time that is left at its first round.
+        """Returns the pace at which a training takes this share of the time that is left.
 
         `image_seconds` is a forecast for the first round. Each later round follows the one before it, so the
         training ends on time even when the machine's speed changes. A step also leaves time to measure it.
         """
         if self.seconds == math.inf:
             return unpaced
-        begun, end = list[tuple[int, int, float]](), 0.0
+        end = self.watch.seconds + share * self.seconds_left - is_step * self.step_seconds
+        begun: list[tuple[int, int, float]] = []
 
         def images(number: int) -> int:
-            nonlocal end
             now, each = self.watch.seconds, image_seconds
-            if not begun:
-                # The training's set-up, such as fitting a student's link, can take as long as a whole trial.
-                end = now + share * self.seconds_left - is_step * self.step_seconds
-            else:
+            if begun:
                 earlier, count, then = begun[-1]
                 each = (now - then) / max(count * (number - earlier), 1)
             count = self._count(f"{name}, round {number}", (end - now) / (ROUNDS - number) / each)

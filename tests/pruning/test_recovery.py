@@ -306,3 +306,13 @@ def test_tensors_share_few_learning_rates_that_follow_their_magnitudes():
         for each in group["params"]:
             exact = quick.TRANSFORMER_LEARNING_RATE * float(each.detach().square().mean().sqrt())
             assert group["lr"] == pytest.approx(exact, rel=0.2)
+
+
+def test_only_a_cnn_goes_on_at_a_lower_rate_after_a_whole_finetuning():
+    def rate(model, is_further):
+        targets = quick.TeacherOutputs(torch.randn(8, 4), None, None)
+        recipe = quick.QuickRecipe(model, unlabelled(random_images(8)), targets, 0, is_further=is_further)
+        return recipe.optimiser.param_groups[0]["lr"]
+
+    cnn, vit = nn.Conv2d(3, 4, 3), tiny_vit()
+    assert rate(cnn, True) < rate(cnn, False) / 2 and rate(vit, True) == rate(vit, False)

@@ -58,12 +58,8 @@ class Compression:
             baselines.best.conversion.is_int8 and baselines.gain(baselines.best) >= LEAST_GAIN
         )
         is_int8 = "bits" in space.levers and int8_pays
-        workload = evaluator.workload
-        # A student is distilled before any cut, be it at the user's own size.
-        self._own_size = min(workload.card.input_shape[1:]) if workload.teacher else None
-        smaller = space.image_sizes(workload) if is_for_speed and run.config.recipe == "quick" else []
         self._sizes = Sizes(
-            list(filter(None, (self._own_size, *smaller))),
+            space.image_sizes(evaluator.workload) if is_for_speed and run.config.recipe == "quick" else [],
             lambda size: in_int8(size, evaluator) if is_int8 else Plan(image_size=size),
             space,
             evaluator,
@@ -137,7 +133,7 @@ class Compression:
             size = sizes.smallest(lambda _: most, OVER_TARGET * wanted)
         else:
             size = sizes.smallest(self._most_points, None)
-        if size := size or self._own_size:
+        if size := size or self._sizes.own:
             ahead = max(self._run.pacer.steps_left(0), 1)
             self._add_size(size, ahead)
 
@@ -195,7 +191,7 @@ class Compression:
         """Makes a step of about this speed-up, unless it would be late, gain too little or be a repeat."""
         done = len(self.steps.figures)
         # No cut makes a student slower.
-        if self._own_size and all(each.speedup >= goal for each in self.steps.floors):
+        if self._sizes.own and all(each.speedup >= goal for each in self.steps.floors):
             return False
         if done and not self._run.pacer.has_time(f"a cut after {done}", self._evaluator.budget.cut_seconds):
             return False

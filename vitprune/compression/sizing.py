@@ -27,22 +27,24 @@ LEFT_SHARE = 0.25
 class Sizes:
     """Tries image sizes, and keeps the model of each trial for its later finetuning.
 
-    Args:
-        sizes: The sizes on offer, the largest first. A student's start with the user's own size.
+    Attributes:
+        own: The user's own size, if the model is a student. That is distilled before any cut, at any size.
+        sizes: The sizes on offer, the largest first: any `own` size, and then the `smaller` ones.
         plan_at: Gives the uncut model's plan at a size.
     """
 
     def __init__(
         self,
-        sizes: Sequence[int],
+        smaller: Sequence[int],
         plan_at: Callable[[int | None], Plan],
         space: SearchSpace,
         evaluator: Evaluator,
         run: Run,
     ) -> None:
-        self.sizes, self.plan_at = sizes, plan_at
+        workload = evaluator.workload
+        self.own = min(workload.card.input_shape[1:]) if workload.teacher else None
+        self.sizes, self.plan_at = list(filter(None, (self.own, *smaller))), plan_at
         self._space, self._evaluator, self._run = space, evaluator, run
-        self._is_student = bool(evaluator.workload.teacher)
         self._tried: dict[int, Candidate] = {}
 
     def smallest(self, max_drop: Callable[[int], float], most_speedup: float | None) -> int | None:
@@ -53,10 +55,10 @@ class Sizes:
                 return True
             return bool(most_speedup and self.speedup(size) > most_speedup)
 
-        count = bisect_left(self.sizes, True, key=is_too_small)
-        # The size above the chosen one may yet be stepped back to. A student needs the largest in any case.
-        kept = self.sizes[: max(count, self._is_student)][-2:]
-        self._tried = {size: each for size, each in self._tried.items() if size in kept}
+        # A student needs its own size in any case, so that is not tried.
+        count = bisect_left(self.sizes, True, lo=bool(self.own), key=is_too_small)
+        # The size above the chosen one may yet be stepped back to.
+        self._tried = {size: self._tried[size] for size in self.sizes[:count][-2:] if size in self._tried}
         return self.sizes[count - 1] if count else None
 
     def speedup(self, size: int | None) -> float:
@@ -71,11 +73,11 @@ class Sizes:
             return self._tried.pop(size)
         evaluator.restart_from(None)
         with self._run.stage("compress"):
-            if not (self._run.config.most_epochs or self._is_student):
+            if not (self._run.config.most_epochs or self.own):
                 return evaluator.candidate(plan, in_float=True)
             # The first few steps of a finetuning do more than the repair would.
             resized = evaluator.workload.pruner.prune(plan.in_float)
-            if self._is_student and size != self.sizes[0]:
+            if self.own and size != self.own:
                 evaluator.teacher.fit_student_head(resized)
             model = evaluator.scored(resized, plan, in_float=True)
         dense_accuracy = evaluator.teacher.dense_score.accuracy
@@ -85,7 +87,7 @@ class Sizes:
         """Tells whether a size is likely to keep the limit, after a short finetuning if it needs one."""
         evaluator, run, tried = self._evaluator, self._run, self.take(size)
         # So short a finetuning does not improve on a student's fitted head.
-        if self._expected_drop(tried.score) > max_drop and not self._is_student:
+        if self._expected_drop(tried.score) > max_drop and not self.own:
             tried = finetune(tried, evaluator, run, "trial", TRIAL_SHARE, TRIAL_EPOCHS, is_step=False)
         self._tried[size], score = tried, tried.score
         drop = evaluator.teacher.dense_score.accuracy - score.accuracy
@@ -93,14 +95,16 @@ class Sizes:
             f"At {size} px the model loses a measured {drop:z.1f} points on {len(score.divergences):,} "
             f"validation images, after {tried.recovery.epochs if tried.recovery else 0:.2g} epochs."
         )
-        return self._expected_drop(score) <= max_drop or (self._is_student and self._ties_own_size(score))
+        return self._expected_drop(score) <= max_drop or self._ties_own_size(score)
 
     def _ties_own_size(self, score: Score) -> bool:
         """Tells whether a student is as accurate as at the user's own size, for all that the images show.
 
         What it loses at both sizes is for the finetuning to regain, and that is quicker at the smaller one.
         """
-        own = self._tried[self.sizes[0]] = self.take(self.sizes[0])
+        if not self.own:
+            return False
+        own = self._tried[self.own] = self.take(self.own)
         return drop_interval(own.score.correct, score.correct).low <= 0
 
     def _expected_drop(self, score: Score) -> float:

@@ -25,7 +25,6 @@ from vitprune.run import Run
 from vitprune.runtimes.base import Engine, Runtime
 from vitprune.runtimes.onnx_export import shared_exports
 from vitprune.runtimes.timing import Repeats, time_side_by_side
-from vitprune.store.journal import Tensors
 
 # What the best baseline may lose where the target sets no limit.
 USUAL_DROP_POINTS = 1.0
@@ -89,7 +88,7 @@ class Baselines:
             # Only an exported graph can hold two models.
             and (row.conversion.runtime.exports or not config.fallback)
         ]
-        keeping = (row for row in self._contenders() if self._keeps(row, self._max_drop))
+        keeping = (row for row in self._contenders() if self._keeps(row.conversion, self._max_drop))
         self.best = next(keeping, None) or max(self._deliverable, key=_accuracy)
         chooses = config.optimize or config.runtime == AUTO
         self.runtime: Runtime = self.best.conversion.runtime.tuned() if chooses else run.runtime
@@ -120,7 +119,7 @@ class Baselines:
         teacher, figures = self._evaluator.teacher, dict(zip(self.rows, self.figures(), strict=True))
         ranked = self._contenders()
         for row in ranked[: ranked.index(self.best) + 1]:
-            drop = self._whole_drop(row)
+            drop = self._whole_drop(row.conversion)
             keeps = drop <= self._max_drop
             if keeps != (self.given.score.accuracy - row.score.accuracy <= self._max_drop):
                 yield (
@@ -133,7 +132,7 @@ class Baselines:
     @cached_property
     def best_outputs(self) -> Tensor:
         """The best baseline's outputs on the selection images."""
-        return self._evaluator.teacher.outputs(self.engine(self.best))
+        return self._outputs(self.best.conversion, None)
 
     def engine(self, row: Row) -> Engine:
         return self._built(row.conversion)[0]
@@ -166,13 +165,13 @@ class Baselines:
         rows = [row for row in self._deliverable if self._meets(row, target, 1)]
         safe = [row for row in self._fastest_first(rows) if self._meets(row, target, SAFE_MARGIN)]
         ranked = [*sorted(safe, key=_accuracy, reverse=True), *self._fastest_first(rows)]
-        return next((row for row in ranked if self._keeps(row, target.max_drop)), None)
+        return next((row for row in ranked if self._keeps(row.conversion, target.max_drop)), None)
 
     def beating(self, speedup: float, score: Score) -> Row | None:
         """The fastest that is no worse than a model in either figure. `speedup` is over the float model."""
         rows = self._fastest_first([row for row in self._deliverable if self.gain(row) >= speedup])
         better = (row for row in rows if self._whole_score(row.conversion).accuracy >= score.accuracy)
-        return next((row for row in better if self._keeps(row, None)), None)
+        return next((row for row in better if self._keeps(row.conversion, None)), None)
 
     def candidate(self, row: Row) -> Candidate:
         engine, plan = self._built(row.conversion)
@@ -220,18 +219,19 @@ class Baselines:
     def _fastest_first(self, rows: Sequence[Row]) -> list[Row]:
         return sorted(rows, key=self._speed, reverse=True)
 
-    def _keeps(self, row: Row, max_drop: float | None) -> bool:
+    def _keeps(self, conversion: Conversion, max_drop: float | None) -> bool:
+        """Tells whether a conversion keeps this limit, and any on each class, on all the selection images."""
         class_limit = self._run.config.max_class_drop
-        if class_limit is not None and self._whole_score(row.conversion).class_drop_points > class_limit:
+        if class_limit is not None and self._whole_score(conversion).class_drop_points > class_limit:
             return False
         if max_drop is not None and self._run.config.fallback:
             # No threshold can keep a bound that the large model breaks by itself.
             dense = self._evaluator.teacher.dense_score
-            return worst_case_drop(dense.correct, self._whole_score(row.conversion).correct) <= max_drop
-        return max_drop is None or self._whole_drop(row) <= max_drop
+            return worst_case_drop(dense.correct, self._whole_score(conversion).correct) <= max_drop
+        return max_drop is None or self._whole_drop(conversion) <= max_drop
 
-    def _whole_drop(self, row: Row) -> float:
-        return self._evaluator.teacher.dense_score.accuracy - self._whole_score(row.conversion).accuracy
+    def _whole_drop(self, conversion: Conversion) -> float:
+        return self._evaluator.teacher.dense_score.accuracy - self._whole_score(conversion).accuracy
 
     def _meets(self, row: Row, target: Target, margin: float) -> bool:
         reference = self.reference(target, row.conversion.runtime)
@@ -280,28 +280,29 @@ class Baselines:
         """
         if not self._run.config.optimize or conversion.name == GIVEN or conversion.runtime.linear_precisions:
             return False
-        rows = [Row(each, score, np.ones(1)) for each, score in scores.items()]
+        given = next(iter(scores.values()))
         return any(
-            row.conversion.is_int8
-            and rows[0].score.accuracy - row.score.accuracy <= self._max_drop
-            and self._keeps(row, None)
-            for row in rows
+            each.is_int8 and given.accuracy - score.accuracy <= self._max_drop and self._keeps(each, None)
+            for each, score in scores.items()
         )
 
     def _recalled_score(self, conversion: Conversion, count: int | None) -> Score:
-        count = count or len(self._evaluator.teacher.selection.labels)
-        score = partial(self._score, conversion, count)
-        return Score.from_tensors(self._run.journal.once(f"baseline {conversion.name} {count}", score))
+        reference = self._evaluator.teacher.selection.first(count)
+        tensors = self._run.journal.once(
+            f"baseline {conversion.name} {len(reference.labels)}",
+            lambda: reference.score(self._outputs(conversion, count)).as_tensors(),
+        )
+        return Score.from_tensors(tensors)
 
-    def _score(self, conversion: Conversion, count: int) -> Tensors:
+    def _outputs(self, conversion: Conversion, count: int | None) -> Tensor:
+        """Returns the outputs on the first selection images. An exact export takes the dense model's."""
         teacher, engine = self._evaluator.teacher, self._built(conversion)[0]
         if conversion.name == GIVEN or (
             conversion.precision == "float32"
             and teacher.score(engine, count=COMPARED_IMAGES).divergence < EXACT_NATS
         ):
-            reference = teacher.selection.first(count)
-            return reference.score(reference.dense_logits).as_tensors()
-        return teacher.score(engine, count=count, is_quantized=conversion.is_int8).as_tensors()
+            return teacher.selection.dense_logits[:count]
+        return teacher.outputs(engine, count=count, is_quantized=conversion.is_int8)
 
 
 def _accuracy(row: Row) -> float:

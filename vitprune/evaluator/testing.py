@@ -59,6 +59,7 @@ class Model(NamedTuple):
 def compare(
     dense: Model, pruned: Model, baseline: Model | None, workload: Workload, progress: Progress
 ) -> Comparison:
+    """Scores the models on the test images. An engine that stands for several of them runs only once."""
     models, task, card = list(filter(None, (dense, pruned, baseline))), workload.task, workload.card
     everything, step = range(len(workload.test)), _part_size(workload)
     parts, answers, bars = [], [], SILENT if step < len(everything) else progress
@@ -69,9 +70,10 @@ def compare(
         return task.canonical(outputs), labels
 
     for start in progress.track("Testing both models", everything[::step]):
-        outputs, labels = zip(
-            *(run(model, everything[start : start + step]) for model in models), strict=True
-        )
+        part, results = everything[start : start + step], dict[Engine, tuple[Tensor, Tensor]]()
+        for model in models:
+            results[model.engine] = results.get(model.engine) or run(model, part)
+        outputs, labels = zip(*(results[model.engine] for model in models), strict=True)
         reference = Reference(outputs[0], labels[0], task=task)
         parts.append([reference.score(each) for each in outputs])
         answers += reference.answers.tolist() if card.task == "classify" else []

@@ -57,19 +57,29 @@ def verify(
         model = write_model(folder, candidate, evaluator, runtime, intact)
         # From here on, Ctrl-C has nothing better to save than these files.
         run.best_model = run.best_plan = None
-        dense = baselines.engine(baselines.in_float(runtime)) if baselines else evaluator.deployed_dense()
         pruned = runtime.open(folder, lambda: model)
+        references = _references(baselines, evaluator, runtime)
+        if candidate.conversion:
+            # A delivered baseline is tested and timed once, as its file.
+            built = candidate.conversion[1]
+            if built is references["same"] and not runtime.deployment.dtype:
+                # The file then stands for the dense model too, so the test could not show it to be wrong.
+                images = workload.selection.batch(EXPORT_IMAGES)
+                _check_export(built, pruned, images, plan, folder / runtime.file)
+            references = {name: pruned if each is built else each for name, each in references.items()}
         if has_script(card) and isinstance(workload.test, ImageSet):
             served = folder / (OPENVINO if runtime.file == OPENVINO else ONNX)
             check_script(served, runtime.deployment, pruned, workload.test.at(plan.image_size))
         # Points are lost against the user's own model, and not against its 16-bit form.
+        dense, best = references["same"], None
         exact = TorchEngine(original.dense) if runtime.deployment.dtype else dense
-        is_best = bool(baselines and baselines.best.conversion.name == result.found_by)
-        is_exact = bool(baselines and baselines.engine(baselines.best) is exact)
+        if baselines:
+            batch_size = workload.scoring_batch(baselines.best.conversion.is_int8)
+            best = Model(references["best"], "the best baseline", None, batch_size)
         tested = compare(
             Model(exact, "the dense model", None, workload.scoring_batch(False)),
             Model(pruned, "the delivered model", plan.image_size, workload.scoring_batch(plan.is_quantized)),
-            None if is_best or is_exact else _best_baseline(baselines, workload),
+            best,
             workload,
             run.log,
         )
@@ -77,16 +87,6 @@ def verify(
             run.write(CHANGES, tested.changes)
         labels = card.labels if isinstance(card, ModelCard) else card.class_ids
         recalls, target = tested.recalls, result.target
-        references = {"same": dense}
-        if baselines:
-            references |= {"best": baselines.engine(baselines.best)}
-        if baselines and not baselines.table:
-            references |= {"given": baselines.engine(baselines.given)}
-            references |= {row.conversion.name: baselines.engine(row) for row in baselines.rows}
-        if candidate.conversion:
-            # A delivered baseline is timed once, as its file.
-            built = candidate.conversion[1]
-            references = {name: pruned if each is built else each for name, each in references.items()}
         pair = None
         if fallback and baselines:
             # Each round passes over the images twice, so a slow model gets fewer of them.
@@ -126,9 +126,7 @@ def verify(
             )
             result = replace(result, fallback=pair.figures(*latencies_ms))
         if baselines:
-            own = tested.dense.accuracy if is_exact else tested.baseline_accuracy
-            accuracy = tested.pruned.accuracy if is_best else own
-            result = _with_baselines(result, baselines, accuracy, timing, places)
+            result = _with_baselines(result, baselines, tested.baseline_accuracy, timing, places)
     warnings = recalls.warnings(labels, tested.dense.has_labels, target.max_class_drop) if recalls else ()
     return with_verdict(result, run.config, warnings)
 
@@ -212,11 +210,14 @@ def _time(
     return timing, {name: engines.index(each) for name, each in (references | {DELIVERED: pruned}).items()}
 
 
-def _best_baseline(baselines: Baselines | None, workload: Workload) -> Model | None:
-    if not baselines or workload.is_backbone:
-        return None
-    batch_size = workload.scoring_batch(baselines.best.conversion.is_int8)
-    return Model(baselines.engine(baselines.best), "the best baseline", None, batch_size)
+def _references(baselines: Baselines | None, evaluator: Evaluator, runtime: Runtime) -> dict[str, Engine]:
+    """Returns the engines that the delivered model is shown beside, by `--relative-to` and by their names."""
+    if not baselines:
+        return {"same": evaluator.deployed_dense()}
+    rows = {"same": baselines.in_float(runtime), "best": baselines.best}
+    if not baselines.table:
+        rows |= {"given": baselines.given} | {row.conversion.name: row for row in baselines.rows}
+    return {name: baselines.engine(row) for name, row in rows.items()}
 
 
 def _with_baselines(
@@ -244,10 +245,11 @@ def _with_baselines(
 
 def _check_export(loaded: Engine, exported: Engine, images: Tensor, plan: Plan, path: Path) -> None:
     expected = loaded(images).cpu()
-    errors = (exported(images) - expected).abs().reshape(len(images), -1).amax(dim=1)
+    errors = (exported(images).cpu() - expected).abs().reshape(len(images), -1).amax(dim=1)
     # A rounding error can change which tokens merge on a few images.
     if not (errors.median() if plan.merge else errors.max()) <= EXPORT_TOLERANCE * expected.abs().max():
-        raise VitpruneError(f"{path} would not compute what {WEIGHTS} does. Use that file instead.")
+        advice = "" if path.name == WEIGHTS else f" Use {WEIGHTS} instead."
+        raise VitpruneError(f"{path} would not compute what the model does.{advice}")
 
 
 def _figures(
