@@ -41,7 +41,7 @@ CASES = {
     "steel-dinov2": STEEL(OVER_BEST | {"time_limit": 10}),
     "steel-student": STEEL(OVER_BEST | STUDENT | {"time_limit": 12}, "with a student"),
     "steel-resnet": Case("ResNet-18 on steel defects", "resnet18-steel", OVER_BEST | {"time_limit": 5}),
-    "caltech": CALTECH(AT_SPEED | {"speedup": 2, "time_limit": 10}),
+    "caltech": CALTECH(AT_SPEED | {"speedup": 2.5, "time_limit": 8}),
     "caltech-student": CALTECH(AT_SPEED | STUDENT | {"speedup": 4, "time_limit": 20}, "with a student"),
     "caltech-fallback": CALTECH(
         OVER_BEST | STUDENT | FALLBACK | {"time_limit": 20}, "with a student and a fallback"
@@ -80,18 +80,22 @@ def peak_gb() -> float:
 
 def measure(name: str, data_root: Path, results: Path) -> Record:
     """The case's stored record, after the run that it may still need."""
-    case, path = CASES[name], results / f"{name}.json"
-    if path.exists():
+    if (path := results / f"{name}.json").exists():
         return read_json(path, Record)
-    out = workloads.ROOT / "runs" / f"beyond-{name}"
-    flags: dict[str, Any] = case.flags | {"out": out, "resume": out.exists()}
-    config, given = _inputs(case.workload, flags, data_root)
+    results.mkdir(parents=True, exist_ok=True)
+    config, given = inputs(name, data_root)
     write_json(path, record := Record.of(result := pipeline.run(config, workloads.PROGRESS, given)))
     write_json(path, record := replace(record, speedup_alone=served.speedup_alone(result, config, given)))
     return record
 
 
-def _inputs(workload: str | None, flags: dict[str, Any], data_root: Path) -> tuple[Config, Objects]:
+def folder(name: str) -> Path:
+    return workloads.ROOT / "runs" / f"beyond-{name}"
+
+
+def inputs(name: str, data_root: Path) -> tuple[Config, Objects]:
+    workload, out = CASES[name].workload, folder(name)
+    flags: dict[str, Any] = CASES[name].flags | {"out": out, "resume": out.exists()}
     if workload is None:
         return Config.of(flags), Objects()
     config = workloads.with_flags(workload, data_root, flags)
@@ -107,7 +111,7 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
         assert speedup and drop and result.dense and result.pruned
         cells = [
             f"`{name}`",
-            f"{_changes(result.plan) or 'no change'} ({result.found_by})",
+            f"{changes(result.plan)} ({result.found_by})",
             workloads.speedup_text(speedup),
             f"{record.speedup_alone:.2f}x" if record.speedup_alone else "",
             f"`{result.best_baseline or result.deployment.runtime + '-float32'}`",
@@ -121,7 +125,7 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
     yield f"\nMeasured on {' and '.join(sorted({each.machine for each in records.values()}))}."
 
 
-def _changes(plan: Plan | None) -> str:
+def changes(plan: Plan | None) -> str:
     assert plan
     counts = {
         "px": plan.image_size,
@@ -129,7 +133,7 @@ def _changes(plan: Plan | None) -> str:
         "sites": len(plan.attention) + len(plan.gelu),
         "groups": len(plan.widths or {}),
     }
-    return ", ".join(f"{count} {unit}" for unit, count in counts.items() if count)
+    return ", ".join(f"{count} {unit}" for unit, count in counts.items() if count) or "no change"
 
 
 def main() -> None:
@@ -138,7 +142,6 @@ def main() -> None:
     workloads.add_data_root(parser)
     parser.add_argument("--out", type=Path, default=RESULTS)
     flags = parser.parse_args()
-    flags.out.mkdir(parents=True, exist_ok=True)
     records = {name: measure(name, flags.data_root, flags.out) for name in flags.cases}
     print("Measured:\n", *table(records), sep="\n")
 

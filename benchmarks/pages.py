@@ -28,7 +28,7 @@ from vitprune.predictor.pareto import non_dominated
 PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "beyond-int8.png"
 TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 # The run whose baselines are shown.
-SHOWN = "caltech-2.5x"
+SHOWN = "caltech"
 TICKS_MS = (2, 5, 10, 20, 50, 100, 200, 500)
 # The plot's marker for each kind of model.
 MARKERS = {"best free conversion": "s", "pruned": "o", "student": "^", "with a fallback": "P"}

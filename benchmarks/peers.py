@@ -1,9 +1,9 @@
-"""What an engineer would try instead. Every peer drops dead tokens too, and gets the same finetuning."""
+"""What an engineer would try instead. Every peer drops dead tokens too, and runs in int8."""
 
 import copy
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
@@ -14,123 +14,102 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from benchmarks.schedules import SCHEDULES, Schedule, merging
-from vitprune.compression.space import RULES
-from vitprune.core.layout import Layout
-from vitprune.core.plan import MergeKind, Plan
-from vitprune.core.profile import Profile
+from vitprune.core.plan import Plan
 from vitprune.evaluator.evaluator import Evaluator
-from vitprune.predictor.problem import Problem
 from vitprune.pruning.batches import first, run_over
 from vitprune.pruning.families import adapt
 from vitprune.pruning.head import fit_heads
 from vitprune.pruning.pruner import Pruner
 from vitprune.pruning.repair.residual import correct_head
 
-WIDTH_STEPS, STRENGTH_STEPS = 16, 400
+WIDTH_STEPS, MERGE_STEPS = 8, 8
 IMPORTANCE_IMAGES = 128
+INT8 = Plan(linear_precision="int8")
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A faster model before its recovery."""
+    """A faster model before its finetuning."""
 
     description: str
     model: nn.Module
-    image_size: int | None = None
+    plan: Plan = INT8
     needs_head: bool = False
 
 
-def last_blocks(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
-    return _drop_blocks(evaluator, speedup, list(reversed(range(profile.depth))))
+# A peer's ways to make a draft, the mildest first.
+Settings = Sequence[Callable[[], Draft]]
 
 
-def idlest_blocks(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
+def smaller_image(evaluator: Evaluator) -> Settings:
+    workload = evaluator.workload
+    assert workload.layout
+
+    def draft(size: int) -> Draft:
+        return Draft(
+            f"{size} px", workload.pruner.prune(Plan(image_size=size)), replace(INT8, image_size=size)
+        )
+
+    patch = workload.layout.patch_size
+    return [partial(draft, size) for size in range(workload.card.input_shape[1] - patch, 0, -patch)]
+
+
+def last_blocks(evaluator: Evaluator) -> Settings:
+    return _without_blocks(evaluator, range(len(adapt(evaluator.workload.dense).blocks))[::-1])
+
+
+def idlest_blocks(evaluator: Evaluator) -> Settings:
     """Drops the blocks whose output is nearest their input by cosine, which is ShortGPT's criterion."""
     trace = evaluator.teacher.worker.activations().calibration_trace
     similarity = [float(functional.cosine_similarity(*pair, dim=2).mean()) for pair in pairwise(trace)]
-    return _drop_blocks(
-        evaluator, speedup, sorted(range(len(similarity)), key=lambda block: -similarity[block])
-    )
+    return _without_blocks(evaluator, sorted(range(len(similarity)), key=lambda block: -similarity[block]))
 
 
-def resolution(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
-    def draft(size: int) -> Draft:
-        return Draft(
-            f"{size} px", evaluator.workload.pruner.prune(Plan(image_size=size)), size, needs_head=True
-        )
+def tome(evaluator: Evaluator) -> Settings:
+    """Merges the same number of tokens in every block, as ToMe was published."""
+    layout = evaluator.workload.layout
+    assert layout
 
-    assert profile.layout
-    patch = profile.layout.patch_size
-    return _mildest(
-        evaluator, speedup, draft, range(evaluator.workload.card.input_shape[1] - patch, 0, -patch)
-    )
+    def draft(count: int) -> Draft:
+        counts: list[int] = []
+        for _ in range(layout.depth - 1):
+            counts.append(min(count, (layout.patches(None) - sum(counts)) // 2))
+        plan = replace(INT8, merge=tuple(counts), merge_kind="tome")
+        return Draft(f"up to {count} tokens a block", evaluator.workload.pruner.prune(plan.in_float), plan)
 
-
-def tome(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
-    """With the best of our token schedules, among them the published one."""
-    assert profile.layout
-    plan_for = partial(least_merging, profile.layout, Problem.of(profile).latency_model.speedup, None, "tome")
-    aims = [speedup * RULES[profile.env].aim_margin ** step for step in range(8)]
-    drafts = []
-    for schedule in SCHEDULES:
-        plans = [plan_for(schedule, aim) for aim in aims]
-        drafts.append(
-            _mildest(
-                evaluator,
-                speedup,
-                lambda plan: Draft(str(plan), evaluator.workload.pruner.prune(plan)),
-                plans,
-            )
-        )
-    fast_enough = [draft for draft in drafts if _speedup(evaluator, draft) >= speedup]
-    return max(fast_enough or drafts[:1], key=lambda draft: evaluator.teacher.score(draft.model).rank)
+    step = max(layout.patches(None) // 2 // MERGE_STEPS, 1)
+    return [partial(draft, step * each) for each in range(1, MERGE_STEPS + 1)]
 
 
-def least_merging(
-    layout: Layout,
-    predict: Callable[[Plan], float],
-    image_size: int | None,
-    kind: MergeKind,
-    schedule: Schedule,
-    speedup: float,
-) -> Plan:
-    """The weakest setting that is predicted to give the speed-up, or else the strongest."""
-
-    def setting(step: int) -> Plan:
-        return merging(layout, image_size, kind, schedule, step / STRENGTH_STEPS)
-
-    # A light merge costs more time than it saves, so the bisection could pass over no merge at all.
-    if predict(setting(0)) >= speedup:
-        return setting(0)
-    steps = range(STRENGTH_STEPS)
-    return setting(bisect_left(steps, speedup, key=lambda step: predict(setting(step))))
-
-
-def width(evaluator: Evaluator, profile: Profile, speedup: float) -> Draft:
-    """Torch-Pruning on every FFN and attention head, by first-order Taylor importance."""
+def width(evaluator: Evaluator) -> Settings:
+    """Runs Torch-Pruning on every FFN and attention head, by first-order Taylor importance."""
 
     def draft(step: int) -> Draft:
-        model = _pruned(evaluator, step / WIDTH_STEPS)
-        return Draft(f"{step}/{WIDTH_STEPS} of the inner channels gone", Pruner(model, True).prune(Plan()))
+        model = Pruner(_pruned(evaluator, step / WIDTH_STEPS), drop_dead_tokens=True).prune(Plan())
+        return Draft(f"{WIDTH_STEPS - step}/{WIDTH_STEPS} of the inner channels", model)
 
-    return _mildest(evaluator, speedup, draft, range(1, WIDTH_STEPS))
+    return [partial(draft, step) for step in range(1, WIDTH_STEPS)]
 
 
-PEERS: dict[str, Callable[[Evaluator, Profile, float], Draft]] = {
+PEERS: dict[str, Callable[[Evaluator], Settings]] = {
+    "smaller image": smaller_image,
     "last blocks": last_blocks,
-    "idlest blocks": idlest_blocks,
-    "resolution": resolution,
-    "tome": tome,
     "width": width,
+    "tome": tome,
+    "idlest blocks": idlest_blocks,
 }
+
+
+def mildest(settings: Settings, is_fast_enough: Callable[[Draft], bool]) -> Draft:
+    """Returns the mildest draft that is fast enough, or else the last."""
+    return settings[bisect_left(settings[:-1], True, key=lambda each: is_fast_enough(each()))]()
 
 
 @torch.no_grad()
 def refit_head(evaluator: Evaluator, draft: Draft) -> None:
     """On the labels where those may be used, and otherwise toward the dense model's logits."""
     targets, family = evaluator.teacher.targets({}), adapt(draft.model)
-    images = first(evaluator.workload.calibration.at(draft.image_size), len(targets.features))
+    images = first(evaluator.workload.calibration, len(targets.features))
     features = run_over(lambda batch: family.features_and_logits(batch)[0], images, "cpu")[0]
     if targets.labels is not None:
         fit_heads(family.heads, features, targets.labels)
@@ -140,29 +119,15 @@ def refit_head(evaluator: Evaluator, draft: Draft) -> None:
         correct_head(draft.model, features, dense_logits - family.heads[0](features))
 
 
-def _mildest(
-    evaluator: Evaluator, speedup: float, draft: Callable[[Any], Draft], options: Sequence[Any]
-) -> Draft:
-    """The mildest option that is measured to be fast enough, or else the last."""
-    index = bisect_left(options[:-1], speedup, key=lambda each: _speedup(evaluator, draft(each)))
-    return draft(options[index])
-
-
-def _speedup(evaluator: Evaluator, draft: Draft) -> float:
-    return evaluator.speedup_of(
-        evaluator.engine(draft.model, Plan(image_size=draft.image_size)), draft.image_size
-    ).measured
-
-
-def _drop_blocks(evaluator: Evaluator, speedup: float, order: list[int]) -> Draft:
-    dense = evaluator.workload.dense
+def _without_blocks(evaluator: Evaluator, order: Sequence[int]) -> Settings:
+    family = adapt(evaluator.workload.dense)
 
     def draft(count: int) -> Draft:
-        kept = [block for index, block in enumerate(adapt(dense).blocks) if index not in order[:count]]
-        model = Pruner(adapt(dense).with_blocks(kept), drop_dead_tokens=True).prune(Plan())
-        return Draft(f"blocks {sorted(order[:count])} gone", model, needs_head=True)
+        kept = [block for index, block in enumerate(family.blocks) if index not in order[:count]]
+        model = Pruner(family.with_blocks(kept), drop_dead_tokens=True).prune(Plan())
+        return Draft(f"{len(kept)} of {len(order)} blocks", model, needs_head=True)
 
-    return _mildest(evaluator, speedup, draft, range(1, len(order)))
+    return [partial(draft, count) for count in range(1, len(order))]
 
 
 @lru_cache(maxsize=1)

@@ -64,7 +64,6 @@ class Reference:
 
     config: Config
     uses_labels: bool = True
-    recovery_minutes: float = 0
     images: ImageBudget | None = None
     finetune: Callable[[Path, Path, Progress], None] | None = None
 
@@ -72,7 +71,6 @@ class Reference:
 WORKLOADS = {
     "dinov2-cifar10": Reference(
         Config("facebook/dinov2-small", data=Path("cifar10"), img_size=112, batch_size=8, num_threads=2),
-        recovery_minutes=10,
         images=ImageBudget(105, 158, 480, 800, 1_000),
     ),
     "vit-base-imagenet": Reference(
@@ -90,7 +88,6 @@ WORKLOADS = {
             batch_size=1,
             num_threads=2,
         ),
-        recovery_minutes=3,
         images=ImageBudget(160, 240, 480, 800, 1_000),
     ),
     "resnet18-steel": Reference(

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ from vitprune.predictor.measured import all_masks
 from vitprune.predictor.problem import Problem
 from vitprune.pruning.recipes.quick import HeadLogits
 from vitprune.runtimes import eager
+from vitprune.runtimes.timing import Repeats
 
 
 @pytest.fixture
@@ -49,7 +51,7 @@ def config(images, tmp_path, monkeypatch):
         evaluations=1,
         skip_accuracy_check=True,
     )
-    reference = workloads.Reference(config, False, 0.005, workloads.ImageBudget(20, 25, 64, 64, 30))
+    reference = workloads.Reference(config, False, workloads.ImageBudget(20, 25, 64, 64, 30))
     monkeypatch.setitem(workloads.WORKLOADS, "dinov2-cifar10", reference)
     monkeypatch.setattr(workloads, "ROOT", tmp_path)
     monkeypatch.setattr(workloads, "RESULTS", tmp_path / "benchmarks" / "results")
@@ -68,44 +70,40 @@ def command(config, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_frontier_measures_every_method_once_and_then_only_reports(command, tmp_path, monkeypatch):
-    printed = command(frontier, "--speedups", "1")
-    stored = read_json(tmp_path / "benchmarks/results/frontier-dinov2-cifar10.json", Frontier)
-    assert {point.method for point in stored.points} == {*frontier.METHODS, "ours + int8"}
+def test_frontier_measures_every_method_once_and_then_only_reports(config, tmp_path, monkeypatch, capsys):
+    flags = beyond_int8.OVER_BEST | {"runtime": "onnx", "speedup": 1, "max_drop": 99, "time_limit": 0.1}
+    write_json(tmp_path / "plan.json", Plan(image_size=8))
+    flags |= {"plan": tmp_path / "plan.json", "skip_accuracy_check": True}
+    monkeypatch.setattr(beyond_int8, "CASES", {"tiny": beyond_int8.Case("Tiny", "dinov2-cifar10", flags)})
+    monkeypatch.setattr(served, "speedup_alone", lambda *_: None)
+    monkeypatch.setattr(frontier, "REPEATS", Repeats(0.01))
+    monkeypatch.setattr(frontier.Bench, "_is_fast_enough", lambda *_: True)
+    monkeypatch.setattr(sys, "argv", ["benchmark", "--case", "tiny"])
+    frontier.main()
+    stored = read_json(path := tmp_path / "benchmarks/results/frontier-tiny.json", Frontier)
+    assert [point.method for point in stored.points] == [OURS, *peers.PEERS]
     assert {len(point.correct) for point in stored.points} == {33}
 
+    printed = capsys.readouterr().out
     monkeypatch.setattr(frontier, "Bench", None)
-    assert command(frontier, "--speedups", "1") == printed
-    with pytest.raises(SystemExit, match="2"):
-        command(frontier, "--speedups", "1", "--recovery-minutes", "1")
-
-
-def test_frontier_adds_no_point_to_those_of_another_machine(command, tmp_path):
-    ours = Point(OURS, "plan", "torch", Estimate(2, 2, 2), "1100", 75, Spent(0, 0, 0), "another CPU", 2.0)
-    write_json(tmp_path / "frontier-dinov2-cifar10.json", Frontier("dinov2-cifar10", 0.005, "1111", (ours,)))
+    frontier.main()
+    assert printed.endswith(capsys.readouterr().out)
+    write_json(path, replace(stored, machine="another CPU", points=stored.points[:1]))
     with pytest.raises(InputError, match="rows from another CPU"):
-        command(frontier, "--speedups", "2", "--out", str(tmp_path))
+        frontier.main()
 
 
-def test_frontier_table_pairs_a_peer_with_ours():
-    ours = Point(OURS, "plan", "torch", Estimate(2, 2, 2), "1100", 75, Spent(0, 0, 0), "one CPU", 2.0)
-    peer = replace(ours, method="peer", correct="1110")
-    lines = table(Frontier("dinov2-cifar10", 10, "1111", (ours, peer)))
-    cells = next(line for line in lines if "peer" in line).split(" | ")
-    assert (cells[3], cells[4][:5], cells[5][:5]) == ("75.0", "+25.0", "+25.0")
+@pytest.mark.parametrize(("needed", "chosen"), [(1, "1"), (3, "3"), (9, "4")])
+def test_a_peer_takes_its_mildest_setting_that_is_fast_enough(needed, chosen):
+    settings = [partial(peers.Draft, name, None) for name in "1234"]
+    assert peers.mildest(settings, lambda draft: int(draft.description) >= needed).description == chosen
 
 
-@pytest.mark.parametrize(("speedup", "is_marked"), [(1.9, True), (2.0, False)])
-def test_frontier_table_marks_a_point_that_missed_its_target(speedup, is_marked):
-    point = Point("peer", "plan", "torch", Estimate(speedup, 1.8, 2.1), "10", 50, Spent(0, 0, 0), "CPU", 2.0)
-    _, _, row, *_ = table(Frontier("dinov2-cifar10", 10, "11", (point,)))
-    assert ("✗" in row) == is_marked
-
-
-def test_frontier_table_names_each_rows_target_where_there_are_several():
-    mild = Point(OURS, "plan", "torch", Estimate(2, 2, 2), "10", 50, Spent(0, 0, 0), "CPU", 1.5)
-    _, _, *rows = table(Frontier("dinov2-cifar10", 10, "11", (replace(mild, target=2.0), mild)))
-    assert [row.split(" | ")[0] for row in rows[:2]] == ["| ours, for 1.5x", "| ours, for 2x"]
+def test_frontier_table_pairs_a_peer_with_ours_and_marks_a_miss():
+    ours = Point(OURS, "plan", Estimate(2, 2, 2), "1100", Spent(0, 0, 0))
+    peer = replace(ours, method="peer", correct="1110", speedup=Estimate(1.9, 1.8, 2.1))
+    _, _, own, other, _ = table(Frontier("CPU", 2, "1111", (ours, peer)))
+    assert "✗" not in own and "| 1.90x ✗ | 75.0 | +25.0 " in other
 
 
 def test_a_checkpoint_that_the_data_root_lacks_is_trained_once(tmp_path, monkeypatch):
@@ -171,7 +169,7 @@ def test_a_peers_head_is_refitted_alike_whether_the_dense_logits_are_stored_or_n
         monkeypatch.setattr(teacher, "MAX_STORED_CLASSES", stored_classes)
         evaluator = workloads.open_evaluator("dinov2-cifar10", config)
         assert isinstance(evaluator.teacher.targets({}).logits, kind)
-        draft = peers.Draft("smaller", evaluator.workload.pruner.prune(Plan(image_size=8)), 8)
+        draft = peers.last_blocks(evaluator)[0]()
         peers.refit_head(evaluator, draft)
         return draft.model.state_dict()
 

@@ -4,11 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from benchmarks.peers import least_merging
-from benchmarks.schedules import SCHEDULES, merging
 from tests.helpers import all_masks, made_up_profile
 from vitprune import InputError, Plan, Target
 from vitprune.core.layout import KernelCost
@@ -131,14 +127,3 @@ def test_two_levers_share_what_they_save_together_evenly():
     shares = lever_shares(MODEL, Plan(gelu=(0,), image_size=16))
     assert [shares.depth, shares.resolution] == pytest.approx(expected / expected.sum())
     assert shares.tokens == shares.dead_tokens == 0
-
-
-@given(st.sampled_from([None, 28, 16]), st.sampled_from(SCHEDULES), st.floats(0, 1))
-def test_every_schedule_of_the_peers_is_one_that_the_model_can_follow(size, schedule, strength):
-    left = FOUR.layout.tokens_left(merging(FOUR.layout, size, "tome", schedule, strength))
-    assert left == sorted(left, reverse=True) and left[-1] > FOUR.layout.prefix_tokens
-
-
-@pytest.mark.parametrize("schedule", ["even", "staged"])
-def test_the_peers_least_merging_just_reaches_the_speedup(schedule):
-    assert 1.2 <= MODEL.speedup(least_merging(FOUR.layout, MODEL.speedup, None, "tome", schedule, 1.2)) < 1.25
