@@ -26,10 +26,8 @@ docs: $(INSTALLED)
 # Each step skips what benchmarks/results has. To measure a figure again, delete its file.
 benchmarks: $(INSTALLED)
 	$(BIN)/python -m benchmarks.beyond_int8 $(ARGS)
-	$(BIN)/python -m benchmarks.frontier $(ARGS) --workload dinov2-caltech101 --speedups 2
-	$(BIN)/python -m benchmarks.frontier $(ARGS) --workload vit-base-imagenet --speedups 1.6 --methods ours resolution tome int8
-	$(BIN)/python -m benchmarks.joint $(ARGS) --workload resnet18-steel --speedup 7 --fewer-params 90 --recovery-minutes 1.25
-	$(BIN)/python -m benchmarks.predictor $(ARGS) --workload dinov2-caltech101
+	$(BIN)/python -m benchmarks.frontier $(ARGS)
+	$(BIN)/python -m benchmarks.joint $(ARGS) --workload resnet18-steel --speedup 7 --fewer-params 90 --recovery-minutes 0.5
 	test -f $(RESULTS)/policy.json || $(BIN)/python -m benchmarks.policy
 	test -f $(RESULTS)/leaderboard.json || $(BIN)/vitprune leaderboard --evaluations 6 12 --out $(RESULTS)
 	$(BIN)/python -m benchmarks.pages

@@ -9,14 +9,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks import (
-    beyond_int8,
-    frontier_record,
-    joint_record,
-    policy,
-    predictor,
-    workloads,
-)
+from benchmarks import beyond_int8, frontier_record, joint_record, policy, workloads
 from benchmarks.beyond_int8 import Record
 from benchmarks.workloads import RESULTS, ROOT
 from vitprune.core.errors import InputError
@@ -29,7 +22,7 @@ PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "
 TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 # The run whose baselines are shown.
 SHOWN = "caltech"
-TICKS_MS = (2, 5, 10, 20, 50, 100, 200, 500)
+TICKS_MS = (0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
 # The plot's marker for each kind of model.
 MARKERS = {"best free conversion": "s", "pruned": "o", "student": "^", "with a fallback": "P"}
 LEADERBOARD_EVALUATIONS = 12
@@ -73,8 +66,6 @@ def _table(name: str) -> Iterator[str]:
             return _standings(read_json(path, Leaderboard))
         case "policy":
             return policy.table(read_json(path, policy.Record))
-        case "predictor":
-            return predictor.table(read_json(path, predictor.HeldOut))
     raise InputError(f"A page has the table {name}, which benchmarks/pages.py does not know.")
 
 

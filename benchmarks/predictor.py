@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--speedup", type=float, default=1.5)
     parser.add_argument("--plans", type=int, default=90)
     parser.add_argument("--work-threads", type=int, help="once the profile is measured, to share the cores")
-    parser.add_argument("--out", type=Path, default=workloads.RESULTS)
+    parser.add_argument("--out", type=Path, default=workloads.ROOT / "runs")
     flags = parser.parse_args()
     flags.out.mkdir(parents=True, exist_ok=True)
 

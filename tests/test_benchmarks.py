@@ -211,7 +211,7 @@ def test_ground_truth_with_shared_blocks_equals_each_plan_evaluated_alone(comman
 @pytest.mark.filterwarnings("ignore:An input array is constant")
 def test_predictor_is_ranked_on_plans_that_it_was_not_fitted_to(command, tmp_path):
     command(predictor, "--speedup", "1", "--plans", "4")
-    held_out = read_json(tmp_path / "benchmarks/results/predictor-dinov2-cifar10-1x.json", predictor.HeldOut)
+    held_out = read_json(tmp_path / "runs/predictor-dinov2-cifar10-1x.json", predictor.HeldOut)
     assert (
         len({each.plan for each in held_out.samples} - {each.plan for each in held_out.profile.samples}) == 4
     )
