@@ -88,11 +88,13 @@ def steps(result: Result) -> Table | None:
         )
         for step in result.steps
     ]
+    # Only the verdict times a pair as one file.
+    has_pairs = any(each.pair_speedup for each in result.steps)
     title = (
-        f"Steps: speed {'predicted' if result.on_target else 'measured'} over the dense float model, "
+        f"Steps: speed {'predicted' if result.on_target or has_pairs else 'measured'} over the dense float model, "
         f"and points measured on {result.steps[0].images:,} validation images"
     )
-    title += "" if any(each.pair_speedup for each in result.steps) else " (vitprune export --pick takes any)"
+    title += "" if has_pairs else " (vitprune export --pick takes any)"
     return Table(title, ("step", "speed-up", "points lost", "at most (90%)", "limit", PLAN), rows)
 
 

@@ -163,7 +163,7 @@ def step_line(step: Step, target: Target, free: float, is_over_best: bool, is_ti
         "over": "It breaks the limit.",
     }
     return (
-        f"Step {step.number} is a {'measured' if is_timed else 'predicted'} "
+        f"Step {step.number} is a {'measured' if is_timed and not step.pair_speedup else 'predicted'} "
         f"{step.delivered_speedup / free:.2f}x as fast as {reference}, and loses a measured "
         f"{step.drop_points:z.1f} points on {step.images:,} validation images (at 90% confidence, at most "
         f"{step.bound_points:z.1f}). "
