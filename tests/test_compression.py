@@ -63,7 +63,7 @@ def test_a_model_at_the_limit_passes_as_seldom_as_the_risk_says(images):
 
 
 def test_too_few_images_are_named():
-    assert "50 selection images are too few" in too_few_images(1, np.ones(50, dtype=bool))
+    assert "50 validation images are too few" in too_few_images(1, np.ones(50, dtype=bool))
     assert too_few_images(1, np.ones(300, dtype=bool)) is None
 
 

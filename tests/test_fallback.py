@@ -20,6 +20,7 @@ from vitprune.core import fallback
 from vitprune.core.deployment import Deployment
 from vitprune.core.result import Step
 from vitprune.core.sequence import RISK
+from vitprune.evaluator.baselines import Baselines
 from vitprune.evaluator.fallback import PairTimer
 from vitprune.pruning.fallback import WithFallback, margins
 from vitprune.runtimes.base import runtime_for
@@ -112,6 +113,7 @@ def test_a_run_delivers_one_file_that_passes_some_images_on(run):
     assert 0 < pair.share < 1 and pair.mean_ms == pytest.approx(result.pruned.latency_ms)
     assert result.steps[0].bound_points <= 4 and 0 < result.steps[0].passed_share < 1
     assert f"{pair.share:.1%} of the test images" in (Path(result.folder) / "README.md").read_text()
+    assert "Steps: speed predicted" in (Path(result.folder) / "report.html").read_text()
 
 
 @pytest.mark.filterwarnings("ignore:.*missed its target")
@@ -149,3 +151,11 @@ def test_a_latency_that_the_slow_path_cannot_meet_is_refused_before_the_search(i
     with pytest.raises(InputError, match="Raise --latency-ms, or leave out --fallback"):
         vitprune.optimize(tiny_vit(depth=1, num_classes=0), images, fallback=True, out=tmp_path, **flags)
     assert not (tmp_path / "steps").exists()
+
+
+@pytest.mark.slow
+def test_too_few_images_for_a_threshold_leave_the_fastest_baseline(images, tmp_path, monkeypatch):
+    monkeypatch.setattr(Baselines, "_contenders", lambda self: self._deliverable[::-1])
+    flags = {"max_drop": 5, "runtime": "onnx", "skip_accuracy_check": True, "num_threads": 1}
+    result = vitprune.optimize(tiny_vit(depth=1, num_classes=0), images, fallback=True, out=tmp_path, **flags)
+    assert result.found_by == "onnx-int8-tuned" and any("too few to confirm" in each for each in result.notes)

@@ -29,7 +29,6 @@ from vitprune.evaluator.baselines import Baselines
 from vitprune.pruning.sizes import count_macs
 from vitprune.report.summary import print_result
 from vitprune.runtimes import RUNTIMES
-from vitprune.runtimes.eager import TorchRuntime
 
 BRIEF = {"algo": "greedy", "compare": "none", "evaluations": 1, "epochs": 0, "num_threads": 1}
 FLAGS = [word for name, value in BRIEF.items() for word in (f"--{name.replace('_', '-')}", str(value))]
@@ -98,7 +97,7 @@ def test_a_float_baseline_whose_file_is_wrong_gets_no_verdict(tmp_path, monkeypa
         (loaded := load_model()).head.weight.data.neg_()
         return self.build(loaded, ())
 
-    monkeypatch.setattr(TorchRuntime, "open", open_negated)
+    monkeypatch.setattr(fake_runtime.FakeRuntime, "open", open_negated)
     with pytest.raises(vitprune.VitpruneError, match="would not compute"):
         optimize(tmp_path, speedup=1, runtime="torch")
 

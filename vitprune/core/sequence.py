@@ -70,6 +70,4 @@ def too_few_images(max_drop: float, dense_correct: Masks | Floats) -> str | None
         if max_drop
         else "No number of images can; allow more."
     )
-    return (
-        f"{len(dense_correct)} selection images are too few to tell a loss of {max_drop:g} points. {advice}"
-    )
+    return f"{len(dense_correct)} validation images are too few to confirm --max-drop {max_drop:g}. {advice}"

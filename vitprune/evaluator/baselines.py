@@ -224,10 +224,12 @@ class Baselines:
         class_limit = self._run.config.max_class_drop
         if class_limit is not None and self._whole_score(conversion).class_drop_points > class_limit:
             return False
-        if max_drop is not None and self._run.config.fallback:
+        teacher = self._evaluator.teacher
+        # With too few images for any bound, no pair is made, and the baseline is judged as it is without one.
+        if max_drop is not None and self._run.config.fallback and teacher.least_bound <= max_drop:
             # No threshold can keep a bound that the large model breaks by itself.
-            dense = self._evaluator.teacher.dense_score
-            return worst_case_drop(dense.correct, self._whole_score(conversion).correct) <= max_drop
+            own = self._whole_score(conversion)
+            return worst_case_drop(teacher.dense_score.correct, own.correct) <= max_drop
         return max_drop is None or self._whole_drop(conversion) <= max_drop
 
     def _whole_drop(self, conversion: Conversion) -> float:
@@ -280,9 +282,9 @@ class Baselines:
         """
         if not self._run.config.optimize or conversion.name == GIVEN or conversion.runtime.linear_precisions:
             return False
-        given = next(iter(scores.values()))
+        given = next((score.accuracy for score in scores.values()), 0)
         return any(
-            each.is_int8 and given.accuracy - score.accuracy <= self._max_drop and self._keeps(each, None)
+            each.is_int8 and given - score.accuracy <= self._max_drop and self._keeps(each, None)
             for each, score in scores.items()
         )
 

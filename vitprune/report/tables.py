@@ -90,8 +90,9 @@ def steps(result: Result) -> Table | None:
     ]
     # Only the verdict times a pair as one file.
     has_pairs = any(each.pair_speedup for each in result.steps)
+    source = "predicted" if result.on_target or has_pairs else "measured"
     title = (
-        f"Steps: speed {'predicted' if result.on_target or has_pairs else 'measured'} over the dense float model, "
+        f"Steps: speed {source} over the dense float model, "
         f"and points measured on {result.steps[0].images:,} validation images"
     )
     title += "" if has_pairs else " (vitprune export --pick takes any)"
