@@ -46,7 +46,7 @@ CASES = {
     "caltech-fallback": CALTECH(
         OVER_BEST | STUDENT | FALLBACK | {"time_limit": 20}, "with a student and a fallback"
     ),
-    "vit-base": VIT_BASE(AT_SPEED | {"speedup": 1.4, "time_limit": 10}),
+    "vit-base": VIT_BASE(AT_SPEED | {"speedup": 1.4, "time_limit": 8}),
     "vit-base-fallback": VIT_BASE(OVER_BEST | FALLBACK, "with a fallback"),
     "digits": Case("DINOv2-small on the digits", None, {}, "by `make run`"),
 }

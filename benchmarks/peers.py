@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -55,14 +54,13 @@ def smaller_image(evaluator: Evaluator) -> Settings:
 
 
 def last_blocks(evaluator: Evaluator) -> Settings:
-    return _without_blocks(evaluator, range(len(adapt(evaluator.workload.dense).blocks))[::-1])
+    family = adapt(evaluator.workload.dense)
 
+    def draft(kept: int) -> Draft:
+        model = Pruner(family.with_blocks(list(family.blocks)[:kept]), drop_dead_tokens=True).prune(Plan())
+        return Draft(f"{kept} of {len(family.blocks)} blocks", model, needs_head=True)
 
-def idlest_blocks(evaluator: Evaluator) -> Settings:
-    """Drops the blocks whose output is nearest their input by cosine, which is ShortGPT's criterion."""
-    trace = evaluator.teacher.worker.activations().calibration_trace
-    similarity = [float(functional.cosine_similarity(*pair, dim=2).mean()) for pair in pairwise(trace)]
-    return _without_blocks(evaluator, sorted(range(len(similarity)), key=lambda block: -similarity[block]))
+    return [partial(draft, kept) for kept in range(len(family.blocks) - 1, 0, -1)]
 
 
 def tome(evaluator: Evaluator) -> Settings:
@@ -96,7 +94,6 @@ PEERS: dict[str, Callable[[Evaluator], Settings]] = {
     "last blocks": last_blocks,
     "width": width,
     "tome": tome,
-    "idlest blocks": idlest_blocks,
 }
 
 
@@ -117,17 +114,6 @@ def refit_head(evaluator: Evaluator, draft: Draft) -> None:
         assert targets.logits is not None
         dense_logits = targets.logits[torch.arange(len(features))]
         correct_head(draft.model, features, dense_logits - family.heads[0](features))
-
-
-def _without_blocks(evaluator: Evaluator, order: Sequence[int]) -> Settings:
-    family = adapt(evaluator.workload.dense)
-
-    def draft(count: int) -> Draft:
-        kept = [block for index, block in enumerate(family.blocks) if index not in order[:count]]
-        model = Pruner(family.with_blocks(kept), drop_dead_tokens=True).prune(Plan())
-        return Draft(f"{len(kept)} of {len(order)} blocks", model, needs_head=True)
-
-    return [partial(draft, count) for count in range(1, len(order))]
 
 
 @lru_cache(maxsize=1)

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -122,6 +124,18 @@ def test_the_smaller_image_comes_first_and_the_run_never_delivers_less(tmp_path,
     assert floor.plan == Plan(image_size=8) and floor.passes
     assert cut.plan.image_size == 8 and cut.speedup > floor.speedup
     assert result.speedup.measured >= floor.speedup * (1 - 1e-9)
+
+
+@pytest.mark.parametrize(("images", "lost"), [(300, 0), (300, 4), (1000, 4), (1000, 40)])
+def test_a_sizes_forecast_is_near_the_bound_of_a_model_that_regains_as_much_as_expected(images, lost):
+    dense, places = np.ones(images, dtype=bool), np.arange(images)
+    own = SimpleNamespace(
+        _evaluator=Mock(**{"teacher.least_bound": worst_case_drop(dense, dense)}), _run=Mock()
+    )
+    own._evaluator.teacher.dense_score = SimpleNamespace(accuracy=100, correct=dense)
+    trial = SimpleNamespace(accuracy=100 * (1 - lost / images), correct=places >= lost)
+    bound = worst_case_drop(dense, places >= sizing.LEFT_SHARE * lost)
+    assert sizing.Sizes._expected_drop(own, trial) == pytest.approx(bound, rel=0.15)
 
 
 def test_a_floor_that_fails_is_followed_by_a_larger_image(tmp_path, limit_speed):

@@ -115,4 +115,6 @@ class Sizes:
             return LEFT_SHARE * drop
         # The margin for chance follows from how many answers change, be they lost or gained.
         changed = LEFT_SHARE * np.square(dense.correct.astype(float) - score.correct).mean()
-        return LEFT_SHARE * drop + 100 * stats.norm.ppf(1 - RISK) * math.sqrt(changed / len(score.correct))
+        margin = 100 * stats.norm.ppf(1 - RISK) * math.sqrt(changed / len(score.correct))
+        # Even a model that changes no answer has a margin, which on few images is most of the limit.
+        return LEFT_SHARE * drop + math.hypot(margin, self._evaluator.teacher.least_bound)
