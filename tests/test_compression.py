@@ -146,6 +146,18 @@ def test_a_floor_that_fails_is_followed_by_a_larger_image(tmp_path, limit_speed)
     assert [each.plan.image_size for each in result.steps] == [8, 12] and result.plan == Plan(image_size=12)
 
 
+@pytest.mark.parametrize(("trial_bound", "delivered"), [(0, Plan(image_size=12)), (2, Plan())])
+def test_with_no_time_to_step_back_a_trial_that_kept_the_limit_is_delivered(
+    trial_bound, delivered, tmp_path, limit_speed, monkeypatch
+):
+    limit_speed(4)
+    monkeypatch.setattr(sizing, "worst_case_drop", lambda *_: trial_bound)
+    monkeypatch.setattr(sizing.Sizes, "smallest", lambda self, *_: self._may_keep(12, 100) and 8)
+    monkeypatch.setattr(Pacer, "steps_left", lambda _, done: int(not done))
+    options = JOINT | {"levers": "resolution", "max_drop": 1}
+    assert vitprune.compress(tiny_vit(depth=2), DATA, out=tmp_path, **options).plan == delivered
+
+
 @pytest.mark.parametrize(("left_share", "passes"), [(0, 1), (1e6, 2)])
 def test_a_size_is_finetuned_on_trial_only_if_it_needs_it_and_is_scored_once_for_each_state(
     left_share, passes, tmp_path, limit_speed, monkeypatch

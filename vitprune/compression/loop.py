@@ -98,6 +98,9 @@ class Compression:
             # Only a run with nothing else to deliver makes its model however late that is.
             if not (ahead or self._owes_step) or not self._next_step(max(ahead, 1)):
                 break
+        # A trial that kept the limit needs no more time than its measurement, and beats delivering no gain.
+        if not steps.best and (confirmed := self._sizes.confirmed()):
+            steps.add(Outcome(self._sizes.take(confirmed[0]), RESOLUTION), is_on_target=False)
         self._run.log.tag_prefix = ""
         return steps[steps.best] if steps.best else None
 

@@ -13,7 +13,7 @@ from vitprune.compression.space import SearchSpace
 from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Plan
 from vitprune.core.result import Recovery
-from vitprune.core.sequence import RISK
+from vitprune.core.sequence import RISK, worst_case_drop
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.pruning.metrics import Score
 from vitprune.run import Run
@@ -58,8 +58,19 @@ class Sizes:
         # A student needs its own size in any case, so that is not tried.
         count = bisect_left(self.sizes, True, lo=bool(self.own), key=is_too_small)
         # The size above the chosen one may yet be stepped back to.
-        self._tried = {size: self._tried[size] for size in self.sizes[:count][-2:] if size in self._tried}
+        needed = {*self.sizes[:count][-2:], *self.confirmed()}
+        self._tried = {size: each for size, each in self._tried.items() if size in needed}
         return self.sizes[count - 1] if count else None
+
+    def confirmed(self) -> list[int]:
+        """Returns the sizes, the smallest first, whose trial model keeps `--max-drop` at 90% confidence."""
+        dense, config = self._evaluator.teacher.dense_score, self._run.config
+        return [
+            size
+            for size, tried in sorted(self._tried.items())
+            if config.bounds_loss
+            and worst_case_drop(dense.correct, tried.score.correct) <= (config.max_drop or 0)
+        ]
 
     def speedup(self, size: int | None) -> float:
         """Returns the measured speed-up over the dense float model."""
