@@ -130,7 +130,9 @@ def test_a_test_image_that_copies_a_training_image_is_left_out_though_saved_anew
     assert "copies" not in notes.text
     Image.open(tmp_path / "train" / NAMES[0] / "0.png").save(copy)
     assert open_evaluator(tmp_path, notes).workload.test.names_digest == before.names_digest
-    assert f"1 of the 25 test images are copies of training or selection images, such as {copy}" in notes.text
+    assert (
+        f"1 of the 25 test images are copies of training or validation images, such as {copy}" in notes.text
+    )
 
 
 def test_link_back_to_a_parent_is_refused(tmp_path):

@@ -102,9 +102,11 @@ class Sizes:
             tried = finetune(tried, evaluator, run, "trial", TRIAL_SHARE, TRIAL_EPOCHS, is_step=False)
         self._tried[size], score = tried, tried.score
         drop = evaluator.teacher.dense_score.accuracy - score.accuracy
+        epochs = tried.recovery.epochs if tried.recovery else 0
         run.log.note(
-            f"At {size} px the model loses a measured {drop:z.1f} points on {len(score.divergences):,} "
-            f"validation images, after {tried.recovery.epochs if tried.recovery else 0:.2g} epochs."
+            f"At {size} px the {'student' if self.own else 'model'} loses a measured {drop:z.1f} points on "
+            f"{len(score.divergences):,} validation images, "
+            + (f"after a trial finetuning of {epochs:.1f} epochs." if epochs else "before any finetuning.")
         )
         return self._expected_drop(score) <= max_drop or self._ties_own_size(score)
 

@@ -156,7 +156,7 @@ class SearchSpace:
         if self.device:
             self.levers = self.device.usable_levers(workload, self.levers, self.progress)
         if self.config.levers == ALL_LEVERS:
-            self.progress.note(f"The levers that this model and runtime allow: {', '.join(self.levers)}.")
+            self.progress.note(f"The run may change the model's {', '.join(self.levers)} (see --levers).")
         if self.stored:
             self._check_profile(self.stored, workload)
 

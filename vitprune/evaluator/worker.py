@@ -92,7 +92,7 @@ class Worker(Replica):
         offset = part * size(self._training_parts[0])
         with self._autocast():
             images = View(self._training_parts[part], view, offset)
-            return self._run(function, images, "Reading the dense features")
+            return self._run(function, images, "Storing your model's features")
 
     @collective
     def selection_outputs(

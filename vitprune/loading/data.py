@@ -40,13 +40,13 @@ def open_splits(config: Config, progress: Progress, label_format: LabelFormat, d
         return splits
     selection, test = (
         [part[index] for index in _distinct(part, name, progress)]
-        for name, part in (("selection", splits.selection), ("test", splits.test))
+        for name, part in (("validation", splits.selection), ("test", splits.test))
     )
     splits = replace(splits, selection=selection, test=test)
     repeats = splits.repeats()
     selection, test = (
         [part[index] for index in _unseen(part, range(len(part)), copies, name, progress)]
-        for name, part, copies in zip(("selection", "test"), splits.parts[1:], repeats[1:], strict=True)
+        for name, part, copies in zip(("validation", "test"), splits.parts[1:], repeats[1:], strict=True)
     )
     return replace(splits, selection=selection, test=test, with_copies=splits)
 
@@ -141,7 +141,7 @@ def _distinct(examples: Sequence[Example], split: str, progress: Progress) -> li
     indices = distinct_indices(examples)
     if copies := sorted(set(range(len(examples))) - set(indices)):
         progress.note(
-            f"{len(copies)} of the {len(examples)} {split} images are copies of others there, such as "
+            f"{len(copies)} of the {len(examples)} {split} images duplicate another one of them, such as "
             f"{examples[copies[0]].name}. Each picture counts once."
         )
     return indices
@@ -154,7 +154,7 @@ def _unseen(
     if not (left_out := sorted(copies.intersection(indices))):
         return list(indices)
     found = f"{len(left_out)} of the {len(indices)} {split} images are copies of training"
-    found += " or selection" * (split == "test") + f" images, such as {examples[left_out[0]].name}."
+    found += " or validation" * (split == "test") + f" images, such as {examples[left_out[0]].name}."
     if len(left_out) == len(indices):
         raise InputError(f"In --data, {found} Put images there that the model has never seen.")
     progress.note(f"{found} They are left out.")

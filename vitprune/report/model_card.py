@@ -59,7 +59,7 @@ def _lines(run: RunRecord) -> Iterator[str]:
         yield f"**Target {wording.verdict(result)}:** {result.target}.\n"
     yield from (f"{_literal(each)}\n" for each in wording.missed_limits(result))
     yield from (f"Warning: {_literal(each)}\n" for each in result.warnings)
-    yield f"A model for the task `{card.task}`, made faster by vitprune. Plan: {result.plan}."
+    yield f"A model for the task `{card.task}`, made faster by vitprune. {wording.plan_in_words(card.plan)}"
     yield from (_literal(each) for each in wording.additions(result) if result.student or result.fallback)
     yield f"\n| Measured | {' | '.join(models.headers[1:])} |"
     yield "|---" * len(models.headers) + "|"
@@ -76,6 +76,8 @@ def _lines(run: RunRecord) -> Iterator[str]:
         yield f"{wording.MAY_BE_SEEN}\n"
     file = served_file(result)
     yield f"## Use\n\n`{file}` takes {inputs_in_words(card, file, result.deployment.batch_size)}."
+    if card.plan.image_size not in (None, min(card.input_shape[1:], default=None)):
+        yield f"It resizes them to {card.plan.image_size} px itself."
     if file != result.verified_file:
         yield "Its speed is not measured, since the run timed the model in PyTorch."
     if file == ONNX and card.plan.is_quantized:
@@ -88,7 +90,7 @@ def _lines(run: RunRecord) -> Iterator[str]:
         lines = wording.openvino_lines(OPENVINO, result.deployment)
         yield f"\nAs it was measured:\n\n```python\n{lines}\n```"
     dense = f", dense={card.custom_class}(...)" if card.custom_class else ""
-    yield "\nIn PyTorch, and in float:\n"
+    yield "\nIn PyTorch, and in float" + ", with both models" * bool(result.fallback) + ":\n"
     yield f'```python\nimport vitprune\n\nmodel = vitprune.load("."{dense})\n```'
 
 

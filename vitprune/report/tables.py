@@ -37,7 +37,7 @@ def baselines(result: Result) -> Table | None:
         )
         for each in result.baselines
     ]
-    title = f"What you get for free, measured on {given.images:,} validation images"
+    title = f"What you get for free, measured on the first {given.images:,} validation images"
     title += f", and timed on {given.timed_on}" if given.timed_on else ""
     metric = wording.metric_name(given.metric or result.metric)
     return Table(

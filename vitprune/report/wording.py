@@ -158,9 +158,9 @@ def step_line(step: Step, target: Target, free: float, is_over_best: bool, is_ti
     """Returns a step's measurements as a sentence. `free` is the speed-up that needs no search."""
     reference = REFERENCES["best"] if is_over_best else "the dense float model"
     verdicts = {
-        "kept": "It keeps the limit.",
-        "not sure": "It is not sure to keep the limit.",
-        "over": "It breaks the limit.",
+        "kept": "That is within --max-drop.",
+        "not sure": "That is not sure to be within --max-drop.",
+        "over": "That is over --max-drop.",
     }
     return (
         f"Step {step.number} is a {'measured' if is_timed and not step.pair_speedup else 'predicted'} "
@@ -169,7 +169,7 @@ def step_line(step: Step, target: Target, free: float, is_over_best: bool, is_ti
         f"{step.bound_points:z.1f}). "
         + f"{verdicts[step_verdict(step, target)]} " * (target.max_drop is not None)
         + plan_in_words(step.plan)
-        + (f" It passes {step.passed_share:.0%} of the images on." if step.pair_speedup else "")
+        + (f" It passes {step.passed_share:.0%} of the images to your model." if step.pair_speedup else "")
     )
 
 
@@ -225,8 +225,9 @@ def additions(result: Result) -> Iterator[str]:
         yield f"The model is {student.name}, distilled from yours. {licence}"
     if (pair := result.fallback) and result.pruned:
         yield (
-            f"It passes a measured {pair.share:.1%} of the test images on to the best free conversion. "
-            f"Its speed-up is that of the mean, {pair.mean_ms:.3g} ms. The median is {pair.p50_ms:.3g} ms, "
+            f"It is unsure of a measured {pair.share:.1%} of the test images, and passes those to the best "
+            f"free conversion of your model. The speed-up is by the mean latency, {pair.mean_ms:.3g} ms. "
+            f"The median is {pair.p50_ms:.3g} ms, "
             f"p90 is {pair.p90_ms:.3g} ms, and an image that is passed on takes {pair.slow_ms:.3g} ms. "
             f"The file holds both models, in {result.pruned.size_bytes / BYTES_PER_MB:.3g} MB. "
             "The parameters and the MACs are those of the small one."
