@@ -123,9 +123,10 @@ def test_a_student_takes_the_smallest_size_that_ties_with_its_own(monkeypatch, w
         )
 
     monkeypatch.setattr(Sizes, "take", lambda _, size: scored(wrong[size]))
-    evaluator = Mock(teacher=Mock(dense_score=scored(0).score))
+    evaluator = Mock(teacher=Mock(dense_score=scored(0).score, least_bound=0))
     evaluator.workload.card.input_shape = (3, 16, 16)
-    assert Sizes([8, 4], Plan, Mock(), evaluator, Mock()).smallest(lambda _: 1, None) == expected
+    run = Mock(config=Mock(max_drop=1))
+    assert Sizes([8, 4], Plan, Mock(), evaluator, run).smallest(lambda _: 1, None) == expected
 
 
 def test_a_baseline_is_still_the_users_model(students, images, tmp_path):

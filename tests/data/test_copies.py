@@ -36,7 +36,7 @@ def test_a_training_image_saved_again_as_a_jpeg_is_left_out_and_copies_in_the_te
     picture(20).resize((60, 50)).save(tmp_path / "test/a/20-small.webp")
     splits = splits_of(tmp_path, notes := Notes())
     assert "1 of the 3 test images are copies of training" in notes.text and "3-0.jpg" in notes.text
-    assert "3 of the 6 test images are copies" in notes.text
+    assert "3 of the 6 test images duplicate" in notes.text
     assert sorted(seeds(splits.test)) == [20, 21]
 
 
