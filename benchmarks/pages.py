@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 
@@ -20,8 +21,6 @@ from vitprune.predictor.pareto import non_dominated
 
 PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "beyond-int8.png"
 TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
-# The run whose baselines are shown.
-SHOWN = "caltech"
 TICKS_MS = (0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
 # The plot's marker for each kind of model.
 MARKERS = {"best free conversion": "s", "pruned": "o", "student": "^", "with a fallback": "P"}
@@ -55,8 +54,6 @@ def _table(name: str) -> Iterator[str]:
             return beyond_int8.table(stored_runs())
         case "headlines":
             return _headlines(stored_runs())
-        case "baselines":
-            return _baselines(stored_runs()[SHOWN].result)
         case "frontier":
             return frontier_record.table(read_json(path, frontier_record.Frontier))
         case "joint":
@@ -65,7 +62,9 @@ def _table(name: str) -> Iterator[str]:
         case "leaderboard":
             return _standings(read_json(path, Leaderboard))
         case "policy":
-            return policy.table(read_json(path, policy.Record))
+            record = read_json(path, policy.Record)
+            held_out = tuple(each for each in record.rows if each.split == "held-out")
+            return policy.table(replace(record, rows=held_out))
     raise InputError(f"A page has the table {name}, which benchmarks/pages.py does not know.")
 
 
@@ -88,12 +87,6 @@ def _headlines(runs: Mapping[str, Record]) -> Iterator[str]:
             asked += f" within {points:g} point{'s' * (points != 1)}"
         asked = ", ".join(filter(None, (asked, case.variant))) + ("" if result.target_met else ": **missed**")
         yield f"| {case.model} | {asked} | {speedup.measured:.2f}x | {over} | {figures} |"
-
-
-def _baselines(result: Result) -> Iterator[str]:
-    yield from ("| Baseline | Speed-up | Top-1 |", "|---" * 3 + "|")
-    for each in result.baselines or ():
-        yield f"| `{each.name}` | {each.speedup:.2f}x | {each.accuracy:.1f} |"
 
 
 def _standings(board: Leaderboard) -> Iterator[str]:
