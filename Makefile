@@ -26,10 +26,10 @@ docs: $(INSTALLED)
 # Each step skips what benchmarks/results has. To measure a figure again, delete its file.
 benchmarks: $(INSTALLED)
 	$(BIN)/python -m benchmarks.beyond_int8 $(ARGS)
-	$(BIN)/python -m benchmarks.frontier $(ARGS) --methods "smaller image"
 	$(BIN)/python -m benchmarks.joint $(ARGS) --workload resnet18-steel --speedup 7 --fewer-params 90 --recovery-minutes 0.5
 	test -f $(RESULTS)/policy.json || $(BIN)/python -m benchmarks.policy
 	test -f $(RESULTS)/leaderboard.json || $(BIN)/vitprune leaderboard --evaluations 6 12 --out $(RESULTS)
+	$(BIN)/python -m benchmarks.frontier $(ARGS)
 	$(BIN)/python -m benchmarks.pages
 
 install: $(INSTALLED)

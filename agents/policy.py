@@ -155,10 +155,8 @@ def stored(network: BasePolicy) -> Policy:
 def restored(policy: Policy, source: object = "The policy") -> ActorCriticPolicy:
     kinds = {PLAIN_NETWORK: ActorCriticPolicy, MASKED_NETWORK: MaskedPolicy}
     kinds |= {LAYER_NETWORK: ActorCriticPolicy, SCORING_NETWORK: ScoringPolicy}
-    if policy.network not in kinds or policy.observation_version not in (
-        OBSERVATION_VERSION,
-        LOOKAHEAD_VERSION,
-    ):
+    versions = OBSERVATION_VERSION, LOOKAHEAD_VERSION
+    if policy.network not in kinds or policy.observation_version not in versions:
         raise InputError(f"{source} comes from a newer vitprune. Upgrade to use it.")
     episodes = EPISODES[policy.network not in LAYER_NETWORKS, policy.observation_version == LOOKAHEAD_VERSION]
     net_arch = {"pi": _widths(policy, "policy_net"), "vf": _widths(policy, "value_net")}

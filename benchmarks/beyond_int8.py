@@ -2,6 +2,7 @@
 
 import argparse
 import resource
+import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -42,9 +43,9 @@ CASES = {
     "steel-student": STEEL(OVER_BEST | STUDENT | {"time_limit": 12}, "with a student"),
     "steel-resnet": Case("ResNet-18 on steel defects", "resnet18-steel", OVER_BEST | {"time_limit": 5}),
     "caltech": CALTECH(AT_SPEED | {"speedup": 2.5, "time_limit": 8}),
-    "caltech-student": CALTECH(AT_SPEED | STUDENT | {"speedup": 4, "time_limit": 20}, "with a student"),
+    "caltech-student": CALTECH(AT_SPEED | STUDENT | {"speedup": 4, "time_limit": 12}, "with a student"),
     "caltech-fallback": CALTECH(
-        OVER_BEST | STUDENT | FALLBACK | {"time_limit": 20}, "with a student and a fallback"
+        OVER_BEST | STUDENT | FALLBACK | {"time_limit": 12}, "with a student and a fallback"
     ),
     "vit-base": VIT_BASE(AT_SPEED | {"speedup": 1.4, "time_limit": 8}),
     "vit-base-fallback": VIT_BASE(OVER_BEST | FALLBACK, "with a fallback"),
@@ -74,7 +75,7 @@ class Record:
 
 
 def peak_gb() -> float:
-    """Returns the most memory that this process has held. It is one case's only if that ran alone."""
+    """Returns the most memory that this process has held."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 
@@ -142,6 +143,12 @@ def main() -> None:
     workloads.add_data_root(parser)
     parser.add_argument("--out", type=Path, default=RESULTS)
     flags = parser.parse_args()
+    # Each of several cases runs in a process of its own, so that its peak of memory is its own too.
+    for name in flags.cases if len(flags.cases) > 1 else ():
+        if not (flags.out / f"{name}.json").exists():
+            own = ["--cases", name, "--data-root", flags.data_root, "--out", flags.out]
+            if status := subprocess.call([sys.executable, "-m", "benchmarks.beyond_int8", *own]):
+                sys.exit(status)
     records = {name: measure(name, flags.data_root, flags.out) for name in flags.cases}
     print("Measured:\n", *table(records), sep="\n")
 

@@ -13,7 +13,6 @@ from vitprune.budget import choose_budget
 from vitprune.core.errors import InputError
 from vitprune.core.result import Result
 from vitprune.core.storage import read_json, write_json
-from vitprune.evaluator.conversions import conversions
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.loading.load import load
 from vitprune.pacer import Pacer
@@ -36,8 +35,7 @@ class Bench:
             raise InputError(f"{self._folder} is gone. Delete the stored result of {case}, to run it again.")
         config, given = beyond_int8.inputs(case, data_root)
         workload = load(config, PROGRESS, given)
-        offered = conversions(config, workload.runtime, PROGRESS)
-        best = next(each for each in offered if each.name == ours.best_baseline)
+        best = workloads.best_conversion(config, ours)
         budget = choose_budget(workload, config, ("bits",), 60 * (ours.time_limit or 0))
         self._evaluator = evaluator = Evaluator(workload, budget, PROGRESS)
         evaluator.deploy_on(best.runtime.tuned())

@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from vitprune.core.leaderboard import Leaderboard
 from vitprune.core.result import Estimate, Result
 from vitprune.core.storage import read_json
 from vitprune.predictor.pareto import non_dominated
+from vitprune.report.summary import verdict_lines
 
 PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "beyond-int8.png"
 TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
@@ -54,6 +55,9 @@ def _table(name: str) -> Iterator[str]:
             return beyond_int8.table(stored_runs())
         case "headlines":
             return _headlines(stored_runs())
+        case "verdict":
+            result = stored_runs()[name.partition("-")[2]].result
+            return iter(["```text", *islice(verdict_lines(result), 2), "```"])
         case "frontier":
             return frontier_record.table(read_json(path, frontier_record.Frontier))
         case "joint":

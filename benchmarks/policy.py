@@ -13,10 +13,10 @@ import torch
 from stable_baselines3.common.policies import BasePolicy
 
 from benchmarks import workloads
+from benchmarks.pretraining import SCHEDULES, pretrain
 from vitprune.agents import exact
 from vitprune.agents.greedy import greedy_plan
 from vitprune.agents.policy import restored, roll_out
-from vitprune.agents.pretraining import SCHEDULES, pretrain
 from vitprune.core.config import DEPTH_ENV, ENVIRONMENTS, TABLE_ENVS
 from vitprune.core.storage import write_json
 from vitprune.core.target import Target

@@ -21,10 +21,11 @@ from vitprune.core.config import Config
 from vitprune.core.errors import InputError, VitpruneError
 from vitprune.core.plan import Plan
 from vitprune.core.profile import Profile
-from vitprune.core.progress import Progress
-from vitprune.core.result import Estimate
+from vitprune.core.progress import SILENT, Progress
+from vitprune.core.result import Estimate, Result
 from vitprune.core.storage import write_json
 from vitprune.data.splits import Splits
+from vitprune.evaluator.conversions import Conversion, conversions
 from vitprune.evaluator.evaluator import Evaluator
 from vitprune.loading.data import read_splits
 from vitprune.loading.load import load
@@ -32,6 +33,7 @@ from vitprune.pacer import Pacer
 from vitprune.pruning.metrics import Score
 from vitprune.pruning.trainer import TrainOptions
 from vitprune.report.terminal import TerminalProgress
+from vitprune.runtimes.base import open_runtime
 from vitprune.store.profiles import read_profile
 from vitprune.workload import Objects
 
@@ -190,6 +192,12 @@ def cached_profile(name: str, evaluator: Evaluator) -> Profile:
 
 def _profile_path(name: str) -> Path:
     return ROOT / "runs" / f"{name}-profile.json"
+
+
+def best_conversion(config: Config, result: Result) -> Conversion:
+    """Returns the conversion that was a run's best baseline. A run keeps no file of it."""
+    offered = conversions(config, open_runtime(config), SILENT)
+    return next(each for each in offered if each.name == result.best_baseline)
 
 
 def machine(device: str) -> str:

@@ -71,10 +71,8 @@ class LayerEpisodes(Episodes):
         plans[..., layer] = self._options
         now, after, limits = problem.outcome(self.rows), problem.outcome(plans), self.limits[:, None]
         plans[..., layer + 1 :] = problem.smallest[layer + 1 :]
-        self._values, self._beyond_reach = (
-            problem.judge(after, limits).value,
-            problem.predict(plans, limits).shortfall,
-        )
+        self._values = problem.judge(after, limits).value
+        self._beyond_reach = problem.predict(plans, limits).shortfall
         error = np.maximum(after.squared_error - now.squared_error[:, None], 0) / self._error_unit
         saved = problem.cost(now, self.limits)[:, None] - problem.cost(after, limits)
         by_option = (np.sqrt(layers * error), np.cbrt(layers * saved), self._beyond_reach > 0)

@@ -106,9 +106,8 @@ class LatencyModel:
     def _sum(self, formulas: Floats, shapes: Shapes) -> Floats:
         """Adds up the layers' times. `formulas` ends in the axes: coefficient, dead, layer, precision."""
         is_dead = self._sites // 2 >= shapes.last_attention[..., None]
-        places = (is_dead * len(self._sites) + np.arange(len(self._sites))) * len(
-            PRECISIONS
-        ) + shapes.precisions
+        layers = is_dead * len(self._sites) + np.arange(len(self._sites))
+        places = layers * len(PRECISIONS) + shapes.precisions
         flat = formulas.reshape(*formulas.shape[:-3], -1)
         a, b, c, d = (flat[..., each, :].take(places, axis=-1) for each in range(4))
         times = a + b * shapes.inputs + (c + d * shapes.inputs) * shapes.outputs
@@ -140,9 +139,8 @@ class LatencyModel:
         is_first = np.diff(self._sites, prepend=-2) != 0
         attended = is_attention * is_first * self._written * self._rows
         products[2] = (attended * shares**2 / max(attended.sum(), 1e-12))[..., None]
-        class_attention[0, 1] = (bool(self._live) * is_attention * alive * self._kernels[:, 0].sum(-1))[
-            :, None
-        ]
+        all_tokens = is_attention * alive * self._kernels[:, 0].sum(-1)
+        class_attention[0, 1] = bool(self._live) * all_tokens[:, None]
         merging[0, : 1 if self._live else 2] = (is_first * merges)[:, None]
         overhead[0] = 1 / len(alive)
         return terms

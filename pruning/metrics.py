@@ -107,12 +107,13 @@ class Reference:
         task = self.task.scaled_to(dense)
         scores = task.image_scores(logits, self.answers)
         correct = (scores.double() if scores.is_floating_point() else scores).numpy()
-        is_classifier = isinstance(task, Classification) and bool(self.answers.min() >= 0)
-        recalls = self._recalls(correct) if is_classifier else None
+        recalls, answers = None, self.answers
+        if isinstance(task, Classification) and answers.min() >= 0:
+            recalls = Recalls.of(answers.numpy(), task.image_scores(dense, answers).numpy(), correct)
+        if self.metric:
+            correct = np.array([self._metric_of(answers.numpy(), _probabilities(logits))])
         return Score(
-            correct=np.array([self._metric_of(self.answers.numpy(), _probabilities(logits))])
-            if self.metric
-            else correct,
+            correct=correct,
             agreement=100 * float(task.image_scores(logits, task.predictions(dense)).double().mean()),
             divergences=task.divergences(logits, dense).clamp(min=0).double().numpy(),
             logit_errors=task.errors(logits, dense),
@@ -120,20 +121,12 @@ class Reference:
             class_drop_points=float(recalls.drop_points.max()) if recalls else 0.0,
         )
 
-    def _recalls(self, correct: Masks | Floats) -> Recalls:
-        answers = self.answers
-        return Recalls.of(
-            answers.numpy(), self.task.image_scores(self.dense_logits, answers).numpy(), correct
-        )
-
     def metric_drop(self, logits: Tensor) -> Estimate:
         """The points of the metric lost. Its paired bootstrap is within each class, so none is left out."""
 
-        dense, pruned, labels = (
-            _probabilities(self.dense_logits),
-            _probabilities(logits),
-            self.answers.numpy(),
-        )
+        dense = _probabilities(self.dense_logits)
+        pruned = _probabilities(logits)
+        labels = self.answers.numpy()
 
         def lost(rows: np.ndarray | slice) -> float:
             return 100 * (

@@ -121,14 +121,8 @@ class Pruner:
         if replace(plan.in_float, attention=(), gelu=(), merge=None) != Plan():
             return 0
         depth, merging = len(self.blocks), [index for index, count in enumerate(plan.merge or ()) if count]
-        return min(
-            [
-                last_attention(plan, depth) if self.live_tokens else depth,
-                *plan.attention,
-                *plan.gelu,
-                *merging,
-            ]
-        )
+        last = last_attention(plan, depth) if self.live_tokens else depth
+        return min([last, *plan.attention, *plan.gelu, *merging])
 
     def identity_replacements(self) -> list[Replacement]:
         """BoundaryDPT's own: attention leaves nothing, and the identity replaces the GELU."""

@@ -22,9 +22,9 @@ from benchmarks import (
     workloads,
 )
 from benchmarks.frontier_record import OURS, Frontier, Point, Spent, table
+from benchmarks.pretraining import Schedule
 from tests.helpers import TINY, TINY_NAME, tiny_vit
 from vitprune import InputError, Plan, budget
-from vitprune.agents.pretraining import Schedule
 from vitprune.compression import model_timing
 from vitprune.core.config import Config
 from vitprune.core.result import Estimate

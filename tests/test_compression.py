@@ -294,7 +294,7 @@ def test_a_longer_time_limit_goes_on_from_the_steps_of_a_finished_run(tmp_path, 
 def test_a_plan_is_told_in_words():
     plan = Plan((1, 2), (3,), 56, precisions={"a": "int8"})
     assert plan_in_words(plan) == (
-        "The model works on images of 56 px, drops 2 attention layers, drops 1 GELU and runs 1 layer in int8."
+        "The model works on images of 56 px, drops 2 attention layers and 1 GELU, and runs 1 layer in int8."
     )
 
 

@@ -275,6 +275,6 @@ def test_a_16_bit_deployment_is_judged_against_the_float32_model(runtime, images
     write_json(tmp_path / "plan.json", Plan((1,), merge=(3,)))
     options = OPTIONS | {"plan": tmp_path / "plan.json", "runtime": runtime, "dtype": "bfloat16"}
     result = vitprune.compress(tiny_vit(), images, out=tmp_path / "run", **options)
-    assert str(result.deployment).startswith(f"cpu, {runtime} in bfloat16")
+    assert str(result.deployment).startswith(f"cpu, {runtime} with bfloat16 for floats")
     assert result.pruned.accuracy > 90
     assert next(vitprune.load(tmp_path / "run").parameters()).dtype == torch.float32

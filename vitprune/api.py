@@ -154,25 +154,21 @@ def load(run: PathLike, dense: nn.Module | None = None, *, as_transformers: bool
     model, card = read_delivered(Path(run), dense), read_any_card(Path(run))
     if doubt := doubt_about(Path(run)):
         warnings.warn(f"{run}: {doubt}", stacklevel=3)
-    has_preprocessing = isinstance(card, ModelCard) and not card.own_transform
-    if isinstance(card, ModelCard) and card.own_transform:
-        warnings.warn(
-            f"{run} was made with your own transform or tensors. Use those: it stores no preprocessing.",
-            stacklevel=3,
-        )
-    elif (
-        isinstance(card, ModelCard)
-        and not as_transformers
-        and (card.preprocessing.bgr or card.preprocessing.white_level)
-    ):
-        warnings.warn(
-            f"timm's transform would ignore the bgr or white_level in the pretrained_cfg of {run}. Apply "
-            "that first, or give as_transformers=True and use the model's image_processor.",
-            stacklevel=3,
-        )
+    if isinstance(card, ModelCard):
+        if card.own_transform:
+            text = (
+                f"{run} was made with your own transform or tensors. Use those: it stores no preprocessing."
+            )
+            warnings.warn(text, stacklevel=3)
+        elif not as_transformers and (card.preprocessing.bgr or card.preprocessing.white_level):
+            warnings.warn(
+                f"timm's transform would ignore the bgr or white_level in the pretrained_cfg of {run}. Apply "
+                "that first, or give as_transformers=True and use the model's image_processor.",
+                stacklevel=3,
+            )
     if not as_transformers:
         return model
-    if not (isinstance(card, ModelCard) and has_preprocessing and card.labels):
+    if not isinstance(card, ModelCard) or card.own_transform or not card.labels:
         raise InputError(f"as_transformers needs labels and a stored preprocessing, and {run} lacks them.")
     from vitprune.store.transformers_form import PrunedForImageClassification
 

@@ -111,13 +111,8 @@ def _compress(
             return deliver(offered.best, "The small model passes on too many images to save time")
         if row := offered.beating(speedup, candidate.score):
             return deliver(row, "No pruned model was better in speed or accuracy")
-    result = verify(
-        _with_plan(result, candidate.plan, outcome.found_by, space, baselines),
-        candidate,
-        evaluator,
-        baselines,
-        run,
-    )
+    result = _with_plan(result, candidate.plan, outcome.found_by, space, baselines)
+    result = verify(result, candidate, evaluator, baselines, run)
     if outcome.choice:
         result = outcome.choice.added_to(result)
     elif finished and finished.plan == result.plan:

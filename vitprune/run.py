@@ -45,6 +45,7 @@ from vitprune.store.run_folder import (
     UNFINISHED,
     check_destination,
     create_folder,
+    read_result,
 )
 
 
@@ -167,9 +168,8 @@ class Run:
     def finished_result(self, plan: Plan | None, inputs_digest: str) -> Result | None:
         """The result in `--out`, if that holds this run and it has ended."""
         out = self.config.out
-        if not (out and (out / RESULT).exists()):
+        if not (result := out and read_result(out)):
             return None
-        result = read_json(out / RESULT, Result)
         if plan is not None and plan != result.plan:
             raise InputError(
                 f"The run in {out} applied another plan than {self.config.plan}. Choose a new --out."

@@ -110,10 +110,8 @@ class Workload:
 
     def restarted_from(self, finetuned: nn.Module, image_size: int) -> "Workload":
         """Returns the workload whose dense model is this one, which was finetuned at a smaller image size."""
-        pruner, card = (
-            self.pruner.restarted_from(finetuned, image_size),
-            self.card.pruned(Plan(image_size=image_size)),
-        )
+        pruner = self.pruner.restarted_from(finetuned, image_size)
+        card = self.card.pruned(Plan(image_size=image_size))
         return replace(
             self,
             pruner=pruner,

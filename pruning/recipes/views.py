@@ -26,9 +26,8 @@ def view_of(image: Tensor, view: int, index: int, shape: Sequence[int]) -> Tenso
         side = math.sqrt(MIN_AREA + (1 - MIN_AREA) * area)
         stretch, is_flipped = math.exp(MAX_LOG_ASPECT * (2 * aspect - 1)), flip < 0.5
         rows, columns = math.ceil(height * min(side / stretch, 1)), math.ceil(width * min(side * stretch, 1))
-        image = image[:, round(top * (height - rows)) :, round(left * (width - columns)) :][
-            :, :rows, :columns
-        ]
+        top, left = round(top * (height - rows)), round(left * (width - columns))
+        image = image[:, top : top + rows, left : left + columns]
     if image.shape[1:] != tuple(shape):
         image = functional.interpolate(image[None], list(shape), mode="bicubic", antialias=True)[0]
     return image.flip(2) if is_flipped else image
@@ -45,6 +44,6 @@ class View(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image, label = self._images[index]
-        return view_of(
-            image, self._view, self._offset + index, image.shape[1:]
-        ) if self._view else image, label
+        if self._view:
+            image = view_of(image, self._view, self._offset + index, image.shape[1:])
+        return image, label

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.pretraining import Schedule, pretrain
 from tests.helpers import additive_profile
 from tests.joint_models import chain_profile
 from vitprune import Target
 from vitprune.agents.base import EVAL_TAG, SearchOptions
 from vitprune.agents.policy import ScoringPolicy, restored, roll_out
 from vitprune.agents.ppo import Ppo
-from vitprune.agents.pretraining import Schedule, pretrain
 from vitprune.core.config import DEPTH_ENV, JOINT_ENV
 from vitprune.core.progress import Progress
 from vitprune.envs.layer_lookahead import LayerLookaheadEpisodes

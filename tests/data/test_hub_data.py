@@ -22,7 +22,7 @@ TAGS, AGE, POINT = (
 
 
 def labels_by_name(listing, split):
-    return {each.name.rpartition("/")[2]: each.class_id for each in listing.examples[split]}
+    return {each.name.rpartition("/")[2]: each.class_id for each in listing.examples(split)}
 
 
 def write_metadata(folder, suffix, records):
@@ -46,7 +46,7 @@ def write_parquet(path, files, labels, feature):
 def vector(tmp_path, label_format, header, cells):
     write_images(tmp_path, 1)
     (tmp_path / "metadata.csv").write_text(f"file_name,{header}\n0.png,{cells}\n")
-    example = list_images(tmp_path, Notes(), label_format).examples["train"][0]
+    example = list_images(tmp_path, Notes(), label_format).examples("train")[0]
     return label_format.encode([example.class_id])[0].tolist()
 
 
@@ -150,7 +150,7 @@ def test_parquet_gives_the_pixels_and_the_class_order_that_it_stores(tmp_path):
     write_parquet(data / "train-00000-of-00001.parquet", files, [0, 1, 2, 2, 1, 0], feature)
     write_parquet(data / "test-00000-of-00001.parquet", files[:2], [-1, -1], feature)
     listing = list_images(data.parent, notes := Notes())
-    examples, plain = listing.examples["train"], list_images(tmp_path / "plain", Notes()).examples["train"]
+    examples, plain = listing.examples("train"), list_images(tmp_path / "plain", Notes()).examples("train")
     assert listing.class_ids == NAMES
     assert [each.class_id for each in examples] == [*NAMES, *NAMES[::-1]]
     assert [each.read().tobytes() for each in examples] == [each.read().tobytes() for each in plain]
@@ -163,7 +163,7 @@ def test_parquet_label_sets_follow_the_models_names_or_else_their_indices(names,
     feature = {"_type": "List", "feature": {"_type": "ClassLabel", "names": NAMES}}
     write_parquet(tmp_path / "a.parquet", sorted(tmp_path.iterdir()), [[0, 2], []], feature)
     label_format = LabelFormat("multi-label", 3, names)
-    examples = list_images(tmp_path / "a.parquet", Notes(), label_format).examples["train"]
+    examples = list_images(tmp_path / "a.parquet", Notes(), label_format).examples("train")
     assert torch.stack(label_format.encode([each.class_id for each in examples])).tolist() == [
         [1, 0, 1],
         [0, 0, 0],

@@ -82,7 +82,7 @@ def test_damaged_test_image_is_never_tested(large):
     assert str(damaged) not in tested
     assert workload.test.labels == [workload.card.class_ids.index(Path(name).parent.name) for name in tested]
     assert [each.name for each in read_splits(Config(data=large), SILENT).test] == tested
-    assert {each.name for each in list_images(large, SILENT).examples["test"]} == set(tested)
+    assert {each.name for each in list_images(large, SILENT).examples("test")} == set(tested)
 
 
 def test_copy_of_an_image_that_was_used_is_left_out_of_the_test(large):

@@ -73,7 +73,7 @@ def test_absent_class_keeps_its_index_and_a_name_may_come_twice(tmp_path, clean)
     members = [member for label in b"03300" for member in (image, ("./0.cls", bytes([label])))]
     listing = list_images(write_shard(tmp_path / "a.tar", members), SILENT)
     assert listing.class_ids == ("0", "1", "2", "3")
-    assert "".join(each.class_id for each in listing.examples["train"]) == "03300"
+    assert "".join(each.class_id for each in listing.examples("train")) == "03300"
 
 
 def test_shards_without_labels_say_so(tmp_path, clean):
@@ -126,4 +126,4 @@ def test_stray_or_missing_shard_is_named(tmp_path, clean, data, cause):
 def test_unpacked_images_go_before_the_archive_beside_them(tmp_path, clean):
     (tmp_path / "train").symlink_to(clean / "val")
     write_shard(tmp_path / "a.tar", samples(clean / "test"))
-    assert len(list_images(tmp_path, SILENT).examples["train"]) == 96
+    assert len(list_images(tmp_path, SILENT).examples("train")) == 96

@@ -21,10 +21,11 @@ from vitprune.core.card import Preprocessing
 from vitprune.core.changes import Changes, ClassChange
 from vitprune.core.result import Step
 from vitprune.core.storage import read_json, write_json
+from vitprune.core.target import Target
 from vitprune.data.images import Example, ImageSet, read_image
 from vitprune.evaluator import changes
 from vitprune.pruning.metrics import Reference
-from vitprune.report import charts
+from vitprune.report import charts, wording
 from vitprune.report.charts import embedded
 from vitprune.report.writing import read_run, write_report
 from vitprune.store.model_files import read_card
@@ -225,3 +226,28 @@ def test_missed_target_and_the_notes_come_first(tmp_path):
 def test_bad_folder_or_destination_is_refused(tmp_path, run, out, cause):
     with pytest.raises(InputError, match=cause):
         write_report(tmp_path / run, out and tmp_path / out)
+
+
+@pytest.mark.parametrize(
+    ("plan", "brief"),
+    [
+        (Plan(), "no change"),
+        (Plan(image_size=56, linear_precision="int8"), "56 px; linear layers in int8"),
+        (
+            Plan((3, 5), (2,), merge=(0, 4)),
+            "4 tokens merged; no attention in blocks 3, 5; no GELU in block 2",
+        ),
+        (Plan(widths={"a": 8}, precisions={"a": "int8", "b": "int8"}), "1 layer narrowed; 2 layers in int8"),
+    ],
+)
+def test_a_tables_plan_names_only_what_changes(plan, brief):
+    assert wording.plan_in_brief(plan) == brief
+
+
+def test_a_step_that_was_finetuned_further_names_its_source_and_not_its_plan_again():
+    steps = [
+        Step(number, Plan(image_size=size), 2, 0, 0.85, True, 300) for number, size in enumerate((8, 4, 8), 1)
+    ]
+    second, third = (wording.step_line(steps[:count], Target(max_drop=1), 1, False, True) for count in (2, 3))
+    assert second.endswith("The model works on images of 4 px.")
+    assert third.endswith("at most 0.85). That is within --max-drop. It is step 1, finetuned for longer.")

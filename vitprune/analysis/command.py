@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from vitprune.analysis.figures import study_figure
 from vitprune.analysis.studies import criteria_study, gradient_study, recovery_study
@@ -10,18 +11,7 @@ from vitprune.budget import choose_budget
 from vitprune.compression.profiling import timed_sites
 from vitprune.compression.site_samples import reuse_samples, sample_sites, train_walks
 from vitprune.compression.space import SearchSpace
-from vitprune.core.analysis import (
-    STUDIES,
-    WEIGHT_STUDIES,
-    Analysis,
-    Criterion,
-    DegreeStudy,
-    GradientStudy,
-    MapSamples,
-    RecoveryStudy,
-    StabilityStudy,
-    TransferStudy,
-)
+from vitprune.core.analysis import STUDIES, WEIGHT_STUDIES, Analysis, MapSamples
 from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.profile import Profile
@@ -100,7 +90,7 @@ def analyze(request: Request, progress: Progress) -> tuple[Analysis, Path]:
         studies = _Studies(request, profile, other, evaluator)
         analysis = Analysis(studies.source)
         for name in filter(request.wants, STUDIES):
-            found = {name: getattr(studies, name)()}
+            found = {name: studies.run(name)}
             analysis = replace(analysis, **found)
             write_json(studies.folder / ANALYSIS, analysis)
             with atomic_path(studies.folder / f"{name}.png") as scratch:
@@ -109,7 +99,7 @@ def analyze(request: Request, progress: Progress) -> tuple[Analysis, Path]:
 
 
 class _Studies:
-    """The studies, a method each. The constructor checks the input, and then makes the folder."""
+    """Runs the studies on one model. The constructor checks the input, and then makes the folder."""
 
     def __init__(
         self,
@@ -148,32 +138,24 @@ class _Studies:
         assert profile is not None
         return map_samples(profile)
 
-    def degree(self) -> DegreeStudy:
-        check_enough(self._samples, self.source)
-        return degree_study(self._samples)
-
-    def stability(self) -> StabilityStudy:
-        return stability_study(self._samples, self._budget, self._config.seed)
-
-    def transfer(self) -> TransferStudy:
-        assert self._other is not None
-        return transfer_study(
-            self._samples, map_samples(self._other), f"{self._other.model} on {self._other.data}"
-        )
-
-    def gradients(self) -> GradientStudy:
-        assert self._evaluator is not None
-        return gradient_study(self._evaluator)
-
-    def criteria(self) -> tuple[Criterion, ...]:
-        assert self._evaluator is not None
-        attention = min(fit_map(*self._samples).best_split(self._budget).attention, self._samples.depth - 1)
-        return criteria_study(self._evaluator, attention, self._budget - attention, self._config.seed)
-
-    def recovery(self) -> RecoveryStudy:
-        assert self._evaluator is not None
+    def run(self, name: str) -> Any:
+        """Returns the findings of one of `STUDIES`."""
+        evaluator, other, budget, seed = self._evaluator, self._other, self._budget, self._config.seed
+        if name == "degree":
+            check_enough(self._samples, self.source)
+            return degree_study(self._samples)
+        if name == "stability":
+            return stability_study(self._samples, budget, seed)
+        if name == "transfer" and other:
+            return transfer_study(self._samples, map_samples(other), f"{other.model} on {other.data}")
+        assert evaluator
+        if name == "gradients":
+            return gradient_study(evaluator)
+        if name == "criteria":
+            attention = min(fit_map(*self._samples).best_split(budget).attention, self._samples.depth - 1)
+            return criteria_study(evaluator, attention, budget - attention, seed)
         epochs = DEFAULT_EPOCHS if self._config.epochs is None else self._config.epochs
-        return recovery_study(self._evaluator, TrainOptions(epochs, validations=1, seed=self._config.seed))
+        return recovery_study(evaluator, TrainOptions(epochs, validations=1, seed=seed))
 
 
 def _open_evaluator(config: Config, profile: Profile | None, progress: Progress) -> Evaluator:

@@ -13,6 +13,7 @@ from vitprune.core.analysis import (
 )
 from vitprune.core.leaderboard import Leaderboard
 from vitprune.core.result import Estimate
+from vitprune.report.wording import plan_in_brief
 
 
 def leaderboard_lines(board: Leaderboard) -> Iterator[str]:
@@ -54,9 +55,10 @@ def study_lines(analysis: Analysis) -> Iterator[str]:
     if analysis.recovery:
         yield from _recovery_lines(analysis.recovery)
     if analysis.criteria:
-        yield "Each criterion's plan, measured on selection images after the quick repair:"
+        yield "Each criterion's plan, measured on validation images after the quick repair:"
         for each in analysis.criteria:
-            yield f"  {each.name}: {each.accuracy:.1f}%, {each.divergence:.3f} nats from dense ({each.plan})"
+            yield f"  {each.name}: {each.accuracy:.1f}%, {each.divergence:.3f} nats from dense"
+            yield f"    {plan_in_brief(each.plan)}"
 
 
 def degree_lines(study: DegreeStudy) -> Iterator[str]:
@@ -89,7 +91,7 @@ def _recovery_lines(study: RecoveryStudy) -> Iterator[str]:
         return "not possible" if before is None else f"{before:.1f}% and then {after:.1f}%"
 
     yield (
-        f"The last block, before and after {study.epochs:g} epochs, measured on selection images "
+        f"The last block, before and after {study.epochs:g} epochs, measured on validation images "
         f"(dense {study.dense:.1f}%):"
     )
     for site in study.last_block:

@@ -34,10 +34,8 @@ def on_proxy(aim: Aim, space: SearchSpace, evaluator: Evaluator) -> Aim:
         return aim
     plan = in_int8(evaluator.base_size, evaluator)
     evaluator.use_as_proxy_reference(plan)
-    ratio, wanted = (
-        evaluator.speedup(plan).measured / evaluator.deployed_speedup(plan).measured,
-        aim.target.speedup,
-    )
+    ratio = evaluator.speedup(plan).measured / evaluator.deployed_speedup(plan).measured
+    wanted = aim.target.speedup
     return replace(
         aim, target=replace(aim.target, speedup=wanted and max(wanted * ratio, 1.0)), proxy_ratio=ratio
     )

@@ -109,20 +109,16 @@ def _gain(
     """Returns what the lead searcher's plan gains on another's, and the words for its unit."""
     ours, theirs = lead.result, rival.result
 
-    def predicted(gain: float, error: float) -> Estimate:
+    def predicted(gain: float, error: float = math.hypot(lead.error_points, rival.error_points)) -> Estimate:
         return Estimate(gain, gain - NORMAL_95 * error, gain + NORMAL_95 * error)
 
-    error_points = math.hypot(lead.error_points, rival.error_points)
     if target.wants_fastest:
-        return predicted(
-            100 * (ours.speedup / theirs.speedup - 1), SPEEDUP_ERROR_PERCENT
-        ), "% of speed, predicted"
+        percent = 100 * (ours.speedup / theirs.speedup - 1)
+        return predicted(percent, SPEEDUP_ERROR_PERCENT), "% of speed, predicted"
     if lead.priority:
-        return predicted(lead.priority - rival.priority, error_points), " of the reward, predicted"
+        return predicted(lead.priority - rival.priority), " of the reward, predicted"
     if not repaired:
-        return predicted(
-            ours.predicted_accuracy - theirs.predicted_accuracy, error_points
-        ), " points, predicted"
+        return predicted(ours.predicted_accuracy - theirs.predicted_accuracy), " points, predicted"
     own, other = repaired[ours.plan].score, repaired[theirs.plan].score
     images = len(own.divergences)
     basis = f", measured on {images:,} validation images"
@@ -133,7 +129,6 @@ def _gain(
         # A metric is one figure for all the images. It is taken to vary as top-1 would, if no answer were
         # shared.
         spread = math.sqrt(sum(each.accuracy * max(100 - each.accuracy, 0) for each in (own, other)) / images)
-        return widened(
-            predicted(own.accuracy - other.accuracy, spread), images
-        ), f" points of the metric{basis}"
+        gain = widened(predicted(own.accuracy - other.accuracy, spread), images)
+        return gain, f" points of the metric{basis}"
     return drop_interval(own.correct, other.correct), f" points{basis}"

@@ -19,12 +19,8 @@ def described(result: Result, profile: Profile, log: RunLog) -> Result:
         if plan is not None:
             log.picture("plan/chosen", figures.layer_picture(plan, profile))
         return result
-    log.picture(
-        "map/surface",
-        figures.map_surface(
-            map_picture(profile), [each for each in profile.samples if each.origin == "walk"]
-        ),
-    )
+    walks = [each for each in profile.samples if each.origin == "walk"]
+    log.picture("map/surface", figures.map_surface(map_picture(profile), walks))
     if plan is None or not result.searchers:
         return result
     log.picture("plan/chosen", figures.plan_picture(plan, profile.depth))
@@ -32,7 +28,7 @@ def described(result: Result, profile: Profile, log: RunLog) -> Result:
         replace(profile, samples=tuple(each for each in profile.samples if each.origin != "search")), plan
     ):
         log.note(
-            f"No sample in the profile removes as many layers of both kinds as the plan ({plan}), "
+            "No sample in the profile removes as many layers of both kinds as the plan does, "
             "so its predicted accuracy is an extrapolation. Measured figures are not affected."
         )
     shares = lever_shares(Problem.of(profile).latency_model, plan) if result.verified_file else None

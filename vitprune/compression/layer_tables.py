@@ -72,10 +72,8 @@ def measure_tables(evaluator: Evaluator, config: Config, levers: tuple[str, ...]
         return _timed(evaluator, facts, calls[name], groups, shares if is_timed else [])
 
     layers = list(map(layer, evaluator.progress.track("Timing kernels", list(calls))))
-    timers, repeats = (
-        [evaluator.timer(evaluator.dense_engine)],
-        Repeats(0.2 * evaluator.budget.timing_seconds),
-    )
+    timers = [evaluator.timer(evaluator.dense_engine)]
+    repeats = Repeats(0.2 * evaluator.budget.timing_seconds)
     (latency_ms,) = evaluator.timed(
         "profiled latency", lambda: [time_side_by_side(timers, repeats).latency_ms()]
     )

@@ -173,11 +173,9 @@ class Compression:
 
     def _reach_target(self, ahead: int) -> bool:
         """Makes the step for the user's limits. Tells whether its speed was in reach."""
-        wanted, ceiling, config = (
-            self._target.speedup or 0,
-            self.cutter.ceiling(self._target),
-            self._run.config,
-        )
+        wanted = self._target.speedup or 0
+        ceiling = self.cutter.ceiling(self._target)
+        config = self._run.config
         if wanted > ceiling and self._shrink_further(wanted / ceiling, ahead):
             return True
         if wanted > max(ceiling, 1) and config.optimize:
@@ -265,14 +263,9 @@ class Compression:
         return True
 
     def _add(self, outcome: Outcome, share: float, is_on_target: bool) -> None:
-        earlier = self.steps.count(outcome.candidate.plan)
+        start, earlier = outcome.candidate, self.steps.count(outcome.candidate.plan)
         name = FINETUNING + f" {earlier + 1}" * bool(earlier)
         if not self.steps.best:
-            self._run.best_model = (
-                outcome.candidate.model,
-                self._evaluator.workload.card.pruned(outcome.candidate.plan),
-            )
-        finetuned = finetune(
-            outcome.candidate, self._evaluator, self._run, name, share, is_further=earlier > 0
-        )
+            self._run.best_model = start.model, self._evaluator.workload.card.pruned(start.plan)
+        finetuned = finetune(start, self._evaluator, self._run, name, share, is_further=earlier > 0)
         self.steps.add(replace(outcome, candidate=finetuned), is_on_target)

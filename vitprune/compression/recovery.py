@@ -63,12 +63,9 @@ def finetune(
     config, plan, model, teacher = run.config, start.plan, start.model, evaluator.teacher
     epochs = min(config.most_epochs, most_epochs)
     with run.stage("compress"):
-        recovery = start.recovery or Recovery(
-            teacher.dense_score.accuracy,
-            _unrepaired_accuracy(plan, evaluator),
-            start.score.accuracy,
-            None,
-            0.0,
+        recovery, dense = start.recovery, teacher.dense_score.accuracy
+        recovery = recovery or Recovery(
+            dense, _unrepaired_accuracy(plan, evaluator), start.score.accuracy, None, 0.0
         )
         start = replace(start, recovery=recovery)
         # The trainer validates in float, and compares its checkpoints with this score.
@@ -79,9 +76,8 @@ def finetune(
         ):
             return start
         if config.recipe == "quick":
-            if (seconds := teacher.seconds_to_read) and not run.pacer.has_time(
-                "the teacher", seconds, steps=1
-            ):
+            seconds = teacher.seconds_to_read
+            if seconds and not run.pacer.has_time("the teacher", seconds, steps=1):
                 return start
             # The teacher's outputs are computed here, so that their time is not taken for the training's.
             teacher.targets({})

@@ -110,18 +110,15 @@ class Search:
 
     def findings(self) -> list[Finding]:
         """Returns each searcher's best plan. Where no unit has a choice, only greedy search runs."""
-        space, names = self._space, list(self._space.searchers)
+        space = self._space
         if space.varies_setting and not self._target.speedup:
             self._run.log.note(
                 "Tokens and resolution are tried only toward a --speedup, so they stay as they are."
             )
         units = self._problem(self._target).units
         has_choice = (units.effective != units.effective[:, :1]).any()
-        return (
-            [self.find(name, space.searchers[name]) for name in names]
-            if has_choice
-            else [self.find("greedy", Greedy)]
-        )
+        searchers = space.searchers if has_choice else {"greedy": Greedy}
+        return [self.find(name, kind) for name, kind in searchers.items()]
 
     def find(self, name: str, kind: type[Searcher]) -> Finding:
         """Returns one searcher's best plan. Its curves go to a TensorBoard folder of its own."""
@@ -276,18 +273,9 @@ class Search:
         measured = trial.speedup / ratio if trial and is_timed else None
         deployed, accuracy = self._space.deployed(plan, self._profile), float(shown.accuracy)
         drop = self._profile.accuracy - accuracy
+        speedup = float(shown.speedup) / ratio
         return Finding(
-            SearcherResult(
-                name,
-                deployed,
-                accuracy,
-                None,
-                float(shown.speedup) / ratio,
-                len(samples),
-                seconds,
-                measured,
-                drop,
-            ),
+            SearcherResult(name, deployed, accuracy, None, speedup, len(samples), seconds, measured, drop),
             shortfall=float(fitted.shortfall) + (self._miss(trial) if trial else 0),
             priority=0.0 if unseen.maximises_accuracy else float(fitted.value),
             predicted_drop_points=drop,

@@ -10,10 +10,11 @@ from scipy import stats
 
 from vitprune.compression.recovery import finetune
 from vitprune.compression.space import SearchSpace
+from vitprune.compression.steps import judge
 from vitprune.core.intervals import drop_interval
 from vitprune.core.plan import Plan
 from vitprune.core.result import Recovery
-from vitprune.core.sequence import RISK, worst_case_drop
+from vitprune.core.sequence import RISK
 from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.pruning.metrics import Score
 from vitprune.run import Run
@@ -63,14 +64,10 @@ class Sizes:
         return self.sizes[count - 1] if count else None
 
     def confirmed(self) -> list[int]:
-        """Returns the sizes, the smallest first, whose trial model keeps `--max-drop` at 90% confidence."""
-        dense, config = self._evaluator.teacher.dense_score, self._run.config
-        return [
-            size
-            for size, tried in sorted(self._tried.items())
-            if config.bounds_loss
-            and worst_case_drop(dense.correct, tried.score.correct) <= (config.max_drop or 0)
-        ]
+        """Returns the sizes, the smallest first, whose trial model keeps the limits at 90% confidence."""
+        config = self._run.config
+        tried = sorted(self._tried.items()) if config.bounds_loss else ()
+        return [size for size, each in tried if judge(each.score, self._evaluator, config)[-1]]
 
     def speedup(self, size: int | None) -> float:
         """Returns the measured speed-up over the dense float model."""

@@ -6,6 +6,7 @@ from vitprune.compression.comparison import Choice
 from vitprune.compression.recovery import deploy
 from vitprune.compression.space import SearchSpace
 from vitprune.core.card import CARD, WEIGHTS
+from vitprune.core.config import Config
 from vitprune.core.plan import Plan
 from vitprune.core.result import Result, Step
 from vitprune.core.sequence import best_step, worst_case_drop
@@ -14,6 +15,7 @@ from vitprune.evaluator.evaluator import Candidate, Evaluator
 from vitprune.evaluator.fallback import paired
 from vitprune.evaluator.verification import write_model
 from vitprune.pruning.layers import mark_layers, marked
+from vitprune.pruning.metrics import Score
 from vitprune.report.wording import step_line
 from vitprune.run import Run
 from vitprune.store.integrity import check_files, step_prefix
@@ -89,7 +91,7 @@ class Steps:
         self.figures.append(step)
         self._outcomes.append(outcome)
         run.log.note(
-            step_line(step, run.config.target, self.free, run.config.optimize, not self._space.device)
+            step_line(self.figures, run.config.target, self.free, run.config.optimize, not self._space.device)
         )
         if best := self.best:
             run.best_model = self[best].candidate.model, self._evaluator.workload.card.pruned(best.plan)
@@ -122,26 +124,25 @@ class Steps:
             )
 
     def _measure(self, number: int, candidate: Candidate) -> Step:
-        """Judges a model by its score on the selection images, and times it.
-
-        For the fastest model within a limit, that limit must hold at 90% confidence, or the steps would
-        end on a model that passed by luck. With a speed to reach, the measured loss decides.
-        """
-        evaluator, target, plan, score = (
-            self._evaluator,
-            self._run.config.target,
-            candidate.plan,
-            candidate.score,
-        )
-        dense = evaluator.teacher.dense_score
-        drop = round(dense.accuracy - score.accuracy, 9)
-        # A metric such as F1 is one figure for all the images, and so has no bound.
-        bound = drop if evaluator.workload.metric else worst_case_drop(dense.correct, score.correct)
-        passes = (
-            target.max_drop is None or (bound if self._run.config.bounds_loss else drop) <= target.max_drop
-        ) and (target.max_class_drop is None or score.class_drop_points <= target.max_class_drop)
+        """Judges a model by its score on the selection images, and times it."""
+        plan, score, evaluator = candidate.plan, candidate.score, self._evaluator
         speedup = self._space.deployed_speedup(plan, evaluator, candidate.engine)
-        step = Step(number, plan, speedup, drop, bound, passes, len(score.divergences))
+        step = Step(number, plan, speedup, *judge(score, evaluator, self._run.config), len(score.divergences))
         if not candidate.fallback:
             return step
         return replace(step, passed_share=candidate.fallback.share, pair_speedup=self.pair_speedup(candidate))
+
+
+def judge(score: Score, evaluator: Evaluator, config: Config) -> tuple[float, float, bool]:
+    """Returns the points that a model loses, their bound, and whether it keeps the limits on accuracy.
+
+    For the fastest model within a limit, that limit must hold at 90% confidence, or the steps would
+    end on a model that passed by luck. With a speed to reach, the measured loss decides.
+    """
+    dense, target = evaluator.teacher.dense_score, config.target
+    drop = round(dense.accuracy - score.accuracy, 9)
+    # A metric such as F1 is one figure for all the images, and so has no bound.
+    bound = drop if evaluator.workload.metric else worst_case_drop(dense.correct, score.correct)
+    keeps_all = target.max_drop is None or (bound if config.bounds_loss else drop) <= target.max_drop
+    keeps_each_class = target.max_class_drop is None or score.class_drop_points <= target.max_class_drop
+    return drop, bound, keeps_all and keeps_each_class

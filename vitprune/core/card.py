@@ -97,8 +97,7 @@ class Preprocessing:
         if (side := max(self.input_size)) > MAX_SIDE or side / self.crop_pct > 2 * MAX_SIDE:
             raise InputError(
                 f"The images would be {side:,} pixels wide, after a crop of {self.crop_pct:g}. A model may "
-                "take "
-                f"{MAX_SIDE:,} at most, and twice that before the crop. Check --img-size and --crop-pct."
+                f"take {MAX_SIDE:,} at most, and twice that before the crop. Check --img-size and --crop-pct."
             )
 
     @property

@@ -24,5 +24,5 @@ class Deployment:
     def __str__(self) -> str:
         tf32 = "" if self.tf32 is None else f", TF32 {'on' if self.tf32 else 'off'}"
         threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
-        runtime = f"{self.runtime} in {self.dtype}" if self.dtype else self.runtime
+        runtime = f"{self.runtime} with {self.dtype} for floats" if self.dtype else self.runtime
         return f"{self.device}, {runtime}, batch {self.batch_size}, {threads}{tf32}"

@@ -45,9 +45,8 @@ class Recalls:
 
     def warnings(self, labels: Sequence[str], has_labels: bool, limit: float | None) -> Iterator[str]:
         after = self.hits - self.lost + self.gained
-        if collapsed := sorted(
-            np.flatnonzero(after < COLLAPSED_SHARE * self.hits).tolist(), key=lambda i: -self.lost[i]
-        ):
+        places = np.flatnonzero(after < COLLAPSED_SHARE * self.hits).tolist()
+        if collapsed := sorted(places, key=lambda index: -self.lost[index]):
             named = [
                 f"{_name(index, labels)} ({self.hits[index]} right before and {after[index]} now)"
                 for index in collapsed[:CLASSES_NAMED]
@@ -55,10 +54,8 @@ class Recalls:
             yield f"{len(collapsed)} class(es) collapsed on the test images: {_listed(named, len(collapsed))}"
         tested = set(np.flatnonzero(self.images).tolist())
         if has_labels and (untested := [each for index, each in enumerate(labels) if index not in tested]):
-            named = untested[:CLASSES_NAMED]
-            yield f"{len(untested)} class(es) have no test image, so a loss would not show: " + _listed(
-                named, len(untested)
-            )
+            listed = _listed(untested[:CLASSES_NAMED], len(untested))
+            yield f"{len(untested)} class(es) have no test image, so a loss would not show: {listed}"
         if limit is None:
             return
         interval = cache(paired_interval)

@@ -152,7 +152,7 @@ class Step:
         drop_points: Measured on so many `images` of the selection split.
         bound_points: The most that it loses, at 90% confidence.
         passes: Whether it keeps the limits on accuracy.
-        is_on_target: Whether it was made for the target's other limits, and not as a fallback.
+        is_on_target: Whether it was made for the target's other limits, and not as a safer one before it.
         found_by: The searcher of its plan.
         passed_share: Under `--fallback`, the share of the images that it passes on. The points are then the
             pair's, and `pair_speedup` follows from both models' timings and that share.

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -119,11 +119,14 @@ def read_object(path: Path, most_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
     return fields
 
 
-def read_json(path: Path, kind: type[T]) -> T:
-    """Returns the dataclass that `write_json` stored. An unknown field or a wrong type is an error."""
+def read_json(path: Path, kind: type[T], retired: Collection[str] = ()) -> T:
+    """Returns the dataclass that `write_json` stored. A wrong type is an error, as is an unknown field.
+
+    The `retired` fields, which an earlier release stored, are passed over.
+    """
     fields = read_object(path, MAX_PLAN_BYTES if kind is Plan else MAX_JSON_BYTES)
     check_version(path, fields.pop("format_version", None), version_of(kind))
-    return validated(path, kind, fields)
+    return validated(path, kind, {name: each for name, each in fields.items() if name not in retired})
 
 
 def validated(path: Path, kind: type[T], fields: dict[str, Any]) -> T:

@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
+from operator import eq, ge, le
 from typing import Any
 
 from vitprune.core.config import OWN_SEARCHER, Config
@@ -28,21 +29,14 @@ POINTS_FROM_MORE_TIME = 1.0
 SLACK = 1.03
 # A loss that gets a warning, whatever the target.
 HEAVY_LOSS_POINTS = 10
+# How a figure must compare with its limit, where that is not "at most".
+HOLDS = {"speedup": ge, "fewer_params": ge, "budget": eq}
 
 
 def with_verdict(result: Result, config: Config, class_warnings: Iterable[str] = ()) -> Result:
     figures, target = measured_figures(result), result.target
-    at_least = ("speedup", "fewer_params")
     missed = tuple(
-        name
-        for name in target.phrases()
-        if not (
-            figures[name] == target.budget
-            if name == "budget"
-            else figures[name] >= getattr(target, name)
-            if name in at_least
-            else figures[name] <= getattr(target, name)
-        )
+        name for name in target.phrases() if not HOLDS.get(name, le)(figures[name], getattr(target, name))
     )
     result = replace(result, target_met=not (missed or result.unverified), missed=missed)
     result = replace(result, warnings=(*_warnings(result), *class_warnings))
@@ -118,13 +112,9 @@ def _changes(result: Result, config: Config) -> dict[str, Any]:
 
 
 def _command(config: Config, changes: dict[str, Any]) -> str:
-    if (
-        config.in_memory_model
-        or config.in_memory_data
-        or config.in_memory_transform
-        or config.metric == "custom"
-        or any(name.startswith(OWN_SEARCHER) for name in config.searchers)
-    ):
+    has_objects = config.in_memory_model or config.in_memory_data or config.in_memory_transform
+    has_code = config.metric == "custom" or any(each.startswith(OWN_SEARCHER) for each in config.searchers)
+    if has_objects or has_code:
         return "the same call with " + ", ".join(f"{name}={value:g}" for name, value in changes.items())
     defaults = Config.of({"optimize": config.optimize, "env": config.env})
     usual_env = Config.of({"optimize": config.optimize}).env

@@ -109,13 +109,13 @@ def _check_other_classes(data_ids: Sequence[str], label_names: Sequence[str]) ->
 def _check_learnable(splits: Splits, note: Callable[[str], None]) -> None:
     """A fitted head knows only the calibration images' classes, and both models would miss all others."""
     seen = {example.class_id for example in splits.calibration}
-    for name, examples in (("selection", splits.selection), ("test", splits.test)):
+    for name, examples in (("validation", splits.selection), ("test", splits.test)):
         unseen = [str(example.class_id) for example in examples if example.class_id not in seen]
         if not unseen:
             continue
         fault = (
             f"{len(unseen)} of the {len(examples)} {name} images are of classes that have no "
-            f"calibration image to fit a head to, such as {unseen[0]}."
+            f"training image to fit a head to, such as {unseen[0]}."
         )
         if 2 * len(unseen) > len(examples):
             raise InputError(f"In --data, {fault} Give every split the same classes, or move that one away.")

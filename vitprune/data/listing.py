@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -60,9 +60,11 @@ class Listing:
             spelled = file if class_id == file.class_id else replace(file, class_id=class_id)
             self._listed[file.split].append(spelled)
 
-    @property
-    def examples(self) -> Mapping[str, list[Example]]:
-        return _Readable(self._files, self._inspector)
+    def examples(self, split: str) -> list[Example]:
+        """Returns a split's readable images. A large data set's other splits stay unchecked."""
+        readable = self._inspector.filter_readable(self._files[split])
+        self._inspector.note_skipped()
+        return list(map(self._inspector.example, readable))
 
     @cached_property
     def _files(self) -> dict[str, list[ImageFile]]:
@@ -125,24 +127,6 @@ class Listing:
 
     def _key(self, file: ImageFile) -> tuple[str, str | None]:
         return file.path.removeprefix(self._root), file.class_id
-
-
-class _Readable(Mapping[str, list[Example]]):
-    """Each split's readable images. A split is checked only when it is asked for."""
-
-    def __init__(self, files: Mapping[str, Sequence[ImageFile]], inspector: Inspector) -> None:
-        self._files, self._inspector = files, inspector
-
-    def __getitem__(self, split: str) -> list[Example]:
-        readable = self._inspector.filter_readable(self._files[split])
-        self._inspector.note_skipped()
-        return list(map(self._inspector.example, readable))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
 
 
 def _composed(name: str) -> str:

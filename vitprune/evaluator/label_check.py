@@ -60,26 +60,21 @@ def check_labels(workload: Workload, selection: Reference) -> None:
             sample = replace(selection.first(len(outputs)), metric=None)
             remedies.append(_Remedy(f"with {flags}", sample.score(outputs).correct))
             orders = _orders(ids, outputs.argmax(dim=1).numpy(), sample.labels.numpy())
-            remedies += (
-                [replace(each, advice=f"with {flags}, and {each.advice}") for each in orders]
-                if is_classifier and fault
-                else []
-            )
+            if is_classifier and fault:
+                remedies += [replace(each, advice=f"with {flags}, and {each.advice}") for each in orders]
     # A run that stops in any case needs less evidence for its advice.
+    confidence = HINT_CONFIDENCE if fault else CONFIDENCE
     helpful = [
         each
         for each in remedies
         if not (is_classifier and is_near_chance(each.accuracy, classes))
-        and drop_interval(
-            each.correct, correct[: len(each.correct)], HINT_CONFIDENCE if fault else CONFIDENCE
-        ).low
-        > 0
+        and drop_interval(each.correct, correct[: len(each.correct)], confidence).low > 0
     ]
     if not (fault or helpful):
         return
     flag = "--skip-accuracy-check" if isinstance(workload.card, ModelCard) else "skip_accuracy_check=True"
     raise InputError(
-        f"The dense model scores {100 * correct.mean():.1f}%{fault}, measured on {len(correct)} selection "
+        f"The dense model scores {100 * correct.mean():.1f}%{fault}, measured on {len(correct)} validation "
         f"images. {_advice(workload, selection, helpful, fault)} {flag} goes on regardless."
     )
 
@@ -127,10 +122,9 @@ def _check_varied(workload: Workload, selection: Reference) -> None:
     answers = selection.answers
     if len(answers) >= MIN_VARIED and bool((answers == answers[0]).all()):
         raise InputError(
-            f"The dense model gives the same answer for all {len(answers)} selection images, so agreement "
-            "with "
-            "it would show nothing. Check its weights, --mean and --std, and that the images are of more "
-            "than one class. --skip-accuracy-check goes on regardless."
+            f"The dense model gives the same answer for all {len(answers)} validation images, so agreement "
+            "with it would show nothing. Check its weights, --mean and --std, and that the images are of "
+            "more than one class. --skip-accuracy-check goes on regardless."
         )
 
 

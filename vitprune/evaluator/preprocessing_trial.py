@@ -82,25 +82,19 @@ def _choices(own: Preprocessing, assumed: frozenset[str]) -> Iterator[tuple[str,
     parts: dict[str, dict[str, dict]] = {"normalisation": {}, "resize": {}, "colours": {}}
     for mean, std in ((per_channel(each, channels) for each in pair) for pair in NORMALISATIONS):
         if not np.allclose([mean, std], [own.mean, own.std], atol=1e-3):
-            parts["normalisation"][f"--mean {_spaced(mean)} --std {_spaced(std)}"] = {
-                "mean": mean,
-                "std": std,
-            }
+            flags = f"--mean {_spaced(mean)} --std {_spaced(std)}"
+            parts["normalisation"][flags] = {"mean": mean, "std": std}
     for name, mode in CROP_MODES.items():
-        is_whole = mode != "center" and "crop" in assumed
+        whole = {"crop_pct": 1.0} if mode != "center" and "crop" in assumed else {}
         if mode != own.crop_mode:
-            parts["resize"][f"--resize {name}"] = {"crop_mode": mode} | (
-                {"crop_pct": 1.0} if is_whole else {}
-            )
+            parts["resize"][f"--resize {name}"] = {"crop_mode": mode} | whole
     if channels == 3 and not own.bgr:
         parts["colours"]["--bgr"] = {"bgr": True}
     options = ([("", {}), *parts[name].items()] for name in parts if name in assumed)
     for combination in product(*options):
         if flags := " ".join(text for text, _ in combination if text):
-            yield (
-                flags,
-                replace(own, **{key: each for _, changes in combination for key, each in changes.items()}),
-            )
+            changed = {key: each for _, changes in combination for key, each in changes.items()}
+            yield flags, replace(own, **changed)
 
 
 def _spaced(numbers: tuple[float, ...]) -> str:

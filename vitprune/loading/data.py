@@ -69,9 +69,9 @@ def with_unlabelled(splits: Splits, config: Config, progress: Progress) -> Split
     # A time limit takes only the first, which would else come from a few subfolders.
     random.Random(0).shuffle(kept)
     copies = (
-        f"{len(examples) - len(kept):,} more are left out, as copies of selection or test images."
+        f"{len(examples) - len(kept):,} more are left out, as copies of validation or test images."
         if scored
-        else "They were not compared with the selection and test images: make sure that none is among them."
+        else "They were not compared with the validation and test images: make sure that none is there."
     )
     progress.note(f"Finetuning also takes up to {len(kept):,} unlabelled images. {copies}")
     return replace(splits, unlabelled=kept)

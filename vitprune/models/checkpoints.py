@@ -100,14 +100,8 @@ def _state_dicts(stored: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tupl
     if not isinstance(stored, Mapping) or len(keys) > DEEPEST_NESTING:
         return
     # torch.compile leaves its mark wherever in the model it was applied.
-    yield (
-        keys,
-        {
-            str(name).replace("_orig_mod.", ""): each
-            for name, each in stored.items()
-            if isinstance(each, Tensor)
-        },
-    )
+    named = {str(name).replace("_orig_mod.", ""): each for name, each in stored.items()}
+    yield keys, {name: each for name, each in named.items() if isinstance(each, Tensor)}
     for key, inner in stored.items():
         yield from _state_dicts(inner, (*keys, str(key)))
 

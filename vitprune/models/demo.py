@@ -25,14 +25,8 @@ def finetune(backbone: SourceModel, digits: Splits, progress: Progress) -> Sourc
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         source = replace(with_new_head(backbone, len(digits.class_ids)), has_head=True, original=None)
-        train(
-            source,
-            digits,
-            FINETUNING_EPOCHS,
-            FINETUNING_LEARNING_RATE,
-            "Finetuning the dense model",
-            progress,
-        )
+        title = "Finetuning the dense model"
+        train(source, digits, FINETUNING_EPOCHS, FINETUNING_LEARNING_RATE, title, progress)
     return source
 
 

@@ -23,7 +23,7 @@ PLAIN_TEXT: dict[str, Any] = {"markup": False, "emoji": False, "highlight": Fals
 def print_result(result: Result) -> None:
     console = Console(width=None if sys.stdout.isatty() else WIDTH, **PLAIN_TEXT)
     shown = (make(result) for make in (tables.baselines, tables.models, tables.steps, tables.searchers))
-    parts = (*_verdict_lines(result), "", *map(_drawn, filter(None, shown)), *_search_lines(result))
+    parts = (*verdict_lines(result), "", *map(_drawn, filter(None, shown)), *_search_lines(result))
     for part in (*parts, f"Run folder: {result.folder}"):
         console.print(printable(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
 
@@ -36,7 +36,8 @@ def baselines_text(result: Result) -> str:
     return text.getvalue()
 
 
-def _verdict_lines(result: Result) -> Iterator[str]:
+def verdict_lines(result: Result) -> Iterator[str]:
+    """Yields the lines that a run ends with, the headline first."""
     if result.target_met is not None:
         basis = (
             " (speed predicted; confirm it on the target with predict.py --benchmark)"
@@ -84,9 +85,8 @@ def _search_lines(result: Result) -> Iterator[str]:
     if result.comparison:
         yield result.comparison
     if result.plan is not None:
-        yield f"Plan, of what is removed or changed: {result.plan}" + (
-            f" (found by {result.found_by})" if result.searchers else ""
-        )
+        finder = f" (found by {result.found_by})" * bool(result.searchers)
+        yield f"Plan: {wording.plan_in_brief(result.plan)}{finder}"
     if recovery := result.recovery:
         listed = ", ".join(
             f"{name} {wording.accuracy(result, value, recovery.dense, 1)}"

@@ -84,7 +84,8 @@ def steps(result: Result) -> Table | None:
             number(step.drop_points),
             number(step.bound_points),
             wording.step_verdict(step, result.target),
-            str(step.plan) + (f"; passes on {step.passed_share:.0%}" if step.pair_speedup else ""),
+            wording.plan_in_brief(step.plan)
+            + (f"; passes on {step.passed_share:.0%}" if step.pair_speedup else ""),
         )
         for step in result.steps
     ]
@@ -112,7 +113,7 @@ def searchers(result: Result) -> Table | None:
             number(searcher.measured_speedup, "x"),
             str(searcher.evaluations),
             f"{searcher.seconds:.0f}",
-            str(searcher.plan).replace(",", ", "),
+            wording.plan_in_brief(searcher.plan),
         )
         for searcher in result.searchers
     ]

@@ -1,7 +1,7 @@
 """The verdict and the baselines in words, for the terminal, the report and the model card."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from vitprune.core.deployment import PRECISION_HINTS, Deployment
@@ -154,8 +154,10 @@ def predictor_fit(fit: PredictorFit) -> str:
     )
 
 
-def step_line(step: Step, target: Target, free: float, is_over_best: bool, is_timed: bool) -> str:
-    """Returns a step's measurements as a sentence. `free` is the speed-up that needs no search."""
+def step_line(steps: Sequence[Step], target: Target, free: float, is_over_best: bool, is_timed: bool) -> str:
+    """Returns the last step's measurements as a sentence. `free` is the speed-up that needs no search."""
+    *earlier, step = steps
+    source = max((each.number for each in earlier if each.plan == step.plan), default=0)
     reference = REFERENCES["best"] if is_over_best else "the dense float model"
     verdicts = {
         "kept": "That is within --max-drop.",
@@ -165,10 +167,10 @@ def step_line(step: Step, target: Target, free: float, is_over_best: bool, is_ti
     return (
         f"Step {step.number} is a {'measured' if is_timed and not step.pair_speedup else 'predicted'} "
         f"{step.delivered_speedup / free:.2f}x as fast as {reference}, and loses a measured "
-        f"{step.drop_points:z.1f} points on {step.images:,} validation images (at 90% confidence, at most "
-        f"{step.bound_points:z.1f}). "
+        f"{step.drop_points:z.2f} points on {step.images:,} validation images (at 90% confidence, at most "
+        f"{step.bound_points:z.2f}). "
         + f"{verdicts[step_verdict(step, target)]} " * (target.max_drop is not None)
-        + plan_in_words(step.plan)
+        + (f"It is step {source}, finetuned for longer." if source else plan_in_words(step.plan))
         + (f" It passes {step.passed_share:.0%} of the images to your model." if step.pair_speedup else "")
     )
 
@@ -183,22 +185,42 @@ def step_verdict(step: Step, target: Target) -> str:
 
 def plan_in_words(plan: Plan) -> str:
     """Returns a sentence that says what a plan changes."""
-
-    def counted(count: int, noun: str) -> str:
-        return f"{count} {noun}" + "s" * (count != 1)
-
     precisions = Counter((plan.precisions or {}).values())
+    sites = {"attention layer": plan.attention, "GELU": plan.gelu}
+    dropped = " and ".join(_counted(len(blocks), kind) for kind, blocks in sites.items() if blocks)
     changes = [
         plan.image_size and f"works on images of {plan.image_size} px",
-        plan.merge and f"merges {counted(sum(plan.merge), 'token')} away",
-        plan.attention and f"drops {counted(len(plan.attention), 'attention layer')}",
-        plan.gelu and f"drops {counted(len(plan.gelu), 'GELU')}",
-        plan.widths and f"narrows {counted(len(plan.widths), 'layer')}",
-        *(f"runs {counted(count, 'layer')} in {name}" for name, count in precisions.items()),
+        plan.merge and f"merges {_counted(sum(plan.merge), 'token')} away",
+        dropped and f"drops {dropped}",
+        plan.widths and f"narrows {_counted(len(plan.widths), 'layer')}",
+        *(f"runs {_counted(count, 'layer')} in {name}" for name, count in precisions.items()),
         plan.linear_precision and f"runs its linear layers in {plan.linear_precision}",
     ]
     *most, last = [str(each) for each in changes if each] or ["keeps every layer as it is"]
-    return f"The model {', '.join(most)}{' and ' * bool(most)}{last}."
+    return f"The model {', '.join(most)}{',' * (len(most) > 1)}{' and ' * bool(most)}{last}."
+
+
+def plan_in_brief(plan: Plan) -> str:
+    """Returns a plan's changes for a table's cell. Unlike `plan_in_words`, it names the blocks."""
+    precisions = Counter((plan.precisions or {}).values())
+
+    def listed(blocks: Sequence[int]) -> str:
+        return f"block{'s' * (len(blocks) > 1)} {', '.join(map(str, blocks))}"
+
+    changes = [
+        plan.image_size and f"{plan.image_size} px",
+        plan.merge and f"{_counted(sum(plan.merge), 'token')} merged",
+        plan.attention and f"no attention in {listed(plan.attention)}",
+        plan.gelu and f"no GELU in {listed(plan.gelu)}",
+        plan.widths and f"{_counted(len(plan.widths), 'layer')} narrowed",
+        *(f"{_counted(count, 'layer')} in {name}" for name, count in precisions.items()),
+        plan.linear_precision and f"linear layers in {plan.linear_precision}",
+    ]
+    return "; ".join(str(each) for each in changes if each) or "no change"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
 
 
 def headline(result: Result) -> str | None:

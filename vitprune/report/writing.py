@@ -3,12 +3,10 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from vitprune.core.card import CARD, WEIGHTS
 from vitprune.core.changes import Changes
 from vitprune.core.errors import InputError
-from vitprune.core.result import Result
 from vitprune.core.storage import atomic_path, read_json
 from vitprune.predictor.lattice import map_picture
 from vitprune.report.page import page
@@ -17,12 +15,10 @@ from vitprune.store.card_check import stored_shapes
 from vitprune.store.integrity import advice, faults
 from vitprune.store.model_files import read_any_card
 from vitprune.store.profiles import read_profile
-from vitprune.store.run_folder import CHANGES, CONFIG, PROFILE, REPORT, RESULT, stored_config
+from vitprune.store.run_folder import CHANGES, CONFIG, PROFILE, REPORT, RESULT, read_result, stored_config
 
 BLOCK = re.compile(r".*?\bblocks\.[0-9]+")
 SECTION = re.compile(r'<section id="([\w-]+)">')
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,19 +46,15 @@ def write_report(folder: Path, out: Path | None = None) -> WrittenReport:
 
 
 def read_run(folder: Path) -> RunRecord:
-    if not (folder / RESULT).is_file():
+    if not (result := read_result(folder)):
         fault = f"has no {RESULT}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {fault}. Give the folder of a finished run, or finish it with --resume.")
-
-    def optional(name: str, kind: type[T]) -> T | None:
-        return read_json(folder / name, kind) if (folder / name).exists() else None
-
-    result = read_json(folder / RESULT, Result)
     run = RunRecord(folder, result, stored_config(folder) if (folder / CONFIG).exists() else None)
     # Beside an unverified result, these could only be those of a later attempt that was interrupted.
     if result.verified_file:
         card = read_any_card(folder) if (folder / CARD).exists() else None
-        run = replace(run, card=card, changes=optional(CHANGES, Changes))
+        changes = read_json(folder / CHANGES, Changes) if (folder / CHANGES).exists() else None
+        run = replace(run, card=card, changes=changes)
     run = replace(run, profile=read_profile(folder / PROFILE) if (folder / PROFILE).exists() else None)
     if run.profile and run.profile.has_sites:
         return replace(run, depth=run.profile.depth, map_accuracy=map_picture(run.profile))

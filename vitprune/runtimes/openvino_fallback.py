@@ -19,10 +19,8 @@ def with_fallback(small: Any, large: Any, threshold: float) -> Any:
     padded = ops.pad(sure, [0, int(sure.shape[1] == 1)], [0, 0], "constant")
     greatest = ops.topk(ops.softmax(padded, 1), 2, 1, "max", "value").output(0)
     margin = ops.reduce_sum(ops.multiply(greatest, np.array([1, -1], np.float32)), [0, 1])
-    branch, kept = (
-        ops.if_op(ops.less(margin, np.float32(threshold)).output(0)),
-        ops.parameter(sure.shape, np.float32),
-    )
+    branch = ops.if_op(ops.less(margin, np.float32(threshold)).output(0))
+    kept = ops.parameter(sure.shape, np.float32)
     results = ops.result(passed), ops.result(kept)
     branch.set_then_body(openvino.Model([results[0]], large.get_parameters()))
     branch.set_else_body(openvino.Model([results[1]], [kept]))

@@ -160,10 +160,8 @@ class InOrder:
     def calls_ms(self) -> Floats:
         """The calls' times, drawn again so that each image appears as often as its weight says."""
         calls = np.array(self.passes_ms)
-        levels, weights = (
-            (np.arange(calls.size) + 0.5) / calls.size,
-            np.broadcast_to(self.weights, calls.shape),
-        )
+        levels = (np.arange(calls.size) + 0.5) / calls.size
+        weights = np.broadcast_to(self.weights, calls.shape)
         return np.quantile(calls, levels, weights=weights, method="inverted_cdf")
 
     def per_image(self, timing: Timing, model: int) -> Timing:

@@ -15,7 +15,7 @@ from vitprune.core.config import Config
 from vitprune.core.errors import InputError
 from vitprune.core.progress import Progress
 from vitprune.core.result import Result
-from vitprune.core.storage import read_json, staged_folder, write_json
+from vitprune.core.storage import staged_folder, write_json
 from vitprune.core.target import BYTES_PER_MB
 from vitprune.core.verdict import measured_figures
 from vitprune.data.images import Example, ImageSet
@@ -28,7 +28,7 @@ from vitprune.serving.inference import SAME_SPLIT, Images, check_classes, choose
 from vitprune.serving.record import EXPORT, Exported, ExportOptions
 from vitprune.serving.writer import PT2, Model, Writer
 from vitprune.store.model_files import read_any_card, read_card
-from vitprune.store.run_folder import RESULT, SCRIPT, check_empty, check_writable, read_config
+from vitprune.store.run_folder import SCRIPT, check_empty, check_writable, read_config, read_result
 from vitprune.store.script import has_script, inputs_in_words, script_for
 
 
@@ -58,10 +58,9 @@ def export_run(run: Path, options: ExportOptions, progress: Progress) -> tuple[E
         warning = " ".join(filter(None, (inherited, *broken.values()))) or None
         card, deployment = writer.card, writer.deployment
         precisions = card.plan.low_precisions
-        knows_dense = (split, measured.metric) == (
-            SAME_SPLIT,
-            result.metric,
-        ) and measured.accuracy is not None
+        knows_dense = (
+            split == SAME_SPLIT and measured.metric == result.metric and measured.accuracy is not None
+        )
         exported = Exported(
             file=writer.file,
             precision=" and ".join(sorted(precisions)) or deployment.dtype or "float32",
@@ -93,9 +92,7 @@ def _open_run(run: Path, options: ExportOptions) -> tuple[Config, Result]:
     """Returns the run's settings and its result, which is blank if the run did not finish."""
     read_any_card(run)
     config = read_config(run)
-    if (run / RESULT).exists():
-        result = read_json(run / RESULT, Result)
-    else:
+    if not (result := read_result(run)):
         on_cpu = Config(batch_size=config.batch_size, num_threads=config.num_threads)
         result = Result(config.env, config.metric, config.target, open_runtime(on_cpu).deployment)
     if options.pick is not None and options.pick not in (numbers := [each.number for each in result.steps]):
@@ -151,9 +148,9 @@ def _measure(
     if known_drop is not None and not writer.is_timed:
         known = open_delivered(run, own_card := read_card(run))
         title = "Testing the run's own model"
-        known_outputs = run_over(known, ImageSet.of(examples, own_card), "cpu", progress, title, batch_size)[
-            0
-        ]
+        known_outputs, _ = run_over(
+            known, ImageSet.of(examples, own_card), "cpu", progress, title, batch_size
+        )
         reference = replace(reference, dense_logits=task.canonical(known_outputs))
     metric = result.metric if has_labels and result.metric in METRICS else task.metric_names[has_labels]
     reference = replace(reference, metric=METRICS.get(metric))

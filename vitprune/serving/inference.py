@@ -20,7 +20,6 @@ from vitprune.core.errors import InputError
 from vitprune.core.predict_script import prediction, range_fault
 from vitprune.core.progress import SILENT, Progress
 from vitprune.core.result import Estimate, Result
-from vitprune.core.storage import read_json
 from vitprune.data.classes import are_names
 from vitprune.data.images import Example, ImageSet, check_deep_range, names_digest, read_image, resize
 from vitprune.data.labels import LabelFormat, paired
@@ -39,7 +38,7 @@ from vitprune.runtimes.timing import InOrder, Repeats, Timing, time_side_by_side
 from vitprune.store.card_check import as_card_error, check_against_weights, check_outputs, stored_shapes
 from vitprune.store.integrity import advice, check_files, faults
 from vitprune.store.model_files import read_card, read_delivered, with_task
-from vitprune.store.run_folder import RESULT, read_config
+from vitprune.store.run_folder import read_config, read_result
 
 EVAL_REPEATS = Repeats(seconds=3)
 SAME_SPLIT = "the run's test split"
@@ -95,8 +94,7 @@ def predict_files(run: Path, paths: Sequence[Path], progress: Progress = SILENT)
 def evaluate_run(
     run: Path, data: Path | None, deployment_flags: dict[str, Any], progress: Progress
 ) -> Evaluation:
-    card, config = _card_for_files(run), read_config(run)
-    result = read_json(run / RESULT, Result) if (run / RESULT).exists() else None
+    card, config, result = _card_for_files(run), read_config(run), read_result(run)
     on_target = result and result.on_target
     if result:
         config = config.deployed_as(on_target.deployment if on_target else result.deployment)
@@ -186,8 +184,8 @@ def _runtime_to_predict(run: Path, card: ModelCard) -> Runtime:
 
     Only an exported file has the quantized layers that were measured, and needs no user's code.
     """
-    if (run / RESULT).exists():
-        measured = read_json(run / RESULT, Result).deployment
+    if result := read_result(run):
+        measured = result.deployment
         for dtype in (measured.dtype, None) if measured.runtime in ("onnx", "openvino") else ():
             with suppress(InputError):
                 return open_runtime(Config(runtime=measured.runtime, dtype=dtype))
@@ -227,8 +225,8 @@ def choose_images(
         )
         return Images(test, "a changed test split", splits.may_be_seen)
     listing = list_images(data, progress, label_format)
-    split = next((each for each in ("test", "val") if listing.examples[each]), "train")
-    check_deep_range(examples := listing.examples[split], card.preprocessing.white_level, is_new_run=False)
+    split = next((each for each in ("test", "val") if listing.examples(each)), "train")
+    check_deep_range(examples := listing.examples(split), card.preprocessing.white_level, is_new_run=False)
     return Images(_as_in(card, examples), "the whole folder" if split == "train" else f"the {split} split")
 
 

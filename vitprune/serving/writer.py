@@ -137,7 +137,6 @@ class Writer:
     def _calibration(self) -> Tensor:
         assert isinstance(self.card, ModelCard)
         config = replace(self._config, data=self._options.data or self._config.data)
-        examples = open_splits(config, self._progress, label_format_of(self.card)).calibration[
-            :CALIBRATION_IMAGES
-        ]
+        splits = open_splits(config, self._progress, label_format_of(self.card))
+        examples = splits.calibration[:CALIBRATION_IMAGES]
         return ImageSet.of(examples, self.card).batch(len(examples))

@@ -45,10 +45,8 @@ def stored_shapes(run: Path) -> Shapes:
 
 def check_against_weights(card: ModelCard, stored: Shapes) -> None:
     """Refuses a model that is larger than these weights call for. Nothing is allocated."""
-    model, plan = (
-        build_on_meta(card.architecture, MODULES_PER_TENSOR * len(stored) + SPARE_MODULES),
-        card.plan,
-    )
+    model = build_on_meta(card.architecture, MODULES_PER_TENSOR * len(stored) + SPARE_MODULES)
+    plan = card.plan
     for name, tensor in model.state_dict().items():
         own, its = tuple(tensor.shape), stored.get(name)
         may_differ = plan.widths or (plan.image_size and name.endswith("pos_embed"))

@@ -126,10 +126,8 @@ def _joint_profile(path: Path, fields: dict[str, Any]) -> Profile:
 def _site_profile(path: Path, fields: dict[str, Any]) -> Profile:
     blocks = [dict(each) for each in fields["layout"]["blocks"]]
     saved = [(each.pop("attention_bytes") // 4, each.pop("gelu_bytes") // 4) for each in blocks]
-    layout, table = (
-        validated(path, Layout, fields["layout"] | {"blocks": blocks}),
-        validated(path, Costs, fields["latency"]),
-    )
+    layout = validated(path, Layout, fields["layout"] | {"blocks": blocks})
+    table = validated(path, Costs, fields["latency"])
     check_range("latency", (each.latency_ms for each in table.costs), 0)
     dense_ms, plans = table.model_ms(replace(layout, live_tokens=None), Plan()), _timed_plans(table, layout)
     layers = [_layer(table, layout, "stem", None, 1, 1)]

@@ -14,6 +14,7 @@ from vitprune.core.config import PLACE_FLAGS, Config
 from vitprune.core.errors import InputError
 from vitprune.core.flags import flag
 from vitprune.core.policy import POLICY, Policy
+from vitprune.core.result import Result
 from vitprune.core.scratch import utf8_path
 from vitprune.core.secrets import without_password
 from vitprune.core.storage import (
@@ -22,8 +23,7 @@ from vitprune.core.storage import (
     as_fields,
     atomic_path,
     check_version,
-    read_object,
-    validated,
+    read_json,
     write_json,
 )
 
@@ -114,9 +114,12 @@ def _is_scratch(entry: Path) -> bool:
 
 def stored_config(run: Path) -> Config:
     """Returns a run's settings as they were stored, less those that no longer exist."""
-    fields = {name: each for name, each in read_object(run / CONFIG).items() if name not in RETIRED_SETTINGS}
-    check_version(run / CONFIG, fields.pop("format_version", None))
-    return validated(run / CONFIG, Config, fields)
+    return read_json(run / CONFIG, Config, RETIRED_SETTINGS)
+
+
+def read_result(run: Path) -> Result | None:
+    """Returns a run's result, or None if the run has not ended."""
+    return read_json(run / RESULT, Result) if (run / RESULT).exists() else None
 
 
 def read_config(run: Path) -> Config:

@@ -84,10 +84,8 @@ def pretrain(
 def _solved(problem: Problem, rng: np.random.Generator) -> SolvedProblem:
     """The expert is the predictor's optimum where that is known, and else greedy search."""
     if problem.profile.has_sites:
-        limits, plans = (
-            draw_limits(problem, rng, SITE_TARGETS),
-            pareto_set(problem, exact.contenders(problem)),
-        )
+        limits = draw_limits(problem, rng, SITE_TARGETS)
+        plans = pareto_set(problem, exact.contenders(problem))
         return SolvedProblem(
             problem, limits, plans[problem.predict(plans, limits[:, None]).objective.argmax(axis=1)]
         )
