@@ -98,7 +98,7 @@ def test_a_bold_step_that_fails_is_followed_by_a_milder_one_and_can_be_exported(
     assert not bold.passes and milder.speedup < bold.speedup
     kept = max((each for each in result.steps if each.passes), key=lambda each: each.speedup)
     assert result.plan == kept.plan and result.speedup.measured == pytest.approx(kept.speedup)
-    assert any("can confirm a limit of" in each for each in result.notes)
+    assert any("are enough to confirm a --max-drop of" in each for each in result.notes)
     assert sum(each.startswith("Step ") for each in result.notes) == len(result.steps)
     (axes,) = charts.trade_off(read_run(run)).axes
     assert {each.get_text(): each.xy[1] for each in axes.texts} == {
@@ -151,7 +151,7 @@ def test_with_no_time_to_step_back_a_trial_that_kept_the_limit_is_delivered(
     trial_bound, delivered, tmp_path, limit_speed, monkeypatch
 ):
     limit_speed(4)
-    monkeypatch.setattr(sizing, "worst_case_drop", lambda *_: trial_bound)
+    monkeypatch.setattr(sizing, "judge", lambda *_: (0, trial_bound, trial_bound <= 1))
     monkeypatch.setattr(sizing.Sizes, "smallest", lambda self, *_: self._may_keep(12, 100) and 8)
     monkeypatch.setattr(Pacer, "steps_left", lambda _, done: int(not done))
     options = JOINT | {"levers": "resolution", "max_drop": 1}

@@ -297,7 +297,10 @@ def test_a_hopeless_target_gets_the_fastest_accurate_model_and_a_command_in_reac
     flags = ["optimize", *model_flags, "--data", str(tmp_path / "photos"), *FLAGS, "--speedup", str(speedup)]
     assert main([*flags, "--out", str(tmp_path / "first")]) == 3
     printed, result = capsys.readouterr(), json.loads((tmp_path / "first/result.json").read_text())
-    assert printed.out.startswith("Measured: ") and "as fast as the best free conversion" in printed.out
+    over = (
+        "the model as given" if result["found_by"] == result["best_baseline"] else "the best free conversion"
+    )
+    assert printed.out.startswith("Measured: ") and f"as fast as {over}" in printed.out
     assert f"\nTarget MISSED: at least {speedup}x faster than the model as given" in printed.out
     assert "speedup" in result["missed"] or "max_drop" in result["missed"]
     assert result["next_command"] in printed.out

@@ -125,7 +125,7 @@ def test_a_student_takes_the_smallest_size_that_ties_with_its_own(monkeypatch, w
     monkeypatch.setattr(Sizes, "take", lambda _, size: scored(wrong[size]))
     evaluator = Mock(teacher=Mock(dense_score=scored(0).score, least_bound=0))
     evaluator.workload.card.input_shape = (3, 16, 16)
-    run = Mock(config=Mock(max_drop=1))
+    evaluator.workload.metric, run = None, Mock(config=Config(max_drop=1))
     assert Sizes([8, 4], Plan, Mock(), evaluator, run).smallest(lambda _: 1, None) == expected
 
 

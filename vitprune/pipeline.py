@@ -82,7 +82,7 @@ def _compress(
 
     def deliver(row: Row, reason: str) -> Result:
         assert baselines
-        run.log.note(f"{reason}, so the baseline {row.conversion.name} is delivered.")
+        run.log.note(f"{reason}, so you get the free conversion {row.conversion.name}.")
         candidate = baselines.candidate(row)
         delivered = _with_plan(result, candidate.plan, row.conversion.name, space, baselines)
         return verify(delivered, candidate, evaluator, baselines, run)
@@ -98,9 +98,9 @@ def _compress(
     outcome = compression.compress(finished)
     result = replace(result, steps=tuple(compression.steps.figures))
     if not outcome and offered:
-        return deliver(offered.best, "No pruned model is sure to keep --max-drop")
+        return deliver(offered.best, "No pruned model is sure to stay within --max-drop")
     if not outcome:
-        run.log.note("No pruned model is sure to keep --max-drop, so no layer is changed.")
+        run.log.note("No pruned model is sure to stay within --max-drop, so no layer is changed.")
         evaluator.restart_from(None)
         outcome = Outcome(evaluator.candidate(Plan()), "none")
     with run.stage("compress"):

@@ -120,8 +120,8 @@ class Compression:
         teacher = self._evaluator.teacher
         reason = too_few_images(self._max_drop or 0, teacher.dense_score.correct)
         self._run.log.note(
-            f"At 90% confidence, {len(teacher.selection.labels):,} validation images can confirm a limit of "
-            f"{math.ceil(100 * teacher.least_bound) / 100:.2f} points or more."
+            f"{len(teacher.selection.labels):,} validation images are enough to confirm a --max-drop of "
+            f"{math.ceil(100 * teacher.least_bound) / 100:.2f} or more, at 90% confidence."
             + (f" {reason}" if reason else "")
         )
         return not reason

@@ -100,8 +100,9 @@ class Sizes:
         self._tried[size], score = tried, tried.score
         drop = evaluator.teacher.dense_score.accuracy - score.accuracy
         epochs = tried.recovery.epochs if tried.recovery else 0
+        change = f"{'gains' if drop < 0 else 'loses'} a measured {abs(drop):.1f} points"
         run.log.note(
-            f"At {size} px the {'student' if self.own else 'model'} loses a measured {drop:z.1f} points on "
+            f"At {size} px the {'student' if self.own else 'model'} {change} on "
             f"{len(score.divergences):,} validation images, "
             + (f"after a trial finetuning of {epochs:.1f} epochs." if epochs else "before any finetuning.")
         )

@@ -156,7 +156,7 @@ class SearchSpace:
         if self.device:
             self.levers = self.device.usable_levers(workload, self.levers, self.progress)
         if self.config.levers == ALL_LEVERS:
-            self.progress.note(f"The run may change the model's {', '.join(self.levers)} (see --levers).")
+            self.progress.note(f"These --levers work on this model and runtime: {', '.join(self.levers)}.")
         if self.stored:
             self._check_profile(self.stored, workload)
 

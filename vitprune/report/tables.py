@@ -38,7 +38,9 @@ def baselines(result: Result) -> Table | None:
         for each in result.baselines
     ]
     title = f"What you get for free, measured on the first {given.images:,} validation images"
-    title += f", and timed on {given.timed_on}" if given.timed_on else ""
+    title += (
+        f", and timed on {given.timed_on}" if given.timed_on else ", and timed again" * bool(result.pruned)
+    )
     metric = wording.metric_name(given.metric or result.metric)
     return Table(
         title, ("conversion", "latency", "speed-up", *[metric] * shows_accuracy, "points lost"), rows

@@ -229,11 +229,15 @@ def headline(result: Result) -> str | None:
     if not (speedup and drop and result.plan is not None) or result.unverified:
         return None
     reference = REFERENCES["best"] if result.speedup_over_best else "the dense float model"
+    if result.found_by == result.best_baseline and result.speedup_over_given:
+        speedup, reference = result.speedup_over_given, REFERENCES["given"]
     figures = f"Measured: {speedup.measured:.2f}x as fast as {reference}, with"
     if there := result.on_target:
         ratio = there.predicted_speedup_over_best or there.predicted_speedup
         figures = f"Predicted on the target: {ratio:.2f}x as fast as {reference}, with a measured"
-    return f"{figures} {drop.measured:z.2f} points lost. {plan_in_words(result.plan)}"
+    is_free = any(each.name == result.found_by for each in result.baselines)
+    change = "It is a free conversion, and is not pruned." if is_free else plan_in_words(result.plan)
+    return f"{figures} {drop.measured:z.2f} points lost. {change}"
 
 
 def additions(result: Result) -> Iterator[str]:
@@ -280,5 +284,6 @@ def delivered(result: Result) -> str | None:
     if not (result.baselines and result.verified_file):
         return None
     if baseline := next((each for each in result.baselines if each.name == result.found_by), None):
-        return f"Delivered: a free conversion ({conversion_name(baseline)}), with no layer removed."
+        advice = " For more speed, raise --max-drop or --time-limit." * bool(result.steps)
+        return f"Delivered: a free conversion ({conversion_name(baseline)}), with no layer removed.{advice}"
     return "Delivered: a pruned model." if result.target != Target() else None
