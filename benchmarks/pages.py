@@ -30,6 +30,7 @@ LEADERBOARD_EVALUATIONS = 12
 CONVERSIONS = {
     "": "The float model",
     "float32": "A float export",
+    "bfloat16": "A bfloat16 export",
     "int8": "Plain int8",
     "int8-tuned": "Tuned int8",
 }
