@@ -109,7 +109,7 @@ def test_all_means_the_levers_that_the_space_and_the_runtime_have(env, runtime, 
     expected = (
         ["width"] * (env == JOINT_ENV) + ["depth", "tokens", "resolution"] + ["bits"] * (runtime != "torch")
     )
-    assert any(f"model's {', '.join(expected)} (see" in note for note in result.notes)
+    assert any(f"and runtime: {', '.join(expected)}." in note for note in result.notes)
     assert result.plan != Plan()
     assert result.target_met == ((tmp_path / result.verified_file).stat().st_size <= 55_000)
 
@@ -118,7 +118,7 @@ def test_all_means_the_levers_that_the_space_and_the_runtime_have(env, runtime, 
 def test_all_leaves_a_cnn_its_width_resolution_and_bits(images, tmp_path):
     options = {"env": JOINT_ENV, "levers": "all", "runtime": "fake", "speedup": 2, "img_size": 32, **SEARCH}
     result = vitprune.compress(tiny_resnet(), images, skip_accuracy_check=True, out=tmp_path, **options)
-    assert any("model's width, resolution, bits (see" in note for note in result.notes)
+    assert any("and runtime: width, resolution, bits." in note for note in result.notes)
     assert result.target_met
 
 
