@@ -112,13 +112,13 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
         assert speedup and drop and result.dense and result.pruned
         cells = [
             f"`{name}`",
-            f"{changes(result.plan)} ({result.found_by})",
+            f"{'student, ' * bool(result.student)}{changes(result.plan)} ({result.found_by})",
             workloads.speedup_text(speedup),
             f"{record.speedup_alone:.2f}x" if record.speedup_alone else "",
             f"`{result.best_baseline or result.deployment.runtime + '-float32'}`",
             f"{result.dense.accuracy:.1f}, {result.pruned.accuracy:.1f}",
             f"{drop.measured:z.1f} ({drop.low:z.1f} to {drop.high:z.1f})",
-            f"{result.seconds.total / 60:.1f}",
+            f"{result.seconds.total / 60:.1f}" + (f" of {result.time_limit:g}" if result.time_limit else ""),
             f"{result.seconds.finetune / result.seconds.total:.0%}" if result.seconds.finetune else "",
             f"{record.peak_gb:.1f}" if record.peak_gb else "",
         ]

@@ -24,7 +24,12 @@ PAGES, PLOT = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), RESULTS / "
 TABLE = re.compile(r"(?<=<!-- table: )([\w.-]+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 TICKS_MS = (0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
 # The plot's marker for each kind of model.
-MARKERS = {"best free conversion": "s", "pruned": "o", "student": "^", "with a fallback": "P"}
+MARKERS = {
+    "best free conversion": "s",
+    "smaller image or pruned": "o",
+    "student": "^",
+    "with a fallback": "P",
+}
 LEADERBOARD_EVALUATIONS = 12
 # By the baseline's name after its runtime.
 CONVERSIONS = {
@@ -144,7 +149,8 @@ def _points(result: Result, with_baseline: bool) -> Iterator[tuple[float, float,
     if with_baseline:
         yield best.latency_ms, best.test_accuracy, "best free conversion"
     if result.found_by != best.name:
-        kind = "with a fallback" if result.fallback else "student" if result.student else "pruned"
+        alone = "student" if result.student else "smaller image or pruned"
+        kind = "with a fallback" if result.fallback else alone
         yield result.pruned.latency_ms, result.pruned.accuracy, kind
 
 
