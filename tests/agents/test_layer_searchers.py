@@ -38,7 +38,8 @@ def episode(env, seed, **reset):
 def test_random_actions_meet_the_target_and_rewards_sum_to_the_loss(seed):
     env = gymnasium.make("JointCompress-v0", profile=chain_profile())
     total, info = episode(env, seed, options={"speedup": 4})
-    assert info["is_success"] and info["predicted_speedup"] >= 4
+    # A plan can be exactly on the target, where the last bit depends on the CPU.
+    assert info["is_success"] and round(info["predicted_speedup"], 9) >= 4
     assert total == pytest.approx(info["predicted_accuracy"] - 90)
 
 
