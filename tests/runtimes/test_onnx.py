@@ -184,6 +184,7 @@ for file in sys.argv[1:]:
 """
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 @torch.no_grad()
 def test_openvinos_int8_does_not_saturate_on_a_cpu_without_vnni(tmp_path):
     """Equal weights on equal inputs give the greatest sums of two products that there can be."""

@@ -280,10 +280,9 @@ def openvino_lines(path: str, deployment: Deployment) -> str:
 
 
 def delivered(result: Result) -> str | None:
-    """The kind of model that was delivered, where it may be a baseline."""
-    if not (result.baselines and result.verified_file):
+    """Names the free conversion that a run delivered in place of a model of its own, if it did."""
+    baseline = next((each for each in result.baselines if each.name == result.found_by), None)
+    if not (baseline and result.verified_file):
         return None
-    if baseline := next((each for each in result.baselines if each.name == result.found_by), None):
-        advice = " For more speed, raise --max-drop or --time-limit." * bool(result.steps)
-        return f"Delivered: a free conversion ({conversion_name(baseline)}), with no layer removed.{advice}"
-    return "Delivered: a pruned model." if result.target != Target() else None
+    advice = " For more speed, raise --max-drop or --time-limit." * bool(result.steps)
+    return f"Delivered: a free conversion ({conversion_name(baseline)}), with no layer removed.{advice}"

@@ -43,7 +43,7 @@ def of_layers(model: Any, batches: Sequence[Any], layers: Collection[str], smoot
         batches,
         advanced,
         model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
-        ignored_scope=nncf.IgnoredScope(names=sorted(products.keys() - chosen), validate=False),
+        ignored_scope=nncf.Scope(names=sorted(products.keys() - chosen), validate=False),
     )
 
 
