@@ -185,7 +185,7 @@ class Run:
         if limit and seconds.total > 60 * limit:
             self.log.note(
                 f"The run ended a measured {seconds.total - 60 * limit:.1f} seconds over its --time-limit "
-                f"of {limit:g} minutes. Loading, one short search and the final test always run to their end."
+                f"of {limit:g} minutes. Loading, searching and testing are never cut short."
             )
         return self.store(replace(result, seconds=seconds, time_limit=limit, notes=tuple(self.log.notes)))
 

@@ -8,7 +8,7 @@ so that `--help` is quick.
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from vitprune.cli import (
     analyze,
@@ -76,5 +76,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        command = "vitprune COMMAND" if message.startswith("unrecognized") else self.prog
-        raise InputError(f"{message}. See {command} --help.")
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+    def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
+        # Each command refuses its own unknown flags, so that the message names that command's help.
+        parsed, unknown = super().parse_known_args(*args, **kwargs)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return parsed, unknown

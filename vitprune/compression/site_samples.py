@@ -51,10 +51,10 @@ def sample_sites(profile: Profile, evaluator: Evaluator, save: Save, walks: bool
 
     measure(Plan(), "walk")
     if walks and not profile.borrowed:
-        for plan in evaluator.progress.track("Measuring each site", single_site_plans(profile.depth)):
+        for plan in evaluator.progress.track("Trying each layer's removal", single_site_plans(profile.depth)):
             measure(plan, "site")
         for plan in evaluator.progress.track(
-            "Measuring MAP's walks", walk_plans(site_errors(profile))[: evaluator.budget.probes]
+            "Sampling plans for MAP", walk_plans(site_errors(profile))[: evaluator.budget.probes]
         ):
             measure(plan, "walk")
     return profile

@@ -126,7 +126,7 @@ class Baselines:
                     f"{conversion_name(figures[row])} is {'within' if keeps else 'over'} the limit of "
                     f"{self._max_drop:g}: it loses a measured {drop:z.2f} points on "
                     f"{len(teacher.selection.labels):,} validation images. "
-                    f"The table has the first {self.images:,}."
+                    f"The table's figure differs, since it is for the first {self.images:,} only."
                 )
 
     @cached_property

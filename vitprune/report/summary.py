@@ -17,6 +17,7 @@ from vitprune.report import tables, wording
 
 WIDTH = 100
 SHOWN_SPEEDUPS = (1.2, 1.4, 1.6, 2.0)
+STAGES = {"cut": "just after pruning", "repaired": "after repair"}
 PLAIN_TEXT: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
 
 
@@ -56,8 +57,7 @@ def verdict_lines(result: Result) -> Iterator[str]:
     yield from (f"Warning: {each}" for each in result.warnings)
     if result.next_command:
         yield f"Try next: {result.next_command}"
-    if kind := wording.delivered(result):
-        yield kind
+    yield from filter(None, (wording.overtaken_baseline(result), wording.delivered(result)))
     yield from wording.additions(result)
     where = " on this machine, which is not the target," if result.on_target else ""
     for name, speedup in wording.speedups(result).items():
@@ -89,12 +89,14 @@ def _search_lines(result: Result) -> Iterator[str]:
         yield f"Plan: {wording.plan_in_brief(result.plan)}{finder}"
     if recovery := result.recovery:
         listed = ", ".join(
-            f"{name} {wording.accuracy(result, value, recovery.dense, 1)}"
+            f"{STAGES.get(name, name)} {wording.accuracy(result, value, recovery.dense, 1)}"
             for name, value in asdict(recovery).items()
             if name != "epochs" and value is not None
         )
         unit = ", in points above the dense model" * result.may_be_seen
         yield f"Measured on {wording.validation_images(result)}{unit}: {listed}"
+        if recovery.finetuned is None:
+            yield "No finetuning followed."
     if shares := wording.lever_shares(result):
         yield shares
 

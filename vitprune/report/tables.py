@@ -87,7 +87,7 @@ def steps(result: Result) -> Table | None:
             number(step.bound_points),
             wording.step_verdict(step, result.target),
             wording.plan_in_brief(step.plan)
-            + (f"; passes on {step.passed_share:.0%}" if step.pair_speedup else ""),
+            + (f"; falls back on {step.passed_share:.0%}" if step.pair_speedup else ""),
         )
         for step in result.steps
     ]
@@ -98,7 +98,7 @@ def steps(result: Result) -> Table | None:
         f"Steps: speed {source} over the dense float model, "
         f"and points measured on {result.steps[0].images:,} validation images"
     )
-    title += "" if has_pairs else " (vitprune export --pick takes any)"
+    title += "" if has_pairs else ". To export another, use vitprune export --pick STEP"
     return Table(title, ("step", "speed-up", "points lost", "at most (90%)", "limit", PLAN), rows)
 
 
@@ -123,7 +123,7 @@ def searchers(result: Result) -> Table | None:
     headers = [f"{basis}\n{figure}" for figure in figures for basis in ("predicted", "measured")]
     images = wording.validation_images(result)
     title = f"Searchers, before finetuning: on {images}, and over the dense float model"
-    return Table(title, ("searcher", *headers, "plans\nscored", "seconds", PLAN), rows)
+    return Table(title, ("searcher", *headers, "plans\nmeasured", "seconds", PLAN), rows)
 
 
 def number(value: float | None, unit: str = "", digits: int = 2) -> str:

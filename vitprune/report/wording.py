@@ -7,6 +7,7 @@ from dataclasses import asdict
 from vitprune.core.deployment import PRECISION_HINTS, Deployment
 from vitprune.core.plan import Plan
 from vitprune.core.result import Baseline, Estimate, PredictorFit, Result, Step
+from vitprune.core.sequence import LEAST_GAIN
 from vitprune.core.target import BYTES_PER_MB, REFERENCES, Target
 from vitprune.core.verdict import measured_figures
 
@@ -136,9 +137,8 @@ def worst_class(result: Result) -> str | None:
     change = f"from {worst.dense_accuracy:.1f}% to {worst.pruned_accuracy:.1f}%"
     if result.may_be_seen:
         change = f"by {worst.dense_accuracy - worst.pruned_accuracy:.1f} points"
-    return (
-        f"The class that lost most: {worst.label}, {change}, measured on its {worst.images:,} test image(s)."
-    )
+    images = _counted(worst.images, "test image")
+    return f"The class that lost most: {worst.label}, {change}, measured on its {images}."
 
 
 def validation_images(result: Result) -> str:
@@ -148,9 +148,9 @@ def validation_images(result: Result) -> str:
 def predictor_fit(fit: PredictorFit) -> str:
     """Returns a sentence on the predictor's errors for plans that it was not fitted to."""
     return (
-        f"The predictor is {fit.held_out_error_points:.2f} points off the smoothed accuracy of "
-        f"{fit.samples} held-out samples (MAP alone: {fit.map_error_points:.2f}), "
-        f"and {fit.raw_error_points:.2f} off their measured accuracy."
+        f"On {fit.samples} held-out plans, the predictor is {fit.raw_error_points:.2f} points off the "
+        f"measured accuracy. With their noise smoothed out, it is {fit.held_out_error_points:.2f} off, "
+        f"and MAP alone {fit.map_error_points:.2f}."
     )
 
 
@@ -220,7 +220,7 @@ def plan_in_brief(plan: Plan) -> str:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" + "s" * (count != 1)
+    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def headline(result: Result) -> str | None:
@@ -238,6 +238,23 @@ def headline(result: Result) -> str | None:
     is_free = any(each.name == result.found_by for each in result.baselines)
     change = "It is a free conversion, and is not pruned." if is_free else plan_in_words(result.plan)
     return f"{figures} {drop.measured:z.2f} points lost. {change}"
+
+
+def overtaken_baseline(result: Result) -> str | None:
+    """Gives the speed-up over a free conversion that clearly beat the best one in the verdict's timing."""
+    best = next((each for each in result.baselines if each.name == result.best_baseline), None)
+    if not (best and result.speedup_over_best) or result.on_target:
+        return None
+    rival = max(
+        (each for each in result.baselines if each.accuracy >= best.accuracy), key=lambda each: each.speedup
+    )
+    if (gain := rival.speedup / best.speedup) < LEAST_GAIN:
+        return None
+    return (
+        f"In the final timing, another free conversion ({conversion_name(rival)}) was {gain - 1:.0%} faster "
+        "than the one chosen as the best. The measured speed-up over it is "
+        f"{result.speedup_over_best.measured / gain:.2f}x."
+    )
 
 
 def additions(result: Result) -> Iterator[str]:

@@ -73,6 +73,6 @@ class Exported:
             yield f"Measured {metric_name(self.metric)}: {self.accuracy:.2f}% {images}{dense}"
         if self.drop_points is not None:
             limit = "" if self.max_drop is None else f"; the limit is {self.max_drop:g}"
-            yield f"Points lost in all, measured in the run and on this file: {self.drop_points:z.2f}{limit}"
+            yield f"Measured points lost by the run and this export together: {self.drop_points:z.2f}{limit}"
         if self.warning:
             yield f"Warning: {self.warning}"
