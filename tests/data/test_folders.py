@@ -25,6 +25,14 @@ def pixels_of(path, side=8):
     return ImageSet([Example(lambda: read_image(path))], raw, ()).batch(1)
 
 
+def with_palette(image):
+    """Keeps every colour. Pillow's own quantizer can merge them, and so make two images alike."""
+    colours, indices = np.unique(np.reshape(image, (-1, 3)), axis=0, return_inverse=True)
+    indexed = Image.frombytes("P", image.size, indices.astype(np.uint8).tobytes())
+    indexed.putpalette(colours.tobytes())
+    return indexed
+
+
 @pytest.mark.parametrize("extension", [*COLOUR_EXTENSIONS, ".JPG", ".Png"])
 @pytest.mark.slow
 def test_each_extension_gives_the_accuracy_of_the_clean_folder(tmp_path, extension):
@@ -37,7 +45,7 @@ def test_each_extension_gives_the_accuracy_of_the_clean_folder(tmp_path, extensi
 )
 def test_each_colour_mode_gives_the_accuracy_of_the_clean_folder(tmp_path, mode, extension):
     def save(image, stem):
-        (image.quantize() if mode == "P" else image.convert(mode)).save(stem.with_suffix(extension))
+        (with_palette(image) if mode == "P" else image.convert(mode)).save(stem.with_suffix(extension))
 
     assert dense_accuracy(write_folder(tmp_path, save=save)) == ACCURACY
 
