@@ -144,8 +144,8 @@ def plot(runs: Mapping[str, Record]) -> Figure:
 
 def _points(result: Result, with_baseline: bool) -> Iterator[tuple[float, float, str]]:
     """Yields the latency, the test accuracy and the kind of a run's best baseline and of its own model."""
-    best = next(each for each in result.baselines if each.name == result.best_baseline)
-    assert best.test_accuracy and result.pruned
+    best = result.baseline(result.best_baseline)
+    assert best and best.test_accuracy and result.pruned
     if with_baseline:
         yield best.latency_ms, best.test_accuracy, "best free conversion"
     if result.found_by != best.name:

@@ -282,6 +282,10 @@ class Result:
         """The accuracy that the searchers' predictions start from."""
         return self.searchers[0].predicted_accuracy + (self.searchers[0].predicted_drop_points or 0)
 
+    def baseline(self, name: str | None) -> Baseline | None:
+        """Returns the free conversion of this name, if the run measured one."""
+        return next((each for each in self.baselines if each.name == name), None)
+
     @property
     def asked_speedup(self) -> Estimate | None:
         """The speed-up over the model that the target names."""

@@ -84,7 +84,7 @@ def _changes(result: Result, config: Config) -> dict[str, Any]:
     target, figures, changes = result.target, measured_figures(result), dict[str, Any]()
     gain = 1.0
     if "max_drop" in result.missed and target.max_drop is not None:
-        if any(each.name == result.found_by for each in result.baselines):
+        if result.baseline(result.found_by):
             # It kept the limit on the selection images, and so would be delivered again.
             changes["max_drop"] = math.ceil(10 * figures["max_drop"]) / 10
         elif figures["max_drop"] - target.max_drop > POINTS_FROM_MORE_TIME and (

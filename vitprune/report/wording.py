@@ -235,14 +235,14 @@ def headline(result: Result) -> str | None:
     if there := result.on_target:
         ratio = there.predicted_speedup_over_best or there.predicted_speedup
         figures = f"Predicted on the target: {ratio:.2f}x as fast as {reference}, with a measured"
-    is_free = any(each.name == result.found_by for each in result.baselines)
+    is_free = result.baseline(result.found_by) is not None
     change = "It is a free conversion, and is not pruned." if is_free else plan_in_words(result.plan)
     return f"{figures} {drop.measured:z.2f} points lost. {change}"
 
 
 def overtaken_baseline(result: Result) -> str | None:
     """Gives the speed-up over a free conversion that clearly beat the best one in the verdict's timing."""
-    best = next((each for each in result.baselines if each.name == result.best_baseline), None)
+    best = result.baseline(result.best_baseline)
     if not (best and result.speedup_over_best) or result.on_target:
         return None
     rival = max(
@@ -298,7 +298,7 @@ def openvino_lines(path: str, deployment: Deployment) -> str:
 
 def delivered(result: Result) -> str | None:
     """Names the free conversion that a run delivered in place of a model of its own, if it did."""
-    baseline = next((each for each in result.baselines if each.name == result.found_by), None)
+    baseline = result.baseline(result.found_by)
     if not (baseline and result.verified_file):
         return None
     advice = " For more speed, raise --max-drop or --time-limit." * bool(result.steps)
